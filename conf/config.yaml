@@ -1,0 +1,30 @@
+# python recipes/train.py task=dpo model.path=DIR_OR_HUB_ID data.train=pairs.jsonl
+# docs/config.md explains every key.
+defaults:
+  - _self_
+  - task: sft
+  - loss: default/${task}
+  - model: default
+  - data: default
+  - parallel: default
+  - precision: auto
+  - optim: adamw
+  - peft: none
+  - trainer: default
+  - callbacks: none
+  - logger: tensorboard
+  - experiment: null
+
+config_version: 1
+checkpoint:
+  every_n_steps: null
+  every_minutes: 30
+  keep_last: 2
+  monitor: null
+  mode: auto
+  background: false
+resume: null
+seed: 42
+output_dir: null  # runs/<task>-<date-time>
+cache_dir: null  # $NEMO_LITE_CACHE, else ~/.cache/nemo_lite
+sweep_metric: null  # val_loss, or loss without validation

@@ -1,0 +1,19 @@
+train: null  # the task's bundled sample
+val: null
+test: null
+val_fraction: null
+encoding: utf-8-sig
+columns: {}
+max_length: null  # the model's context
+overlong: drop
+chat_template: null
+chat_template_kwargs: {}
+train_on: assistant
+num_workers: null  # processes that tokenize; follows the cores and the rows
+shuffle: true
+global_batch_size: 32
+padding_free: true
+share_prompt: true
+micro_batch_tokens: null  # 8192 on a GPU, 2048 on a CPU
+micro_batch_size: null
+pad_seq_length_to_mult: null  # computed from the layout

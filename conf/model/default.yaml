@@ -1,0 +1,7 @@
+path: null  # a tiny model with random weights
+revision: null
+random_init: false
+reset_head: false
+trust_remote_code: false
+backend: auto
+recompute: none

@@ -1,0 +1,12 @@
+tp: 1
+cp: 1
+pp: 1
+gtp: 1
+sequence_parallel: null  # on when tp > 1
+order: [tp, cp, gtp, dp, pp]  # neighbouring ranks differ in the first axis
+groups: {}
+group_builder: grid
+all_reduce: native
+overlap_grad_reduce: false
+overlap_param_gather: false
+timeout_minutes: 30

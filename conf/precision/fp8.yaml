@@ -1,0 +1,2 @@
+name: fp8
+scaling: current

@@ -1,0 +1,2 @@
+name: dpo
+rpo_alpha: null

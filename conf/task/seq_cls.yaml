@@ -1,0 +1,2 @@
+name: seq_cls
+problem_type: null  # read from the labels

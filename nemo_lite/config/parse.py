@@ -1,0 +1,140 @@
+"""A `DictConfig` in, checked `Settings` out. Nothing here imports torch, so a mistake is told at once."""
+
+import difflib
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import ValidationError
+
+from nemo_lite.config.compose import CONF_DIR, plain_config_errors
+from nemo_lite.config.schema import CONFIG_VERSION, Section, Settings
+from nemo_lite.errors import NemoLiteError
+
+_OPEN_MAPS = ("data.columns.", "data.chat_template_kwargs.", "parallel.groups.", "callbacks.", "logger.")
+_REFUSED_TRAINER_ARGUMENTS = {
+    "gradient_clip_val": "set optim.clip_grad",
+    "gradient_clip_algorithm": "optim.clip_grad clips by norm",
+    "accumulate_grad_batches": "a step always covers data.global_batch_size rows",
+    "precision": "choose precision=fp32, bf16 or fp8",
+    "strategy": "the parallel.* keys set the layout",
+    "limit_train_batches": "set trainer.max_steps",
+    "fast_dev_run": "set trainer.max_steps=1",
+    "default_root_dir": "set output_dir",
+    "enable_checkpointing": "checkpoint.keep_last=0 turns checkpoints off",
+    "logger": "use the top-level key logger",
+    "callbacks": "use the top-level key callbacks",
+}
+
+
+def parse(config: DictConfig) -> Settings:
+    with plain_config_errors():
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    version = values.get("config_version")
+    if isinstance(version, int) and version > CONFIG_VERSION:
+        raise NemoLiteError(f"This config has config_version {version}: it needs a newer nemo_lite.")
+    for group in ("task", "loss", "precision", "peft", "logger"):
+        if isinstance(values.get(group), str):
+            raise NemoLiteError(
+                f"{group}={values[group]} picks a config group, but a saved config has no groups. "
+                f"Override its values ({group}.KEY=...), or start from the packaged config."
+            )
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        raise NemoLiteError(_describe(error)) from None
+    _refuse_ignored_options(settings)
+    return settings
+
+
+def unknown_key_message(key: str) -> str:
+    group, _, option = key.partition(".")
+    if key.startswith(_OPEN_MAPS):
+        return f"{key} is an entry of an open map: add it with +{key}=..."
+    if group == "trainer" and option in _REFUSED_TRAINER_ARGUMENTS:
+        return f"{key} is not supported: {_REFUSED_TRAINER_ARGUMENTS[option]}."
+    owners = [file.stem for file in sorted(CONF_DIR.glob(f"{group}/*.yaml")) if option in OmegaConf.load(file)]
+    if owners and group in ("task", "loss", "precision", "peft"):
+        return f"{key} is not an option of the chosen {group}. It belongs to {group}={', '.join(owners)}."
+    if key in _known_keys():
+        return f"{key} is not in the config yet: add it with +{key}=..."
+    close = difflib.get_close_matches(key, _known_keys(), n=1, cutoff=0.75)
+    return f"Unknown key {key}." + (f" Did you mean {close[0]}?" if close else " docs/config.md lists the keys.")
+
+
+def _known_keys() -> list[str]:
+    keys = []
+    for name, field in Settings.model_fields.items():
+        section = field.annotation
+        is_section = isinstance(section, type) and issubclass(section, Section)
+        keys += [f"{name}.{key}" for key in section.model_fields] if is_section else [name]  # type: ignore[union-attr]
+    return keys
+
+
+def _describe(error: ValidationError) -> str:
+    problems = error.errors()
+    first = problems[0]
+    key = ".".join(str(part) for part in first["loc"][:2])
+    if first["type"] == "extra_forbidden":
+        return unknown_key_message(key)
+    if first["type"] == "missing":
+        return f"The config lacks {key}."
+    # A union reports once for each of its members.
+    reasons = [p["msg"].removeprefix("Value error, ") for p in problems if p["loc"][:2] == first["loc"][:2]]
+    wanted = ", or ".join(dict.fromkeys(reason.removeprefix("Input should be ") for reason in reasons))
+    return f"{key} cannot be {first['input']!r}: it should be {wanted}."
+
+
+def _refuse_ignored_options(settings: Settings) -> None:
+    for group in ("task", "precision", "peft"):
+        section = getattr(settings, group)
+        for option in section.model_fields_set - set(OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml")):
+            raise NemoLiteError(unknown_key_message(f"{group}.{option}"))
+
+    task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
+    checkpoint, trainer = settings.checkpoint, settings.trainer
+    conflicts = {
+        f"data.train_on has no effect on task={task}.": data.train_on != "assistant" and task != "sft",
+        f"data.share_prompt has no effect on task={task}, which has no pairs.": (
+            not data.share_prompt and task not in ("dpo", "reward")
+        ),
+        f"model.reset_head has no effect on task={task}, which has no head.": (
+            model.reset_head and task not in ("reward", "seq_cls")
+        ),
+        "model.revision needs a hub id in model.path.": model.revision is not None and model.path is None,
+        "Set data.val or data.val_fraction, not both.": bool(data.val and data.val_fraction),
+        "Set data.micro_batch_tokens or data.micro_batch_size, not both.": bool(
+            data.micro_batch_tokens and data.micro_batch_size
+        ),
+        "task=kto needs data.global_batch_size of 2 or more: its KL term joins each row to another.": (
+            task == "kto" and data.global_batch_size == 1
+        ),
+        "optim.warmup_steps is a whole number of steps, or a share below 1.": (
+            settings.optim.warmup_steps > 1 and settings.optim.warmup_steps % 1 != 0
+        ),
+        "parallel.sequence_parallel=true needs parallel.tp above 1.": (
+            bool(parallel.sequence_parallel) and parallel.tp == 1
+        ),
+        "parallel.all_reduce serves the TP group, so it needs parallel.tp above 1.": (
+            parallel.all_reduce != "native" and parallel.tp == 1
+        ),
+        "parallel.overlap_param_gather needs parallel.overlap_grad_reduce=true.": (
+            parallel.overlap_param_gather and not parallel.overlap_grad_reduce
+        ),
+        "peft=lora does not work with parallel.gtp: Megatron's GTP reuses the buffer of a frozen weight.": (
+            settings.peft.name == "lora" and parallel.gtp > 1
+        ),
+        "precision=fp8 needs Transformer Engine's layers, not model.backend=torch.": (
+            settings.precision.name == "fp8" and model.backend == "torch"
+        ),
+        "checkpoint.keep_last=0 writes no checkpoint, so the other checkpoint.* keys have no effect.": (
+            checkpoint.keep_last == 0
+            and bool(checkpoint.monitor or checkpoint.every_n_steps or checkpoint.background)
+        ),
+        "checkpoint.mode needs checkpoint.monitor.": checkpoint.mode != "auto" and not checkpoint.monitor,
+        "Set trainer.val_check_interval or trainer.check_val_every_n_epoch, not both.": bool(
+            trainer.val_check_interval and trainer.check_val_every_n_epoch
+        ),
+    }
+    for message, applies in conflicts.items():
+        if applies:
+            raise NemoLiteError(message)

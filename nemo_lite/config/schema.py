@@ -1,0 +1,168 @@
+"""The type and range of every key. The defaults live in `conf/`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+CONFIG_VERSION = 1
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, lt=1)]
+Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
+Count = Annotated[Whole, Field(gt=0)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Axis = Literal["tp", "cp", "gtp", "dp", "pp"]
+TaskName = Literal["sft", "dpo", "kto", "reward", "seq_cls"]
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class TaskSettings(Section):
+    name: TaskName
+    rpo_alpha: NonNegative | None = None
+    problem_type: ProblemType | None = None
+
+
+class ModelSettings(Section):
+    path: str | None
+    revision: str | None
+    random_init: bool
+    reset_head: bool
+    trust_remote_code: bool
+    backend: Literal["auto", "te", "torch"]
+    recompute: Literal["none", "selective", "full"]
+
+
+class DataSettings(Section):
+    train: Names | None
+    val: Names | None
+    test: Names | None
+    val_fraction: Share | None
+    encoding: str
+    columns: dict[str, str]
+    max_length: Count | None
+    overlong: Literal["drop", "truncate", "error"]
+    chat_template: str | None
+    chat_template_kwargs: dict[str, Any]
+    train_on: Literal["assistant", "last_turn"]
+    num_workers: Count | None
+    shuffle: bool
+    global_batch_size: Count
+    padding_free: bool
+    share_prompt: bool
+    micro_batch_tokens: Count | None
+    micro_batch_size: Count | None
+    pad_seq_length_to_mult: Count | None
+
+
+class ParallelSettings(Section):
+    tp: Count
+    cp: Count
+    pp: Count
+    gtp: Count
+    sequence_parallel: bool | None
+    order: Annotated[
+        list[Axis], BeforeValidator(lambda value: value.split("-") if isinstance(value, str) else value)
+    ]
+    groups: dict[Axis, list[list[Whole]]]
+    group_builder: Literal["grid"] | dict[str, Any]
+    all_reduce: Literal["native", "custom"] | dict[str, Any]
+    overlap_grad_reduce: bool
+    overlap_param_gather: bool
+    timeout_minutes: Positive
+
+
+class PrecisionSettings(Section):
+    name: Literal["auto", "fp32", "bf16", "fp8"]
+    scaling: Literal["current", "delayed", "blockwise"] | None = None
+
+
+class OptimSettings(Section):
+    lr: NonNegative
+    betas: tuple[Share, Share]
+    eps: Positive
+    weight_decay: NonNegative
+    clip_grad: NonNegative | None
+    schedule: Literal["cosine", "linear", "constant"]
+    warmup_steps: NonNegative
+
+
+class PeftSettings(Section):
+    name: Literal["none", "lora"]
+    rank: Count = 16
+    alpha: Positive = 32
+    targets: Names = Field(default_factory=list)
+    modules_to_save: Names = Field(default_factory=list)
+
+
+class TrainerSettings(Section):
+    """The arguments of Lightning's `Trainer` that keep their meaning here."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    devices: Literal["auto", -1] | Count | Annotated[list[Whole], Field(min_length=1)]
+    num_nodes: Count
+    max_steps: Literal[-1] | Count | None
+    max_epochs: Count | None
+    val_check_interval: Count | Annotated[Positive, Field(lt=1)] | None
+    log_every_n_steps: Count
+    enable_progress_bar: bool
+    check_val_every_n_epoch: Count | None = None
+    limit_val_batches: int | float | None = None
+    limit_test_batches: int | float | None = None
+    num_sanity_val_steps: int | None = None
+    min_steps: Count | None = None
+    min_epochs: Count | None = None
+    max_time: str | dict[str, int] | None = None
+    deterministic: bool | Literal["warn"] | None = None
+    detect_anomaly: bool | None = None
+    profiler: str | dict[str, Any] | None = None
+    enable_model_summary: bool | None = None
+
+
+class CheckpointSettings(Section):
+    every_n_steps: Count | None
+    every_minutes: Positive | None
+    keep_last: Whole
+    monitor: str | None
+    mode: Literal["auto", "min", "max"]
+    background: bool
+
+
+class Settings(Section):
+    config_version: Literal[1]
+    task: TaskSettings
+    loss: dict[str, Any]
+    model: ModelSettings
+    data: DataSettings
+    parallel: ParallelSettings
+    precision: PrecisionSettings
+    optim: OptimSettings
+    peft: PeftSettings
+    trainer: TrainerSettings
+    callbacks: dict[str, dict[str, Any] | None]
+    logger: dict[str, Any] | None
+    checkpoint: CheckpointSettings
+    resume: str | None
+    seed: Annotated[Whole, Field(lt=2**32)]
+    output_dir: str | None
+    cache_dir: str | None
+    sweep_metric: str | None
+
+    @property
+    def cache_path(self) -> Path:
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo_lite"
+        return Path(self.cache_dir or os.environ.get("NEMO_LITE_CACHE") or user_cache).expanduser()

@@ -1,0 +1,37 @@
+"""A row as tokens: what the data pipeline hands to training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_lite.config.schema import ProblemType
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    tokens: NDArray[np.int32]
+    # Token i is predicted from position i - 1, so the first token is never a target.
+    is_target: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Example:
+    # One sequence, or a pair's chosen and rejected.
+    sequences: tuple[TokenSequence, ...]
+    # The tokens before the answer. They are the same in both sequences of a pair, and none is a target.
+    prompt_length: int
+    # kto: [1 if desirable else 0]. reward: [margin]. seq_cls: [class], a multi-hot vector, or the values.
+    # Empty for sft, dpo and unlabelled rows.
+    label: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class LabelSpace:
+    """What a head's outputs mean. A reward head has one output and no problem type."""
+
+    problem_type: ProblemType | None
+    names: tuple[str, ...]

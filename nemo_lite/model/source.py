@@ -1,0 +1,130 @@
+"""The Hugging Face folder that a run starts from."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from nemo_lite.config.schema import ModelSettings
+from nemo_lite.errors import NemoLiteError
+
+TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # as the user wrote it
+    folder: Path
+    config: dict[str, Any]  # config.json, as it is spelled there
+    is_random: bool
+    trust_remote_code: bool = False
+    revision: str | None = None
+
+    @classmethod
+    def open(cls, model: ModelSettings) -> "ModelSource":
+        """Find the config and the tokenizer. A hub model's weights wait for `weight_files`."""
+        name = model.path or str(TINY_MODEL)
+        wanted = ["config.json", "generation_config.json", WEIGHTS_INDEX, *TOKENIZER_FILES]
+        folder = locate("model.path", name, model.revision, wanted + ["*.py"] * model.trust_remote_code)
+        if not (folder / "config.json").is_file():
+            adapter = " It is an adapter: use the merged model." * (folder / "adapter_config.json").exists()
+            raise NemoLiteError(f"model.path: {name} has no config.json.{adapter}")
+        is_random = model.random_init or model.path is None
+        return cls(name, folder, read_json(folder / "config.json"), is_random, model.trust_remote_code, model.revision)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        if self.is_random:
+            return []
+        index = self.folder / WEIGHTS_INDEX
+        names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]
+        if not all((self.folder / name).exists() for name in names) and not Path(self.name).expanduser().is_dir():
+            # A snapshot's folder is named after its commit. The hub's file locks make one download a node.
+            locate("model.path", self.name, self.folder.name, names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise NemoLiteError(
+                    f"model.path: {self.name} has no {name}. Only safetensors weights are read; "
+                    "model.random_init=true starts from random ones."
+                )
+        return [self.folder / name for name in names]
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
+        """The file and the shape of each stored tensor, from the headers alone."""
+        found = {}
+        for path in self.weight_files:
+            try:
+                with safe_open(path, "numpy") as file:
+                    names = file.keys()
+                    found |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in names}
+            except SafetensorError as error:
+                raise NemoLiteError(f"{path} is damaged or cut short ({error}).") from None
+        return found
+
+    @property
+    def head_size(self) -> int | None:
+        """The outputs of the `score` head, if the model has one."""
+        if not any("SequenceClassification" in name for name in self.config.get("architectures") or []):
+            return None
+        return self.tensors["score.weight"][1][0] if "score.weight" in self.tensors else None
+
+
+def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
+    """The local folder `name`, or the hub's snapshot of it with `files` in it."""
+    local = Path(name).expanduser()
+    if local.is_dir():
+        if revision is not None:
+            raise NemoLiteError(f"model.revision has no effect on the local folder {name}.")
+        return local.resolve()
+    if local.exists():
+        raise NemoLiteError(f"{key}: {name} is a file. Name the folder that holds it.")
+    with _plain_hub_errors(key, name, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise NemoLiteError(f"{path} is not valid JSON: {error}.") from None
+
+
+@contextmanager
+def _plain_hub_errors(key: str, name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError:
+        raise NemoLiteError(
+            f"{key}: {name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise NemoLiteError(f"model.revision: {name} has no revision {revision}.") from None
+    except hub_errors.HFValidationError:
+        raise NemoLiteError(f"{key}: the folder {name} does not exist.") from None
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise NemoLiteError(
+            f"{key}: {name} is no local folder, and the hub did not serve it. "
+            f"If it is private, run `hf auth login`. ({reason})"
+        ) from None
