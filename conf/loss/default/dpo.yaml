@@ -1,1 +1,2 @@
-{}
+defaults:
+  - /loss/sigmoid@_here_

@@ -1,1 +1,2 @@
-{}
+defaults:
+  - /loss/kto@_here_

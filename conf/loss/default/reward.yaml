@@ -1,1 +1,2 @@
-{}
+defaults:
+  - /loss/bradley_terry@_here_

@@ -1,1 +1,2 @@
-{}
+defaults:
+  - /loss/classification@_here_

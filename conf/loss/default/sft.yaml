@@ -1,1 +1,2 @@
+# The mean NLL of the target tokens has no options.
 {}

@@ -1,0 +1,2 @@
+_target_: nemo_lite.losses.BradleyTerryLoss
+center_rewards_coefficient: null

@@ -1,0 +1,5 @@
+_target_: nemo_lite.losses.IPOLoss
+beta: 0.1
+ld_alpha: null
+f_divergence_type: reverse_kl
+f_alpha_divergence_coef: 0.5

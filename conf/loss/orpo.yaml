@@ -1,0 +1,2 @@
+_target_: nemo_lite.losses.ORPOLoss
+beta: 0.1

@@ -1,0 +1,45 @@
+"""The public losses and their inputs. Saved configs name these classes, so the names never change."""
+
+from nemo_lite.losses.anchored import APODownLoss, APOZeroLoss, BCOPairLoss, NCAPairLoss, SPPOHardLoss
+from nemo_lite.losses.heads import BradleyTerryLoss, ClassificationLoss
+from nemo_lite.losses.inputs import LabelledOutputs, PairLogProbs, PairRewards, UnpairedLogProbs
+from nemo_lite.losses.margin import (
+    DiscoPOPLoss,
+    EXOPairLoss,
+    HingeLoss,
+    IPOLoss,
+    RobustLoss,
+    SigmoidLoss,
+    SigmoidNormLoss,
+    UDPOLoss,
+)
+from nemo_lite.losses.mix import MixLoss
+from nemo_lite.losses.reference_free import ORPOLoss, SimPOLoss
+from nemo_lite.losses.unpaired import APOZeroUnpairedLoss, KTOLoss
+
+__all__ = [
+    "APODownLoss",
+    "APOZeroLoss",
+    "APOZeroUnpairedLoss",
+    "BCOPairLoss",
+    "BradleyTerryLoss",
+    "ClassificationLoss",
+    "DiscoPOPLoss",
+    "EXOPairLoss",
+    "HingeLoss",
+    "IPOLoss",
+    "KTOLoss",
+    "LabelledOutputs",
+    "MixLoss",
+    "NCAPairLoss",
+    "ORPOLoss",
+    "PairLogProbs",
+    "PairRewards",
+    "RobustLoss",
+    "SPPOHardLoss",
+    "SigmoidLoss",
+    "SigmoidNormLoss",
+    "SimPOLoss",
+    "UDPOLoss",
+    "UnpairedLogProbs",
+]

@@ -1,0 +1,100 @@
+"""What the trainer hands a task, and what it asks of one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from nemo_lite.errors import NemoLiteError
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Some rows, maybe none: a micro-batch, or for metrics a whole step or validation set."""
+
+    # fp32 [rows, sequences, width]; sequences is 2 for a pair (chosen, rejected), else 1.
+    # With a head: its outputs. Without: two sums of target log-probabilities, over as many targets as
+    # the row's shortest sequence has, and over the rest.
+    outputs: Tensor
+    reference: Tensor | None  # the same under the reference model, if the task needs it
+    target_counts: Tensor  # fp32 [rows, sequences]
+    labels: Tensor  # fp32 [rows, label width], see Example.label
+    kl: Tensor | None  # [rows]: the clamped KL estimate of each row's global batch, if the task needs it
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The counts of a global batch or a whole validation set, known before any forward pass."""
+
+    rows: int
+    first_targets: int  # target tokens of the rows' first (only, or chosen) sequences
+
+
+class Task(nn.Module):
+    needs_reference: bool = False
+    needs_kl: bool = False
+    has_head: bool = False
+
+    def loss(self, scored: Scored, totals: Totals) -> Tensor:
+        """These rows' share of the step's loss: the shares of any split add up to it. No host sync."""
+        if len(scored.outputs) == 0:
+            # A filler's zero stays in the graph, so that its backward pass joins the collectives.
+            return scored.outputs.sum()
+        return self._loss(scored, totals)
+
+    def metrics(self, scored: Scored) -> dict[str, float]:
+        """Over all the rows given, on the CPU. What is undefined for them is left out."""
+        if len(scored.outputs) == 0:
+            return {}
+        values = {name: value.item() for name, value in self._metrics(scored).items()}
+        return {name: value for name, value in values.items() if math.isfinite(value)}
+
+    def token_gradient(self, totals: Totals) -> float | None:
+        """d loss / d (a target's log-probability), if that is one constant known beforehand."""
+        return None
+
+    def predict(self, outputs: Tensor) -> list[dict[str, Any]]:
+        """A JSON-ready `prediction` and `scores` for each row of a head's outputs."""
+        raise NemoLiteError("Only a reward model or a classifier has a head to predict with.")
+
+    def _loss(self, scored: Scored, totals: Totals) -> Tensor:
+        raise NotImplementedError
+
+    def _metrics(self, scored: Scored) -> Mapping[str, Tensor]:
+        raise NotImplementedError
+
+
+def row_losses(loss: nn.Module, inputs: object, rows: int) -> Tensor:
+    """Call a loss, which may be a user's. One that reduces would depend on the micro-batch size."""
+    losses = loss(inputs)
+    if not isinstance(losses, Tensor) or losses.shape != (rows,):
+        found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise NemoLiteError(
+            f"The loss {type(loss).__name__} returned {found}. It must return one loss for each pair or row, "
+            f"here a tensor of shape [{rows}]; the task takes the mean."
+        )
+    return losses
+
+
+def declared_need(loss: nn.Module, name: str) -> bool:
+    need = getattr(loss, name, None)
+    if not isinstance(need, bool):
+        raise NemoLiteError(f"The loss {type(loss).__name__} must have the attribute {name}, True or False.")
+    return need
+
+
+def number_option(loss: nn.Module, name: str, default: float) -> float:
+    """A loss's own option, read once so that metrics never have to call the loss."""
+    value = getattr(loss, name, None)
+    return value if isinstance(value, int | float) else default
+
+
+def pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    return {
+        "accuracy": (chosen > rejected).double().mean(),
+        "reward_chosen": chosen.mean(),
+        "reward_rejected": rejected.mean(),
+        "reward_margin": (chosen - rejected).mean(),
+    }

@@ -1,0 +1,49 @@
+"""Preference pairs: the mean pair loss, plus RPO's SFT term (Pang et al. 2024, arXiv:2404.19733)."""
+
+from torch import Tensor, nn
+
+from nemo_lite.losses import PairLogProbs
+from nemo_lite.tasks.base import Scored, Task, Totals, declared_need, number_option, pair_metrics, row_losses
+
+
+class DPOTask(Task):
+    def __init__(self, loss: nn.Module, rpo_alpha: float | None) -> None:
+        super().__init__()
+        self.pair_loss, self.rpo_alpha = loss, rpo_alpha
+        self.needs_reference = declared_need(loss, "needs_reference")
+        self.beta, self.ld_alpha = number_option(loss, "beta", 1.0), number_option(loss, "ld_alpha", 1.0)
+
+    def _loss(self, scored: Scored, totals: Totals) -> Tensor:
+        pairs = _pairs(scored, totals.first_targets / totals.rows)
+        losses = row_losses(self.pair_loss, pairs, len(scored.outputs))
+        if self.rpo_alpha:
+            losses = losses + self.rpo_alpha * pairs.chosen_nll
+        return losses.sum() / totals.rows
+
+    def _metrics(self, scored: Scored) -> dict[str, Tensor]:
+        pairs = _pairs(scored, None)
+        if self.needs_reference:
+            weighted = pairs.with_tails_weighted(self.ld_alpha)
+            chosen, rejected = weighted.chosen_log_ratio, weighted.rejected_log_ratio
+        else:
+            chosen, rejected = (scored.outputs.sum(-1) / scored.target_counts).unbind(1)
+        return pair_metrics(self.beta * chosen, self.beta * rejected) | {
+            "log_prob_chosen": pairs.policy_chosen.mean(),
+            "log_prob_rejected": pairs.policy_rejected.mean(),
+            "nll_chosen": pairs.chosen_nll.mean(),
+        }
+
+
+def _pairs(scored: Scored, mean_chosen_count: float | None) -> PairLogProbs:
+    sums = {}
+    for model, outputs in (("policy", scored.outputs), ("reference", scored.reference)):
+        if outputs is not None:
+            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs.sum(-1).unbind(1)
+            sums[f"{model}_chosen_tail"], sums[f"{model}_rejected_tail"] = outputs[..., 1].unbind(1)
+    chosen_counts, rejected_counts = scored.target_counts.unbind(1)
+    return PairLogProbs(
+        chosen_counts=chosen_counts,
+        rejected_counts=rejected_counts,
+        mean_chosen_count=mean_chosen_count,
+        **sums,
+    )
