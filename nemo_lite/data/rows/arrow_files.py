@@ -1,0 +1,81 @@
+"""Parquet files, Arrow files and saved data sets, as plain JSON values."""
+
+import base64
+import math
+from collections.abc import Iterable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from nemo_lite.data.rows.reading import Reading, Records
+from nemo_lite.data.rows.values import BadValue, parse_embedded
+from nemo_lite.errors import NemoLiteError
+
+BATCH_ROWS = 256
+
+
+def read_parquet(path: Path, name: str, reading: Reading) -> Records:
+    # With a buffer, a file that is one large row group is not read whole.
+    with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from _records(file.iter_batches(BATCH_ROWS, use_threads=False), name)
+
+
+def read_arrow(path: Path, name: str, reading: Reading) -> Records:
+    with pa.OSFile(str(path)) as file:
+        has_footer = file.read(6) == b"ARROW1"
+        file.seek(0)
+        if has_footer:
+            reader = pa.ipc.open_file(file)
+            yield from _records(map(reader.get_batch, range(reader.num_record_batches)), name)
+        else:
+            yield from _records(pa.ipc.open_stream(file), name)
+
+
+def read_saved(path: Path, name: str, reading: Reading) -> Records:
+    import datasets
+
+    try:
+        dataset = datasets.Dataset.load_from_disk(str(path), keep_in_memory=False)
+    except (ValueError, KeyError, IndexError, TypeError) as error:
+        raise NemoLiteError(f"{name}: `datasets` cannot load this folder ({error}).") from None
+    yield from _records(dataset.data.to_batches(), name)
+
+
+def _records(batches: Iterable[pa.RecordBatch], name: str) -> Records:
+    number = 0
+    for batch in batches:
+        kinds = {field.name: field.type for field in batch.schema}
+        if len(kinds) < batch.num_columns:
+            raise NemoLiteError(f"{name}: two columns have the same name.")
+        for start in range(0, len(batch), BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                number += 1
+                place = f"{name}, row {number}"
+                try:
+                    yield place, {key: _plain(value, kinds[key]) for key, value in row.items()}
+                except BadValue as error:
+                    raise NemoLiteError(f"{place}: {error}.") from None
+
+
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, str):
+        return parse_embedded(value, "a JSON column") if isinstance(kind, pa.JsonType) else value
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float | Decimal):
+        return None if math.isnan(value) else float(value)
+    kind = getattr(kind, "storage_type", kind)
+    if isinstance(value, dict):
+        # Arrow gives each object the keys of all objects in its column, filled with nulls.
+        return {key: _plain(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        return {str(key): _plain(item, kind.item_type) for key, item in value}
+    if isinstance(value, list):
+        item_kind = kind.value_type
+        return value if pa.types.is_integer(item_kind) else [_plain(item, item_kind) for item in value]
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)

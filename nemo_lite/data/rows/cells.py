@@ -1,0 +1,113 @@
+"""What a column of strings holds. The whole column decides, so equal cells never get different types."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nemo_lite.data.rows.columns import TURN_FIELDS
+from nemo_lite.data.rows.values import BadValue, parse_embedded, show
+from nemo_lite.errors import NemoLiteError
+
+type LabelType = Literal["int", "float", "list", "str"]
+
+_WHOLE, _EXPONENT = r"(?:0|[1-9][0-9]*)", r"(?:[eE][-+]?[0-9]+)"
+_NUMBER = re.compile(
+    r"(?P<int>0|-?[1-9][0-9]{0,17})"
+    rf"|(?P<point>[-+]?(?:(?:{_WHOLE}?\.[0-9]+|{_WHOLE}\.){_EXPONENT}?|{_WHOLE}[eE][-+][0-9]+))"
+    rf"|(?P<comma>[-+]?{_WHOLE},[0-9]+{_EXPONENT}?)"
+)
+_FORMATTED_NUMBER = re.compile(r"(?=.*[0-9])(?=.*[.,%])[-+\u2212(]?[$€£]?[0-9.,'\s]+[%$€£)-]?")
+_CONVERSATION = re.compile(r"""\s*\[\s*\{.{0,200}?["'](?:role|from|content|value)["']\s*:""", re.I | re.S)
+
+
+@dataclass
+class Census:
+    """How many cells of each kind a column has, and the first of each with its place."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    first: dict[str, str] = field(default_factory=dict)
+
+    def add(self, kind: str, cell: str, place: str) -> None:
+        if kind not in self.counts:
+            self.counts[kind], self.first[kind] = 0, f"{place} has {show(cell)}"
+        self.counts[kind] += 1
+
+
+def kind_of(ours: str, value: Any, delimiter: str | None) -> str | None:
+    """The kind of a cell, in the columns whose type the file does not state."""
+    if not isinstance(value, str) or not (cell := value.strip()):
+        return None
+    if ours in TURN_FIELDS:
+        return "conversation" if _CONVERSATION.match(cell) else "text"
+    if ours not in ("label", "margin") or delimiter is None:
+        return None
+    if match := _NUMBER.fullmatch(cell):
+        return "unsure comma" if match.lastgroup == "comma" and delimiter != ";" else match.lastgroup
+    if cell.startswith("["):
+        try:
+            return "list" if isinstance(parse_embedded(cell, ours), list) else "text"
+        except BadValue:
+            return "formatted"
+    return "formatted" if len(cell) < 40 and _FORMATTED_NUMBER.fullmatch(cell) else "text"
+
+
+def check_decimal_marks(ours: str, census: Census) -> None:
+    if not census.counts.keys() <= {"int", "point", "comma", "unsure comma"} and ours == "label":
+        return
+    if "unsure comma" in census.counts:
+        raise NemoLiteError(
+            f"{census.first['unsure comma']} as its {ours}. Outside a file with semicolons, that comma may "
+            "mark decimals, thousands or a list. Write a number as 1.5 and a list as [1, 5]."
+        )
+    if {"point", "comma"} <= census.counts.keys():
+        raise NemoLiteError(
+            f"{census.first['point']} as its {ours}, but {census.first['comma']}. "
+            "Use one decimal mark, and none for thousands."
+        )
+
+
+def label_type(censuses: list[Census], notes: list[str]) -> LabelType:
+    """One type for the label cells of all sources."""
+    counts: Counter[str] = sum((Counter(census.counts) for census in censuses), Counter())
+    first = {kind: example for census in reversed(censuses) for kind, example in census.first.items()}
+    if counts.keys() <= {"int"}:
+        return "int"
+    if counts.keys() <= {"int", "point", "comma"}:
+        return "float"
+    if counts.keys() == {"list"}:
+        return "list"
+    if "list" in counts and "text" not in counts and "formatted" not in counts:
+        example = next(first[kind] for kind in counts if kind != "list")
+    else:
+        example = first.get("text") or first.get("formatted") or first["unsure comma"]
+    if 2 * counts["text"] <= counts.total():
+        notes.append(f"Every label is read as a class name, not as a number or a list, because {example}.")
+    return "str"
+
+
+def holds_conversations(ours: str, census: Census, is_json: bool, notes: list[str]) -> bool:
+    if "conversation" not in census.counts:
+        return False
+    if "text" not in census.counts and not is_json:
+        return True
+    reason = "a JSON file gives a conversation as a list" if is_json else census.first["text"]
+    notes.append(f"{census.first['conversation']} as its {ours}. That is read as plain text, as {reason}.")
+    return False
+
+
+def typed_label(cell: str, kind: LabelType) -> Any:
+    if not (cell := cell.strip()):
+        return None
+    if kind == "list":
+        return parse_embedded(cell, "label")
+    if kind == "float":
+        return float(cell.replace(",", "."))
+    return int(cell) if kind == "int" else cell
+
+
+def typed_margin(cell: str) -> Any:
+    """A number if the cell is one. Other text is handed on, to be refused with its row."""
+    if match := _NUMBER.fullmatch(cell := cell.strip()):
+        return int(cell) if match.lastgroup == "int" else float(cell.replace(",", "."))
+    return cell or None

@@ -1,0 +1,83 @@
+"""Which of a row's columns holds which of our fields."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from nemo_lite.data.rows.values import BadValue, listed, show
+from nemo_lite.errors import NemoLiteError
+
+TURN_FIELDS = ("prompt", "completion", "chosen", "rejected", "rejected_response")
+FIELDS = ("messages", *TURN_FIELDS, "text", "label", "margin", "tools", "chat_template_kwargs")
+# Alpaca's and query/response's columns, from which a conversation is built.
+PARTS = ("query", "input", "response", "system", "history")
+_OTHER_NAMES = {
+    "conversations": "messages",
+    "conversation": "messages",
+    "labels": "label",
+    "instruction": "query",
+    "context": "input",
+    "output": "response",
+}
+_OURS = {name: name for name in FIELDS + PARTS} | _OTHER_NAMES
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """A name without its letter case and with one kind of separator."""
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+class Columns:
+    def __init__(self, renames: dict[str, str]) -> None:
+        if unknown := [ours for ours in renames if ours not in _OURS]:
+            raise NemoLiteError(
+                f"data.columns: {show(unknown[0])} is not a field. An entry is FIELD=YOUR_COLUMN, "
+                f"and the fields are {', '.join(FIELDS + PARTS)}."
+            )
+        self.renames = {_OURS[ours]: theirs for ours, theirs in renames.items()}
+        if len(self.renames) < len(renames):
+            raise NemoLiteError(f"data.columns: two of {listed(renames)} are names of the same field.")
+        self._renamed = {folded(theirs) for theirs in renames.values()}
+        self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def knows(self, column: str) -> bool:
+        return folded(column) in _OURS or folded(column) in self._renamed
+
+    def pick(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The row's values under our names, without nulls."""
+        columns = tuple(
+            column for column, value in record.items() if value is not None and self.knows(column)
+        )
+        if columns not in self._layouts:
+            self._layouts[columns] = self._layout(columns)
+        return {ours: record[theirs] for ours, theirs in self._layouts[columns].items()}
+
+    def _layout(self, columns: tuple[str, ...]) -> dict[str, str]:
+        candidates: dict[str, list[str]] = {}
+        for ours, theirs in self.renames.items():
+            alike = [column for column in columns if folded(column) == folded(theirs)]
+            if alike:
+                candidates[ours] = [theirs] if theirs in alike else alike
+        taken = {column for found in candidates.values() for column in found}
+        for column in columns:
+            ours = _OURS.get(folded(column))
+            if ours and column not in taken and not taken.intersection(candidates.get(ours, ())):
+                candidates.setdefault(ours, []).append(column)
+        for ours, found in candidates.items():
+            if len(found) > 1:
+                raise BadValue(
+                    f"the columns {listed(found)} could each be the {ours}. "
+                    f"Choose one with +data.columns.{ours}={found[0]}"
+                )
+        return {ours: found[0] for ours, found in candidates.items()}
+
+    def check_renames(self, key: str, name: str, columns: list[str], may_be_ours: bool) -> None:
+        """Refuse a rename of a column that is not there."""
+        present = set(map(folded, columns))
+        for ours, theirs in self.renames.items():
+            if folded(theirs) not in present and not (may_be_ours and ours in map(_OURS.get, present)):
+                raise NemoLiteError(
+                    f"data.columns.{ours}: {name} ({key}) has no column {show(theirs)}. "
+                    f"It has {listed(columns)}."
+                )

@@ -1,0 +1,147 @@
+"""CSV and TSV files. Every cell stays text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from nemo_lite.data.rows.columns import Columns
+from nemo_lite.data.rows.reading import Reading, Records
+from nemo_lite.data.rows.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, show
+from nemo_lite.errors import NemoLiteError
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 30
+_QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
+_QUOTING = 'A cell that holds the delimiter, a line break or a quote goes in quotes, with "" for a quote.'
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+    is_spaced: bool  # "text, label": the space belongs to the delimiter
+
+
+def read_csv(path: Path, name: str, reading: Reading, delimiters: str = DELIMITERS) -> Records:
+    previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    try:
+        with reading.open_text(path, name) as file:
+            top = list(islice(_lines(file, name), HEADER_WITHIN_LINES))
+        if any("\0" in line for line in top[:1]):
+            raise reading.undecodable(name, "it holds NUL characters")
+        if (header := _find_header(top, delimiters, reading.columns)) is None:
+            return
+        reading.delimiter = header.delimiter
+        if title := "".join(top[: header.line - 1]).strip(header.delimiter + " \n"):
+            reading.notes.append(f"{name}: the header is on line {header.line}; skipped {show(title)}.")
+        with reading.open_text(path, name) as file:
+            is_literal = _quotes_are_text(islice(_lines(file, name), header.line, None), header)
+        with reading.open_text(path, name) as file:
+            yield from _rows(islice(_lines(file, name), header.line, None), name, header, is_literal, reading)
+    finally:
+        csv.field_size_limit(previous_limit)
+
+
+def read_tsv(path: Path, name: str, reading: Reading) -> Records:
+    return read_csv(path, name, reading, "\t,;|")
+
+
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise NemoLiteError(f"{name}, line {number}: {TOO_LONG}.")
+        yield line.removeprefix("\ufeff")
+
+
+def _find_header(lines: list[str], delimiters: str, columns: Columns) -> _Header | None:
+    """The first line that names a column we know, split by the delimiter that gives the most of them."""
+
+    def known(header: _Header) -> int:
+        return sum(map(columns.knows, header.cells))
+
+    def filled(header: _Header) -> int:
+        return sum(map(bool, header.cells))
+
+    above: list[_Header] = []
+    for number, line in enumerate(lines, 1):
+        header = max((_split(number, line, each) for each in delimiters), key=lambda h: (known(h), filled(h)))
+        # One known word under a line that is as wide is a value, such as the label "text".
+        if known(header) > 1 or (known(header) and all(filled(h) < max(2, filled(header)) for h in above)):
+            return header
+        if line.strip(delimiters + " \n"):
+            above.append(header)
+    # With no known column, the likeliest header serves the message that lists the columns.
+    return next((header for header in above if filled(header) > 1), above[0] if above else None)
+
+
+def _split(number: int, line: str, delimiter: str) -> _Header:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    is_spaced = 0 < line.count(delimiter) == line.count(delimiter + " ")
+    return _Header(number, delimiter, [cell.strip() for cell in cells], is_spaced)
+
+
+def _quotes_are_text(lines: Iterator[str], header: _Header) -> bool:
+    """Many TSV files quote nothing. Read as quoting, their quotes would swallow whole rows."""
+    if header.delimiter != "\t":
+        return False
+    has_stray_quote = False
+    for line in filter(str.strip, lines):
+        cells = line.rstrip("\n").split("\t")
+        if len(cells) != len(header.cells):
+            return False
+        has_stray_quote |= any(cell.startswith('"') and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
+    # In a single column, every line of a quoted cell has the right width too.
+    return has_stray_quote and len(header.cells) > 1
+
+
+def _column_names(header: _Header, name: str) -> list[str]:
+    cells = list(header.cells)
+    while cells and not cells[-1]:
+        cells.pop()
+    names = [cell or f"column {number}" for number, cell in enumerate(cells, 1)]
+    if repeated := [column for column, count in Counter(names).items() if count > 1]:
+        raise NemoLiteError(f"{name}, line {header.line}: the header has {listed(repeated)} more than once.")
+    return names
+
+
+def _rows(lines: Iterator[str], name: str, header: _Header, is_literal: bool, reading: Reading) -> Records:
+    names = _column_names(header, name)
+    reader = csv.reader(
+        lines,
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_spaced,
+        strict=True,
+    )
+    repeated_headers = []
+    while True:
+        line = header.line + reader.line_num + 1
+        place = f"{name}, line {line}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            cause = TOO_LONG if "field limit" in str(error) else "a quote is not closed where the cell ends"
+            raise NemoLiteError(f"{place}: {cause}. {_QUOTING}") from None
+        if cells is None:
+            break
+        stripped = [cell.strip() for cell in cells]
+        if not any(stripped):
+            continue
+        # In a single column, the column's name may well be a row's text.
+        if stripped == header.cells and len(names) > 1:
+            repeated_headers.append(line)
+        elif len(cells) < len(names) or any(stripped[len(names) :]):
+            raise NemoLiteError(
+                f"{place}: the header on line {header.line} has {len(names)} columns ({listed(names)}), "
+                f"but this row has {len(cells)}: {show(cells)}. {_QUOTING}"
+            )
+        else:
+            yield place, dict(zip(names, cells, strict=False))
+    if repeated_headers:
+        reading.notes.append(f"{name}: skipped repeats of the header, first on line {repeated_headers[0]}.")

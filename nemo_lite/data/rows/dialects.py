@@ -1,0 +1,102 @@
+"""Alpaca, query/response and ShareGPT rows, rebuilt as the fields that the tasks read."""
+
+from collections.abc import Collection
+from typing import Any
+
+from nemo_lite.data.rows.conversations import Message, conversation, structure
+from nemo_lite.data.rows.values import BadValue, show
+
+_ANSWERS = {"response", "completion", "chosen"}
+
+
+def asks_query(values: Collection[str], renamed: Collection[str]) -> bool:
+    """Whether the row's conversation is built from its query or instruction."""
+    if "query" not in values:
+        return False
+    if "query" in renamed:
+        return True
+    if "messages" in values or "prompt" in values:
+        return False
+    # Alpaca itself has a `text` column that repeats the others.
+    return "text" not in values or ("text" not in renamed and not _ANSWERS.isdisjoint(values))
+
+
+def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
+    """The parts of a prompt that this row has, but that have no place in its form."""
+    if asks_query(values, renamed):
+        return []
+    takes_system = "messages" in values or isinstance(values.get("prompt"), list)
+    parts = ("query", "input", "history") if takes_system else ("query", "input", "history", "system")
+    return [part for part in parts if values.get(part)]
+
+
+def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
+    """Fold the parts into `values`, whose conversations are in our form already."""
+    if asks_query(values, renamed):
+        _build_messages(values)
+    elif (
+        "prompt" in values and "response" in values and "completion" not in values and "chosen" not in values
+    ):
+        values["completion"] = _text(values, "response")
+    elif "messages" in values and "response" in values and values["messages"][-1]["role"] != "assistant":
+        values["messages"] += _answer(values["response"], "response")
+
+    # ShareGPT's pairs give the prompt as the conversation so far.
+    is_open = "messages" in values and values["messages"][-1]["role"] != "assistant"
+    if is_open and "chosen" in values and "prompt" not in values:
+        values["prompt"] = values.pop("messages")
+        for field in ("chosen", "rejected"):
+            if field in values:
+                values[field] = _answer(values[field], field)
+
+    if values.get("system"):
+        for field in ("messages", "prompt"):
+            if isinstance(turns := values.get(field), list) and turns and isinstance(turns[0], dict):
+                _add_system(turns, _text(values, "system"))
+
+
+def _build_messages(values: dict[str, Any]) -> None:
+    messages = _history(values.get("history") or [])
+    question = [_text(values, part) for part in ("query", "input") if part in values]
+    messages.append({"role": "user", "content": "\n\n".join(text for text in question if text.strip())})
+    answer = next((field for field in ("completion", "response") if field in values), None)
+    if answer and "chosen" not in values:
+        messages += _answer(values.pop(answer), answer)
+    values["messages"] = messages
+    for field in ("text", "prompt"):
+        values.pop(field, None)
+
+
+def _history(value: Any) -> list[Message]:
+    pairs = structure(value, "history")
+    if isinstance(pairs, list) and pairs and all(isinstance(pair, dict) for pair in pairs):
+        return conversation(pairs, "history")
+    if not isinstance(pairs, list) or not all(_is_exchange(pair) for pair in pairs):
+        raise BadValue(f"history must be a list of [query, response] pairs, but is {show(pairs)}")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+
+
+def _is_exchange(pair: Any) -> bool:
+    return isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
+
+
+def _answer(value: Any, field: str) -> list[Message]:
+    if isinstance(value, str):
+        return [{"role": "assistant", "content": value}]
+    if not isinstance(value, list | dict):
+        raise BadValue(f"{field} must be text, but is {show(value)}")
+    return conversation(value, field)
+
+
+def _add_system(messages: list[Message], system: str) -> None:
+    if messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": system})
+    elif messages[0]["content"] != system:
+        raise BadValue("the system column and the conversation's system message differ. Keep one of them")
+
+
+def _text(values: dict[str, Any], part: str) -> str:
+    if not isinstance(values[part], str):
+        raise BadValue(f"{part} must be text, but is {show(values[part])}")
+    return values[part]

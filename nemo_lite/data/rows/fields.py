@@ -1,0 +1,84 @@
+"""From a row as its file has it to checked fields."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_lite.data.rows import cells, dialects
+from nemo_lite.data.rows.columns import FIELDS, TURN_FIELDS, Columns
+from nemo_lite.data.rows.conversations import conversation, objects, structure
+from nemo_lite.data.rows.values import BadValue, show
+from nemo_lite.errors import NemoLiteError
+
+_TRUE, _FALSE = {"true", "t", "yes", "y", "1", "1.0"}, {"false", "f", "no", "n", "0", "0.0"}
+
+
+@dataclass(frozen=True)
+class FieldReader:
+    """Reads the rows of one source, with what its whole columns have shown."""
+
+    columns: Columns
+    label_type: cells.LabelType | None  # None where the file has types of its own
+    conversation_fields: frozenset[str]  # their strings are conversations in JSON
+
+    def read(self, record: dict[str, Any]) -> dict[str, Any]:
+        values = {}
+        for ours, value in self.columns.pick(record).items():
+            if (checked := self._checked(ours, value)) is not None:
+                values[ours] = checked
+        dialects.rebuild(values, self.columns.renames)
+        return {ours: value for ours, value in values.items() if ours in FIELDS}
+
+    def _checked(self, ours: str, value: Any) -> Any:
+        is_structure = ours in ("messages", "tools", "chat_template_kwargs", *self.conversation_fields)
+        if is_structure and isinstance(value, str) and not value.strip():
+            return None
+        if ours == "messages" or (ours in self.conversation_fields and isinstance(value, str)):
+            return conversation(value, ours)
+        if ours in TURN_FIELDS:
+            return _turns(value, ours)
+        if ours == "label":
+            return _label(cells.typed_label(value, self.label_type) if self.label_type else value)
+        if ours == "margin":
+            return _margin(cells.typed_margin(value) if self.label_type else value)
+        if ours == "tools":
+            return objects(value, ours) or None
+        if ours == "chat_template_kwargs":
+            if not isinstance(options := structure(value, ours), dict | None):
+                raise BadValue(f"chat_template_kwargs must be an object, but is {show(value)}")
+            return {name: option for name, option in (options or {}).items() if option is not None} or None
+        if ours == "text" and not isinstance(value, str):
+            raise BadValue(f"text must be a string, but is {show(value)}")
+        return value
+
+
+def as_bool(value: Any, place: str) -> bool:
+    """A label that says whether an answer is desirable."""
+    word = str(value).strip().casefold()
+    if word not in _TRUE and word not in _FALSE:
+        raise NemoLiteError(f"{place}: the label must be true/false, yes/no or 1/0, but is {show(value)}.")
+    return word in _TRUE
+
+
+def _turns(value: Any, ours: str) -> Any:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and all(type(token) is int and token >= 0 for token in value):
+        return value
+    if isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)):
+        return conversation(value, ours)
+    raise BadValue(f"{ours} must be text, a list of messages or a list of token ids, but is {show(value)}")
+
+
+def _label(value: Any) -> Any:
+    for item in value if isinstance(value, list) else [] if value is None else [value]:
+        if not (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item))):
+            raise BadValue(f"label must be a name, a finite number or a list of those, but is {show(value)}")
+    return value
+
+
+def _margin(value: Any) -> Any:
+    # The bound is float32's, in which the loss reads it.
+    if value is not None and not (type(value) in (int, float) and abs(value) < 3e38):
+        raise BadValue(f"margin must be a finite number, but is {show(value)}")
+    return value

@@ -1,0 +1,40 @@
+"""Which reader a file's name asks for."""
+
+from collections.abc import Callable
+from pathlib import Path, PurePath
+
+from nemo_lite.data.rows.arrow_files import read_arrow, read_parquet
+from nemo_lite.data.rows.csv_files import read_csv, read_tsv
+from nemo_lite.data.rows.json_files import read_json
+from nemo_lite.data.rows.reading import COMPRESSIONS, Reading, Records
+from nemo_lite.errors import NemoLiteError
+
+type Reader = Callable[[Path, str, Reading], Records]
+
+_TEXT: dict[str, Reader] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_tsv,
+}
+READERS: dict[str, Reader] = {
+    **_TEXT,
+    **{suffix + compression: reader for suffix, reader in _TEXT.items() for compression in COMPRESSIONS},
+    ".parquet": read_parquet,
+    ".arrow": read_arrow,
+}
+
+
+def suffix_of(name: str) -> str:
+    suffixes = PurePath(name.lower()).suffixes
+    return "".join(suffixes[-2:] if suffixes and suffixes[-1] in COMPRESSIONS else suffixes[-1:])
+
+
+def reader_for(key: str, name: str) -> Reader:
+    if reader := READERS.get(suffix_of(name)):
+        return reader
+    raise NemoLiteError(
+        f"{key}: {name} is in no format that is read. A file's name ends in .parquet, .arrow or one of "
+        f"{', '.join(_TEXT)}; these may be followed by {', '.join(COMPRESSIONS)}."
+    )
