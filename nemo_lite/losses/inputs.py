@@ -1,6 +1,7 @@
 """What a loss is handed: one dataclass of fp32 tensors, each [rows] unless noted. They may gain fields."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -44,7 +45,7 @@ class PairLogProbs:
         """LD-DPO (Liu et al. 2024, arXiv:2409.06411): the longer answer's extra tokens count for less."""
         if ld_alpha is None:
             return self
-        changes = {}
+        changes: dict[str, Any] = {}
         for name in ("policy_chosen", "policy_rejected", "reference_chosen", "reference_rejected"):
             if (total := getattr(self, name)) is not None:
                 tail = getattr(self, f"{name}_tail")
