@@ -1,0 +1,124 @@
+"""Examples on disk: flat arrays that every rank maps into memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from nemo_lite.data.example import Example, TokenSequence
+
+# The examples of a split are records that point into a shared file of tokens, so that choosing and
+# ordering examples moves no token.
+TOKENS, TARGETS, RECORDS = "tokens.bin", "targets.bin", "records.bin"
+_BLOCK = 16384
+
+
+def record_type(sequences: int, label_width: int) -> np.dtype:
+    return np.dtype(
+        [
+            ("start", np.int64),
+            ("source_row", np.int64),
+            ("digest", np.uint64),
+            ("lengths", np.int64, (sequences,)),
+            ("target_counts", np.int64, (sequences,)),
+            ("prompt_length", np.int64),
+            ("label", np.float32, (label_width,)),
+        ],
+        align=True,
+    )
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some examples as arrays. Each `start` counts from the chunk's first token."""
+
+    tokens: NDArray[np.int32]
+    is_target: NDArray[np.bool_]
+    records: NDArray[np.void]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], source_rows: Sequence[int], record: np.dtype) -> "Chunk":
+        records, start = [], 0
+        for example, source_row in zip(examples, source_rows, strict=True):
+            lengths = [len(sequence) for sequence in example.sequences]
+            counts = [np.count_nonzero(sequence.is_target) for sequence in example.sequences]
+            digest = xxhash.xxh3_64(repr((lengths, example.prompt_length)).encode() + example.label.tobytes())
+            for sequence in example.sequences:
+                digest.update(sequence.tokens.tobytes() + sequence.is_target.tobytes())
+            records.append(
+                (start, source_row, digest.intdigest(), lengths, counts, example.prompt_length, example.label)
+            )
+            start += sum(lengths)
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        return cls(
+            np.concatenate([np.empty(0, np.int32), *(sequence.tokens for sequence in sequences)]),
+            np.concatenate([np.empty(0, np.bool_), *(sequence.is_target for sequence in sequences)]),
+            np.array(records, record),
+        )
+
+
+class StoreWriter:
+    """Appends chunks to a folder, then names selections of their examples as splits."""
+
+    def __init__(self, folder: Path, record: np.dtype) -> None:
+        folder.mkdir()
+        self.folder, self.record, self.token_count = folder, record, 0
+
+    def append(self, chunk: Chunk) -> None:
+        records = chunk.records.copy()
+        records["start"] += self.token_count
+        self.token_count += len(chunk.tokens)
+        for name, array in (TOKENS, chunk.tokens), (TARGETS, chunk.is_target), (RECORDS, records):
+            with open(self.folder / name, "ab") as file:
+                file.write(array.tobytes())
+
+    def finish(self, splits: dict[str, NDArray[np.int64]]) -> None:
+        """Write each split, given as the numbers of its examples in the order of `append`."""
+        records = np.memmap(self.folder / RECORDS, self.record, "r")
+        for name, chosen in splits.items():
+            header = {"descr": np.lib.format.dtype_to_descr(self.record), "fortran_order": False}
+            with open(self.folder / f"{name}.npy", "wb") as file:
+                np.lib.format.write_array_header_1_0(file, header | {"shape": (len(chosen),)})
+                for start in range(0, len(chosen), _BLOCK):
+                    file.write(records[chosen[start : start + _BLOCK]].tobytes())
+        (self.folder / RECORDS).unlink()
+
+
+class Examples:
+    """One split. Its arrays are read-only, and a pickle holds only the path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        records = np.asarray(np.load(path, mmap_mode="r"))
+        self._tokens = np.asarray(np.memmap(path.with_name(TOKENS), np.int32, "r"))
+        self._is_target = np.asarray(np.memmap(path.with_name(TARGETS), np.bool_, "r"))
+        self._starts, self._digests = records["start"], records["digest"]
+        self.lengths: NDArray[np.int64] = records["lengths"]  # [examples, sequences]
+        self.target_counts: NDArray[np.int64] = records["target_counts"]  # [examples, sequences]
+        self.prompt_lengths: NDArray[np.int64] = records["prompt_length"]  # [examples]
+        self.labels: NDArray[np.float32] = records["label"]  # [examples, width]
+        self.source_rows: NDArray[np.int64] = records["source_row"]  # [examples]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Examples, (self.path,)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Example:
+        sequences, start = [], int(self._starts[index])
+        for length in self.lengths[index].tolist():
+            span = slice(start, start + length)
+            sequences.append(TokenSequence(self._tokens[span].copy(), self._is_target[span].copy()))
+            start += length
+        return Example(tuple(sequences), int(self.prompt_lengths[index]), self.labels[index].copy())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the tokens, targets and labels in their order. No path goes into it."""
+        return xxhash.xxh3_128_hexdigest(self._digests.tobytes())

@@ -1,0 +1,1 @@
+"""Rows become token examples. `nemo_lite.data.prepare` drives these parts."""

@@ -1,0 +1,94 @@
+"""Fill one cache folder: tokenize each split, and keep what the user must be told."""
+
+import datetime
+from array import array
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_lite.config.schema import Settings
+from nemo_lite.data.example import LabelSpace
+from nemo_lite.data.rows import Rows
+from nemo_lite.data.store import StoreWriter
+from nemo_lite.data.tokens.chat import ChatTemplate
+from nemo_lite.data.tokens.encoder import Kind, RowEncoder, resolve_max_length
+from nemo_lite.data.tokens.report import Tally
+from nemo_lite.data.tokens.sequences import Sequencer
+from nemo_lite.data.tokens.split import hold_out
+from nemo_lite.data.tokens.tokenizer import TokenizerChanges, Vocabulary, has_tokenizer
+from nemo_lite.data.tokens.workers import CHUNK_ROWS, encode_all
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.model.source import ModelSource
+
+
+@dataclass
+class Builder:
+    folder: Path
+    settings: Settings
+    source: ModelSource
+    chat_template: str | None
+    date: datetime.date
+    splits: dict[str, str] = field(default_factory=dict)  # each split's file, relative to the folder
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    _stop_ids: set[int] = field(default_factory=set)
+    _last_ids: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._vocabulary = Vocabulary(self.source)
+        options = self.settings.data.chat_template_kwargs
+        self._template = ChatTemplate(self._vocabulary, self.chat_template, options, self.date)
+
+    def add(
+        self, split: str, rows: Rows, kind: Kind, classes: LabelSpace | None, val_fraction: float = 0
+    ) -> None:
+        key, data = f"data.{split}", self.settings.data
+        max_length = resolve_max_length(data, self.source.config)
+        sequencer = Sequencer(self._vocabulary, self._template, needs_targets=kind in ("sft", "dpo", "kto"))
+        encoder = RowEncoder(kind, sequencer, data, max_length, classes)
+        writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
+        prompt_hashes, goes_last = array("Q"), array("B")
+        for encoded in encode_all(key, rows, encoder, data.num_workers):
+            writer.append(encoded.chunk)
+            tally.merge(encoded.tally)
+            prompt_hashes.extend(encoded.prompt_hashes)
+            goes_last.extend(encoded.goes_last)
+            self._last_ids |= encoded.last_ids
+            if split == "train" and sequencer.needs_targets:
+                self._stop_ids |= encoded.stop_ids
+        findings = tally.describe(len(rows), max_length)
+        if not goes_last:
+            raise NemoLiteError(" ".join([f"{key} has no usable row.", *findings]))
+        self.notes += rows.notes
+        self.warnings += [f"{key}: {finding}" for finding in findings]
+
+        order = np.argsort(goes_last, kind="stable")
+        parts = {split: order}
+        if val_fraction:
+            held = hold_out(np.asarray(prompt_hashes), val_fraction, self.settings.seed)[order]
+            parts = {split: order[~held], "val": order[held]}
+            self.notes.append(
+                f"{held.sum():,} of the {len(held):,} examples of {key} are held out for validation."
+            )
+        writer.finish(parts)
+        self.splits |= {name: f"{split}/{name}.npy" for name in parts}
+
+    def changes(self, has_head: bool) -> TokenizerChanges:
+        pad: tuple[str | None, int | None] = None, None
+        if has_head and has_tokenizer(self.source):
+            pad = self._vocabulary.pad_for_head(self._last_ids)
+        return TokenizerChanges(self.chat_template, tuple(sorted(self._stop_ids)), *pad)
+
+    def summary(self, label_space: LabelSpace | None, **more: Any) -> dict[str, Any]:
+        told = {"notes": list(dict.fromkeys(self.notes)), "warnings": self.warnings}
+        return {"splits": self.splits, "label_space": label_space and asdict(label_space), **told, **more}
+
+
+def labels_of(rows: Rows) -> Iterator[tuple[str, Any]]:
+    """Each row's place and label."""
+    for start in range(0, len(rows), CHUNK_ROWS):
+        for row in rows.slice(start, min(start + CHUNK_ROWS, len(rows))):
+            yield row.place, row.fields.get("label")

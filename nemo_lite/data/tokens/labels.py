@@ -1,0 +1,212 @@
+"""A classifier's labels: what they are, how a head's outputs stand for them, and each row's numbers."""
+
+import re
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nemo_lite.config.schema import ProblemType
+from nemo_lite.data.example import LabelSpace
+from nemo_lite.data.tokens.report import RowFault, at
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.model.source import ModelSource
+
+SINGLE: ProblemType = "single_label_classification"
+MULTI: ProblemType = "multi_label_classification"
+REGRESSION: ProblemType = "regression"
+_FLOAT32_MAX = 3.4e38
+_NO_LABEL = "the row has no label. If its column has another name, set +data.columns.label=NAME."
+_RESET = "Set model.reset_head=true to train a new head."
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{index}" for index in range(count))
+
+
+def head_of(source: ModelSource) -> LabelSpace | None:
+    if (size := source.head_size) is None:
+        return None
+    id2label = source.config.get("id2label") or {}
+    names = tuple(str(id2label.get(str(index), default)) for index, default in enumerate(numbered(size)))
+    return LabelSpace(source.config.get("problem_type"), names)
+
+
+def describe(space: LabelSpace) -> str:
+    if space.problem_type == REGRESSION:
+        return f"The labels are read as regression, {len(space.names)} for each row."
+    return f"The labels are read as {space.problem_type}, with the classes {_listed(space.names)}."
+
+
+def check_head_size(head: LabelSpace | None, size: int, what: str) -> None:
+    if head and len(head.names) != size:
+        raise NemoLiteError(f"model.path has a head of size {len(head.names)}, but {what} {size}. {_RESET}")
+
+
+@dataclass
+class _Survey:
+    """What the training labels hold, each fact with the place where it was first seen."""
+
+    forms: dict[str, str] = field(default_factory=dict)  # one value, or a list
+    types: dict[str, str] = field(default_factory=dict)
+    widths: dict[int, str] = field(default_factory=dict)
+    classes: dict[Any, str] = field(default_factory=dict)
+    has_floats: bool = False
+    fraction: str | None = None  # the place of the first float that is not whole
+
+    def add(self, place: str, label: Any) -> None:
+        values = _values(label)
+        self.forms.setdefault("a list" if isinstance(label, list) else "one value", place)
+        self.widths.setdefault(len(values), place)
+        for value in values:
+            kind = (
+                "text"
+                if isinstance(value, str)
+                else "true or false"
+                if isinstance(value, bool)
+                else "a number"
+            )
+            self.types.setdefault(kind, place)
+            self.has_floats |= isinstance(value, float)
+            if isinstance(value, float) and not value.is_integer():
+                self.fraction = self.fraction or place
+            else:
+                self.classes.setdefault(int(value) if isinstance(value, float) else value, place)
+        for seen in self.forms, self.types:
+            if len(seen) > 1:
+                (first, first_place), (second, _) = list(seen.items())[:2]
+                raise RowFault(
+                    f"the label {reprlib.repr(label)} is {second}, but that of {first_place} is {first}. "
+                    "Labels must be of one type."
+                )
+
+    @property
+    def is_multi_hot(self) -> bool:
+        """Lists of one length that hold only 0 and 1 mark classes; they do not name them."""
+        return (
+            "a list" in self.forms
+            and len(self.widths) == 1
+            and min(self.widths) > 1
+            and set(self.classes) <= {0, 1}
+        )
+
+    def problem_type(self) -> ProblemType:
+        if "a list" not in self.forms:
+            return REGRESSION if self.has_floats else SINGLE
+        return REGRESSION if self.fraction or (self.has_floats and not self.is_multi_hot) else MULTI
+
+
+def infer_label_space(
+    labels: Iterable[tuple[str, Any]], asked: ProblemType | None, head: LabelSpace | None
+) -> LabelSpace:
+    """From each training row's place and label. `head` is the one that the run keeps, if any."""
+    survey = _Survey()
+    for place, label in labels:
+        with at(place):
+            survey.add(place, label)
+    problem = asked or survey.problem_type()
+    if not asked and head and head.problem_type in (REGRESSION, MULTI) and problem == SINGLE:
+        problem = head.problem_type if "a number" in survey.types or head.problem_type == MULTI else problem
+
+    if problem == REGRESSION or (problem == MULTI and survey.is_multi_hot):
+        if "text" in survey.types:
+            raise NemoLiteError(f"{survey.types['text']}: the label is text, but regression needs numbers.")
+        width, *others = survey.widths
+        if others or not width:
+            place = survey.widths[others[0] if others else 0]
+            raise NemoLiteError(
+                f"{place}: regression needs the same number of values, at least one, in every label."
+            )
+        check_head_size(head, width, "the labels need")
+        return LabelSpace(problem, head.names if head else numbered(width))
+
+    if survey.fraction:
+        raise NemoLiteError(f"{survey.fraction}: the label is a fraction, but {problem} needs classes.")
+    if problem == SINGLE and (lists := survey.widths.keys() - {1}):
+        raise NemoLiteError(
+            f"{survey.widths[min(lists)]}: the label is a list, but {problem} needs one class."
+        )
+    names = tuple(map(str, sorted(survey.classes)))
+    if head:
+        names = _fit_head(head, names, survey)
+    if len(names) < (2 if problem == SINGLE else 1):
+        found = f"only the class {names[0]!r}" if names else "no class"
+        raise NemoLiteError(f"data.train has {found}, so a classifier has nothing to tell apart.")
+    return LabelSpace(problem, names)
+
+
+def _fit_head(head: LabelSpace, names: tuple[str, ...], survey: _Survey) -> tuple[str, ...]:
+    """A kept head keeps the meaning of each output."""
+    if set(names) <= set(head.names):
+        return head.names
+    if "a number" in survey.types and not _are_numbers(head.names):  # the labels count the head's outputs
+        if max(survey.classes) < len(head.names):
+            check_head_size(head, max(survey.classes) + 1, "the labels need")
+        return head.names
+    check_head_size(head, len(names), "the labels need")
+    if head.names == numbered(len(names)):
+        return names
+    label, place = next(item for item in survey.classes.items() if str(item[0]) not in head.names)
+    raise NemoLiteError(
+        f"{place}: the model's head has no class {label!r} (it has {_listed(head.names)}). {_RESET}"
+    )
+
+
+class LabelEncoder:
+    def __init__(self, space: LabelSpace) -> None:
+        self.space = space
+        self.width = 1 if space.problem_type == SINGLE else len(space.names)
+        self._index_of = {name: index for index, name in enumerate(space.names)}
+        self._names_are_numbers = _are_numbers(space.names)
+
+    def encode(self, label: Any) -> list[float]:
+        values = _values(label)
+        if self.space.problem_type == MULTI:
+            if self._is_multi_hot(values):
+                return values
+            marked = [0.0] * self.width
+            for value in values:
+                marked[self._class_index(value)] = 1.0
+            return marked
+        if len(values) != self.width:
+            raise RowFault(f"the label has {len(values)} values, but the head needs {self.width}.")
+        if self.space.problem_type == SINGLE:
+            return [self._class_index(values[0])]
+        if any(isinstance(value, str) for value in values):
+            raise RowFault(f"the label {reprlib.repr(label)} is text, but regression needs numbers.")
+        return values
+
+    def _is_multi_hot(self, values: list[Any]) -> bool:
+        if len(values) != self.width or self.width < 2 or self._names_are_numbers:
+            return False
+        return all(not isinstance(value, str) and 0 <= value <= 1 for value in values)
+
+    def _class_index(self, value: Any) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if (index := self._index_of.get(str(value))) is not None:
+            return index
+        names = self.space.names
+        if isinstance(value, int) and not self._names_are_numbers:
+            if 0 <= value < len(names):
+                return int(value)
+            raise RowFault(f"the label {value} is outside the head's range, 0 to {len(names) - 1}. {_RESET}")
+        raise RowFault(f"the label {reprlib.repr(value)} is no class seen in training ({_listed(names)}).")
+
+
+def _values(label: Any) -> list[Any]:
+    if label is None or label == "":
+        raise RowFault(_NO_LABEL)
+    values = label if isinstance(label, list) else [label]
+    for value in values:
+        if not isinstance(value, str) and not abs(value) < _FLOAT32_MAX:
+            raise RowFault(f"the label {reprlib.repr(label)} is too large for float32.")
+    return values
+
+
+def _are_numbers(names: tuple[str, ...]) -> bool:
+    return all(re.fullmatch(r"-?\d+", name) for name in names)
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

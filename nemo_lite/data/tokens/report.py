@@ -1,0 +1,78 @@
+"""What can be wrong with a row: faults end the run, and findings are counted into warnings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+
+from nemo_lite.errors import NemoLiteError
+
+_PLACES_SHOWN = 3
+
+
+class RowFault(Exception):
+    """Raised by code that does not know the row's place. `at` adds it."""
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RowFault as fault:
+        raise NemoLiteError(f"{place}: {fault}") from None
+
+
+class Finding(Enum):
+    OVERLONG = (
+        "left out for having more than {max_length} tokens "
+        "(raise data.max_length, or set data.overlong=truncate)"
+    )
+    ANSWER_CUT_OFF = "left out because no answer starts within data.max_length={max_length} tokens"
+    NO_TARGET = "left out for having no token to train on"
+    NO_TOKENS = "left out for having no tokens"
+    TRUNCATED = "cut to data.max_length={max_length} tokens"
+    IDENTICAL = "with identical chosen and rejected answers, which carry no preference"
+    IDENTICAL_WHEN_CUT = "whose answers are identical once cut to data.max_length={max_length} tokens"
+    FIRST_TOKEN = "whose answer's first token is no target, as neither a prompt nor a BOS comes before it"
+    REASONING_DROPPED = (
+        "with reasoning that the chat template dropped (many keep it only after the last user turn: "
+        "give each answer a row of its own, and set data.train_on=last_turn for SFT)"
+    )
+    TOOLS_DROPPED = "with tools or tool calls that the chat template does not write (see data.chat_template)"
+    PROMPT_REWRITTEN = (
+        "whose prompt the chat template writes differently once an answer follows, "
+        "so that the prompt's end counts as answer"
+    )
+    END_IS_NO_TOKEN = (
+        "whose turns do not end in a special token of this tokenizer, so `generate` will not stop there "
+        "(choose a data.chat_template made for this tokenizer)"
+    )
+
+
+class LeftOut(Exception):
+    """The row gives no example."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+@dataclass
+class Tally:
+    counts: dict[Finding, int] = field(default_factory=dict)
+    places: dict[Finding, list[str]] = field(default_factory=dict)
+
+    def add(self, finding: Finding, places: list[str], count: int = 1) -> None:
+        self.counts[finding] = self.counts.get(finding, 0) + count
+        self.places[finding] = (self.places.get(finding, []) + places)[:_PLACES_SHOWN]
+
+    def merge(self, other: "Tally") -> None:
+        for finding, count in other.counts.items():
+            self.add(finding, other.places[finding], count)
+
+    def describe(self, row_count: int, max_length: int) -> list[str]:
+        return [
+            f"{self.counts[finding]:,} of {row_count:,} rows {finding.value.format(max_length=max_length)}. "
+            f"First: {'; '.join(self.places[finding])}."
+            for finding in Finding
+            if finding in self.counts
+        ]

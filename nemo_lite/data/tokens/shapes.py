@@ -1,0 +1,108 @@
+"""The many shapes of a row, each read as one prompt and its answers."""
+
+import os
+import string
+from typing import Any
+
+from nemo_lite.data.tokens.report import RowFault
+
+# Text, a conversation, or token ids.
+Part = str | list[Any]
+Fields = dict[str, Any]
+
+_ASSISTANT_LINE = "\n\nAssistant:"
+
+
+def is_conversation(part: Part) -> bool:
+    return isinstance(part, list) and bool(part) and isinstance(part[0], dict)
+
+
+def is_ids(part: Part) -> bool:
+    return isinstance(part, list) and not is_conversation(part)
+
+
+def is_pair(fields: Fields) -> bool:
+    return ("chosen" in fields and "rejected" in fields) or (
+        "messages" in fields and "rejected_response" in fields
+    )
+
+
+def read_pair(fields: Fields) -> tuple[Part, list[Part]]:
+    """The prompt, then the chosen and the rejected answer."""
+    if "chosen" not in fields or "rejected" not in fields:
+        prompt, chosen = split_last_turn(fields["messages"])
+        return _join(prompt, [chosen, fields["rejected_response"]])
+    answers = [fields["chosen"], fields["rejected"]]
+    # Many data sets repeat the prompt: as a column of its own, and at the start of both conversations.
+    if not all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers):
+        if "prompt" in fields:
+            return _join(fields["prompt"], answers)
+        if fields.get("messages") and fields["messages"][-1]["role"] != "assistant":
+            return _join(fields["messages"], answers)
+    elif is_conversation(fields.get("prompt", "")):
+        return _join(fields["prompt"], answers)
+    return split_shared_prompt(*answers)
+
+
+def read_completion(fields: Fields) -> tuple[Part, list[Part]] | None:
+    if "completion" in fields and "prompt" in fields:
+        return _join(fields["prompt"], [fields["completion"]])
+    if "completion" in fields and fields.get("messages") and fields["messages"][-1]["role"] != "assistant":
+        return _join(fields["messages"], [fields["completion"]])
+    return None
+
+
+def split_last_turn(messages: list[Any]) -> tuple[Part, Part]:
+    if not messages or messages[-1]["role"] != "assistant":
+        raise RowFault("the last of the messages must be the assistant's answer.")
+    return messages[:-1], messages[-1:]
+
+
+def split_shared_prompt(chosen: Part, rejected: Part) -> tuple[Part, list[Part]]:
+    """Find the prompt of a pair that has none. Prompt plus answer gives each side back."""
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = os.path.commonprefix([chosen, rejected])
+        if _ASSISTANT_LINE in shared:
+            length = shared.rindex(_ASSISTANT_LINE) + len(_ASSISTANT_LINE)
+        else:  # an answer starts with a whole word and the space before it, as a token does
+            length = len(shared.rstrip(string.ascii_letters + string.digits).rstrip(" "))
+    elif isinstance(chosen, list) and isinstance(rejected, list) and is_ids(chosen) == is_ids(rejected):
+        length = shared_length(chosen[:-1], rejected[:-1])
+    else:
+        raise RowFault("with no prompt, chosen and rejected must both be text, conversations or token ids.")
+    return chosen[:length], [chosen[length:], rejected[length:]]
+
+
+def shared_length(first: list[Any], second: list[Any]) -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(index for index in range(length) if first[index] != second[index])
+
+
+def prompt_identity(part: Part) -> str:
+    """Equal for equal prompts, and for conversations that grow from one first question."""
+    if is_conversation(part):
+        turns = [(message["role"], message.get("content")) for message in part if isinstance(message, dict)]
+        roles = [role for role, _ in turns]
+        return repr(turns[: roles.index("user") + 1] if "user" in roles else turns)
+    return repr(part)
+
+
+def _join(prompt: Part, answers: list[Part]) -> tuple[Part, list[Part]]:
+    """Beside a conversation, text is one message of the user or of the assistant."""
+    if not any(map(is_conversation, [prompt, *answers])):
+        return prompt, answers
+    if isinstance(prompt, str):
+        opened = all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers)  # type: ignore[index]
+        prompt = [{"role": "user", "content": prompt}] if prompt and not opened else []
+    elif is_ids(prompt) and prompt:
+        raise RowFault("a prompt of token ids cannot go with an answer that is a conversation.")
+    joined: list[Part] = []
+    for answer in answers:
+        if isinstance(answer, str):
+            answer = [{"role": "assistant", "content": answer}]
+        elif len(answer) > len(prompt) and answer[: len(prompt)] == prompt:
+            answer = answer[len(prompt) :]
+        joined.append(answer)
+    return prompt, joined

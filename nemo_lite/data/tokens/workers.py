@@ -1,0 +1,86 @@
+"""Encode all rows of a split, a chunk at a time, in order."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from rich.progress import MofNCompleteColumn, Progress
+
+from nemo_lite import console
+from nemo_lite.data.rows import Rows
+from nemo_lite.data.tokens.encoder import EncodedRows, RowEncoder
+from nemo_lite.errors import NemoLiteError
+
+CHUNK_ROWS = 256
+_ROWS_PER_WORKER, _MOST_WORKERS = 4096, 16
+
+_worker_job: Callable[[int], EncodedRows]
+
+
+def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | None) -> Iterator[EncodedRows]:
+    def job(start: int) -> EncodedRows:
+        return encoder.encode(rows, start, min(start + CHUNK_ROWS, len(rows)))
+
+    starts = range(0, len(rows), CHUNK_ROWS)
+    workers = num_workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(rows) // _ROWS_PER_WORKER)
+    workers = min(workers, len(starts) - 1)
+    results = _forked(job, starts, workers) if workers > 1 else map(job, starts)
+    # No refresh thread: it could hold a lock at the moment of the fork.
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    hidden = len(starts) < 2 or not console.err.is_terminal
+    with Progress(
+        *columns, console=console.err, auto_refresh=False, transient=True, disable=hidden
+    ) as progress:
+        bar = progress.add_task(f"Tokenizing {key}", total=len(rows))
+        for index, result in enumerate(results):
+            progress.update(bar, advance=CHUNK_ROWS, refresh=index % 4 == 0)
+            yield result
+
+
+def _forked(job: Callable[[int], EncodedRows], starts: range, workers: int) -> Iterator[EncodedRows]:
+    """Forked workers inherit the loaded tokenizer, and never import the caller's script again."""
+    yield job(starts[0])  # loads it
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
+    pending: deque[Future[EncodedRows]] = deque()
+    try:
+        for start in starts[1:]:
+            with warnings.catch_warnings():
+                # The workers touch nothing that the caller's other threads may have locked.
+                warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+                pending.append(pool.submit(_run_job, start))
+            if len(pending) > 4 * workers:  # keeps memory flat
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise NemoLiteError(
+            "A tokenizing process was killed, perhaps for memory. Lower data.num_workers."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(job: Callable[[int], EncodedRows]) -> None:
+    global _worker_job
+    _worker_job = job
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """An orphan would wait for work forever, and hold the cache's lock."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run_job(start: int) -> EncodedRows:
+    return _worker_job(start)
