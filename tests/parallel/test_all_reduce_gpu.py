@@ -22,14 +22,17 @@ def test_every_rank_has_the_same_sum(ranks):
     run_ranks(shared.check_sums, ranks, 200)
 
 
-def check_with_three_ranks(device):
+def check_extremes_then_the_fault(device):
     shared.check_extreme_lengths(device)
-    shared.check_it_acts_as_the_real_group(device)
     shared.check_the_classic_fault_is_caught(device)
 
 
-def test_extreme_lengths_other_collectives_and_the_classic_fault():
-    run_ranks(check_with_three_ranks, 3)
+def test_extreme_lengths_and_the_classic_fault():
+    run_ranks(check_extremes_then_the_fault, 3)
+
+
+def test_the_routed_group_acts_as_the_real_one():
+    run_ranks(shared.check_it_acts_as_the_real_group, 3)
 
 
 def test_groups_side_by_side():
