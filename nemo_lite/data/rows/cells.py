@@ -14,6 +14,7 @@ type LabelType = Literal["int", "float", "list", "str"]
 _WHOLE, _EXPONENT = r"(?:0|[1-9][0-9]*)", r"(?:[eE][-+]?[0-9]+)"
 _NUMBER = re.compile(
     r"(?P<int>0|-?[1-9][0-9]{0,17})"
+    rf"|(?P<whole>-?{_WHOLE}\.0)"
     rf"|(?P<point>[-+]?(?:(?:{_WHOLE}?\.[0-9]+|{_WHOLE}\.){_EXPONENT}?|{_WHOLE}[eE][-+][0-9]+))"
     rf"|(?P<comma>[-+]?{_WHOLE},[0-9]+{_EXPONENT}?)"
 )
@@ -53,7 +54,7 @@ def kind_of(ours: str, value: Any, delimiter: str | None) -> str | None:
 
 
 def check_decimal_marks(ours: str, census: Census) -> None:
-    if not census.counts.keys() <= {"int", "point", "comma", "unsure comma"} and ours == "label":
+    if not census.counts.keys() <= {*_NUMBER.groupindex, "unsure comma"} and ours == "label":
         return
     if "unsure comma" in census.counts:
         raise NemoLiteError(
@@ -73,7 +74,9 @@ def label_type(censuses: list[Census], notes: list[str]) -> LabelType:
     first = {kind: example for census in reversed(censuses) for kind, example in census.first.items()}
     if counts.keys() <= {"int"}:
         return "int"
-    if counts.keys() <= {"int", "point", "comma"}:
+    if counts.keys() <= {"int", "whole"}:
+        notes.append(f"The labels are read as scores, not as classes, because {first['whole']}.")
+    if counts.keys() <= _NUMBER.groupindex.keys():
         return "float"
     if counts.keys() == {"list"}:
         return "list"

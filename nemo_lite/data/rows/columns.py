@@ -1,6 +1,7 @@
 """Which of a row's columns holds which of our fields."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -29,7 +30,8 @@ def folded(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, renames: dict[str, str]) -> None:
+    def __init__(self, renames: dict[str, str], present: Iterable[str] = ()) -> None:
+        """`present` are the columns of the whole source, once they are known."""
         if unknown := [ours for ours in renames if ours not in _OURS]:
             raise NemoLiteError(
                 f"data.columns: {show(unknown[0])} is not a field. An entry is FIELD=YOUR_COLUMN, "
@@ -39,6 +41,9 @@ class Columns:
         if len(self.renames) < len(renames):
             raise NemoLiteError(f"data.columns: two of {listed(renames)} are names of the same field.")
         self._renamed = {folded(theirs) for theirs in renames.values()}
+        # A row that lacks a renamed column must not fall back to a column that has our name.
+        in_source = set(map(folded, present))
+        self._pinned = {ours for ours, theirs in self.renames.items() if folded(theirs) in in_source}
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
 
     def knows(self, column: str) -> bool:
@@ -60,10 +65,10 @@ class Columns:
             if alike:
                 candidates[ours] = [theirs] if theirs in alike else alike
         taken = {column for found in candidates.values() for column in found}
+        settled = self._pinned | candidates.keys()
         for column in columns:
-            ours = _OURS.get(folded(column))
-            if ours and column not in taken and not taken.intersection(candidates.get(ours, ())):
-                candidates.setdefault(ours, []).append(column)
+            if column not in taken and (field := _OURS.get(folded(column))) and field not in settled:
+                candidates.setdefault(field, []).append(column)
         for ours, found in candidates.items():
             if len(found) > 1:
                 raise BadValue(

@@ -119,7 +119,7 @@ def _rows(lines: Iterator[str], name: str, header: _Header, is_literal: bool, re
         skipinitialspace=header.is_spaced,
         strict=True,
     )
-    repeated_headers = []
+    repeated_headers, last_line, last_cell = [], 0, ""
     while True:
         line = header.line + reader.line_num + 1
         place = f"{name}, line {line}"
@@ -142,6 +142,9 @@ def _rows(lines: Iterator[str], name: str, header: _Header, is_literal: bool, re
                 f"but this row has {len(cells)}: {show(cells)}. {_QUOTING}"
             )
         else:
+            last_line, last_cell = line, stripped[0]
             yield place, dict(zip(names, cells, strict=False))
+    if last_cell.casefold().rstrip(":") in ("total", "grand total", "sum"):
+        reading.notes.append(f"{name}, line {last_line} is read as a row. If it holds totals, delete it.")
     if repeated_headers:
         reading.notes.append(f"{name}: skipped repeats of the header, first on line {repeated_headers[0]}.")

@@ -25,8 +25,10 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     """The parts of a prompt that this row has, but that have no place in its form."""
     if asks_query(values, renamed):
         return []
-    takes_system = "messages" in values or isinstance(values.get("prompt"), list)
-    parts = ("query", "input", "history") if takes_system else ("query", "input", "history", "system")
+    if "messages" in values or _is_conversation(values.get("prompt")):
+        parts = ["history"]
+    else:
+        parts = ["query", "input", "history", "system"]
     return [part for part in parts if values.get(part)]
 
 
@@ -37,7 +39,10 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
     elif (
         "prompt" in values and "response" in values and "completion" not in values and "chosen" not in values
     ):
-        values["completion"] = _text(values, "response")
+        is_chat = _is_conversation(values["prompt"])
+        values["completion"] = (
+            _answer(values["response"], "response") if is_chat else _text(values, "response")
+        )
     elif "messages" in values and "response" in values and values["messages"][-1]["role"] != "assistant":
         values["messages"] += _answer(values["response"], "response")
 
@@ -51,8 +56,12 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
 
     if values.get("system"):
         for field in ("messages", "prompt"):
-            if isinstance(turns := values.get(field), list) and turns and isinstance(turns[0], dict):
-                _add_system(turns, _text(values, "system"))
+            if _is_conversation(values.get(field)):
+                _add_system(values[field], _text(values, "system"))
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _build_messages(values: dict[str, Any]) -> None:

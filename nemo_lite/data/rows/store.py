@@ -15,14 +15,16 @@ import xxhash
 from filelock import FileLock
 
 from nemo_lite.data.rows import cells, dialects
+from nemo_lite.data.rows.columns import TURN_FIELDS
 from nemo_lite.data.rows.reading import Reading
 from nemo_lite.data.rows.sources import Source
 from nemo_lite.data.rows.values import BadValue, encode
 from nemo_lite.errors import NemoLiteError
 
-FORMAT_VERSION = 1  # raise it when the same file gives other rows
+FORMAT_VERSION = 2  # raise it when the same file gives other rows
 BATCH_BYTES = 1 << 20
-MAX_LISTED_COLUMNS = 1000
+MAX_LISTED_COLUMNS, MAX_LABEL_NAMES = 1000, 10_000
+_TEXT_FIELDS = {"text", "query", "response", *TURN_FIELDS}
 _SCHEMA = pa.schema({"place": pa.string(), "record": pa.binary()})
 
 
@@ -34,6 +36,8 @@ class Survey:
     columns: dict[str, None] = field(default_factory=dict)  # an ordered set
     has_content: bool = False
     unused_parts: dict[str, str] = field(default_factory=dict)  # each with its first place
+    filled: dict[str, bool] = field(default_factory=dict)  # whether a text field is ever not empty
+    label_names: dict[str, str] = field(default_factory=dict)  # each with its first place
     censuses: dict[str, cells.Census] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     has_cells: bool = False
@@ -47,7 +51,11 @@ class Survey:
         self.has_content |= not values.keys().isdisjoint(("messages", "prompt", "chosen", "text", "query"))
         for part in dialects.unused_parts(values, reading.columns.renames):
             self.unused_parts.setdefault(part, place)
+        if isinstance(label := values.get("label"), str) and len(self.label_names) < MAX_LABEL_NAMES:
+            self.label_names.setdefault((label.strip() if reading.delimiter else label)[:200], place)
         for ours, value in values.items():
+            if ours in _TEXT_FIELDS and not self.filled.get(ours):
+                self.filled[ours] = value != ""
             if kind := cells.kind_of(ours, value, reading.delimiter):
                 if ours not in self.censuses:
                     self.censuses[ours] = cells.Census()

@@ -16,6 +16,7 @@ from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.rows import cells
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns
 from nemo_lite.data.rows.fields import FieldReader
+from nemo_lite.data.rows.label_names import spelling_notes
 from nemo_lite.data.rows.reading import Reading
 from nemo_lite.data.rows.sources import find_sources
 from nemo_lite.data.rows.store import FORMAT_VERSION, Stored, Survey, store
@@ -91,6 +92,7 @@ def read_rows(key: str, sources: list[str], data: DataSettings, cache_dir: Path)
         _check(key, name, stored.survey, notes)
     surveys = [stored.survey for _, stored in parts]
     label_type = cells.label_type([s.censuses["label"] for s in surveys if "label" in s.censuses], notes)
+    notes += spelling_notes({name: place for s in surveys for name, place in s.label_names.items()})
     readers = [_field_reader(survey, columns, label_type, notes) for survey in surveys]
     return Rows([(stored, reader) for (_, stored), reader in zip(parts, readers, strict=True)], notes)
 
@@ -106,6 +108,9 @@ def _check(key: str, name: str, survey: Survey, notes: list[str]) -> None:
             cells.check_decimal_marks(ours, survey.censuses[ours])
     notes += survey.notes
     notes += [
+        f"{name}: {ours} is empty in every row." for ours, filled in survey.filled.items() if not filled
+    ]
+    notes += [
         f"{place}: its {part} is not used. It only joins a conversation that is built from a query or an "
         "instruction; +data.columns.query=YOUR_COLUMN asks for that."
         for part, place in survey.unused_parts.items()
@@ -118,4 +123,6 @@ def _field_reader(survey: Survey, columns: Columns, labels: cells.LabelType, not
         for ours, census in survey.censuses.items()
         if ours in TURN_FIELDS and cells.holds_conversations(ours, census, survey.is_json, notes)
     )
-    return FieldReader(columns, labels if survey.has_cells else None, conversation_fields)
+    return FieldReader(
+        Columns(columns.renames, survey.columns), labels if survey.has_cells else None, conversation_fields
+    )

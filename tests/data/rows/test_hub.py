@@ -1,0 +1,80 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from nemo_lite.data.rows import source_stamp
+
+FILES = {
+    None: {"train": ["train-0.csv", "train-1.csv"], "test": ["test.csv"]},
+    "extra": {"train": ["extra.csv"], "pictures": ["cat.png"]},
+}
+
+
+@pytest.fixture
+def hub(files, monkeypatch):
+    state = SimpleNamespace(commit="a" * 40, downloads=[])
+
+    def snapshot_download(repo, repo_type, revision, allow_patterns):
+        if repo != "acme/set":
+            raise LocalEntryNotFoundError("No connection.")
+        return f"snapshots/{revision or state.commit}"
+
+    def load_dataset_builder(repo, config, revision):
+        if config not in FILES:
+            raise ValueError(f"BuilderConfig '{config}' not found. Available: ['extra']")
+        root = f"hf://datasets/{repo}@{revision}"
+        urls = {split: [f"{root}/{name}" for name in names] for split, names in FILES[config].items()}
+        return SimpleNamespace(config=SimpleNamespace(data_files=urls))
+
+    def hf_hub_download(repo, name, repo_type, revision):
+        state.downloads.append((name, revision))
+        return files.write(f"downloads/{name}", f"text,label\n007,{Path(name).stem}\n")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    monkeypatch.setattr(datasets, "load_dataset_builder", load_dataset_builder)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "labels"),
+    [
+        ("acme/set", "data.train", ["train-0", "train-1"]),
+        ("acme/set", "data.test", ["test"]),
+        ("acme/set:test", "data.val", ["test"]),
+        ("acme/set:extra:train", "data.val", ["extra"]),
+    ],
+)
+def test_config_and_split(files, hub, name, key, labels):
+    assert files.fields(name, key=key) == [{"text": "007", "label": label} for label in labels]
+    assert hub.downloads == [(f"{label}.csv", hub.commit) for label in labels]
+
+
+def test_a_commit_is_fetched_once_and_is_the_stamp(files, hub):
+    def stamp(name):
+        assert files.read(name)[0].place == "acme/set/test.csv, line 2"
+        return source_stamp("data.train", [name], files.data)
+
+    first, old = stamp("acme/set:test"), hub.commit
+    assert (stamp("acme/set:test"), len(hub.downloads)) == (first, 1)
+    hub.commit = "b" * 40
+    assert stamp("acme/set:test") != first
+    assert stamp(f"acme/set@{old}:test") == first
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("acme/gone", "acme/gone is no local file or folder, and the hub did not serve it"),
+        ("acme/set", "has no split 'validation'. It has 'train', 'test'"),
+        ("acme/set:other:train", "Available: ['extra']"),
+        ("acme/set:extra:pictures", "acme/set/cat.png is in no format that is read"),
+    ],
+)
+def test_hub_errors(files, hub, name, expected):
+    assert expected in files.error(name, key="data.val")
+    assert not hub.downloads

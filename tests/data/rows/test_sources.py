@@ -1,0 +1,120 @@
+import datetime
+import json
+import pickle
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from nemo_lite.data.rows import source_stamp, sources, store
+from nemo_lite.errors import NemoLiteError
+
+
+def texts(rows):
+    return [row.fields["text"] for row in rows]
+
+
+def test_globs_and_several_sources_in_order(files):
+    files.write("parts/2.jsonl", [{"text": "b"}])
+    files.write("parts/1.jsonl", [{"text": "a"}])
+    files.write("parts/3.jsonl", "")
+    rows = files.read("parts/*.jsonl", files.write("[c].csv", "text\nc\n"), "parts/1.jsonl")
+    assert texts(rows) == ["a", "b", "c", "a"]
+    assert rows.notes == [
+        "data.train names parts/1.jsonl 2 times, so its rows repeat.",
+        "parts/3.jsonl has no rows.",
+    ]
+
+
+def test_slices_cross_batches_and_files_and_survive_pickling(files, monkeypatch):
+    monkeypatch.setattr(store, "BATCH_BYTES", 40)
+    expected = [str(number) for number in range(14)]
+    files.write("a.jsonl", [{"text": text} for text in expected[:8]])
+    files.write("b.jsonl", [{"text": text} for text in expected[8:]])
+    rows = pickle.loads(pickle.dumps(files.read("a.jsonl", "b.jsonl")))
+    for start in range(16):
+        for stop in range(16):
+            assert texts(rows.slice(start, stop)) == expected[start:stop]
+    assert (len(rows), rows[9].place, rows[-1].place) == (14, "b.jsonl, line 2", "b.jsonl, line 6")
+    with pytest.raises(IndexError):
+        rows[14]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("parts/gone.jsonl", "data.train: parts/gone.jsonl does not exist"),
+        ("gone", "OWNER/NAME"),
+        ("parts/*.csv", "no file matches parts/*.csv"),
+        ("parts", "is a folder, but no saved data set"),
+        ("parts/a.xlsx", "is in no format that is read"),
+        ("s3://bucket/a.jsonl", "is a URL"),
+    ],
+)
+def test_bad_sources(files, name, expected):
+    files.write("parts/a.xlsx", "x")
+    assert expected in files.error(name)
+    with pytest.raises(NemoLiteError) as caught:
+        source_stamp("data.train", [name], files.data)
+    assert expected in str(caught.value)
+
+
+def test_the_stamp_follows_content_and_settings(files):
+    def stamp(name, text, **settings):
+        files.write(name, [{"text": text}])
+        return source_stamp("data.train", [name], files.data.model_copy(update=settings))
+
+    first = stamp("a.jsonl", "a")
+    assert stamp("moved.jsonl", "a") == first
+    others = [stamp("a.jsonl", "b"), stamp("a.jsonl", "a", encoding="cp1252")]
+    assert len({first, *others, stamp("a.jsonl", "a", columns={"prompt": "text"})}) == 4
+
+
+def test_the_cache_is_reused_renewed_and_mended(files, monkeypatch):
+    first = files.read(files.write("a.csv", "Title\ntext,label\na,1\n"))
+    with monkeypatch.context() as patch:
+        patch.delattr(sources.LocalSource, "records")
+        again = files.read("a.csv")
+    assert (list(again), again.notes) == (list(first), first.notes)
+    next(files.cache.rglob("*.arrow")).write_bytes(b"cut")
+    assert texts(files.read("a.csv")) == ["a"]
+    assert texts(files.read(files.write("a.csv", "Title\ntext,label\nb,1\n"))) == ["b"]
+
+
+def test_an_unwritable_cache_names_its_key(files):
+    files.write("cache", "a file")
+    assert files.error("a.csv", "text\na\n").startswith("cache_dir: cannot write")
+
+
+def test_parquet_rows_carry_nothing_from_other_rows(files):
+    def chat(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return [{"role": "user", "content": "q"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    extras = {"day": datetime.date(2024, 1, 2), "blob": b"\xff"}
+    written = [{"messages": chat(x=1), "label": 1}, {"messages": chat(y="007")}]
+    parquet.write_table(pa.Table.from_pylist([row | extras for row in written]), "a.parquet")
+    rows = files.read("a.parquet")
+    assert json.dumps([row.fields for row in rows]) == json.dumps(written)
+    assert (rows[1].place, rows[1].original["day"]) == ("a.parquet, row 2", "2024-01-02")
+    assert rows[1].original["blob"] == {"base64": "/w=="}
+    assert "b.parquet is damaged" in files.error("b.parquet", Path("a.parquet").read_bytes()[:-9])
+
+
+def test_saved_data_sets(files):
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "validation", "extra")}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    assert texts(files.read("saved", "saved:extra", "saved/extra")) == ["train", "extra", "extra"]
+    assert texts(files.read("saved", key="data.val")) == ["validation"]
+    assert texts(files.read("saved/train/*.arrow")) == ["train"]
+    assert "no split 'test'. It has 'train', 'validation', 'extra'" in files.error("saved", key="data.test")
+
+
+def test_json_features_of_a_saved_data_set(files):
+    written = {"messages": [{"role": "user", "content": "007"}], "tools": [{"a": None}, {"b": 1}]}
+    features = datasets.Features({column: datasets.List(datasets.Json()) for column in written})
+    datasets.Dataset.from_list([written], features=features).save_to_disk("saved")
+    (row,) = files.read("saved")
+    assert row.fields == row.original == written
