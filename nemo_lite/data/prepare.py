@@ -11,7 +11,7 @@ from nemo_lite.data.example import LabelSpace
 from nemo_lite.data.rows import Rows, read_rows, source_stamp
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
-from nemo_lite.data.tokens.build import Builder, labels_of
+from nemo_lite.data.tokens.build import Builder
 from nemo_lite.data.tokens.cache import cached, tokenizer_stamp
 from nemo_lite.data.tokens.encoder import resolve_max_length
 from nemo_lite.data.tokens.tokenizer import TokenizerChanges, load_tokenizer, read_chat_template
@@ -83,17 +83,16 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
             name: read_rows(f"data.{name}", files, data, settings.cache_path)
             for name, files in sources.items()
         }
-        space = None
+        space, encoder = None, None
         if task == "reward":
             labels.check_head_size(head, 1, "a reward model needs")
             space = LabelSpace(None, labels.numbered(1))
         elif task == "seq_cls":
-            space = labels.infer_label_space(labels_of(rows["train"]), settings.task.problem_type, head)
+            space = labels.infer_label_space(rows["train"], settings.task.problem_type, head)
+            encoder = labels.LabelEncoder(space, head)
             builder.notes.append(labels.describe(space))
         for name in rows:
-            builder.add(
-                name, rows[name], task, space if task == "seq_cls" else None, val_fraction * (name == "train")
-            )
+            builder.add(name, rows[name], task, encoder, val_fraction if name == "train" else 0)
         return builder.summary(space, changes=asdict(builder.changes(has_head)))
 
     split = [val_fraction, settings.seed] if val_fraction else None
@@ -135,13 +134,14 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
             has_labels = shapes.is_pair(rows[0].fields)
             builder.add("test", rows, "reward" if has_labels else "score", None)
         else:
-            labelled = sum(label not in (None, "") for _, label in labels_of(rows))
+            labelled = sum(row.fields.get("label", "") != "" for row in rows)
             has_labels = labelled == len(rows)
             if labelled and not has_labels:
                 builder.warnings.append(
-                    f"data.test: only {labelled:,} of {len(rows):,} rows have a label, so no metric is computed."
+                    f"data.test: only {labelled:,} of {len(rows):,} rows have a label, "
+                    "so no metric is computed."
                 )
-            builder.add("test", rows, "seq_cls", space if has_labels else None)
+            builder.add("test", rows, "seq_cls", labels.LabelEncoder(space, head) if has_labels else None)
         return builder.summary(space, has_labels=has_labels)
 
     examples, summary = _cached_examples(
@@ -171,7 +171,8 @@ def _cached_examples(
     template = read_chat_template(data.chat_template) if data.chat_template else None
     identity = [
         purpose,
-        {name: source_stamp(f"data.{name}", files, data) for name, files in sources.items()},
+        sources,  # the warnings name them
+        [source_stamp(f"data.{name}", files, data) for name, files in sources.items()],
         data.model_dump(include=_KEYS_THAT_SHAPE_TOKENS),
         source.config,
         tokenizer_stamp(source, template, date),
@@ -191,18 +192,15 @@ def _kto_balance(train: Examples, loss: dict[str, Any]) -> list[str]:
     desirable = int((train.labels[:, 0] > 0).sum())
     undesirable = len(train) - desirable
     if not desirable or not undesirable:
-        return [
-            f"data.train has only {'desirable' if desirable else 'undesirable'} rows. KTO works best with both."
-        ]
-    desirable_weight, undesirable_weight = (
-        loss.get("desirable_weight", 1.0),
-        loss.get("undesirable_weight", 1.0),
-    )
+        kind = "desirable" if desirable else "undesirable"
+        return [f"data.train has only {kind} rows. KTO works best with both kinds."]
+    desirable_weight = loss.get("desirable_weight", 1.0)
+    undesirable_weight = loss.get("undesirable_weight", 1.0)
     low, high = (round(undesirable_weight * undesirable / desirable * ratio, 2) for ratio in (1, 4 / 3))
     if desirable == undesirable or low <= desirable_weight <= high:
         return []
     return [
         f"data.train has {desirable:,} desirable and {undesirable:,} undesirable rows. With "
-        f"loss.undesirable_weight={undesirable_weight:g}, set loss.desirable_weight between {low:g} and {high:g} "
-        f"(it is {desirable_weight:g})."
+        f"loss.undesirable_weight={undesirable_weight:g}, set loss.desirable_weight "
+        f"between {low:g} and {high:g} (it is {desirable_weight:g})."
     ]

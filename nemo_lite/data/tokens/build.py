@@ -2,7 +2,6 @@
 
 import datetime
 from array import array
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,12 @@ from nemo_lite.data.rows import Rows
 from nemo_lite.data.store import StoreWriter
 from nemo_lite.data.tokens.chat import ChatTemplate
 from nemo_lite.data.tokens.encoder import Kind, RowEncoder, resolve_max_length
+from nemo_lite.data.tokens.labels import LabelEncoder
 from nemo_lite.data.tokens.report import Tally
 from nemo_lite.data.tokens.sequences import Sequencer
 from nemo_lite.data.tokens.split import hold_out
 from nemo_lite.data.tokens.tokenizer import TokenizerChanges, Vocabulary, has_tokenizer
-from nemo_lite.data.tokens.workers import CHUNK_ROWS, encode_all
+from nemo_lite.data.tokens.workers import encode_all
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.source import ModelSource
 
@@ -43,12 +43,12 @@ class Builder:
         self._template = ChatTemplate(self._vocabulary, self.chat_template, options, self.date)
 
     def add(
-        self, split: str, rows: Rows, kind: Kind, classes: LabelSpace | None, val_fraction: float = 0
+        self, split: str, rows: Rows, kind: Kind, labels: LabelEncoder | None, val_fraction: float = 0
     ) -> None:
         key, data = f"data.{split}", self.settings.data
         max_length = resolve_max_length(data, self.source.config)
         sequencer = Sequencer(self._vocabulary, self._template, needs_targets=kind in ("sft", "dpo", "kto"))
-        encoder = RowEncoder(kind, sequencer, data, max_length, classes)
+        encoder = RowEncoder(kind, sequencer, data, max_length, labels)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
         prompt_hashes, goes_last = array("Q"), array("B")
         for encoded in encode_all(key, rows, encoder, data.num_workers):
@@ -85,10 +85,3 @@ class Builder:
     def summary(self, label_space: LabelSpace | None, **more: Any) -> dict[str, Any]:
         told = {"notes": list(dict.fromkeys(self.notes)), "warnings": self.warnings}
         return {"splits": self.splits, "label_space": label_space and asdict(label_space), **told, **more}
-
-
-def labels_of(rows: Rows) -> Iterator[tuple[str, Any]]:
-    """Each row's place and label."""
-    for start in range(0, len(rows), CHUNK_ROWS):
-        for row in rows.slice(start, min(start + CHUNK_ROWS, len(rows))):
-            yield row.place, row.fields.get("label")

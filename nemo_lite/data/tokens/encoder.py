@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from nemo_lite.config.schema import DataSettings, TaskName
-from nemo_lite.data.example import Example, LabelSpace, TokenSequence
+from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.rows import Row, Rows, as_bool
 from nemo_lite.data.store import Chunk, record_type
 from nemo_lite.data.tokens import shapes
@@ -58,11 +58,11 @@ class RowEncoder:
         sequencer: Sequencer,
         data: DataSettings,
         max_length: int,
-        classes: LabelSpace | None,
+        labels: LabelEncoder | None,
     ) -> None:
-        """`classes` is a classifier's label space, or None if the rows have no such labels."""
+        """`labels` reads a classifier's labels, if the rows have them."""
         self.kind, self.sequencer, self.data, self.max_length = kind, sequencer, data, max_length
-        self.labels = LabelEncoder(classes) if classes else None
+        self.labels = labels
         label_width = self.labels.width if self.labels else int(kind in ("kto", "reward"))
         self.record = record_type(2 if kind in ("dpo", "reward") else 1, label_width)
 
@@ -80,7 +80,7 @@ class RowEncoder:
                         continue
                     examples.append(example)
                     source_rows.append(index)
-                    identity = shapes.prompt_identity(draft.prompt if draft.prompt else [index])
+                    identity = repr(draft.prompt or index)
                     result.prompt_hashes.append(xxhash.xxh3_64_intdigest(identity.encode()))
                     result.goes_last.append(draft.goes_last)
                     result.last_ids.update(int(sequence.tokens[-1]) for sequence in example.sequences)
@@ -92,9 +92,9 @@ class RowEncoder:
 
     def _drafts(self, row: Row) -> list[_Draft]:
         fields = row.fields
-        options = fields.get("chat_template_kwargs", {}) | (
-            {"tools": fields["tools"]} if fields.get("tools") else {}
-        )
+        options = fields.get("chat_template_kwargs", {})
+        if "tools" in fields:
+            options = options | {"tools": fields["tools"]}
         drafts = []
         if self.kind in ("dpo", "reward"):
             if shapes.is_pair(fields):
@@ -107,10 +107,9 @@ class RowEncoder:
         elif completion := shapes.read_completion(fields):
             drafts = [self._answered(*completion, options, [])]
         elif "messages" in fields:
-            sequence = self.sequencer.conversation(
-                fields["messages"], options, self.data.train_on == "last_turn"
-            )
-            drafts = [_Draft([sequence], 0, [], fields["messages"])]
+            messages, last_turn = fields["messages"], self.data.train_on == "last_turn"
+            sequence = self.sequencer.conversation(messages, options, last_turn)
+            drafts = [_Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
         elif "text" in fields:
             drafts = [_Draft([self.sequencer.text(fields["text"])], 0, [], fields["text"])]
         if not drafts:

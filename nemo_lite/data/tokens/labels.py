@@ -2,12 +2,12 @@
 
 import re
 import reprlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_lite.config.schema import ProblemType
 from nemo_lite.data.example import LabelSpace
+from nemo_lite.data.rows import Rows
 from nemo_lite.data.tokens.report import RowFault, at
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.source import ModelSource
@@ -70,7 +70,7 @@ class _Survey:
             self.has_floats |= isinstance(value, float)
             if isinstance(value, float) and not value.is_integer():
                 self.fraction = self.fraction or place
-            else:
+            elif not self.fraction:  # a regression's values are no classes, and may be millions
                 self.classes.setdefault(int(value) if isinstance(value, float) else value, place)
         for seen in self.forms, self.types:
             if len(seen) > 1:
@@ -85,6 +85,7 @@ class _Survey:
         """Lists of one length that hold only 0 and 1 mark classes; they do not name them."""
         return (
             "a list" in self.forms
+            and not self.fraction
             and len(self.widths) == 1
             and min(self.widths) > 1
             and set(self.classes) <= {0, 1}
@@ -96,14 +97,12 @@ class _Survey:
         return REGRESSION if self.fraction or (self.has_floats and not self.is_multi_hot) else MULTI
 
 
-def infer_label_space(
-    labels: Iterable[tuple[str, Any]], asked: ProblemType | None, head: LabelSpace | None
-) -> LabelSpace:
-    """From each training row's place and label. `head` is the one that the run keeps, if any."""
+def infer_label_space(rows: Rows, asked: ProblemType | None, head: LabelSpace | None) -> LabelSpace:
+    """From the training rows. `head` is the one that the run keeps, if any."""
     survey = _Survey()
-    for place, label in labels:
-        with at(place):
-            survey.add(place, label)
+    for row in rows:
+        with at(row.place):
+            survey.add(row.place, row.fields.get("label"))
     problem = asked or survey.problem_type()
     if not asked and head and head.problem_type in (REGRESSION, MULTI) and problem == SINGLE:
         problem = head.problem_type if "a number" in survey.types or head.problem_type == MULTI else problem
@@ -153,11 +152,13 @@ def _fit_head(head: LabelSpace, names: tuple[str, ...], survey: _Survey) -> tupl
 
 
 class LabelEncoder:
-    def __init__(self, space: LabelSpace) -> None:
+    def __init__(self, space: LabelSpace, head: LabelSpace | None) -> None:
         self.space = space
         self.width = 1 if space.problem_type == SINGLE else len(space.names)
         self._index_of = {name: index for index, name in enumerate(space.names)}
         self._names_are_numbers = _are_numbers(space.names)
+        # A number may count the outputs of a kept head, but not names that we have just sorted.
+        self._takes_indices = head is not None and head.names == space.names and not self._names_are_numbers
 
     def encode(self, label: Any) -> list[float]:
         values = _values(label)
@@ -177,7 +178,9 @@ class LabelEncoder:
         return values
 
     def _is_multi_hot(self, values: list[Any]) -> bool:
-        if len(values) != self.width or self.width < 2 or self._names_are_numbers:
+        if len(values) != self.width or self.width < 2:
+            return False
+        if not self._takes_indices and self.space.names != numbered(self.width):
             return False
         return all(not isinstance(value, str) and 0 <= value <= 1 for value in values)
 
@@ -187,7 +190,7 @@ class LabelEncoder:
         if (index := self._index_of.get(str(value))) is not None:
             return index
         names = self.space.names
-        if isinstance(value, int) and not self._names_are_numbers:
+        if isinstance(value, int) and self._takes_indices:
             if 0 <= value < len(names):
                 return int(value)
             raise RowFault(f"the label {value} is outside the head's range, 0 to {len(names) - 1}. {_RESET}")

@@ -38,6 +38,7 @@ class Finding(Enum):
         "with reasoning that the chat template dropped (many keep it only after the last user turn: "
         "give each answer a row of its own, and set data.train_on=last_turn for SFT)"
     )
+    SYSTEM_DROPPED = "with a system message that the chat template does not write (see data.chat_template)"
     TOOLS_DROPPED = "with tools or tool calls that the chat template does not write (see data.chat_template)"
     PROMPT_REWRITTEN = (
         "whose prompt the chat template writes differently once an answer follows, "

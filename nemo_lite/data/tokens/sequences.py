@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_lite.data.example import TokenSequence
-from nemo_lite.data.tokens.chat import ChatTemplate, Message, Options, Span, dropped_parts
+from nemo_lite.data.tokens.chat import ChatTemplate, Options, dropped_parts
+from nemo_lite.data.tokens.markers import Message, Span
 from nemo_lite.data.tokens.report import Finding, RowFault
 from nemo_lite.data.tokens.shapes import Part, is_conversation, is_ids, shared_length
 from nemo_lite.data.tokens.tokenizer import Vocabulary
@@ -21,20 +22,18 @@ class Sequencer:
         self.findings: set[Finding] = set()
         self.stop_ids: set[int] = set()
 
-    def text(self, text: Part) -> TokenSequence:
+    def text(self, text: str) -> TokenSequence:
         """Every token is a target."""
-        ids = self._plain_with_eos(text) if isinstance(text, str) else text
+        ids = self._plain_with_eos("", text)
         return self._sequence(ids, np.ones(len(ids), np.bool_))
 
-    def classifier_text(self, text: Part) -> TokenSequence:
-        ids = self.vocabulary.encode(text, add_special_tokens=True).ids if isinstance(text, str) else text
+    def classifier_text(self, text: str) -> TokenSequence:
+        ids = self.vocabulary.encode(text, add_special_tokens=True).ids
         return self._sequence(ids, np.zeros(len(ids), np.bool_))
 
     def conversation(
         self, messages: list[Message], options: Options, last_turn: bool = False
     ) -> TokenSequence:
-        if not messages:
-            return self.text([])
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         trained = _trained(messages, turns[-1:] if last_turn else turns)
         text, encoding = self._render(messages, options, trained)
@@ -92,9 +91,8 @@ class Sequencer:
         if prompt and len(answer) == 1:
             self._note_end(markers.ends[0] if markers.ends else "")
             lost = prompt_ids[shared_length(prompt_ids, ids) :]
-            if lost and any(
-                header in self.vocabulary.backend.decode(lost, False) for header in markers.headers
-            ):
+            lost_text = self.vocabulary.backend.decode(lost, skip_special_tokens=False)
+            if any(header in lost_text for header in markers.headers):
                 self.findings.add(Finding.PROMPT_REWRITTEN)
             return ids, np.ones(len(ids), np.bool_)
         # The answer holds other voices, such as a tool's, or no prompt tells where it starts.
@@ -125,8 +123,8 @@ class Sequencer:
         else:
             self.findings.add(Finding.END_IS_NO_TOKEN)
 
-    def _plain_with_eos(self, *texts: str) -> list[int]:
-        ids = self.vocabulary.plain_ids("".join(texts[:-1]) + self.vocabulary.with_eos(texts[-1]))
+    def _plain_with_eos(self, prompt: str, answer: str) -> list[int]:
+        ids = self.vocabulary.plain_ids(prompt + self.vocabulary.with_eos(answer))
         self.stop_ids.add(ids[-1])
         return ids
 

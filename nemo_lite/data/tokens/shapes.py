@@ -1,6 +1,5 @@
 """The many shapes of a row, each read as one prompt and its answers."""
 
-import os
 import string
 from typing import Any
 
@@ -34,7 +33,7 @@ def read_pair(fields: Fields) -> tuple[Part, list[Part]]:
         return _join(prompt, [chosen, fields["rejected_response"]])
     answers = [fields["chosen"], fields["rejected"]]
     # Many data sets repeat the prompt: as a column of its own, and at the start of both conversations.
-    if not all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers):
+    if not _hold_prompt(answers):
         if "prompt" in fields:
             return _join(fields["prompt"], answers)
         if fields.get("messages") and fields["messages"][-1]["role"] != "assistant":
@@ -53,7 +52,7 @@ def read_completion(fields: Fields) -> tuple[Part, list[Part]] | None:
 
 
 def split_last_turn(messages: list[Any]) -> tuple[Part, Part]:
-    if not messages or messages[-1]["role"] != "assistant":
+    if messages[-1]["role"] != "assistant":
         raise RowFault("the last of the messages must be the assistant's answer.")
     return messages[:-1], messages[-1:]
 
@@ -61,7 +60,7 @@ def split_last_turn(messages: list[Any]) -> tuple[Part, Part]:
 def split_shared_prompt(chosen: Part, rejected: Part) -> tuple[Part, list[Part]]:
     """Find the prompt of a pair that has none. Prompt plus answer gives each side back."""
     if isinstance(chosen, str) and isinstance(rejected, str):
-        shared = os.path.commonprefix([chosen, rejected])
+        shared = chosen[: shared_length(chosen, rejected)]
         if _ASSISTANT_LINE in shared:
             length = shared.rindex(_ASSISTANT_LINE) + len(_ASSISTANT_LINE)
         else:  # an answer starts with a whole word and the space before it, as a token does
@@ -73,20 +72,24 @@ def split_shared_prompt(chosen: Part, rejected: Part) -> tuple[Part, list[Part]]
     return chosen[:length], [chosen[length:], rejected[length:]]
 
 
-def shared_length(first: list[Any], second: list[Any]) -> int:
+def shared_length(first: Part, second: Part) -> int:
     length = min(len(first), len(second))
     if first[:length] == second[:length]:
         return length
     return next(index for index in range(length) if first[index] != second[index])
 
 
-def prompt_identity(part: Part) -> str:
-    """Equal for equal prompts, and for conversations that grow from one first question."""
-    if is_conversation(part):
-        turns = [(message["role"], message.get("content")) for message in part if isinstance(message, dict)]
-        roles = [role for role, _ in turns]
-        return repr(turns[: roles.index("user") + 1] if "user" in roles else turns)
-    return repr(part)
+def first_prompt(messages: list[Any], last_turn: bool) -> list[Any]:
+    """The messages before the first answer to a user that is trained on."""
+    roles = [message["role"] for message in messages]
+    start = roles.index("user") if "user" in roles else 0
+    turns = [index for index in range(start, len(roles)) if roles[index] == "assistant"]
+    trained = [index for index in (turns[-1:] if last_turn else turns) if messages[index].get("weight", 1)]
+    return messages[: trained[0]] if trained else messages
+
+
+def _hold_prompt(answers: list[Any]) -> bool:
+    return all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers)
 
 
 def _join(prompt: Part, answers: list[Part]) -> tuple[Part, list[Part]]:
@@ -94,8 +97,7 @@ def _join(prompt: Part, answers: list[Part]) -> tuple[Part, list[Part]]:
     if not any(map(is_conversation, [prompt, *answers])):
         return prompt, answers
     if isinstance(prompt, str):
-        opened = all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers)  # type: ignore[index]
-        prompt = [{"role": "user", "content": prompt}] if prompt and not opened else []
+        prompt = [{"role": "user", "content": prompt}] if prompt and not _hold_prompt(answers) else []
     elif is_ids(prompt) and prompt:
         raise RowFault("a prompt of token ids cannot go with an answer that is a conversation.")
     joined: list[Part] = []

@@ -167,8 +167,9 @@ class Vocabulary:
         ]
         taken = last_ids | self.stop_ids
         for id_ in candidates:
-            usable = id_ is not None and 0 <= id_ < self.size and id_ not in taken
-            if usable and (token := self.backend.id_to_token(id_)):
+            if id_ is None or id_ in taken or not 0 <= id_ < self.size:
+                continue
+            if token := self.backend.id_to_token(id_):
                 return token, id_
         raise NemoLiteError(
             f"model.path: every token of {self.source.name} ends a row, so none can be padding."

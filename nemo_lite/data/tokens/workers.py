@@ -33,13 +33,17 @@ def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | Non
     results = _forked(job, starts, workers) if workers > 1 else map(job, starts)
     # No refresh thread: it could hold a lock at the moment of the fork.
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    hidden = len(starts) < 2 or not console.err.is_terminal
     with Progress(
-        *columns, console=console.err, auto_refresh=False, transient=True, disable=hidden
+        *columns,
+        console=console.err,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=len(rows) <= 4 * CHUNK_ROWS,
     ) as progress:
         bar = progress.add_task(f"Tokenizing {key}", total=len(rows))
         for index, result in enumerate(results):
-            progress.update(bar, advance=CHUNK_ROWS, refresh=index % 4 == 0)
+            progress.update(bar, completed=min(starts[index] + CHUNK_ROWS, len(rows)), refresh=index % 4 == 0)
             yield result
 
 

@@ -1,0 +1,218 @@
+"""Each kind of row, for each task, and rows that are too long."""
+
+import json
+
+import pytest
+
+from nemo_lite.data.tokens.shapes import split_shared_prompt
+from nemo_lite.errors import NemoLiteError
+from tests.data.tokens.helpers import BOS, EOS, assistant, edit_json, user
+
+Q, YES, NO = user("Q"), assistant("Yes"), assistant("No")
+HEADER = "<|bos|><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+
+
+def edit_post_processor(folder, change):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    edit_json(folder / "tokenizer.json", post_processor=change(tokenizer["post_processor"]))
+
+
+def test_plain_text_has_one_bos_and_one_eos(project):
+    def add_eos(processor):
+        processor["single"].append({"SpecialToken": {"id": "<|eos|>", "type_id": 0}})
+        processor["special_tokens"]["<|eos|>"] = {"id": "<|eos|>", "ids": [EOS], "tokens": ["<|eos|>"]}
+        return processor
+
+    edit_post_processor(project.model(), add_eos)
+    rows = [{"text": "ab"}, {"text": "<|bos|>ab<|eos|>"}, {"prompt": "a", "completion": "b"}]
+    data = project.prepare(rows)
+    assert [example.sequences[0].tokens.tolist() for example in data.train] == [[BOS, 97, 98, EOS]] * 3
+    assert [project.targets(example) for example in data.train] == [["ab<|eos|>"]] * 2 + [["b<|eos|>"]]
+    assert data.tokenizer_changes.stop_token_ids == (EOS,)
+
+
+def test_token_ids_are_taken_as_they_are_with_no_tokenizer(project):
+    (project.model() / "tokenizer.json").unlink()
+    [sequence] = project.prepare([{"prompt": [5, 6], "completion": [7, EOS, 8]}]).train[0].sequences
+    assert sequence.tokens.tolist() == [5, 6, 7, EOS, 8]
+    assert sequence.is_target.tolist() == [False, False, True, True, True]
+    pair = project.prepare([{"chosen": [5, 6, 7], "rejected": [5, 6, 8, 9]}], "reward").train
+    assert pair.prompt_lengths.tolist() == [2] and pair.lengths.tolist() == [[3, 4]]
+    with pytest.raises(NemoLiteError, match="has no tokenizer"):
+        project.prepare([{"text": "a"}])
+
+
+def test_text_and_token_ids_mix(project):
+    rows = [{"prompt": "a", "completion": [98]}, {"prompt": [97], "completion": "b"}]
+    tokens = [example.sequences[0].tokens.tolist() for example in project.prepare(rows).train]
+    assert tokens == [[BOS, 97, 98], [97, 98, EOS]]
+
+
+def test_ids_beyond_the_models_vocabulary_are_refused(project):
+    project.model(tokens=["<|new|>"], vocab_size=261)
+    with pytest.raises(NemoLiteError, match=r"line 2: token id 261 \('<\|new\|>'\) is outside"):
+        project.prepare([{"text": "fine"}, {"text": "<|new|>"}])
+    for wrong in 261, 2**40:
+        with pytest.raises(NemoLiteError, match=f"line 1: token id {wrong} is outside .*261"):
+            project.prepare([{"prompt": [1], "completion": [wrong]}])
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward"])
+def test_every_spelling_of_a_pair_gives_the_same_tokens(project, task):
+    rows = [
+        {"prompt": [Q], "chosen": [YES], "rejected": [NO]},
+        {"chosen": [Q, YES], "rejected": [Q, NO]},
+        {"prompt": "Q", "chosen": [Q, YES], "rejected": [Q, NO], "messages": [Q, YES]},
+        {"prompt": [Q], "chosen": [Q, YES], "rejected": [Q, NO]},
+        {"prompt": "Q", "chosen": [YES], "rejected": [NO]},
+        {"prompt": [Q], "chosen": "Yes", "rejected": "No"},
+        {"messages": [Q], "chosen": YES, "rejected": NO},
+        {"messages": [Q, YES], "rejected_response": "No"},
+    ]
+    data = project.prepare(rows, task)
+    assert len(data.train) == len(rows)
+    for example in data.train:
+        assert project.texts(example) == [HEADER + "Yes<|im_end|>\n", HEADER + "No<|im_end|>\n"]
+        assert project.decode(example.sequences[1].tokens[: example.prompt_length]) == HEADER
+        assert project.targets(example, 1) == (["No<|im_end|>\n"] if task == "dpo" else [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected"),
+    [
+        ("", "Yes ", "No"),
+        ("Q: pet? A:", " cat", " cow"),
+        ("Q: pet? A:", " cat", " cat food"),
+        ("\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Pet?\n\nAssistant:", " I like cats", " I like cows"),
+        ("猫が好き。犬も", "好き", "嫌い"),
+    ],
+)
+def test_a_pair_without_a_prompt_is_split_and_loses_nothing(project, prompt, chosen, rejected):
+    assert split_shared_prompt(prompt + chosen, prompt + rejected) == (prompt, [chosen, rejected])
+    example = project.prepare([{"chosen": prompt + chosen, "rejected": prompt + rejected}], "dpo").train[0]
+    assert project.texts(example) == [f"<|bos|>{prompt}{answer}<|eos|>" for answer in (chosen, rejected)]
+    assert project.targets(example, 0) + project.targets(example, 1) == [
+        f"{answer}<|eos|>" for answer in (chosen, rejected)
+    ]
+
+
+def test_conversations_that_share_no_turn_train_only_the_assistant(project):
+    example = project.prepare([{"chosen": [Q, YES], "rejected": [user("R"), NO]}], "dpo").train[0]
+    assert [project.targets(example, side) for side in (0, 1)] == [["Yes<|im_end|>\n"], ["No<|im_end|>\n"]]
+
+
+def test_with_no_bos_and_no_prompt_the_first_token_is_context(project):
+    edit_post_processor(project.model(), lambda _: None)
+    pair = project.prepare([{"chosen": "Yes", "rejected": "No"}], "dpo")
+    assert pair.train[0].prompt_length == 0 and project.targets(pair.train[0], 1) == ["o<|eos|>"]
+    assert "first token is no target" in pair.warnings[0]
+    assert project.prepare([{"chosen": "Yes", "rejected": "No"}], "kto").train.prompt_lengths.tolist() == [
+        1,
+        1,
+    ]
+
+
+def test_an_empty_answer_is_just_eos(project):
+    example = project.prepare([{"prompt": "Q", "chosen": "A", "rejected": ""}], "dpo").train[0]
+    assert project.targets(example, 1) == ["<|eos|>"]
+
+
+def test_kto_reads_labels_and_puts_all_chosen_answers_first(project):
+    rows = [{"prompt": "p", "chosen": "a", "rejected": "b"}, {"prompt": "q", "chosen": "c", "rejected": "d"}]
+    train = project.prepare(rows, "kto").train
+    assert [project.targets(example)[0][0] for example in train] == ["a", "c", "b", "d"]
+    assert train.labels.tolist() == [[1], [1], [0], [0]] and train.source_rows.tolist() == [0, 1, 0, 1]
+
+    rows = [{"messages": [Q, NO, Q, YES], "label": "yes"}, {"prompt": [Q], "completion": [NO], "label": 0}]
+    train = project.prepare(rows, "kto").train
+    assert [project.targets(example) for example in train] == [["Yes<|im_end|>\n"], ["No<|im_end|>\n"]]
+    assert train.labels.tolist() == [[1], [0]]
+
+
+def test_kto_warns_of_weights_that_do_not_suit_the_labels(project):
+    rows = [{"prompt": "p", "completion": "a", "label": label} for label in (True, False, False, False)]
+    [warning] = project.prepare(rows, "kto").warnings
+    assert "1 desirable and 3 undesirable" in warning and "between 3 and 4" in warning
+    assert project.prepare(rows, "kto", loss={"desirable_weight": 3.5}).warnings == []
+    assert "only undesirable" in project.prepare(rows[1:], "kto").warnings[0]
+
+
+def test_a_reward_pair_carries_its_margin(project):
+    pair = {"prompt": "Q", "chosen": "a", "rejected": "b"}
+    assert project.prepare([pair | {"margin": 1.5}, pair], "reward").train.labels.tolist() == [[1.5], [0]]
+
+
+def test_a_classifier_reads_text_with_nothing_appended(project):
+    train = project.prepare([{"text": "ab", "label": 0}, {"messages": [Q], "label": 1}], "seq_cls").train
+    assert [project.texts(example) for example in train] == [
+        ["<|bos|>ab"],
+        ["<|bos|><|im_start|>user\nQ<|im_end|>\n"],
+    ]
+
+
+def test_rows_with_nothing_to_train_on_are_counted(project):
+    muted = assistant("No", weight=0)
+    rows = [
+        {"messages": [Q]},
+        {"messages": [Q, muted]},
+        {"prompt": [Q], "completion": [muted]},
+        {"text": "a"},
+    ]
+    data = project.prepare(rows)
+    assert data.train.source_rows.tolist() == [3]
+    assert "3 of 4 rows left out for having no token to train on" in data.warnings[0]
+
+
+LONG_PROMPT = {"prompt": list(range(40)), "completion": [1, 2, 3]}
+LONG_ANSWER = {"prompt": [1, 2], "completion": list(range(40))}
+EXACT = {"prompt": [1, 2], "completion": list(range(30))}
+
+
+def test_overlong_rows_are_dropped_cut_or_refused(project):
+    rows = [LONG_PROMPT, LONG_ANSWER, EXACT]
+    dropped = project.prepare(rows, max_length=32)
+    assert dropped.train.source_rows.tolist() == [2]
+    assert "2 of 3 rows left out for having more than 32 tokens" in dropped.warnings[0]
+
+    cut = project.prepare(rows, max_length=32, overlong="truncate")
+    assert [example.sequences[0].tokens.tolist() for example in cut.train] == [[1, 2, *range(30)]] * 2
+    assert "1 of 3 rows left out because no answer starts" in cut.warnings[0] and "line 1" in cut.warnings[0]
+    assert "1 of 3 rows cut to" in cut.warnings[1] and "line 2" in cut.warnings[1]
+
+    with pytest.raises(NemoLiteError, match=r"line 1: the row has 43 tokens, and data\.max_length is 32"):
+        project.prepare(rows, max_length=32, overlong="error")
+    with pytest.raises(NemoLiteError, match=r"data\.train has no usable row\. 1 of 1 rows left out"):
+        project.prepare([LONG_PROMPT], max_length=32, overlong="truncate")
+
+
+def test_max_length_is_the_models_context_at_most(project):
+    assert project.prepare([EXACT]).max_length == 512
+    with pytest.raises(NemoLiteError, match="more than the model's context of 512"):
+        project.prepare([EXACT], max_length=513)
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward"])
+def test_identical_pairs_are_counted(project, task):
+    answers = [("same", "same"), ("long start, a", "long start, b"), ("a", "b")]
+    rows = [{"prompt": "Q", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    data = project.prepare(rows, task, max_length=8, overlong="truncate")
+    _, identical, once_cut = data.warnings
+    assert len(data.train) == 3
+    assert "1 of 3 rows with identical" in identical and "line 1" in identical
+    assert "identical once cut" in once_cut and "line 2" in once_cut
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "message"),
+    [
+        ("sft", {"prompt": "Q", "score": 1}, "task=sft needs .* has prompt, score"),
+        ("dpo", {"prompt": "Q", "chosen": "A"}, "task=dpo needs chosen and rejected"),
+        ("dpo", {"chosen": "A", "rejected": [1]}, "with no prompt, chosen and rejected must both be"),
+        ("kto", {"prompt": "Q", "completion": "A"}, "task=kto needs prompt, completion and label"),
+        ("kto", {"messages": [Q], "label": True}, "the last of the messages must be the assistant's"),
+        ("sft", {"prompt": [1], "completion": [YES]}, "a prompt of token ids cannot go with"),
+    ],
+)
+def test_a_row_of_the_wrong_shape_is_named(project, task, row, message):
+    with pytest.raises(NemoLiteError, match=f"train.jsonl, line 1: {message}"):
+        project.prepare([row], task)
