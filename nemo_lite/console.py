@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterable
 
+from rich import progress
 from rich.console import Console
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -12,7 +14,10 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def is_first_rank() -> bool:
-    return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0) == 0
+    return (
+        int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0)
+        == 0
+    )
 
 
 def printable(text: str) -> str:
@@ -32,3 +37,10 @@ def warn(message: str) -> None:
 
 def error(message: str) -> None:
     err.print(f"Error: {printable(message)}", style="red")
+
+
+def track[T](items: Iterable[T], total: int, description: str) -> Iterable[T]:
+    if is_first_rank() and out.is_terminal:
+        return progress.track(items, description, total, console=out, transient=True)
+    info(f"{description}: {total} step(s).")
+    return items

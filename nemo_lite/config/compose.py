@@ -44,7 +44,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
     search_path = create_config_search_path(str(CONF_DIR))
     if config_dir is not None:
         check_config_dir(Path(config_dir))
-        search_path.append("command-line", f"file://{Path(config_dir).resolve()}")
+        search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", anchor="schema")
     with plain_config_errors():
         check_overrides(overrides)
         # Unlike hydra.compose, a loader of our own also works inside the caller's Hydra app.

@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
 from nemo_lite.config.compose import CONF_DIR, plain_config_errors
+from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.schema import CONFIG_VERSION, Section, Settings
 from nemo_lite.errors import NemoLiteError
 
@@ -43,6 +44,7 @@ def parse(config: DictConfig) -> Settings:
     except ValidationError as error:
         raise NemoLiteError(_describe(error)) from None
     _refuse_ignored_options(settings)
+    check_loss(settings)
     return settings
 
 
@@ -52,13 +54,17 @@ def unknown_key_message(key: str) -> str:
         return f"{key} is an entry of an open map: add it with +{key}=..."
     if group == "trainer" and option in _REFUSED_TRAINER_ARGUMENTS:
         return f"{key} is not supported: {_REFUSED_TRAINER_ARGUMENTS[option]}."
-    owners = [file.stem for file in sorted(CONF_DIR.glob(f"{group}/*.yaml")) if option in OmegaConf.load(file)]
+    owners = [
+        file.stem for file in sorted(CONF_DIR.glob(f"{group}/*.yaml")) if option in OmegaConf.load(file)
+    ]
     if owners and group in ("task", "loss", "precision", "peft"):
         return f"{key} is not an option of the chosen {group}. It belongs to {group}={', '.join(owners)}."
     if key in _known_keys():
         return f"{key} is not in the config yet: add it with +{key}=..."
     close = difflib.get_close_matches(key, _known_keys(), n=1, cutoff=0.75)
-    return f"Unknown key {key}." + (f" Did you mean {close[0]}?" if close else " docs/config.md lists the keys.")
+    return f"Unknown key {key}." + (
+        f" Did you mean {close[0]}?" if close else " docs/config.md lists the keys."
+    )
 
 
 def _known_keys() -> list[str]:
@@ -87,7 +93,9 @@ def _describe(error: ValidationError) -> str:
 def _refuse_ignored_options(settings: Settings) -> None:
     for group in ("task", "precision", "peft"):
         section = getattr(settings, group)
-        for option in section.model_fields_set - set(OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml")):
+        for option in section.model_fields_set - set(
+            OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml")
+        ):
             raise NemoLiteError(unknown_key_message(f"{group}.{option}"))
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel

@@ -49,7 +49,14 @@ class ModelSource:
             adapter = " It is an adapter: use the merged model." * (folder / "adapter_config.json").exists()
             raise NemoLiteError(f"model.path: {name} has no config.json.{adapter}")
         is_random = model.random_init or model.path is None
-        return cls(name, folder, read_json(folder / "config.json"), is_random, model.trust_remote_code, model.revision)
+        return cls(
+            name,
+            folder,
+            read_json(folder / "config.json"),
+            is_random,
+            model.trust_remote_code,
+            model.revision,
+        )
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -57,7 +64,10 @@ class ModelSource:
             return []
         index = self.folder / WEIGHTS_INDEX
         names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]
-        if not all((self.folder / name).exists() for name in names) and not Path(self.name).expanduser().is_dir():
+        if (
+            not all((self.folder / name).exists() for name in names)
+            and not Path(self.name).expanduser().is_dir()
+        ):
             # A snapshot's folder is named after its commit. The hub's file locks make one download a node.
             locate("model.path", self.name, self.folder.name, names)
         for name in names:
@@ -80,6 +90,18 @@ class ModelSource:
             except SafetensorError as error:
                 raise NemoLiteError(f"{path} is damaged or cut short ({error}).") from None
         return found
+
+    @property
+    def stop_token_ids(self) -> set[int]:
+        generation = self.folder / "generation_config.json"
+        configs = [self.config, read_json(generation) if generation.exists() else {}]
+        ids = [config.get("eos_token_id") for config in configs]
+        return {
+            token
+            for each in ids
+            for token in (each if isinstance(each, list) else [each])
+            if token is not None
+        }
 
     @property
     def head_size(self) -> int | None:

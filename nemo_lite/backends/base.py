@@ -1,0 +1,34 @@
+"""What a back end supplies. Both fill the same Megatron model.
+
+Shapes: T tokens, H hidden size, G key-value heads, d head size, V this rank's share of the vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    attention_kernel: str
+
+    # Layers, built as Megatron builds its own.
+    column_linear: Any
+    row_linear: Any
+    norm_and_column_linear: Any | None
+    norm: Any
+    core_attention: Any  # forward(query, key, value, Attending) -> [T, heads·d]
+
+    # (qkv [T, G, heads per group + 2, d], cos and sin [T, d/2]) -> query, key and value, each [T, heads, d]
+    split_and_rotate: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    swiglu: Callable[[Tensor], Tensor]
+
+    # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.
+    chunk_logits: int
+    log_sum_exp: Callable[[Tensor, int], Tensor]  # (logits, real) -> fp32 [T]
+    # (logits, real, log_sum_exp, target columns, gradients) -> gradient · (one-hot - softmax); it may reuse logits
+    logit_gradients: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
+    add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None]  # fp32 [V, H] += [T, V]ᵀ [T, H]

@@ -1,0 +1,138 @@
+"""Every patch that Megatron needs here, each with its reason.
+
+They follow the run's device and back end, never what is installed, and they hold only while
+Megatron runs: callbacks, and the caller afterwards, see the libraries as they are.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import fp8_utils, optimizer, parallel_state
+from megatron.core.extensions import transformer_engine as te_extensions
+from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
+from megatron.core.tensor_parallel import gtp_api, layers, random
+from megatron.core.utils import GlobalMemoryBuffer
+
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.parallel.groups import ProcessGroups
+
+Patch = tuple[Any, str, Any]
+
+
+class Patches:
+    def __init__(self, runtime: Runtime, groups: ProcessGroups) -> None:
+        self._patches = _for_explicit_groups(groups)
+        if runtime.backend == "torch":
+            self._patches += _for_gtp_without_te()
+        if runtime.device_type == "cpu":
+            self._patches += _for_cpu()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for owner, name, replacement in self._patches:
+                if name in vars(owner):
+                    undo.callback(setattr, owner, name, vars(owner)[name])
+                else:
+                    undo.callback(delattr, owner, name)
+                setattr(owner, name, replacement)
+            yield
+
+
+def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:
+    tp = groups.collection.tp
+    tracker = random.CudaRNGStatesTracker(is_inference_rng_tracker=True)
+    tracker.fork = lambda *_, **__: nullcontext()
+    amax = SimpleNamespace(
+        model_parallel_is_initialized=lambda: True, get_amax_reduction_group=lambda **_: tp
+    )
+    return [
+        # SP linears use a scratch buffer that only initialize_model_parallel makes.
+        (parallel_state, "_GLOBAL_MEMORY_BUFFER", GlobalMemoryBuffer()),
+        # Dropout is off and weights are loaded, so no layer draws a random number.
+        (random, "_CUDA_RNG_STATE_TRACKER", tracker),
+        (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", True),
+        # FP8 would reduce its maxima over the world, where pipeline stages never meet.
+        (fp8_utils, "parallel_state", amax),
+        # The row-parallel layer does not pass its group on to the function for frozen weights.
+        (layers, "get_tensor_model_parallel_group_if_none", lambda group, *_, **__: group or tp),
+        # The output layer demands Apex for a fusion, though it never runs: see model/log_probs.py.
+        (layers, "_grad_accum_fusion_available", True),
+        # Megatron picks its inner Adam at import. torch's fused one serves every device, and clips for free.
+        (optimizer, "USING_PYTORCH_OPTIMIZER", True),
+    ]
+
+
+def _for_gtp_without_te() -> list[Patch]:
+    """Megatron's GTP borrows these few helpers from Transformer Engine."""
+
+    def gather(shard: Any, group: Any, async_op: bool = False, output_tensor: Any = None, **_: Any) -> Any:
+        return output_tensor, dist.all_gather_into_tensor(output_tensor, shard.data, group, async_op)
+
+    def reduce_scatter(full: Any, group: Any, async_op: bool = False, output: Any = None) -> Any:
+        if output is None:
+            output = full.new_empty(len(full) // group.size(), *full.shape[1:])
+        return output, dist.reduce_scatter_tensor(output, full.contiguous(), group=group, async_op=async_op)
+
+    return [
+        (gtp_api, "HAVE_GTP", True),
+        (gtp, "gather_along_first_dim", gather),
+        (gtp, "reduce_scatter_along_first_dim", reduce_scatter),
+        (gtp, "get_dummy_wgrad", _nothing),
+        (gtp, "in_activation_recompute_phase", lambda: False),
+        (gtp, "QuantizedTensor", _Idle),
+        (gtp, "nvtx_range_push", _nothing),
+        (gtp, "nvtx_range_pop", _nothing),
+        (te_extensions, "te_general_gemm", None),
+    ]
+
+
+def _for_cpu() -> list[Patch]:
+    def type_as_on_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        kind = torch._C.TensorBase.type(tensor, *args, **kwargs)
+        return f"torch.cuda.{kind.split('.')[-1]}" if isinstance(kind, str) else kind
+
+    return [
+        # Buffers, schedules and SP mappings allocate on "the current device" or on "cuda".
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch, "zeros", _off_cuda(torch.zeros)),
+        (torch, "tensor", _off_cuda(torch.tensor)),
+        (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
+        # The distributed optimizer sorts parameters by the names of their CUDA types.
+        (torch.Tensor, "type", type_as_on_cuda),
+        # DDP and GTP order their work by streams and events; on a CPU it is in order already.
+        (torch.cuda, "Stream", _Idle),
+        (torch.cuda, "Event", _Idle),
+        (torch.cuda, "current_stream", _Idle),
+        (torch.cuda, "stream", nullcontext),
+        (torch.cuda, "synchronize", _nothing),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        # Recomputation saves and restores the CUDA generator.
+        (random, "_get_cuda_rng_state", _nothing),
+        (random, "_set_cuda_rng_state", _nothing),
+    ]
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _off_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    return make
+
+
+class _Idle:
+    """A stream or an event with nothing to wait for."""
+
+    __init__ = record = wait = wait_event = wait_stream = synchronize = _nothing
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0

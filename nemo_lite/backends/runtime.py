@@ -1,0 +1,107 @@
+"""The device, the layers and the precision that a run really uses."""
+
+import importlib
+import importlib.util
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nemo_lite.config.schema import Settings, TrainerSettings
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.quiet import quiet_libraries
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device_type: str
+    backend: str  # te or torch
+    precision: str  # fp32, bf16 or fp8
+    scaling: str | None = None
+
+    @classmethod
+    def resolve(cls, settings: Settings, device_type: str) -> "Runtime":
+        backend, precision = settings.model.backend, settings.precision.name
+        on_gpu = device_type == "cuda"
+        has_te = importlib.util.find_spec("transformer_engine") is not None
+        for key, asked in {"precision=fp8": precision == "fp8", "model.backend=te": backend == "te"}.items():
+            if asked and not on_gpu:
+                raise NemoLiteError(f"{key} needs a CUDA GPU, and this run is on the CPU.")
+            if asked and not has_te:
+                raise NemoLiteError(f"{key} needs Transformer Engine: install the `cuda` extra.")
+        if backend == "auto":
+            backend = "te" if on_gpu and has_te else "torch"
+        if precision == "auto":
+            precision = "bf16" if on_gpu else "fp32"
+        runtime = cls(device_type, backend, precision, settings.precision.scaling)
+        if on_gpu:
+            runtime._check_gpu()
+        return runtime
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+
+    @property
+    def export_dtype(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def collective_backend(self) -> str:
+        return "nccl" if self.device_type == "cuda" else "gloo"
+
+    def _check_gpu(self) -> None:
+        needed = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (9, 0) if self.scaling == "blockwise" else (8, 9)}
+        if (capability := torch.cuda.get_device_capability(0)) < needed[self.precision]:
+            raise NemoLiteError(
+                f"precision={self.precision} needs compute capability {needed[self.precision]}, "
+                f"and {torch.cuda.get_device_name(0)} has {capability}."
+            )
+
+
+def device_type_for(trainer: TrainerSettings) -> str:
+    if trainer.accelerator == "cpu":
+        return "cpu"
+    # Packs differ in length, which fragments the default allocator. It reads this at its first use.
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return "cuda"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if _gpu_is_present() and not hidden:
+        reason = complaints[0].message if complaints else f"torch {torch.__version__} finds no CUDA device"
+        raise NemoLiteError(
+            f"This machine has a GPU that torch cannot use: {reason}. "
+            "Mend the driver, or set trainer.accelerator=cpu."
+        )
+    if trainer.accelerator != "auto":
+        raise NemoLiteError(f"trainer.accelerator={trainer.accelerator}, but no CUDA GPU is visible.")
+    return "cpu"
+
+
+def _gpu_is_present() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def import_megatron() -> None:
+    """Import it quietly, and Transformer Engine first, as Megatron passes over a broken one in silence."""
+    with quiet_libraries():
+        if importlib.util.find_spec("transformer_engine") is not None:
+            # With a system cuDNN beside torch's, Transformer Engine loads both and loses fused attention.
+            nvidia = importlib.util.find_spec("nvidia")
+            for folder in (nvidia and nvidia.submodule_search_locations) or []:
+                if (Path(folder) / "cudnn").is_dir():
+                    os.environ.setdefault("CUDNN_HOME", str(Path(folder) / "cudnn"))
+            try:
+                importlib.import_module("transformer_engine.pytorch")
+            except Exception as error:  # a library mismatch shows up as almost any type
+                raise NemoLiteError(
+                    f"Transformer Engine is installed but does not load ({type(error).__name__}: {error}). "
+                    "Reinstall the `cuda` extra, or uninstall transformer-engine."
+                ) from None
+        importlib.import_module("megatron.core.models.gpt")
+        importlib.import_module("megatron.core.optimizer")

@@ -1,0 +1,133 @@
+"""Lightning's checkpoint plugin: a folder that all ranks write, and that appears whole or not at all."""
+
+import io
+import pickle
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.io import CheckpointIO
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+
+from nemo_lite import console, files
+from nemo_lite.checkpoint.manifest import EXPORT_FILES, LIGHTNING_STATE, MANIFEST, Manifest, StoredCheckpoint
+from nemo_lite.checkpoint.tensors import Box, save_boxes
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.collectives import on_first_rank
+
+OURS = "nemo_lite"  # in Lightning's checkpoint dict: a Snapshot to save, or a StoredCheckpoint to load
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    manifest: Manifest
+    boxes: list[Box]
+
+
+class DistributedCheckpointIO(CheckpointIO):
+    group: dist.ProcessGroup
+
+    def __init__(self, background: bool) -> None:
+        self._background = background
+        self._saving: Future[None] | None = None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """`storage_options={"then": function}` runs it on the first rank, once the checkpoint is whole."""
+        self.wait()
+        snapshot, then = checkpoint[OURS], (storage_options or {}).get("then")
+        lightning_state = _plain_data({key: value for key, value in checkpoint.items() if key != OURS})
+        # Only for a caller that waits for `then`: ModelCheckpoint deletes the older one right away.
+        if not (self._background and then):
+            self._write(Path(path), snapshot, lightning_state, then)
+            return
+        copies = [replace(box, values=box.values.to("cpu", copy=True)) for box in snapshot.boxes]
+        writer = ThreadPoolExecutor(1)
+        self._saving = writer.submit(
+            self._write, Path(path), replace(snapshot, boxes=copies), lightning_state, then
+        )
+        writer.shutdown(wait=False)
+
+    def wait(self, only_if_done: bool = False) -> None:
+        """Raise what a background save has raised."""
+        if self._saving is not None and (self._saving.done() or not only_if_done):
+            saving, self._saving = self._saving, None
+            saving.result()
+
+    def teardown(self) -> None:
+        self.wait()
+
+    def _write(
+        self, folder: Path, snapshot: Snapshot, lightning_state: bytes, then: Callable[[], None] | None
+    ) -> None:
+        def finish() -> None:
+            files.write_files(draft / EXPORT_FILES, snapshot.manifest.export.files)
+            (draft / LIGHTNING_STATE).write_bytes(lightning_state)
+            # With these two, Megatron's dist_checkpointing reads the folder as its own.
+            save_config(CheckpointingConfig("torch_dist"), str(draft))
+            torch.save({}, draft / "common.pt")
+            sizes = {
+                str(path.relative_to(draft)): path.stat().st_size
+                for path in draft.rglob("*")
+                if path.is_file()
+            }
+            manifest = snapshot.manifest.model_copy(update={"file_sizes": sizes})
+            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+            files.publish_draft(folder)
+            if then is not None:
+                then()
+
+        try:
+            draft = on_first_rank(lambda: files.start_draft(folder), self.group)
+            save_boxes(snapshot.boxes, draft, self.group)
+            on_first_rank(finish, self.group)
+        except OSError as error:
+            free = shutil.disk_usage(next(path for path in folder.resolve().parents if path.exists())).free
+            files.discard_draft(folder)
+            raise NemoLiteError(
+                f"Could not write the checkpoint {folder}, with {free / 2**30:.1f} GiB of disk free ({error}). "
+                "Earlier checkpoints are whole."
+            ) from None
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        stored = StoredCheckpoint.open(Path(path))
+        try:
+            return torch.load(stored.folder / LIGHTNING_STATE, "cpu", weights_only=True) | {OURS: stored}
+        except pickle.UnpicklingError:
+            raise NemoLiteError(
+                f"{stored.folder / LIGHTNING_STATE} holds more than plain data, so it is not loaded."
+            ) from None
+
+    def remove_checkpoint(self, path: Any) -> None:
+        files.remove_folder(Path(path))
+
+
+def _plain_data(checkpoint: dict[str, Any]) -> bytes:
+    """Loading runs no code, so what would need it is left out now, and not found out on resuming."""
+    for section in (checkpoint.get("callbacks", {}), checkpoint):
+        for key in [key for key, value in section.items() if not _loads_safely(value)]:
+            console.warn(
+                f"The checkpoint leaves out the state of {key}: only tensors and plain values are kept."
+            )
+            del section[key]
+    return _serialized(checkpoint)
+
+
+def _serialized(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _loads_safely(value: Any) -> bool:
+    try:
+        torch.load(io.BytesIO(_serialized(value)), "cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True

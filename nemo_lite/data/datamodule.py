@@ -1,0 +1,121 @@
+"""The LightningDataModule. One of its batches is a whole optimizer step."""
+
+import datetime
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import lightning
+from omegaconf import DictConfig
+
+from nemo_lite import console
+from nemo_lite.config.parse import parse
+from nemo_lite.data.order import RowOrder, largest_micro_batch
+from nemo_lite.data.packing import Packing
+from nemo_lite.data.step import Step, StepBuilder
+from nemo_lite.data.store import Examples
+from nemo_lite.parallel.strategy import strategy_of
+from nemo_lite.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class StepLoader:
+    examples: Examples
+    order: RowOrder
+    build: StepBuilder
+    next_step: Callable[[], int] = lambda: 0
+
+    def __len__(self) -> int:
+        return self.order.steps_per_epoch
+
+    def __iter__(self) -> Iterator[Step]:
+        first = self.next_step()
+        yield from self.steps(range(first, (first // len(self) + 1) * len(self)))
+
+    def steps(self, numbers: Iterable[int]) -> Iterator[Step]:
+        """Each step is built while the one before it runs."""
+        with ThreadPoolExecutor(1) as builder:
+            ready = None
+            for number in numbers:
+                upcoming = builder.submit(self._step, number)
+                if ready is not None:
+                    yield ready.result()
+                ready = upcoming
+            if ready is not None:
+                yield ready.result()
+
+    def _step(self, number: int) -> Step:
+        return self.build([self.examples[row] for row in self.order.batch(number).tolist()])
+
+    # Lightning warns of a loader without these, though the position follows from the restored step.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class DataModule(lightning.LightningDataModule):
+    """The data of a config, split over the ranks of the trainer's `MegatronStrategy`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+
+    @classmethod
+    def from_config(cls, config: DictConfig) -> "DataModule":
+        recipe = Recipe.prepare(parse(config), datetime.date.today())
+        recipe.report()
+        return cls(recipe)
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        strategy, recipe = strategy_of(self.trainer), self.recipe
+        groups = strategy.groups
+        packing = Packing.resolve(recipe.settings, groups.layout, strategy.root_device.type)
+        if stage == "fit" and recipe.has_pairs and recipe.settings.data.share_prompt != packing.share_prompt:
+            reason = "parallel.cp splits each sequence" if packing.packed else "data.padding_free is false"
+            console.info(f"A pair's prompt is computed twice, because {reason}.")
+        self._build = StepBuilder(
+            packing,
+            groups.data_rank,
+            groups.collection.cp.rank(),
+            recipe.data.max_length,
+            recipe.task.needs_kl,
+        )
+
+    def train_dataloader(self) -> StepLoader:
+        trainer = self.trainer
+        assert trainer is not None
+        return StepLoader(self.recipe.data.train, self.recipe.order, self._build, lambda: trainer.global_step)
+
+    def val_dataloader(self) -> Any:
+        return self._in_file_order(self.recipe.data.val)
+
+    def test_dataloader(self) -> Any:
+        return self._in_file_order(self.recipe.data.test)
+
+    predict_dataloader = test_dataloader
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch  # each micro-batch moves as it runs
+
+    def _in_file_order(self, examples: Examples | None) -> Any:
+        if examples is None:
+            return []
+        order = RowOrder(len(examples), self.recipe.settings.data.global_batch_size)
+        return StepLoader(examples, order, self._build)
+
+    def steps_in_use(self, total_steps: int) -> tuple[Iterator[Step], int]:
+        """Steps that between them hold every sequence that the run will score, and how many they are."""
+        train, val, test = self.train_dataloader(), self.val_dataloader(), self.test_dataloader()
+        first_epoch = range(min(total_steps, len(train)))
+        return chain(train.steps(first_epoch), val, test), len(first_epoch) + len(val) + len(test)
+
+    def largest_step(self, total_steps: int) -> Step:
+        """The run's largest micro-batch, on every rank, and as often as a pipeline holds one at once."""
+        examples, packing = self.recipe.data.train, self._build.packing
+        rows = largest_micro_batch(examples, self.recipe.order, total_steps, packing)
+        return self._build.repeated([examples[row] for row in rows.tolist()], packing.layout.pp)

@@ -1,0 +1,78 @@
+"""One optimizer step's rows, planned globally: this rank's micro-batches and everyone's counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from nemo_lite.data.example import Example, TokenSequence
+from nemo_lite.data.micro_batch import MicroBatch, build_micro_batch
+from nemo_lite.data.packing import Packing
+from nemo_lite.tasks.base import Totals
+
+
+@dataclass(frozen=True)
+class Step:
+    micro_batches: list[MicroBatch]
+    # These cover the global batch.
+    keys: np.ndarray  # a hash of each row's tokens and targets, which finds its reference numbers
+    target_counts: Tensor  # [rows, sequences]
+    labels: Tensor  # [rows, label width]
+    tokens: int  # real ones; a pair's prompt counts once for each answer
+    mismatched: "Step | None" = None  # KTO: each prompt with its neighbour's answer
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(rows=len(self.keys), first_targets=int(self.target_counts[:, 0].sum()))
+
+
+@dataclass(frozen=True)
+class StepBuilder:
+    packing: Packing
+    data_rank: int
+    cp_rank: int
+    max_length: int
+    with_mismatched: bool
+
+    def __call__(self, examples: Sequence[Example]) -> Step:
+        if self.with_mismatched and len(examples) > 1:
+            joined = [self._join(row, examples[index - 1]) for index, row in enumerate(examples)]
+            return self._build(examples, mismatched=self._build(joined))
+        return self._build(examples)
+
+    def repeated(self, examples: Sequence[Example], times: int) -> Step:
+        """All the rows as one micro-batch, which every rank runs several times."""
+        whole = build_micro_batch(examples, list(range(len(examples))), self.packing, self.cp_rank)
+        return replace(self._build(examples), micro_batches=[whole] * times)
+
+    def _build(self, examples: Sequence[Example], mismatched: Step | None = None) -> Step:
+        lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
+        prompt_lengths = np.array([row.prompt_length for row in examples])
+        mine = self.packing.deal(self.packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
+        counts = [[int(sequence.is_target.sum()) for sequence in row.sequences] for row in examples]
+        return Step(
+            micro_batches=[build_micro_batch(examples, rows, self.packing, self.cp_rank) for rows in mine],
+            keys=np.array([_key(row) for row in examples], dtype=np.uint64),
+            target_counts=torch.tensor(counts, dtype=torch.float32),
+            labels=torch.from_numpy(np.stack([row.label for row in examples])),
+            tokens=int(lengths.sum()),
+            mismatched=mismatched,
+        )
+
+    def _join(self, asking: Example, answering: Example) -> Example:
+        prompt, (answer,) = asking.sequences[0].tokens[: asking.prompt_length], answering.sequences
+        tokens = np.concatenate([prompt, answer.tokens[answering.prompt_length :]])
+        is_target = np.concatenate([np.zeros(len(prompt), bool), answer.is_target[answering.prompt_length :]])
+        is_target[0] = False
+        sequence = TokenSequence(tokens[: self.max_length], is_target[: self.max_length])
+        return Example((sequence,), len(prompt), asking.label)
+
+
+def _key(example: Example) -> int:
+    digest = xxhash.xxh3_64()
+    for sequence in example.sequences:
+        digest.update(len(sequence).to_bytes(8) + sequence.tokens.tobytes() + sequence.is_target.tobytes())
+    return digest.intdigest()

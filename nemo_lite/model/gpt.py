@@ -1,0 +1,103 @@
+"""This rank's part of Megatron's `GPTModel`, built in one place and with no weights in it yet."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
+from megatron.core.transformer import TransformerConfig
+
+from nemo_lite.backends.base import Backend
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.model.layers import block_spec
+from nemo_lite.model.lora import add_adapters
+from nemo_lite.model.readout import ScoreHead
+from nemo_lite.parallel.groups import ProcessGroups
+from nemo_lite.parallel.layout import Layout
+from nemo_lite.recipe import Recipe
+
+_RECOMPUTE: dict[str, dict[str, Any]] = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]},
+    "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+}
+_FP8_RECIPES = {"current": "tensorwise", "delayed": "delayed", "blockwise": "blockwise"}
+
+
+def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: ProcessGroups) -> GPTModel:
+    model, settings, layout = recipe.architecture, recipe.settings, groups.layout
+    lora, stage = settings.peft.name == "lora", groups.collection.pp.rank()
+    if layout.gtp > 1:
+        gtp._destroy_gtp_state()  # its buffers and chains are global, and may be an earlier run's
+        # A recomputed layer prefetches a weight that is not the next one used, into a buffer that others share.
+        prefetch = settings.model.recompute == "none"
+        gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=prefetch)
+    gpt = GPTModel(
+        _transformer_config(recipe, runtime, layout),
+        # An adapter reads the normed input, which the fused layer hides.
+        block_spec(model, backend, model.layers // layout.pp, fuse_norms=not lora),
+        vocab_size=layout.padded_vocab(model.vocab_size),
+        max_sequence_length=model.context_length,
+        pre_process=stage == 0,
+        post_process=stage == layout.pp - 1,
+        share_embeddings_and_output_weights=model.tied and recipe.head_size is None,
+        position_embedding_type="none",  # RotaryAttention applies them
+        pg_collection=groups.collection,
+    )
+    if gpt.pre_process and runtime.backend == "te" and layout.gtp == 1:
+        # Both uses of a tied weight add to main_grad themselves, so no dense gradient is ever made.
+        gpt.embedding.word_embeddings.weight.zero_out_wgrad = False
+    if lora:
+        add_adapters(gpt, model, settings.peft, groups.collection.tp)
+    if gpt.post_process and recipe.head_size is not None:
+        gpt.output_layer.weight.data = torch.empty(0)  # GTP keeps a reference to it
+        gpt.output_layer = ScoreHead(model.hidden_size, recipe.head_size, runtime.dtype)
+    if layout.gtp > 1:
+        gtp.classify_gtp_remat_chains([gpt])
+    return gpt
+
+
+def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> TransformerConfig:
+    model, uses_te = recipe.architecture, runtime.backend == "te"
+    fp8: dict[str, Any] = {}
+    if runtime.scaling is not None:
+        fp8 = {"fp8": "hybrid", "fp8_recipe": _FP8_RECIPES[runtime.scaling]}
+        fp8 |= {"fp8_amax_history_len": 64, "fp8_amax_compute_algo": "max"}
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.ffn_size,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        qk_layernorm=model.family.qk_norm,
+        add_qkv_bias=model.family.qkv_bias,
+        add_bias_linear=False,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        use_te_activation_func=True,  # it means: take the activation from the spec
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=layout.tp,
+        tensor_parallel_num_weight_shards=layout.tp * layout.gtp,
+        sequence_parallel=layout.sequence_parallel,
+        context_parallel_size=layout.cp,
+        pipeline_model_parallel_size=layout.pp,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default one refuses variable lengths, even with no experts
+        batch_p2p_sync=False,
+        # Gradients are then summed over ranks and never averaged: the task has divided once already.
+        calculate_per_token_loss=True,
+        bf16=runtime.dtype == torch.bfloat16,
+        params_dtype=runtime.dtype,
+        pipeline_dtype=runtime.dtype,
+        transformer_impl="transformer_engine" if uses_te else "local",
+        gradient_accumulation_fusion=uses_te,
+        use_cpu_initialization=runtime.device_type == "cpu",
+        perform_initialization=False,
+        **fp8,
+        **_RECOMPUTE[recipe.settings.model.recompute],
+    )

@@ -1,0 +1,127 @@
+"""Target tokens' log-probabilities without the logits: the output layer runs on a chunk at a time.
+
+Shapes: N targets, H hidden size, V this TP rank's share of the padded vocabulary.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel.gtp_api import is_gtp_param
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from nemo_lite.backends.base import Backend
+from nemo_lite.parallel.layout import round_up
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    backend: Backend
+    size: int  # without the padding rows
+    tp_group: Any
+
+    def log_probs(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, known_gradient: float | None
+    ) -> Tensor:
+        """`hidden` [N, H] -> [N]. Its gradient is this TP rank's part of a sum.
+
+        With `known_gradient`, d loss / d log-probability, the gradients are made while the logits are
+        at hand. Otherwise the backward pass computes the logits again.
+        """
+        return _LogProbs.apply(
+            hidden, weight, targets, self, known_gradient if torch.is_grad_enabled() else None
+        )
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Any, targets: Tensor, vocabulary: Vocabulary, gradient: float | None
+    ) -> Tensor:
+        layer = _OutputLayer(weight, vocabulary)
+        columns = targets - layer.first_token
+        log_probs, totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        ctx.weight, ctx.vocabulary = weight, vocabulary
+        ctx.grads = None if gradient is None else _Gradients(layer, hidden)
+        for chunk, logits in layer.chunks(hidden):
+            totals[chunk], target_logits = layer.normalize(logits, columns[chunk])
+            log_probs[chunk] = target_logits - totals[chunk]
+            if gradient is not None:
+                upstream = torch.full_like(target_logits, gradient)
+                ctx.grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream)
+        if gradient is None:
+            ctx.save_for_backward(hidden, totals, columns)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        weight, grads = ctx.weight, ctx.grads
+        ctx.grads = None
+        if grads is None:
+            hidden, totals, columns = ctx.saved_tensors
+            layer = _OutputLayer(weight, ctx.vocabulary)
+            grads, upstream = _Gradients(layer, hidden), upstream.contiguous()
+            for chunk, logits in layer.chunks(hidden):
+                grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream[chunk])
+        weight_grad = None
+        if is_gtp_param(weight):  # once a micro-batch, also with no targets, or its peers would hang
+            weight.wgrad_reduce_scatter(grads.weight)
+        elif weight.requires_grad:
+            # DDP's hook must still fire, and adds this zero at most.
+            weight.grad_added_to_main_grad = True
+            weight_grad = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+        return grads.hidden, weight_grad, None, None, None
+
+
+class _OutputLayer:
+    def __init__(self, parameter: Any, vocabulary: Vocabulary) -> None:
+        ensure_params_ready([parameter])  # the layer is never called, so its parameter-gather hook never runs
+        self.parameter, self.backend, self.tp_group = parameter, vocabulary.backend, vocabulary.tp_group
+        self.weight = parameter.data
+        if is_gtp_param(parameter):
+            self.weight = self.weight.new_empty(len(parameter) * parameter.group.size(), parameter.shape[1])
+            dist.all_gather_into_tensor(self.weight, parameter.data, group=parameter.group)
+        self.first_token = self.tp_group.rank() * len(self.weight)
+        self.real = min(max(vocabulary.size - self.first_token, 0), len(self.weight))
+
+    def chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Even chunks, whose logits take turns in one buffer."""
+        count = -(-len(hidden) * len(self.weight) // self.backend.chunk_logits)
+        size = round_up(-(-len(hidden) // count), 128) if count else 1
+        buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
+        for start in range(0, len(hidden), size):
+            rows = hidden[start : start + size]
+            yield slice(start, start + size), torch.mm(rows, self.weight.T, out=buffer[: len(rows)])
+
+    def normalize(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-sum-exp over the whole vocabulary, and the targets' logits."""
+        is_here = (columns >= 0) & (columns < self.real)
+        target_logits = logits.gather(1, (columns * is_here)[:, None])[:, 0].float() * is_here
+        total = self.backend.log_sum_exp(logits, self.real)
+        if self.tp_group.size() == 1:
+            return total, target_logits
+        shares = total.new_zeros(self.tp_group.size(), 2, len(total))
+        shares[self.tp_group.rank()] = torch.stack([total, target_logits])
+        dist.all_reduce(shares, group=self.tp_group)
+        return shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
+
+
+class _Gradients:
+    def __init__(self, layer: _OutputLayer, hidden: Tensor) -> None:
+        self.hidden = torch.empty_like(hidden)
+        self.weight: Tensor | None = None
+        if is_gtp_param(layer.parameter):
+            self.weight = torch.zeros_like(layer.weight, dtype=torch.float32)
+        elif layer.parameter.requires_grad:
+            self.weight = layer.parameter.main_grad
+
+    def add(
+        self, layer: _OutputLayer, chunk: slice, logits: Tensor, hidden: Tensor, *per_target: Tensor
+    ) -> None:
+        logit_grads = layer.backend.logit_gradients(logits, layer.real, *per_target)
+        torch.mm(logit_grads, layer.weight, out=self.hidden[chunk])
+        if self.weight is not None:
+            layer.backend.add_weight_gradient(self.weight, logit_grads, hidden)

@@ -1,0 +1,71 @@
+"""Hidden states in, per-sequence numbers out. This hook owns every collective that takes.
+
+The result, [rows, sequences, width] in fp32, is the same on all TP and CP ranks.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from nemo_lite.data.micro_batch import SUMS, MicroBatch
+from nemo_lite.model.log_probs import Vocabulary
+from nemo_lite.parallel.collectives import sum_over
+from nemo_lite.parallel.groups import ProcessGroups
+
+
+class ScoreHead(nn.Module):
+    def __init__(self, hidden_size: int, outputs: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(
+            torch.empty(outputs, hidden_size, dtype=dtype, device=torch.cuda.current_device())
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.float() @ self.weight.float().T
+
+
+@dataclass(frozen=True)
+class Readout:
+    """`GPTModel`'s `output_processor` for one micro-batch."""
+
+    batch: MicroBatch
+    groups: ProcessGroups
+    vocabulary: Vocabulary
+    token_gradient: float | None
+
+    def __call__(self, hidden_states: Tensor, output_layer: Any, output_weight: Any, **_: Any) -> Tensor:
+        hidden = hidden_states.squeeze(1)
+        if isinstance(output_layer, ScoreHead):
+            numbers = output_layer(self._last_hidden(hidden))
+        else:
+            numbers = self._log_prob_sums(
+                hidden, output_layer.weight if output_weight is None else output_weight
+            )
+        # After the head, not before it: DDP adds the CP ranks' gradients, so each must hold only its part.
+        numbers = sum_over(numbers, self.groups.collection.cp).float()
+        return numbers.view(len(self.batch.rows), self.batch.sequences_per_row, numbers.shape[1])
+
+    def _last_hidden(self, hidden: Tensor) -> Tensor:
+        """Each sequence's last hidden state, or zeros where another CP rank holds it."""
+        tp, split = self.groups.collection.tp, self.groups.layout.sequence_parallel
+        index = self.batch.last_tokens - (tp.rank() * len(hidden) if split else 0)
+        is_here = (index >= 0) & (index < len(hidden))
+        last = hidden.index_select(0, index * is_here) * is_here[:, None]
+        return sum_over(last, tp) if split else last
+
+    def _log_prob_sums(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        batch, tp = self.batch, self.groups.collection.tp
+        # Each TP rank scores all targets on its share of the vocabulary, so backward sums over TP.
+        if self.groups.layout.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)
+            sources = hidden.index_select(0, batch.target_sources)
+        else:
+            sources = hidden.index_select(0, batch.target_sources)
+            sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
+        log_probs = self.vocabulary.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
+        # In float64 the order of a GPU's atomic additions leaves no trace.
+        sums = log_probs.new_zeros(len(batch.last_tokens) * SUMS, dtype=torch.float64)
+        return sums.index_add(0, batch.target_sums, log_probs.double()).view(-1, SUMS)

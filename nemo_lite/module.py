@@ -1,0 +1,245 @@
+"""The one LightningModule. Its step is one optimizer step, for every task."""
+
+import datetime
+import math
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from nemo_lite import console
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.checkpoint import state
+from nemo_lite.checkpoint.io import OURS
+from nemo_lite.config.parse import parse
+from nemo_lite.data.datamodule import DataModule
+from nemo_lite.data.micro_batch import send
+from nemo_lite.data.step import Step
+from nemo_lite.engine import Engine, StepResult
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.model.export import write_export
+from nemo_lite.optimizer import Schedule
+from nemo_lite.parallel.strategy import strategy_of
+from nemo_lite.recipe import Recipe
+from nemo_lite.reference import Reference
+from nemo_lite.tasks import Scored, Totals
+
+
+class GPTModule(lightning.LightningModule):
+    """Megatron's GPT with a task. It needs a `MegatronStrategy` and a `DataModule` of the same config."""
+
+    engine: Engine
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe, self.task = recipe, recipe.task
+        self.reference: Reference | None = None
+        self.evaluation_metrics: dict[str, float] = {}
+        self._evaluated: list[Scored] = []
+
+    @classmethod
+    def from_config(cls, config: DictConfig) -> "GPTModule":
+        return cls(Recipe.prepare(parse(config), datetime.date.today()))
+
+    def export_hf(self, folder: str | Path) -> None:
+        """Write the current weights as a Hugging Face folder. Every rank must call it."""
+        trained = state.gather_weights(self.engine)
+        if self.trainer.is_global_zero:
+            plan = self.recipe.export_plan(self.engine.runtime)
+            write_export(Path(folder), plan, trained, self.recipe.settings.cache_path)
+        else:
+            for _ in trained:
+                pass
+        self.trainer.strategy.barrier()
+
+    # The step
+
+    def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
+        started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
+        known = self._known_beforehand(step)
+        result = self.make_gradients(step, known)
+        strategy_of(self.trainer).check_collectives()
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            raise NemoLiteError(
+                f"Step {self.global_step + 1} has a loss of {result.loss} and a gradient norm of "
+                f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
+            )
+        optimizer.clip(result.grad_norm, self.engine.device)
+        metrics = {
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": optimizer.param_groups[0]["lr"],
+            "tokens_per_s": step.tokens / (time.perf_counter() - started),
+            **self.task.metrics(_on_host(replace(known, outputs=result.outputs))),
+        }
+        self._log(metrics, self.global_step + 1)
+        return {"loss": torch.tensor(result.loss), "metrics": metrics}
+
+    def make_gradients(self, step: Step, known: Scored) -> StepResult:
+        totals, on_device = step.totals, self._on_device(known)
+
+        def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
+            return self.task.loss(
+                replace(_each(on_device, lambda field: field[rows]), outputs=outputs), totals
+            )
+
+        return self.engine.forward_backward(step, loss_of, self.task.token_gradient(totals))
+
+    def _known_beforehand(self, step: Step) -> Scored:
+        """All that the task reads of a step's rows, but for their outputs."""
+        rows, reference, kl = len(step.keys), None, None
+        if self.reference is not None:
+            reference = self.reference[step]
+            kl = torch.zeros(rows) if self.task.needs_kl else None
+            if step.mismatched is not None:
+                before = send(self.reference[step.mismatched], self.engine.device)
+                kl = (
+                    (self.engine.score(step.mismatched) - before).sum((1, 2)).mean().clamp(min=0).expand(rows)
+                )
+        return Scored(torch.empty(rows, 0), reference, step.target_counts, step.labels, kl)
+
+    def backward(self, *_: Any, **__: Any) -> None:
+        """Megatron's schedule has run it already, a micro-batch at a time."""
+
+    # Validation, testing and prediction
+
+    def predict_step(self, step: Step, batch_idx: int) -> Scored:
+        return _on_host(replace(self._known_beforehand(step), outputs=self.engine.score(step)))
+
+    def validation_step(self, step: Step, batch_idx: int) -> None:
+        self._evaluated.append(self.predict_step(step, batch_idx))
+
+    test_step = validation_step
+
+    def evaluate(self, parts: list[Scored], prefix: str) -> dict[str, float]:
+        """Over all rows at once, so that the result does not depend on how they were batched."""
+        fields = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
+        whole = Scored(
+            **{name: None if each[0] is None else torch.cat(each) for name, each in fields.items()}
+        )  # type: ignore[arg-type]
+        strategy_of(self.trainer).check_collectives()
+        totals = Totals(len(whole.outputs), int(whole.target_counts[:, 0].double().sum()))
+        metrics = {"loss": self.task.loss(self._on_device(whole), totals).item(), **self.task.metrics(whole)}
+        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+    def on_validation_epoch_end(self) -> None:
+        self._end_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._end_evaluation("test")
+
+    def _end_evaluation(self, prefix: str) -> None:
+        parts, self._evaluated = self._evaluated, []
+        self.evaluation_metrics = self.evaluate(parts, prefix)
+        self._log(self.evaluation_metrics, self.global_step)
+
+    # Setting up and restoring
+
+    def setup(self, stage: str) -> None:
+        strategy = strategy_of(self.trainer)
+        if hasattr(self, "engine"):
+            if (
+                self.engine.groups.layout != strategy.groups.layout
+                or self.engine.device != strategy.root_device
+            ):
+                raise NemoLiteError(
+                    "This GPTModule was built in another layout. Make a new one for each layout."
+                )
+            return
+        device = self._device = strategy.root_device
+        strategy.groups.layout.check_model(self.recipe.architecture)
+        runtime = Runtime.resolve(self.recipe.settings, device.type)
+        self.engine = Engine(self.recipe, runtime, strategy.groups, device)
+        self.model = self.engine.gpt
+        self.task.to(device)
+        backend, scaling = self.engine.backend, f" ({runtime.scaling} scaling)" if runtime.scaling else ""
+        console.info(
+            f"Running on {device.type} ({strategy.groups.layout}) in {runtime.precision}{scaling}. "
+            f"Back end: {backend.name}. Attention: {backend.attention_kernel}."
+        )
+        if (
+            device.type == "cuda"
+            and runtime.backend == "torch"
+            and self.recipe.settings.model.backend == "auto"
+        ):
+            console.warn(
+                "Transformer Engine is not installed, so slower torch layers run. The `cuda` extra has it."
+            )
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.engine.prepare_to_train()
+        schedule = Schedule(optimizer, self.recipe.settings.optim, self._total_steps())
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_fit_start(self) -> None:
+        """Try the largest micro-batch first, so that a long row cannot end the run hours in.
+
+        Its gradients are dropped. They also give delayed FP8 scaling its first scales, after a resume too.
+        """
+        step = self._data.largest_step(self._total_steps())
+        rows = len(step.keys)
+        gradient = self.task.token_gradient(step.totals)
+        self.engine.forward_backward(
+            step, lambda outputs, _: outputs.sum() * (gradient or 0.1 / rows), gradient
+        )
+
+    def score_reference(self) -> None:
+        """Once, and before a checkpoint or a step replaces the initial weights."""
+        if self.task.needs_reference and self.reference is None:
+            self.reference = Reference(self.engine, *self._data.steps_in_use(self._total_steps()))
+
+    on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[OURS] = state.snapshot(self.engine, self.global_step, "optimizer_states" in checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint[OURS]
+        if stored.manifest.date != self.recipe.date:  # a chat template may print the date
+            self.recipe = Recipe.prepare(self.recipe.settings, stored.manifest.date)
+            self.engine.recipe = self._data.recipe = self.recipe
+        resuming = self.trainer.state.fn == "fit"
+        if resuming:
+            stored.check_resumable(self.recipe.maths(self.engine.runtime))
+            checkpoint["loops"]["fit_loop"] = state.loop_progress(
+                self.trainer.fit_loop.state_dict(), stored.manifest.step, self.recipe.order.steps_per_epoch
+            )
+        self.score_reference()
+        state.restore(self.engine, stored, with_moments=resuming)
+
+    @property
+    def _data(self) -> DataModule:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DataModule):
+            raise NemoLiteError("GPTModule needs datamodule=nemo_lite.DataModule.from_config(config).")
+        return data
+
+    def _total_steps(self) -> int:
+        trainer, epoch = self.trainer, self.recipe.order.steps_per_epoch
+        limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * epoch) if limit > 0]
+        if not limits and trainer.state.fn == "fit":
+            raise NemoLiteError(
+                "Set the Trainer's max_steps or max_epochs: the schedule needs the run's length."
+            )
+        return min(limits, default=epoch)
+
+    def _on_device(self, scored: Scored) -> Scored:
+        return _each(scored, lambda field: send(field, self.engine.device) if field.is_cpu else field)
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        # As tensors, which stay on the host. All ranks hold the same values; "step" is the loggers' x axis.
+        values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
+        self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)
+
+
+def _each(scored: Scored, change: Any) -> Scored:
+    return Scored(**{name: None if field is None else change(field) for name, field in vars(scored).items()})  # type: ignore[arg-type]
+
+
+def _on_host(scored: Scored) -> Scored:
+    return _each(scored, Tensor.cpu)

@@ -1,0 +1,109 @@
+"""The one `ProcessGroupCollection` that every layer, loader and reduction is handed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection, resolve_gtp_remat_group
+
+from nemo_lite import console
+from nemo_lite.config.schema import ParallelSettings
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.grid import AXES, Groups, RankGrid
+from nemo_lite.parallel.layout import Layout
+
+GroupBuilder = Callable[[dict[str, int]], ProcessGroupCollection]
+
+_AXIS_FIELDS = {"tp": "tp", "cp": "cp", "gtp": "gtp_remat", "dp": "dp", "pp": "pp"}
+_FIELD_AXES = {field: (axis,) for axis, field in _AXIS_FIELDS.items()} | {
+    "dp_cp": ("dp", "cp"),
+    "dp_gtp_remat": ("dp", "gtp"),
+    "dp_cp_gtp_remat": ("dp", "cp", "gtp"),
+    "mp": ("tp", "gtp", "pp"),
+    "intra_dist_opt": AXES,
+}
+
+
+@dataclass(frozen=True)
+class ProcessGroups:
+    layout: Layout
+    collection: ProcessGroupCollection
+    world: dist.ProcessGroup  # for tensors on the run's device
+    control: dist.ProcessGroup  # gloo: decisions and objects, which must not wait for the GPU
+
+    @property
+    def data_rank(self) -> int:
+        return self.collection.dp_gtp_remat.rank()
+
+
+def build_groups(
+    layout: Layout,
+    parallel: ParallelSettings,
+    backend: str,
+    control: dist.ProcessGroup,
+    own: ProcessGroupCollection | None,
+) -> ProcessGroups:
+    """Complete a user's `own` collection, or make one from `parallel.order` and `parallel.groups`."""
+    if own is not None and parallel.groups:
+        raise NemoLiteError("Give either parallel.groups or a ProcessGroupCollection of your own, not both.")
+    kept = {} if own is None else _groups_of(own, layout, control)
+    members = {field: _members(group, control) for field, group in kept.items()}
+    given: dict[Any, Groups] = {axis: members[field] for axis, field in _AXIS_FIELDS.items() if field in kept}
+    grid = RankGrid.build(layout, parallel.order, given or parallel.groups)
+    for field, groups in members.items():
+        if groups != (expected := grid.groups(*_FIELD_AXES[field])):
+            raise NemoLiteError(f"The collection's {field} groups are {groups}; its axes give {expected}.")
+
+    made: dict[tuple[int, ...], Any] = {}
+
+    def mine(groups: Groups) -> dist.ProcessGroup | None:
+        for ranks in map(tuple, groups):  # every rank must take part in making every group
+            if ranks not in made:
+                made[ranks] = dist.new_group(ranks, timedelta(minutes=parallel.timeout_minutes), backend)
+        return next((made[tuple(ranks)] for ranks in groups if dist.get_rank() in ranks), None)
+
+    fields = {field: kept.get(field) or mine(grid.groups(*axes)) for field, axes in _FIELD_AXES.items()}
+    alone = mine([[rank] for rank in range(layout.world_size)])
+    collection = ProcessGroupCollection(
+        **fields,
+        embd=mine([sorted({stages[0], stages[-1]}) for stages in grid.groups("pp")]),
+        # There are no learned positions and no experts, but a field left unset would mean the global group.
+        pos_embd=alone,
+        ep=alone,
+        expt_tp=fields["tp"],
+        expt_dp=fields["dp_cp"],
+        expt_gtp_remat=None,
+        tp_ep_pp=fields["mp"],
+    )
+    return ProcessGroups(layout, collection, fields["intra_dist_opt"], control)
+
+
+def _groups_of(own: ProcessGroupCollection, layout: Layout, control: dist.ProcessGroup) -> dict[str, Any]:
+    if not isinstance(own, ProcessGroupCollection):
+        raise NemoLiteError(f"The group builder returned {type(own).__name__}, not a ProcessGroupCollection.")
+    groups = {field: vars(own).get(field) for field in _FIELD_AXES}
+    if "gtp_remat" not in vars(own):
+        groups["gtp_remat"] = resolve_gtp_remat_group(own, is_expert=False)
+        if groups["gtp_remat"] is not None:
+            console.warn("The ProcessGroupCollection sets no gtp_remat, so Megatron's global group is used.")
+    groups = {field: group for field, group in groups.items() if isinstance(group, dist.ProcessGroup)}
+    everyones = _gather(sorted(groups), control)
+    if layout.gtp > 1 and not all("gtp_remat" in fields for fields in everyones):
+        raise NemoLiteError(f"parallel.gtp={layout.gtp}, but the collection has no gtp_remat group.")
+    if any(fields != everyones[0] for fields in everyones):
+        raise NemoLiteError(f"The ranks' collections set different groups: {everyones}.")
+    return groups
+
+
+def _members(group: dist.ProcessGroup, control: dist.ProcessGroup) -> Groups:
+    return [
+        list(ranks) for ranks in sorted(set(_gather(tuple(dist.get_process_group_ranks(group)), control)))
+    ]
+
+
+def _gather(value: Any, control: dist.ProcessGroup) -> list[Any]:
+    values = [None] * control.size()
+    dist.all_gather_object(values, value, group=control)
+    return values

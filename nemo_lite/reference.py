@@ -1,0 +1,89 @@
+"""The reference model, as numbers: each row's log-probabilities under the initial weights.
+
+They are found by a hash of the row's tokens, so the cache serves any run with the same weights and precision.
+"""
+
+import bisect
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_lite import console, files
+from nemo_lite.data.micro_batch import SUMS
+from nemo_lite.data.step import Step
+from nemo_lite.engine import Engine
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.collectives import on_first_rank
+
+
+class Reference:
+    def __init__(self, engine: Engine, steps: Iterable[Step], count: int) -> None:
+        """Score what the cache lacks. The engine must still hold the initial weights."""
+        recipe, runtime = engine.recipe, engine.runtime
+        sequences = recipe.data.train.lengths.shape[1]
+        self._row = np.dtype([("key", np.uint64), ("sums", np.float32, (sequences, SUMS))])
+        kind = [recipe.fingerprint, runtime.backend, runtime.precision, runtime.scaling, sequences]
+        folder = recipe.settings.cache_path / "reference" / "-".join(map(str, kind))
+        self._table = on_first_rank(lambda: self._read(folder), engine.groups.control)
+
+        self.seconds: list[float] = []  # that each step took
+        scored = []
+        for step in console.track(steps, count, "Scoring with the reference model"):
+            started = time.perf_counter()
+            for part in filter(None, (step, step.mismatched)):
+                if self._find(part.keys) is None:
+                    rows = np.empty(len(part.keys), self._row)
+                    rows["key"], rows["sums"] = part.keys, engine.score(part).cpu().numpy()
+                    scored.append(rows)
+            self.seconds.append(time.perf_counter() - started)
+        if not scored:
+            console.info("The reference log-probabilities came from the cache.")
+            return
+        new = self._indexed(scored)
+        self._table = self._indexed([new, self._table])
+        if engine.groups.control.rank() == 0 and np.isfinite(new["sums"]).all():
+            _write(folder, new)
+
+    def __getitem__(self, step: Step) -> Tensor:
+        if (places := self._find(step.keys)) is None:
+            raise NemoLiteError(
+                "These rows were not scored before training changed the weights. Use a new GPTModule for each run."
+            )
+        return torch.from_numpy(self._table["sums"][places])
+
+    def _find(self, keys: np.ndarray) -> np.ndarray | None:
+        known = self._table["key"]
+        places = np.array([bisect.bisect_left(known, key) for key in keys])
+        return places if places.max() < len(known) and (known[places] == keys).all() else None
+
+    def _indexed(self, parts: list[np.ndarray]) -> np.ndarray:
+        rows = np.concatenate([np.empty(0, self._row), *parts])
+        return rows[np.unique(rows["key"], return_index=True)[1]]
+
+    def _read(self, folder: Path) -> np.ndarray:
+        parts = []
+        for path in sorted(folder.glob("*.npy")):
+            try:
+                parts.append(np.load(path).astype(self._row, casting="no"))
+            except (ValueError, TypeError, EOFError):
+                console.warn(
+                    f"The cache file {path} is damaged, so it is removed and its rows are scored again."
+                )
+                path.unlink()
+        return self._indexed(parts)
+
+
+def _write(folder: Path, rows: np.ndarray) -> None:
+    path = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.npy"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with files.draft_of(path).open("wb") as file:
+            np.save(file, rows)
+        files.draft_of(path).replace(path)
+    except OSError as error:
+        console.warn(f"The reference log-probabilities are not cached: {error}.")

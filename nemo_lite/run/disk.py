@@ -1,0 +1,49 @@
+"""The disk space that a run needs."""
+
+import math
+import shutil
+from dataclasses import dataclass
+
+from nemo_lite import console
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.recipe import Recipe
+from nemo_lite.run.folder import RunFolder
+
+_CHECKPOINT_BYTES = 12  # for each trained value: the fp32 weight and Adam's two moments
+
+
+@dataclass(frozen=True)
+class DiskNeed:
+    export: int
+    checkpoint: int  # one
+    checkpoints_at_once: int  # the oldest is removed only after the next is whole
+
+    @classmethod
+    def of(cls, recipe: Recipe, runtime: Runtime, steps: int) -> "DiskNeed":
+        settings = recipe.settings.checkpoint
+        weights = sum(map(math.prod, recipe.architecture.shapes(recipe.head_size).values()))
+        trained = sum(map(math.prod, recipe.trained.values()))
+        at_once = min(settings.keep_last + 1 + bool(settings.monitor), steps) if settings.keep_last else 0
+        return cls(weights * runtime.dtype.itemsize, trained * _CHECKPOINT_BYTES, at_once)
+
+    @property
+    def least(self) -> int:
+        return self.export + self.checkpoint * min(self.checkpoints_at_once, 1)
+
+    @property
+    def most(self) -> int:
+        return self.export + self.checkpoint * self.checkpoints_at_once
+
+
+def check_disk(recipe: Recipe, runtime: Runtime, folder: RunFolder, steps: int) -> None:
+    need, free = DiskNeed.of(recipe, runtime, steps), shutil.disk_usage(folder.path).free
+    facts = (
+        f"{folder.path} has {free / 2**30:.2f} GiB of disk free. The export takes {need.export / 2**30:.2f} GiB, "
+        f"and each of up to {need.checkpoints_at_once} checkpoints {need.checkpoint / 2**30:.2f} GiB. "
+        "Free some space, choose another output_dir, or lower checkpoint.keep_last."
+    )
+    if free < need.least:
+        raise NemoLiteError(facts)
+    if free + len(folder.checkpoints()) * need.checkpoint < need.most:
+        console.warn(facts)

@@ -1,0 +1,39 @@
+"""What the supervisor hands to every rank of a training run."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nemo_lite.recipe import Recipe
+from nemo_lite.run.folder import RunFolder, RunRecord
+from nemo_lite.run.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    hardware: Hardware
+    folder: RunFolder
+    record: RunRecord
+    total_steps: int
+    resume_from: Path | None
+    callbacks: list[Any]
+    # What a `_target_: __main__.X` names. Fresh ranks have another __main__, so these travel by value.
+    main_objects: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> list[dict[str, Any]]:
+        """Train this rank, and return the states of the caller's callbacks."""
+        from nemo_lite.run.fit import fit
+
+        vars(sys.modules["__main__"]).update(self.main_objects)
+        fit(self)
+        return [callback.state_dict() for callback in self.callbacks]
+
+
+def main_objects(config: Any) -> dict[str, Any]:
+    if isinstance(config, dict | list):
+        parts = config.values() if isinstance(config, dict) else config
+        return {name: found for part in parts for name, found in main_objects(part).items()}
+    name = config.split(".")[1] if isinstance(config, str) and config.startswith("__main__.") else ""
+    return {name: vars(sys.modules["__main__"])[name]} if name in vars(sys.modules["__main__"]) else {}

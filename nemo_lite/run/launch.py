@@ -1,0 +1,148 @@
+"""From a sound config to a finished run: what the supervising process, or the first rank, does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from omegaconf import DictConfig
+
+from nemo_lite import console, files
+from nemo_lite.checkpoint.export import export_checkpoint
+from nemo_lite.checkpoint.manifest import check_same_maths
+from nemo_lite.config.instantiate import escaped
+from nemo_lite.config.parse import parse
+from nemo_lite.config.saved import as_yaml
+from nemo_lite.config.schema import Settings
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.recipe import Recipe
+from nemo_lite.run.disk import check_disk
+from nemo_lite.run.folder import RunFolder, RunRecord, dated_folder
+from nemo_lite.run.hardware import Hardware
+from nemo_lite.run.job import Job, main_objects
+from nemo_lite.run.ranks import joined, run_on_ranks
+from nemo_lite.run.resume import Start, find_start
+
+Once = Callable[[Callable[[], Any]], Any]
+
+
+@contextmanager
+def supervising(hardware: Hardware, timeout: timedelta) -> Iterator[Once]:
+    """Gives a way to do a thing once. Under a launcher every rank is here, and the first acts for all."""
+    if hardware.launched is None:
+        yield lambda action: action()
+        return
+    with joined(hardware, timeout):
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        yield lambda action: on_first_rank(action, group)
+
+
+def choose_folder(config: DictConfig, settings: Settings, name: str, once: Once) -> RunFolder:
+    path = once(lambda: Path(settings.output_dir).expanduser() if settings.output_dir else dated_folder(name))
+    config.output_dir = escaped(str(path))
+    return RunFolder(path)
+
+
+def launch(
+    config: DictConfig, settings: Settings, callbacks: list[Any]
+) -> tuple[RunFolder, dict[str, float]]:
+    hardware, timeout = Hardware.resolve(settings), timedelta(minutes=settings.parallel.timeout_minutes)
+    with supervising(hardware, timeout) as once, ExitStack() as held:
+        folder = choose_folder(config, settings, settings.task.name, once)
+        settings = parse(config)
+        start = once(lambda: find_start(settings.resume, folder))
+        recipe = Recipe.prepare(settings, start.date, hardware.layout)
+        recipe.report()
+        _check_validation_keys(recipe)
+        total_steps = recipe.order.total_steps(settings.trainer)
+        _ = recipe.weights  # fetched once a node, and checked, before any rank starts
+        maths = recipe.maths(hardware.runtime)
+        _check_start(start, maths, total_steps, folder)
+
+        def claim() -> RunRecord | None:
+            held.enter_context(folder.locked())
+            if _finish_ended_run(start, folder, total_steps, settings):
+                return None
+            if start.record is None:
+                folder.check_unused()  # again: another run may have taken it while the data was read
+            check_disk(recipe, hardware.runtime, folder, total_steps - start.step)
+            return _begin(start, folder, RunRecord(date=start.date, maths=maths), as_yaml(config))
+
+        if (record := once(claim)) is not None:
+            console.info(
+                f"Training {settings.task.name} on {len(recipe.data.train):,} rows for {total_steps:,} steps."
+            )
+            checkpoint = start.checkpoint.folder if start.checkpoint else None
+            named = main_objects(settings.model_dump())
+            job = Job(recipe, hardware, folder, record, total_steps, checkpoint, callbacks, named)
+            states = run_on_ranks(job, hardware, timeout)
+            if hardware.launched is None and hardware.layout.world_size > 1:
+                for callback, state in zip(callbacks, states, strict=True):
+                    if state:
+                        callback.load_state_dict(state)
+        return folder, once(lambda: _close(folder))
+
+
+def _check_validation_keys(recipe: Recipe) -> None:
+    trainer = recipe.settings.trainer
+    keys = {
+        "checkpoint.monitor": recipe.settings.checkpoint.monitor,
+        "trainer.val_check_interval": trainer.val_check_interval,
+        "trainer.check_val_every_n_epoch": trainer.check_val_every_n_epoch,
+    }
+    for key, value in keys.items():
+        if value is not None and recipe.data.val is None:
+            raise NemoLiteError(f"{key} needs validation rows: set data.val or data.val_fraction.")
+
+
+def _check_start(start: Start, maths: dict[str, Any], total_steps: int, folder: RunFolder) -> None:
+    if start.checkpoint is not None:
+        start.checkpoint.check_resumable(maths)
+    elif start.record is not None:
+        check_same_maths(start.record.maths, maths, folder.path)
+    if start.step > total_steps:
+        raise NemoLiteError(f"The checkpoint is of step {start.step}, past this run's {total_steps} steps.")
+
+
+def _finish_ended_run(start: Start, folder: RunFolder, total_steps: int, settings: Settings) -> bool:
+    """Whether the folder's run is over. If only its export is missing, that is written."""
+    ending = start.record and start.record.ending
+    if not ending or not ending.is_final or ending.planned_steps != total_steps:
+        if start.checkpoint is None and folder.hf.exists() and ending:
+            raise NemoLiteError(
+                f"{folder.path} holds a model, but no checkpoint to go on from. Choose another output_dir."
+            )
+        return False
+    if not folder.hf.exists():
+        if not (checkpoint := folder.checkpoint(ending.exported_step)).exists():
+            return False
+        export_checkpoint(checkpoint, folder.hf, settings.cache_path)
+    console.info(f"The run in {folder.path} is finished already.")
+    return True
+
+
+def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str) -> RunRecord:
+    if start.record is not None:
+        record = start.record.model_copy(update={"ending": None})
+    folder.write_record(record)
+    files.write_text(folder.path / "config.yaml", config_yaml)
+    folder.inherit_metrics(
+        RunFolder(start.checkpoint.folder.parent.parent) if start.checkpoint else folder, start.step
+    )
+    if start.checkpoint is not None:
+        console.info(f"Resuming from {start.checkpoint.folder}, after step {start.step}.")
+    elif start.record is not None:
+        console.info(f"{folder.path} has no whole checkpoint, so the run starts again.")
+    return record
+
+
+def _close(folder: RunFolder) -> dict[str, float]:
+    folder.link_adapter()
+    metrics = folder.final_metrics()
+    shown = [f"{name} {value:.4g}" for name, value in metrics.items() if name.endswith(("loss", "accuracy"))]
+    console.info(f"Done after {metrics.get('step', 0):,} steps: {', '.join(shown)}.")
+    console.info(f"The model is in {folder.hf}")
+    return metrics

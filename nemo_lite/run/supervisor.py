@@ -1,0 +1,37 @@
+"""`train`: check the config, the data and the folder, and only then start the ranks."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from nemo_lite.config.parse import parse
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.placement import Placement
+from nemo_lite.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output_dir: Path
+    hf_dir: Path
+    metrics: dict[str, float]  # the last value of each, as in metrics.jsonl
+
+
+def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
+    """Run a recipe. With several ranks, the callbacks get the first rank's `state_dict()` back."""
+    config = copy.deepcopy(config)
+    settings = parse(config)
+    if settings.resume == "auto" and settings.output_dir is None:
+        raise NemoLiteError("resume=auto needs an explicit output_dir to look in.")
+    if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
+        RunFolder(Path(settings.output_dir).expanduser()).check_unused(
+            ", or set resume=auto to go on with it"
+        )
+    from nemo_lite.run.launch import launch  # torch is imported only for a config that is sound
+
+    folder, metrics = launch(config, settings, list(callbacks))
+    return RunResult(folder.path, folder.hf, metrics)

@@ -1,0 +1,60 @@
+"""A `lightning.Trainer` on ranks that are running already."""
+
+from typing import Any
+
+import lightning
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import ClusterEnvironment
+
+from nemo_lite.config.schema import Settings
+from nemo_lite.parallel.placement import Placement
+from nemo_lite.parallel.strategy import MegatronStrategy
+from nemo_lite.run.hardware import Hardware
+
+
+class RunningRanks(ClusterEnvironment):
+    """Lightning starts nothing, and guesses nothing from SLURM's or MPI's variables."""
+
+    creates_processes_externally, main_address, main_port = True, "", 0
+
+    def __init__(self, local_size: int) -> None:
+        self._local_size, self._rank, self._world_size = local_size, dist.get_rank(), dist.get_world_size()
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def world_size(self) -> int:
+        return self._world_size
+
+    def global_rank(self) -> int:
+        return self._rank
+
+    def local_rank(self) -> int:
+        placement = Placement.from_launcher()
+        return placement.local_rank if placement else 0
+
+    def node_rank(self) -> int:
+        return self._rank // self._local_size
+
+    def set_world_size(self, size: int) -> None:
+        pass
+
+    def set_global_rank(self, rank: int) -> None:
+        pass
+
+
+def build_trainer(settings: Settings, hardware: Hardware, **arguments: Any) -> lightning.Trainer:
+    ranks = RunningRanks(len(hardware.devices))
+    strategy = MegatronStrategy(settings, parallel_devices=hardware.devices, cluster_environment=ranks)
+    defaults = dict.fromkeys(
+        ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False
+    )
+    return lightning.Trainer(
+        strategy=strategy,
+        accelerator=hardware.runtime.device_type,
+        devices=1,  # the strategy's list wins, and may name a GPU twice
+        num_nodes=ranks.world_size() // len(hardware.devices),
+        enable_autolog_hparams=False,
+        **defaults | arguments,
+    )
