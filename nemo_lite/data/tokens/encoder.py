@@ -40,6 +40,12 @@ class _Draft:
     prompt: Part
     goes_last: bool = False  # KTO: the rejected half of a pair
 
+    def prompt_hash(self, row_index: int) -> int:
+        """A row with an empty prompt shares it with no other."""
+        if self.prompt and shapes.is_ids(self.prompt):  # `repr` would take longer than all other work on ids
+            return xxhash.xxh3_64_intdigest(self.sequences[0].tokens[: len(self.prompt)].tobytes())
+        return xxhash.xxh3_64_intdigest(repr(self.prompt or row_index).encode())
+
 
 @dataclass
 class EncodedRows:
@@ -80,8 +86,7 @@ class RowEncoder:
                         continue
                     examples.append(example)
                     source_rows.append(index)
-                    identity = repr(draft.prompt or index)
-                    result.prompt_hashes.append(xxhash.xxh3_64_intdigest(identity.encode()))
+                    result.prompt_hashes.append(draft.prompt_hash(index))
                     result.goes_last.append(draft.goes_last)
                     result.last_ids.update(int(sequence.tokens[-1]) for sequence in example.sequences)
             while findings:

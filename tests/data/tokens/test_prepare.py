@@ -43,6 +43,11 @@ def test_val_fraction_keeps_equal_prompts_together_and_follows_the_seed(project,
     assert project.prepare(rows, task, val_fraction=0.25, seed=1).val.fingerprint != data.val.fingerprint
 
 
+def test_val_fraction_keeps_equal_token_id_prompts_together(project):
+    rows = [{"prompt": [index % 4, 9], "completion": [index]} for index in range(20)]
+    assert len(set(project.prepare(rows, val_fraction=0.25).val.source_rows % 4)) == 1
+
+
 def test_val_fraction_leaves_no_side_empty(project):
     for fraction in 0.001, 0.999:
         data = project.prepare(ROWS[:2], val_fraction=fraction)
