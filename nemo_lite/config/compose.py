@@ -3,17 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Override
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from nemo_lite import console
 from nemo_lite.errors import NemoLiteError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -41,43 +45,88 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
     """
     if isinstance(overrides, str):
         raise NemoLiteError(f"overrides is a list of strings, such as {overrides.split()}.")
-    search_path = create_config_search_path(str(CONF_DIR))
-    if config_dir is not None:
-        check_config_dir(Path(config_dir))
-        search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", anchor="schema")
+    sources = ConfigSources(None if config_dir is None else Path(config_dir))
     with plain_config_errors():
-        check_overrides(overrides)
+        sources.check(OverridesParser.create().parse_overrides(list(overrides)))
         # Unlike hydra.compose, a loader of our own also works inside the caller's Hydra app.
-        config = ConfigLoaderImpl(search_path).load_configuration(
-            "config", list(overrides), RunMode.RUN, from_shell=False
-        )
+        config = sources.loader().load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
+        sources.warn_if_unused(list(overrides))
+    if not OmegaConf.has_resolver("now"):
+        setup_globals()
     with open_dict(config):
         del config["hydra"]
     return config
 
 
-def check_config_dir(folder: Path) -> None:
+@dataclass(frozen=True)
+class ConfigSources:
+    """Where configs are looked for, in this order: `path`, the packaged ones, `user_dir`."""
+
+    user_dir: Path | None = None  # --config-dir
+    path: Path | None = None  # --config-path
+    name: str = "config"
+
+    def loader(self) -> ConfigLoaderImpl:
+        search_path = create_config_search_path(str(_absolute(self.path or CONF_DIR)))
+        for folder in (self.path and CONF_DIR, self.user_dir):
+            if folder is not None:
+                search_path.prepend("command-line", f"file://{_absolute(folder)}", anchor="schema")
+        return ConfigLoaderImpl(search_path)
+
+    def check(self, overrides: list[Override]) -> None:
+        folders = [_absolute(folder) for folder in (self.path, CONF_DIR, self.user_dir) if folder]
+        if self.user_dir is not None:
+            _check_user_dir(folders[-1], folders[:-1])
+        is_saved = False
+        if self.path is not None:
+            primary = folders[0] / f"{self.name.removesuffix('.yaml')}.yaml"
+            if not primary.is_file():
+                raise NemoLiteError(f"There is no config {primary}.")
+            is_saved = "defaults" not in OmegaConf.load(primary)
+        for override in overrides:
+            key, value = override.key_or_group, override.value()
+            if is_saved and (CONF_DIR / key).is_dir() and not isinstance(value, dict):
+                raise NemoLiteError(
+                    f"{override.input_line} picks a config group, but a saved config has no groups. "
+                    "Override its values (GROUP.KEY=...), or start from the packaged config."
+                )
+            choices = value.list if isinstance(value, ChoiceSweep) else [value]
+            if key == "loss" and any(isinstance(choice, list) for choice in choices):
+                raise NemoLiteError(
+                    f"{override.input_line} would keep only the last loss. "
+                    "For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'."
+                )
+
+    def warn_if_unused(self, overrides: list[str]) -> None:
+        if self.user_dir is None:
+            return
+        folder = _absolute(self.user_dir)
+        used = self.loader().compute_defaults_list(self.name, overrides, RunMode.RUN).defaults
+        if not any(
+            (folder / f"{str(each.config_path).removesuffix('.yaml')}.yaml").exists() for each in used
+        ):
+            console.warn(
+                f"This config uses no file of {self.user_dir}. Pick GROUP/NAME.yaml with GROUP=NAME, "
+                "as in experiment=mine, and a file at the top with --config-name."
+            )
+
+
+def _absolute(folder: Path) -> Path:
+    return folder.expanduser().resolve()
+
+
+def _check_user_dir(folder: Path, earlier: list[Path]) -> None:
     if not folder.is_dir():
         raise NemoLiteError(f"The config folder {folder} does not exist.")
-    if folder.resolve() == CONF_DIR.resolve():
-        return
-    for file in sorted(folder.rglob("*.yaml")):
-        if (CONF_DIR / file.relative_to(folder)).exists():
-            raise NemoLiteError(
-                f"{file} has the name of a packaged config, which Hydra would take instead. Rename it; "
-                "to rerun a saved config, use --config-path DIR --config-name config."
-            )
+    for other in set(earlier) - {folder}:
+        for file in sorted(folder.rglob("*.yaml")):
+            if (taken := other / file.relative_to(folder)).exists():
+                raise NemoLiteError(
+                    f"Hydra would take {taken} instead of {file}, which has the same name. Rename yours; "
+                    "to rerun a saved config, use --config-path DIR --config-name config."
+                )
     for file in folder.rglob("*.yml"):
         raise NemoLiteError(f"Hydra reads only .yaml files: rename {file}.")
-
-
-def check_overrides(overrides: Sequence[str]) -> None:
-    for override in OverridesParser.create().parse_overrides(list(overrides)):
-        if override.key_or_group == "loss" and isinstance(override.value(), list):
-            raise NemoLiteError(
-                f"{override.input_line} would keep only the last loss. "
-                "For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'."
-            )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`train`: check the config, the data and the folder, and only then start the ranks."""
+"""`train` and `predict`: check the config, the data and the folder, and only then start the ranks."""
 
 import copy
 from collections.abc import Sequence
@@ -8,10 +8,14 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from nemo_lite import console
 from nemo_lite.config.parse import parse
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.placement import Placement
 from nemo_lite.run.folder import RunFolder
+from nemo_lite.run.plot import save_plot
+
+_PLOT = "loss.png"
 
 
 @dataclass(frozen=True)
@@ -34,4 +38,24 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
     from nemo_lite.run.launch import launch  # torch is imported only for a config that is sound
 
     folder, metrics = launch(config, settings, list(callbacks))
+    if console.is_first_rank() and not _has_current_plot(folder):
+        save_plot(folder.path / _PLOT, {"": folder})
     return RunResult(folder.path, folder.hf, metrics)
+
+
+def _has_current_plot(folder: RunFolder) -> bool:
+    """A finished run that is asked for again is left alone."""
+    plot = folder.path / _PLOT
+    return plot.exists() and plot.stat().st_mtime_ns >= folder.metrics.stat().st_mtime_ns
+
+
+def sweep_metric(asked: str | None, metrics: dict[str, float]) -> str:
+    if asked is not None and asked not in metrics:
+        raise NemoLiteError(
+            f"sweep_metric={asked} is not a metric of this run. These are: {', '.join(metrics)}."
+        )
+    return asked or ("val_loss" if "val_loss" in metrics else "loss")
+
+
+def predict(config: DictConfig) -> None:
+    parse(config)

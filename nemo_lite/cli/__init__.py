@@ -1,0 +1,43 @@
+"""The `nemo-lite` command. Nothing here imports torch before the arguments and the config are sound."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from nemo_lite import console
+from nemo_lite.cli import commands
+from nemo_lite.cli.arguments import build_parser
+from nemo_lite.errors import NemoLiteError, Preempted
+
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    # So that `_target_` finds the user's modules. Last, so that none of them hides a library.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except (NemoLiteError, OSError) as error:
+        console.error(str(error))
+        return error.exit_status if isinstance(error, Preempted) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except SystemExit as leaving:
+        if isinstance(leaving.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into an exit
+            return _INTERRUPTED
+        if isinstance(leaving.code, int):  # argparse, after --help
+            return leaving.code
+        raise
+
+
+def _run(argv: list[str]) -> int:
+    if argv[:1] == ["bench"]:  # it reads its own arguments
+        return commands.bench(argv[1:])
+    parser, parsers = build_parser()
+    if not argv or argv[0] not in parsers:
+        parser.parse_args(argv or ["--help"])  # prints the help or the version, or names the mistake
+    arguments = parsers[argv[0]].parse_intermixed_args(argv[1:])
+    return getattr(commands, argv[0])(arguments)

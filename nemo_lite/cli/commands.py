@@ -1,0 +1,74 @@
+"""One function a command. Each returns its exit status, and imports what is slow only when it gets there."""
+
+from argparse import Namespace
+
+from omegaconf import DictConfig
+
+from nemo_lite import console
+from nemo_lite.cli.hydra_app import HydraApp
+from nemo_lite.config.compose import load_config
+from nemo_lite.config.parse import parse
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.run import supervisor
+from nemo_lite.run.sweep import Sweep
+
+
+def train(arguments: Namespace) -> int:
+    app = HydraApp(arguments)
+    if not app.is_sweep:
+        app.run(supervisor.train)
+        return 0
+    sweep = Sweep()
+    try:
+        app.sweep(sweep.run_job)
+    finally:  # also for the jobs that ended before a signal came
+        sweep.report()
+    return int(sweep.has_failures)
+
+
+def predict(arguments: Namespace) -> int:
+    HydraApp(arguments).run(supervisor.predict)
+    return 0
+
+
+def plan(arguments: Namespace) -> int:
+    def run(config: DictConfig) -> None:
+        parse(config)
+        from nemo_lite.plan import main
+
+        main(config, gpu_memory=arguments.gpu_memory)
+
+    HydraApp(arguments).run(run)
+    return 0
+
+
+def verify(arguments: Namespace) -> int:
+    def run(config: DictConfig) -> bool:
+        parse(config)
+        from nemo_lite.verify import main
+
+        return main(config, shrink=arguments.shrink)
+
+    return int(HydraApp(arguments).run(run) is False)
+
+
+def export(arguments: Namespace) -> int:
+    out = arguments.out.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
+    from nemo_lite.checkpoint.export import export_checkpoint
+    from nemo_lite.run.resume import open_checkpoint
+
+    checkpoint = open_checkpoint(arguments.checkpoint.expanduser())
+    if arguments.base_model is not None and checkpoint.manifest.export.peft.name != "lora":
+        raise NemoLiteError(f"--base-model is for LoRA, and {checkpoint.folder} holds the whole model.")
+    export_checkpoint(checkpoint.folder, out, parse(load_config()).cache_path, arguments.base_model)
+    console.info(f"The model of step {checkpoint.manifest.step} is in {arguments.out}")
+    return 0
+
+
+def bench(argv: list[str]) -> int:
+    from nemo_lite.bench import main
+
+    main(argv)
+    return 0

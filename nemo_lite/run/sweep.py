@@ -1,0 +1,111 @@
+"""A sweep's jobs: each in a folder of its own, and at the end a table and a plot of them all."""
+
+import copy
+import gc
+import hashlib
+import math
+import re
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+from rich.table import Table
+from rich.text import Text
+
+from nemo_lite import console
+from nemo_lite.config.instantiate import escaped
+from nemo_lite.config.parse import parse
+from nemo_lite.errors import NemoLiteError, Preempted
+from nemo_lite.parallel.placement import Placement
+from nemo_lite.run.folder import RunFolder, dated_folder
+from nemo_lite.run.plot import save_plot
+from nemo_lite.run.supervisor import sweep_metric, train
+
+_LONGEST_NAME = 120
+
+
+@dataclass
+class _Job:
+    label: str
+    folder: RunFolder | None = None  # once it has finished
+    metric: str = ""
+    value: float = math.nan
+    failure: str | None = "stopped"
+
+
+class Sweep:
+    def __init__(self) -> None:
+        if Placement.from_launcher() is not None:
+            raise NemoLiteError(
+                "-m starts each job's ranks itself, so it cannot run under torchrun or srun. "
+                "Run it as a plain command, or launch each job on its own."
+            )
+        self._jobs: dict[str, _Job] = {}
+        self._root: Path | None = None
+
+    @property
+    def has_failures(self) -> bool:
+        return any(job.failure for job in self._jobs.values())
+
+    def run_job(self, config: DictConfig, swept: list[str]) -> float:
+        """The job's metric. A failed job gives NaN, which sweepers take as a failed trial."""
+        name = folder_name(swept)
+        if name in self._jobs:  # a sweeper may propose the same point twice
+            return self._jobs[name].value
+        job = self._jobs[name] = _Job(" ".join(swept) or name)
+        console.info(f"\nJob {len(self._jobs)}: {job.label}")
+        try:
+            self._train(job, copy.deepcopy(config), name)
+        except Preempted:
+            raise
+        except Exception as error:
+            is_plain = isinstance(error, NemoLiteError | OSError)
+            console.error(str(error) if is_plain else traceback.format_exc())
+            job.failure = "failed"
+        gc.collect()  # a job that ran in this process holds its GPU memory in reference cycles
+        return job.value
+
+    def _train(self, job: _Job, config: DictConfig, name: str) -> None:
+        settings = parse(config)
+        if settings.output_dir is not None:
+            root = Path(settings.output_dir).expanduser()
+        elif settings.resume == "auto":
+            raise NemoLiteError("resume=auto needs an explicit output_dir to look in.")
+        else:
+            root = self._root or dated_folder("sweep")
+        RunFolder(root).check_unused()
+        self._root = self._root or root
+        config.output_dir = escaped(str(root / name))
+        result = train(config)
+        job.folder = RunFolder(result.output_dir)
+        job.metric = sweep_metric(settings.sweep_metric, result.metrics)
+        job.value, job.failure = result.metrics[job.metric], None
+
+    def report(self) -> None:
+        if not self._jobs:
+            return
+        table = Table(box=None, pad_edge=False)
+        for heading in ("Job", "Steps", "Result", "Folder"):
+            table.add_column(heading)
+        for job in self._jobs.values():
+            steps = f"{job.folder.final_metrics()['step']:,}" if job.folder else ""
+            result = job.failure or f"{job.metric} {job.value:.4g}"
+            cells = job.label, steps, result, str(job.folder.path) if job.folder else ""
+            table.add_row(*(Text(console.printable(cell)) for cell in cells))
+        # At its full width, as a folder's name is of no use when it is cut short.
+        table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum
+        console.out.print()
+        console.out.print(table, crop=False)
+        if self._root and (runs := {job.label: job.folder for job in self._jobs.values() if job.folder}):
+            save_plot(self._root / "sweep.png", runs)
+            console.info(f"The loss curves are in {self._root / 'sweep.png'}")
+
+
+def folder_name(swept: list[str]) -> str:
+    """The same for the same overrides, in any order. It has no "=" or ",", so an override can name it."""
+    exact = "_".join(sorted(override.lstrip("+").replace("=", "-", 1) for override in swept)) or "job"
+    safe = re.sub(r"[^A-Za-z0-9_.+-]+", "-", exact).strip("-.")
+    if safe == exact and len(safe) <= _LONGEST_NAME:
+        return safe
+    return f"{safe[:_LONGEST_NAME]}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
