@@ -56,6 +56,7 @@ class PreparedData:
 class PredictionData:
     rows: Rows
     examples: Examples  # a row that was left out has none: see `source_rows`
+    left_out: dict[int, str]  # why, by row
     task: Literal["reward", "seq_cls"]
     label_space: LabelSpace
     has_labels: bool  # for a reward model: whether the rows are pairs
@@ -142,7 +143,7 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
                     "so no metric is computed."
                 )
             builder.add("test", rows, "seq_cls", labels.LabelEncoder(space, head) if has_labels else None)
-        return builder.summary(space, has_labels=has_labels)
+        return builder.summary(space, has_labels=has_labels, left_out=list(builder.left_out.items()))
 
     examples, summary = _cached_examples(
         settings, source, date, {"test": data.test}, ["predict", asdict(head)], build
@@ -150,6 +151,7 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
     return PredictionData(
         rows=rows,
         examples=examples["test"],
+        left_out=dict(summary["left_out"]),
         task="reward" if is_reward else "seq_cls",
         label_space=space,
         has_labels=summary["has_labels"],

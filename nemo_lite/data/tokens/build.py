@@ -34,6 +34,7 @@ class Builder:
     splits: dict[str, str] = field(default_factory=dict)  # each split's file, relative to the folder
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    left_out: dict[int, str] = field(default_factory=dict)  # why, by row of the split added last
     _stop_ids: set[int] = field(default_factory=set)
     _last_ids: set[int] = field(default_factory=set)
 
@@ -51,9 +52,11 @@ class Builder:
         encoder = RowEncoder(kind, sequencer, data, max_length, labels)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
         prompt_hashes, goes_last = array("Q"), array("B")
+        left_out = {}
         for encoded in encode_all(key, rows, encoder, data.num_workers):
             writer.append(encoded.chunk)
             tally.merge(encoded.tally)
+            left_out |= encoded.left_out
             prompt_hashes.extend(encoded.prompt_hashes)
             goes_last.extend(encoded.goes_last)
             self._last_ids |= encoded.last_ids
@@ -62,6 +65,7 @@ class Builder:
         findings = tally.describe(len(rows), max_length)
         if not goes_last:
             raise NemoLiteError(" ".join([f"{key} has no usable row.", *findings]))
+        self.left_out = {row: why.value.format(max_length=max_length) for row, why in left_out.items()}
         self.notes += rows.notes
         self.warnings += [f"{key}: {finding}" for finding in findings]
 

@@ -53,6 +53,7 @@ class EncodedRows:
     prompt_hashes: list[int] = field(default_factory=list)  # for each example, as is `goes_last`
     goes_last: list[bool] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
+    left_out: dict[int, Finding] = field(default_factory=dict)  # by source row
     stop_ids: set[int] = field(default_factory=set)
     last_ids: set[int] = field(default_factory=set)
 
@@ -83,6 +84,7 @@ class RowEncoder:
                         example = self._fit(draft)
                     except LeftOut as left_out:
                         findings.add(left_out.finding)
+                        result.left_out[index] = left_out.finding
                         continue
                     examples.append(example)
                     source_rows.append(index)
