@@ -38,10 +38,8 @@ class StepBuilder:
     with_mismatched: bool
 
     def __call__(self, examples: Sequence[Example]) -> Step:
-        if self.with_mismatched and len(examples) > 1:
-            joined = [self._join(row, examples[index - 1]) for index, row in enumerate(examples)]
-            return self._build(examples, mismatched=self._build(joined))
-        return self._build(examples)
+        joined = mismatched_rows(examples, self.max_length) if self.with_mismatched else []
+        return self._build(examples, mismatched=self._build(joined) if joined else None)
 
     def repeated(self, examples: Sequence[Example], times: int) -> Step:
         """All the rows as one micro-batch, which every rank runs several times."""
@@ -62,13 +60,19 @@ class StepBuilder:
             mismatched=mismatched,
         )
 
-    def _join(self, asking: Example, answering: Example) -> Example:
-        prompt, (answer,) = asking.sequences[0].tokens[: asking.prompt_length], answering.sequences
-        tokens = np.concatenate([prompt, answer.tokens[answering.prompt_length :]])
-        is_target = np.concatenate([np.zeros(len(prompt), bool), answer.is_target[answering.prompt_length :]])
+
+def mismatched_rows(examples: Sequence[Example], max_length: int) -> list[Example]:
+    """Row i's prompt with row i - 1's answer. A lone row has no other to be joined to."""
+    rows = []
+    for index, asking in enumerate(examples if len(examples) > 1 else []):
+        prompt = asking.sequences[0].tokens[: asking.prompt_length]
+        (other,), answer = examples[index - 1].sequences, slice(examples[index - 1].prompt_length, None)
+        tokens = np.concatenate([prompt, other.tokens[answer]])
+        is_target = np.concatenate([np.zeros(len(prompt), bool), other.is_target[answer]])
         is_target[0] = False
-        sequence = TokenSequence(tokens[: self.max_length], is_target[: self.max_length])
-        return Example((sequence,), len(prompt), asking.label)
+        sequence = TokenSequence(tokens[:max_length], is_target[:max_length])
+        rows.append(Example((sequence,), len(prompt), asking.label))
+    return rows
 
 
 def _key(example: Example) -> int:

@@ -1,0 +1,88 @@
+"""Time one case through `nemo_lite.train`, data loading and logging included."""
+
+import gc
+from contextlib import suppress
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+
+import nemo_lite
+from nemo_lite.bench.workload import STEPS, WARM_UP, result_line
+from nemo_lite.recipe import Recipe
+
+_PEAK_FLOPS = 989e12  # dense bf16, by the H100 SXM's and H200's data sheets
+_KERNELS_SHOWN = 32
+
+
+class _Measured(Exception):
+    """Ends the run before its export, which is no part of the figure."""
+
+
+class _Clock(lightning.Callback):
+    def __init__(self, name: str, profile: bool) -> None:
+        self._name, self._step_ends = name, list[torch.cuda.Event]()
+        self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if profile else None
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        # An event marks the end of the update on the device, without making the host wait for it.
+        self._step_ends.append(torch.cuda.Event(enable_timing=True))
+        self._step_ends[-1].record()
+        if trainer.global_step == STEPS:
+            torch.cuda.synchronize()
+            self._report(module)
+        if trainer.global_step >= STEPS and self._profiler is None:
+            raise _Measured
+        if trainer.global_step == STEPS:
+            self._profiler.start()  # type: ignore[union-attr]
+        elif trainer.global_step > STEPS:
+            torch.cuda.synchronize()
+            self._report_profile()
+            raise _Measured
+
+    def _report(self, module: Any) -> None:
+        recipe, ends = module.recipe, self._step_ends
+        seconds = np.array([ends[step - 1].elapsed_time(ends[step]) / 1000 for step in range(WARM_UP, STEPS)])
+        if module.reference is not None:  # each step is charged the reference pass on its rows
+            seconds += module.reference.seconds[WARM_UP:STEPS]
+        batches = [recipe.order.batch(step) for step in range(WARM_UP, STEPS)]
+        tokens = np.array([recipe.data.train.lengths[rows].sum() for rows in batches])
+        flops = _model_flops(recipe, np.concatenate(batches), with_reference="cached" not in self._name)
+        line = result_line(self._name, tokens, seconds, torch.cuda.max_memory_allocated())
+        print(f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}")
+        print("  steps:", *(f"{rate:.0f}" for rate in tokens / seconds), flush=True)
+
+    def _report_profile(self) -> None:
+        assert self._profiler is not None
+        self._profiler.stop()
+        kernels = sorted(self._profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+        busy = sum(kernel.self_device_time_total for kernel in kernels)
+        print(f"  one more step: {self._step_ends[-2].elapsed_time(self._step_ends[-1]):.0f} ms, {busy / 1000:.0f} in kernels")
+        for kernel in kernels[:_KERNELS_SHOWN]:
+            print(f"  {kernel.self_device_time_total / busy:6.1%} {kernel.count:5}x {kernel.key[:110]}")
+
+
+def measure(name: str, overrides: list[str], profile: bool) -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    config = nemo_lite.load_config(overrides + [f"trainer.max_steps={STEPS + 1}"] * profile)
+    with suppress(_Measured):
+        nemo_lite.train(config, callbacks=[_Clock(name, profile)])
+
+
+def _model_flops(recipe: Recipe, rows: np.ndarray, with_reference: bool) -> float:
+    """The least that these rows need: a shared prompt once, logits for targets only, nothing recomputed."""
+    model, examples, task = recipe.architecture, recipe.data.train, recipe.task
+    lengths, prompts = examples.lengths[rows].astype(float), examples.prompt_lengths[rows].astype(float)
+    shared = prompts * recipe.has_pairs
+    block = sum(outputs * inputs for outputs, inputs in model.projections().values())
+    linear = 2 * model.layers * block * (lengths.sum() - shared.sum())
+    if not task.has_head:
+        linear += 2 * model.vocab_size * model.hidden_size * examples.target_counts[rows].sum()
+    attention = 2 * model.layers * model.heads * model.head_dim * ((lengths**2).sum() - (shared**2).sum())
+    scoring_passes = task.needs_kl + (1 + task.needs_kl) * (task.needs_reference and with_reference)
+    backward = linear * (1 if recipe.settings.peft.name == "lora" else 2) + 2 * attention
+    return (linear + attention) * (1 + scoring_passes) + backward

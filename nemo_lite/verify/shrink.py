@@ -1,0 +1,28 @@
+"""A model with the same heads, RoPE and vocabulary, small enough for a laptop."""
+
+import json
+import shutil
+from pathlib import Path
+
+from nemo_lite.config.schema import Settings
+from nemo_lite.model.architecture import Architecture
+from nemo_lite.model.source import TOKENIZER_FILES, ModelSource
+from nemo_lite.parallel.layout import Layout
+
+
+def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
+    source = ModelSource.open(settings.model)
+    model = Architecture.read(source)
+    layout.check_model(model)
+    layers = max(layout.pp, min(model.layers, 2))
+    sizes = {"num_hidden_layers": layers, "hidden_size": 16 * model.heads, "head_dim": 32}
+    config = source.config | sizes | {"intermediate_size": 128 * layout.tp}
+    if config.get("layer_types"):
+        config["layer_types"] = config["layer_types"][-layers:]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    for path in (path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)):
+        (folder / path.relative_to(source.folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / path.relative_to(source.folder))
+    small = settings.model.model_copy(update={"path": str(folder), "revision": None, "random_init": True})
+    return settings.model_copy(update={"model": small})

@@ -1,0 +1,108 @@
+"""Every task on the GPU against transformers in fp32. Several NCCL ranks share the one GPU."""
+
+import pytest
+
+from tests.parity import prepare, run_checks
+from tests.rows import TASKS, make_rows
+
+pytestmark = pytest.mark.gpu
+
+MODEL = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.03}
+TIED, QWEN2, QWEN3 = {"tie_word_embeddings": True}, {"model_type": "qwen2"}, {"model_type": "qwen3"}
+PADDED, TORCH = "data.padding_free=false", "model.backend=torch"
+TP_CP, PP, GTP = "parallel.tp=2 parallel.cp=2", "parallel.pp=2", "parallel.gtp=2"
+OVERLAP = "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
+DELAYED, BLOCKWISE = (f"precision=fp8 precision.scaling={kind}" for kind in ("delayed", "blockwise"))
+
+# name: (ranks, [(task, overrides, model)])
+GROUPS = {
+    "tasks": (1, [(task, form, TIED) for task in TASKS for form in ("", PADDED)]),
+    "torch": (1, [(task, f"{TORCH} {form}", {}) for task in TASKS for form in ("", PADDED)]),
+    "options": (
+        1,
+        [
+            ("sft", "", QWEN2),
+            ("dpo", "", QWEN3),
+            ("dpo", "precision=fp32 " + TORCH, {}),
+            ("dpo", "model.recompute=full", {}),
+            ("sft", "model.recompute=selective", {}),
+            ("sft", "precision=fp8", TIED),
+            ("dpo", "precision=fp8 model.recompute=full", {}),
+            ("sft", DELAYED, {}),
+            ("seq_cls", BLOCKWISE, {}),
+            ("sft", "peft=lora precision=fp8", {}),
+            ("sft", f"peft=lora {TORCH} model.recompute=full", {}),
+            *((task, "peft=lora", QWEN2) for task in TASKS),
+        ],
+    ),
+    "two_ranks": (
+        2,
+        [
+            *((task, PP, TIED) for task in TASKS),
+            ("sft", f"{PP} {DELAYED}", {}),
+            ("dpo", f"{PP} peft=lora model.recompute=full", {}),
+            ("sft", OVERLAP, TIED),
+            ("dpo", "parallel.tp=2", QWEN3),
+            ("sft", "parallel.tp=2 parallel.sequence_parallel=false peft=lora", {}),
+            ("dpo", f"parallel.cp=2 {TORCH}", {}),
+        ],
+    ),
+    "tp_sp_cp": (
+        4,
+        [
+            *((task, TP_CP, {}) for task in TASKS),
+            ("reward", f"{TP_CP} {PADDED}", {}),
+            ("dpo", f"{TP_CP} peft=lora", {}),
+            ("sft", f"{TP_CP} precision=fp8", {}),
+            ("sft", f"{TP_CP} {DELAYED}", {}),
+            ("sft", f"{TP_CP} {BLOCKWISE}", {}),
+        ],
+    ),
+    "gtp": (
+        4,
+        [
+            ("sft", f"{GTP} +parallel.groups.gtp=[[0,1],[2,3]]", TIED),
+            ("sft", f"{GTP} +parallel.groups.gtp=[[0,2],[1,3]]", TIED),
+            *((task, f"{GTP} parallel.tp=2", QWEN2) for task in TASKS),
+            ("dpo", f"{GTP} {PP} model.recompute=full", {}),
+            ("dpo", f"{GTP} {OVERLAP} {TORCH}", {}),
+            ("sft", f"{GTP} precision=fp8", {}),
+        ],
+    ),
+}
+
+
+def on_gpu(ranks):
+    return f"trainer.accelerator=gpu trainer.devices={str([0] * ranks).replace(' ', '')}"
+
+
+def assert_all_match(checks):
+    failures = []
+    for name, report in run_checks(checks).items():
+        if isinstance(report, str):
+            failures.append(f"{name}\n{report}")
+            continue
+        line = f"{name}: loss {report.loss_error:.1e}, norm {report.norm_error:.1e}, worst {report.worst[0]}"
+        print(line)
+        failures += [line] * (not report.passed)
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_gradients_equal_transformers(group, tmp_path):
+    ranks, cases = GROUPS[group]
+    checks = {}
+    for number, (task, overrides, model) in enumerate(cases):
+        common = f"{on_gpu(ranks)} data.micro_batch_tokens=512 cache_dir={tmp_path}/cache{number}"
+        rows = make_rows(task, count=9, longest=60)
+        name = f"{task} {overrides} {model}"
+        checks[name] = prepare(tmp_path / str(number), task, f"{common} {overrides}", MODEL | model, rows)
+    assert_all_match(checks)
+
+
+def test_fp8_pads_a_368_token_row_for_what_each_rank_holds(tmp_path):
+    row = {"prompt": [7, 8, 9, 10] * 42, "completion": [11, 12, 13, 14, 15] * 40}
+    overrides = f"{on_gpu(4)} {TP_CP} {PADDED} precision=fp8"
+    check = prepare(tmp_path, "sft", overrides, MODEL, [row])
+    assert check.recipe.data.train.lengths.tolist() == [[368]]
+    assert_all_match({"368 tokens": check})

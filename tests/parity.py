@@ -1,0 +1,40 @@
+"""Run `verify`'s check for many recipes in one set of ranks, as starting ranks is the slow part."""
+
+import traceback
+from datetime import timedelta
+
+from nemo_lite.run.hardware import Hardware
+from nemo_lite.run.ranks import run_on_ranks
+from nemo_lite.verify.check import Check
+from tests.models import make_model, write_rows
+from tests.rows import HEADS, make_rows
+from tests.settings import settings_for
+
+
+def prepare(folder, task, overrides, model=None, rows=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    path = make_model(folder / "model", HEADS.get(task), **model or {})
+    data = write_rows(folder / "rows.jsonl", rows or make_rows(task))
+    common = [f"task={task}", f"model.path={path}", f"data.train={data}", "output_dir=unused"]
+    settings = settings_for("trainer.accelerator=cpu", *common, *overrides.split())
+    return Check.prepare(settings, Hardware.resolve(settings), folder)
+
+
+def run_checks(checks, *callbacks):
+    """By name, each check's report or its traceback. All must ask for the same ranks."""
+    (hardware,) = {check.hardware.layout.world_size: check.hardware for check in checks.values()}.values()
+
+    def run(check):
+        try:
+            return check(*callbacks)
+        except Exception:
+            return traceback.format_exc()
+
+    return run_on_ranks(lambda: {name: run(check) for name, check in checks.items()}, hardware, timedelta(minutes=2))
+
+
+def assert_matches(report, tolerance):
+    assert not isinstance(report, str), report
+    assert report.worst[0][1] < tolerance, report.worst[:5]
+    assert report.loss_error < tolerance, (report.loss, report.expected_loss)
+    assert report.norm_error < tolerance

@@ -1,0 +1,75 @@
+"""Baseline: TRL with Liger kernels, bf16 autocast over fp32 weights, no recomputation.
+
+peer_trl.py sft|dpo [ROWS_PER_MICRO_BATCH]
+
+SFT is padding-free on FlashAttention-2. DPO is padded: TRL 1.20 has no other mode.
+"""
+
+import sys
+import tempfile
+import time
+
+import torch
+import transformers
+import trl
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from nemo_lite.bench import workload
+
+task = sys.argv[1]
+micro = int(sys.argv[2]) if len(sys.argv) > 2 else {"sft": 16, "dpo": 2}[task]
+LONGEST = workload.MAX_LENGTH + 1  # TRL appends an end token
+bounds_of: list = [None, None]
+
+
+def packed_attention(module, q, k, v, mask, position_ids=None, **_):
+    """torch's own FlashAttention-2, in place of the flash-attn package."""
+    if bounds_of[0] is not position_ids:
+        starts = (position_ids[0] == 0).nonzero()[:, 0]
+        bounds_of[:] = position_ids, torch.nn.functional.pad(starts, (0, 1), value=q.shape[2]).int()
+    q, k, v = (t[0].transpose(0, 1).bfloat16() for t in (q, k, v))
+    bounds = bounds_of[1]
+    out = torch.ops.aten._flash_attention_forward(q, k, v, bounds, bounds, LONGEST, LONGEST, 0.0, True, False)
+    return out[0][None], None
+
+
+def build(attention: str) -> transformers.LlamaForCausalLM:
+    config = transformers.LlamaConfig(**workload.SHAPES["1b"], max_position_embeddings=8192,
+                                      attn_implementation=attention)
+    with torch.device("cuda"):
+        return transformers.LlamaForCausalLM(config)
+
+
+class Clock(transformers.TrainerCallback):
+    step_ends: list[float] = []
+
+    def on_step_end(self, *args, **kwargs) -> None:
+        torch.cuda.synchronize()
+        self.step_ends.append(time.perf_counter())
+
+
+transformers.AttentionInterface.register("packed", packed_attention)
+words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(49000)}, unk_token="w0"))
+words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w1")
+data = Dataset.from_list([
+    {column: "".join(f" w{i}" for i in ids) for column, ids in row.items()}
+    for step in workload.steps(task) for row in step
+])
+common = dict(
+    output_dir=tempfile.mkdtemp(), max_steps=workload.STEPS, per_device_train_batch_size=micro,
+    gradient_accumulation_steps=workload.ROWS_PER_STEP[task] // micro, bf16=True, max_length=None,
+    gradient_checkpointing=False, use_liger_kernel=True, train_sampling_strategy="sequential",
+    report_to=[], save_strategy="no", logging_steps=1000, disable_tqdm=True,
+)
+if task == "sft":
+    data = data.remove_columns("rejected").rename_column("chosen", "completion")
+    trainer = trl.SFTTrainer(build("packed"), trl.SFTConfig(**common, padding_free=True),
+                             train_dataset=data, processing_class=tokenizer)
+else:
+    trainer = trl.DPOTrainer(build("sdpa"), ref_model=build("sdpa").bfloat16(), args=trl.DPOConfig(**common),
+                             train_dataset=data, processing_class=tokenizer)
+trainer.add_callback(Clock())
+trainer.train()
+workload.report(f"trl {task} bf16", task, Clock.step_ends, torch.cuda.max_memory_allocated())
