@@ -29,14 +29,15 @@ _MESSAGES = (
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
+def quiet_libraries(keep_lightning_log: bool = False) -> Iterator[None]:
     levels = {name: logging.getLogger(name).level for name in _LOGGER_LEVELS}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(megatron|transformer_engine)\b")
         for message in _MESSAGES:
             warnings.filterwarnings("ignore", message)
         for name, level in _LOGGER_LEVELS.items():
-            logging.getLogger(name).setLevel(level)
+            if not (keep_lightning_log and name.startswith("lightning.")):
+                logging.getLogger(name).setLevel(level)
         try:
             yield
         finally:

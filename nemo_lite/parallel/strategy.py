@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,7 @@ from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce import AllReduce, PeerAllReduce, RoutedGroup
 from nemo_lite.parallel.groups import GroupBuilder, ProcessGroups, build_groups
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.quiet import quiet_libraries
 
 
 class MegatronStrategy(DDPStrategy):
@@ -38,6 +40,7 @@ class MegatronStrategy(DDPStrategy):
         super().__init__(timeout=timedelta(minutes=parallel.timeout_minutes), **placement)
         self.checkpoint_io = DistributedCheckpointIO(settings.checkpoint.background)
         self._own_groups = pg_collection
+        self._quiet = ExitStack()
         if isinstance(parallel.group_builder, dict):
             if pg_collection is not None:
                 raise NemoLiteError("Give either parallel.group_builder or pg_collection, not both.")
@@ -52,6 +55,11 @@ class MegatronStrategy(DDPStrategy):
     ) -> "MegatronStrategy":
         """`pg_collection`: groups of your own, or a function that makes them from the degrees once the ranks run."""
         return cls(parse(config), pg_collection)
+
+    def setup_environment(self) -> None:
+        """A user's own Trainer is spared Megatron's remarks too, until `teardown`."""
+        self._quiet.enter_context(quiet_libraries(keep_lightning_log=True))
+        super().setup_environment()
 
     def setup_distributed(self) -> None:
         if hasattr(self, "groups"):
@@ -106,6 +114,7 @@ class MegatronStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """The weights stay on the device, in Megatron's buffers, for a test or an export."""
+        self._quiet.close()
         self.checkpoint_io.teardown()
 
     def check_collectives(self) -> None:
