@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nemo_lite.errors import NemoLiteError
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen: Lightning's predict loop copies it field by field
 class Scored:
     """Some rows, maybe none: a micro-batch, or for metrics a whole step or validation set."""
 
