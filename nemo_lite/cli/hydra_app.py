@@ -10,7 +10,7 @@ from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from nemo_lite.config.compose import ConfigSources, plain_config_errors
 from nemo_lite.errors import NemoLiteError
@@ -65,8 +65,7 @@ class HydraApp:
         fixed = {override.get_key_element() for override in self._given if not override.is_sweep_override()}
 
         def job(config: DictConfig) -> float:
-            overrides = HydraConfig.get().overrides.task
-            return task(config, [each for each in overrides if each.partition("=")[0] not in fixed])
+            return task(config, [each for each in _job_overrides() if each.partition("=")[0] not in fixed])
 
         # Every sweeper saves its own config, with no way to turn that off.
         with _errors(), tempfile.TemporaryDirectory() as scratch:
@@ -79,12 +78,17 @@ class HydraApp:
     def _job(self, task: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]:
         def job(config: DictConfig) -> Any:
             try:
-                self._sources.warn_if_unused(list(HydraConfig.get().overrides.task))
+                self._sources.warn_if_unused(_job_overrides())
                 return task(config)
             except Exception as error:
                 raise _Escape(error) from None
 
         return job
+
+
+def _job_overrides() -> Any:
+    """As they were written, with no `${...}` resolved."""
+    return OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Build the parts that a config names by `_target_`."""
 
+import re
 from typing import Any
 
 import hydra.utils
@@ -12,7 +13,7 @@ def instantiate(key: str, part: dict[str, Any], kind: Any = object) -> Any:
     if "_target_" not in part:
         raise NemoLiteError(f"{key} needs a _target_: the import path of a class.")
     try:
-        built = hydra.utils.instantiate(escaped(part), _convert_="all")
+        built = hydra.utils.instantiate(escaped(escaped(part)), _convert_="all")  # it resolves twice
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -31,4 +32,4 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -9,6 +9,7 @@ from lightning import Callback, Trainer
 from rich import progress
 
 from nemo_lite import console
+from nemo_lite.errors import Preempted
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to redraw
 
@@ -22,7 +23,13 @@ class MetricsFile(Callback):
         self._path = path
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
-        self._append(trainer, outputs["metrics"])
+        self._last_step = outputs["metrics"]
+        self._append(trainer, self._last_step)
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if isinstance(exception, Preempted) and trainer.training:  # it came before Lightning logged the step
+            for logger in trainer.loggers:
+                logger.log_metrics(self._last_step, step=trainer.global_step)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.sanity_checking:
@@ -78,3 +85,13 @@ class Progress(Callback):
             self._bar.stop()
 
     on_exception = on_train_end
+
+
+class PredictionProgress(Callback):
+    def on_predict_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        total = int(trainer.num_predict_batches[0])
+        self._ticks = iter(console.track(range(total), total, "Scoring"))
+        next(self._ticks)
+
+    def on_predict_batch_end(self, *_: Any) -> None:
+        next(self._ticks, None)

@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from nemo_lite import console
 from nemo_lite.config.parse import parse
+from nemo_lite.config.prediction import refuse_training_options
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.placement import Placement
 from nemo_lite.run.folder import RunFolder
@@ -49,13 +50,10 @@ def _has_current_plot(folder: RunFolder) -> bool:
     return plot.exists() and plot.stat().st_mtime_ns >= folder.metrics.stat().st_mtime_ns
 
 
-def sweep_metric(asked: str | None, metrics: dict[str, float]) -> str:
-    if asked is not None and asked not in metrics:
-        raise NemoLiteError(
-            f"sweep_metric={asked} is not a metric of this run. These are: {', '.join(metrics)}."
-        )
-    return asked or ("val_loss" if "val_loss" in metrics else "loss")
-
-
 def predict(config: DictConfig) -> None:
-    parse(config)
+    config = copy.deepcopy(config)
+    settings = parse(config)
+    refuse_training_options(settings)
+    from nemo_lite.run.predict import launch
+
+    launch(config, settings)

@@ -20,7 +20,7 @@ from nemo_lite.errors import NemoLiteError, Preempted
 from nemo_lite.parallel.placement import Placement
 from nemo_lite.run.folder import RunFolder, dated_folder
 from nemo_lite.run.plot import save_plot
-from nemo_lite.run.supervisor import sweep_metric, train
+from nemo_lite.run.supervisor import train
 
 _LONGEST_NAME = 120
 
@@ -79,7 +79,12 @@ class Sweep:
         config.output_dir = escaped(str(root / name))
         result = train(config)
         job.folder = RunFolder(result.output_dir)
-        job.metric = sweep_metric(settings.sweep_metric, result.metrics)
+        job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in result.metrics else "loss")
+        if job.metric not in result.metrics:
+            raise NemoLiteError(
+                f"The job finished, but sweep_metric={job.metric} is not one of its metrics. "
+                f"These are: {', '.join(result.metrics)}."
+            )
         job.value, job.failure = result.metrics[job.metric], None
 
     def report(self) -> None:

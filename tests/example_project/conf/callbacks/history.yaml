@@ -1,0 +1,3 @@
+history:
+  _target_: my_parts.LossHistory
+  path: ${output_dir}/losses.txt

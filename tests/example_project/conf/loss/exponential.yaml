@@ -1,0 +1,2 @@
+_target_: my_parts.ExponentialLoss
+beta: 0.05

@@ -1,0 +1,206 @@
+"""nemo_lite from a user's own project: an installed wheel, a script, and a Lightning Trainer."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from safetensors.torch import load_file
+
+import nemo_lite
+from tests.models import metric_lines, train
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "tests/example_project"
+ON_CPU = "trainer.accelerator=cpu"
+
+
+def example_config(*overrides):
+    return nemo_lite.load_config([ON_CPU, "experiment=mine", *overrides], EXAMPLE / "conf")
+
+
+def written_losses(folder):
+    return [float(line) for line in (folder / "losses.txt").read_text().split()]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    """The example's experiment, through `nemo_lite.train` on one rank."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLE)
+        yield nemo_lite.train(example_config(f"output_dir={tmp_path_factory.mktemp('expected')}")).output_dir
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(EXAMPLE, tmp_path / "project")
+
+
+@pytest.fixture
+def own_trainer(tmp_path):
+    def fit(config, ckpt_path=None, **arguments):
+        module = nemo_lite.GPTModule.from_config(config)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            strategy=nemo_lite.MegatronStrategy.from_config(config),
+            accelerator="cpu",
+            max_steps=4,
+            default_root_dir=tmp_path,
+            **quiet | arguments,
+        )
+        trainer.fit(module, datamodule=nemo_lite.DataModule.from_config(config), ckpt_path=ckpt_path)
+        return module
+
+    yield fit
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def python(*arguments, cwd, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_wheel_works_away_from_the_checkout(tmp_path, project, expected):
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    (tmp_path / "nemo-lite").write_text(
+        "import sys\nfrom importlib.metadata import entry_points\n"
+        "sys.exit(entry_points(group='console_scripts')['nemo-lite'].load()())\n"
+    )
+    # With -S no .pth file is read, so the checkout's editable install cannot stand in for the wheel.
+    libraries = [path for path in sys.path if path.endswith("-packages")] or [sysconfig.get_path("purelib")]
+    command = ["-S", tmp_path / "nemo-lite", "train", "--config-dir", "conf", "experiment=mine", ON_CPU]
+    done = python(
+        *command, "output_dir=out", cwd=project, PYTHONPATH=os.pathsep.join([str(site), *libraries])
+    )
+    assert f"{site}/nemo_lite/samples/pairs.jsonl" in done.stdout and done.stderr == ""
+    assert written_losses(project / "out") == written_losses(expected)
+
+
+def test_a_script_without_a_main_guard_brings_its_own_classes(project, expected):
+    script = (
+        (project / "my_parts.py").read_text()
+        + f"""
+import json
+import nemo_lite
+
+class HandedOver(LossHistory):
+    pass
+
+print("The script starts.")
+for ranks in (1, 2):
+    history = HandedOver()
+    given = ["experiment=mine", "{ON_CPU}", f"trainer.devices={{ranks}}", f"output_dir=out{{ranks}}"]
+    given += ["loss._target_=__main__.ExponentialLoss", "callbacks.history._target_=__main__.LossHistory"]
+    nemo_lite.train(nemo_lite.load_config(given, "conf"), callbacks=[history])
+    Path(f"history{{ranks}}.json").write_text(json.dumps(history.losses))
+"""
+    )
+    (project / "my_parts.py").unlink()
+    (project / "script.py").write_text(script)
+    done = python("script.py", cwd=project)
+    assert done.stdout.count("The script starts.") == 1 and done.stderr == ""
+    for ranks in (1, 2):
+        handed_back = json.loads((project / f"history{ranks}.json").read_text())
+        assert handed_back == written_losses(project / f"out{ranks}")
+        assert handed_back == pytest.approx(written_losses(expected), rel=1e-5)
+
+
+def test_lightning_starts_two_ranks_of_an_own_trainer(project, expected):
+    done = python("own_trainer.py", "2", "out", ON_CPU, "parallel.tp=2", cwd=project)
+    assert written_losses(project / "out") == pytest.approx(written_losses(expected), rel=1e-5)
+    assert weights(project / "out/hf").keys() == weights(expected / "hf").keys()
+    assert "warn" not in done.stderr.lower() and "deprecated" not in done.stderr.lower()
+
+
+def test_an_own_trainer_trains_exports_and_resumes(tmp_path, expected, own_trainer, recwarn):
+    from my_parts import LossHistory
+
+    config, whole, resumed = example_config(), LossHistory(), LossHistory()
+    saving = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=2, save_top_k=-1)
+    own_trainer(config, callbacks=[whole, saving]).export_hf(tmp_path / "whole")
+    assert [str(warning.message) for warning in recwarn] == []
+    module = own_trainer(
+        config, tmp_path / "saved/step=2.ckpt", callbacks=[resumed], enable_checkpointing=False
+    )
+    module.export_hf(tmp_path / "resumed")
+    assert whole.losses == resumed.losses == written_losses(expected)
+    for name in ("whole", "resumed"):
+        torch.testing.assert_close(weights(tmp_path / name), weights(expected / "hf"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"gradient_clip_val": 1.0},
+        {"accumulate_grad_batches": 2},
+        {"precision": "bf16-mixed"},
+        {"limit_train_batches": 2},
+    ],
+)
+def test_trainer_arguments_that_would_mean_something_else_are_refused(own_trainer, argument):
+    with pytest.raises(nemo_lite.NemoLiteError, match=f"does not take the Trainer's {next(iter(argument))}"):
+        own_trainer(nemo_lite.load_config([ON_CPU]), **argument)
+
+
+def test_lightnings_callbacks_and_loggers_work_under_tp_and_pp(tmp_path, capfd):
+    best = ModelCheckpoint(tmp_path / "best", "{step}", monitor="val_loss")
+    stopping = EarlyStopping("val_loss", min_delta=100, patience=2)
+    layout = ["trainer.devices=4", "parallel.tp=2", "parallel.pp=2"]
+    steps = ["trainer.max_steps=9", "trainer.val_check_interval=1", "data.global_batch_size=8"]
+    run = train(
+        tmp_path / "run", *layout, *steps, "logger=csv", callbacks=[best, stopping, LearningRateMonitor()]
+    )
+    assert capfd.readouterr().err == ""
+    assert run.metrics["step"] == 3 and stopping.wait_count == 2 and run.hf_dir.is_dir()
+    assert best.best_model_score.item() == pytest.approx(run.metrics["val_loss"])
+    assert (
+        [Path(best.best_model_path)] == list((tmp_path / "best").iterdir()) == [tmp_path / "best/step=3.ckpt"]
+    )
+
+    (file,) = run.output_dir.glob("csv/*/metrics.csv")
+    rows, lines = list(csv.DictReader(file.read_text().splitlines())), metric_lines(run.output_dir)
+    assert [float(row["loss"]) for row in rows if row["loss"]] == pytest.approx(
+        [line["loss"] for line in lines]
+    )
+    rate = next(name for name in rows[0] if name.startswith("lr-"))
+    assert [float(row[rate]) for row in rows if row[rate]] == pytest.approx([line["lr"] for line in lines])
+
+
+@pytest.mark.parametrize(("name", "steps"), [("early_stopping", 2), ("lr_monitor", 3)])
+def test_the_packaged_callbacks(tmp_path, name, steps):
+    hasty = ["callbacks.early_stopping.patience=1", "callbacks.early_stopping.min_delta=100"]
+    options = hasty if name == "early_stopping" else []
+    short = ["trainer.max_steps=3", "trainer.val_check_interval=1", "data.global_batch_size=4"]
+    assert train(tmp_path, f"callbacks={name}", *options, *short, "logger=csv").metrics["step"] == steps
+    assert ("lr-" in (tmp_path / "csv/version_0/metrics.csv").read_text()) == (name == "lr_monitor")
+
+
+def test_the_manuals_group_builder_gives_the_same_losses(tmp_path, monkeypatch, expected):
+    blocks = (ROOT / "docs/extending.md").read_text().split("```")
+    source = next(block for block in blocks if block.startswith("python\n# my_groups.py"))
+    (tmp_path / "my_groups.py").write_text(source.removeprefix("python"))
+    monkeypatch.syspath_prepend(tmp_path)
+    builder = "parallel.group_builder={_target_: my_groups.strided, _partial_: true}"
+    nemo_lite.train(example_config("trainer.devices=4", "parallel.tp=2", builder, f"output_dir={tmp_path}"))
+    assert written_losses(tmp_path) == pytest.approx(written_losses(expected), rel=1e-5)
