@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -78,48 +77,42 @@ def python(*arguments, cwd, **environment):
     return done
 
 
-def test_a_wheel_works_away_from_the_checkout(tmp_path, project, expected):
-    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
-    site = tmp_path / "site"
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(site)
-    (tmp_path / "nemo-lite").write_text(
-        "import sys\nfrom importlib.metadata import entry_points\n"
-        "sys.exit(entry_points(group='console_scripts')['nemo-lite'].load()())\n"
-    )
-    # With -S no .pth file is read, so the checkout's editable install cannot stand in for the wheel.
-    libraries = [path for path in sys.path if path.endswith("-packages")] or [sysconfig.get_path("purelib")]
-    command = ["-S", tmp_path / "nemo-lite", "train", "--config-dir", "conf", "experiment=mine", ON_CPU]
-    done = python(
-        *command, "output_dir=out", cwd=project, PYTHONPATH=os.pathsep.join([str(site), *libraries])
-    )
-    assert f"{site}/nemo_lite/samples/pairs.jsonl" in done.stdout and done.stderr == ""
-    assert written_losses(project / "out") == written_losses(expected)
-
-
-def test_a_script_without_a_main_guard_brings_its_own_classes(project, expected):
-    script = (
-        (project / "my_parts.py").read_text()
-        + f"""
-import json
+SCRIPT = """
+import json, sys
+from importlib.metadata import entry_points
 import nemo_lite
+
+print("The script starts.")
+given = ["experiment=mine", "trainer.accelerator=cpu"]
+sys.argv = ["nemo-lite", "train", "--config-dir", "conf", *given, "output_dir=command"]
+assert entry_points(group="console_scripts")["nemo-lite"].load()() == 0
 
 class HandedOver(LossHistory):
     pass
 
-print("The script starts.")
+given += ["loss._target_=__main__.ExponentialLoss", "callbacks.history._target_=__main__.LossHistory"]
 for ranks in (1, 2):
     history = HandedOver()
-    given = ["experiment=mine", "{ON_CPU}", f"trainer.devices={{ranks}}", f"output_dir=out{{ranks}}"]
-    given += ["loss._target_=__main__.ExponentialLoss", "callbacks.history._target_=__main__.LossHistory"]
-    nemo_lite.train(nemo_lite.load_config(given, "conf"), callbacks=[history])
-    Path(f"history{{ranks}}.json").write_text(json.dumps(history.losses))
+    config = nemo_lite.load_config([*given, f"trainer.devices={ranks}", f"output_dir=out{ranks}"], "conf")
+    nemo_lite.train(config, callbacks=[history])
+    Path(f"history{ranks}.json").write_text(json.dumps(history.losses))
 """
-    )
-    (project / "my_parts.py").unlink()
-    (project / "script.py").write_text(script)
-    done = python("script.py", cwd=project)
-    assert done.stdout.count("The script starts.") == 1 and done.stderr == ""
+
+
+def test_a_wheel_serves_the_command_and_a_script_without_a_main_guard(tmp_path, project, expected):
+    """One process does both, as each takes seconds to start."""
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    # Outside the project, so that only the command itself can make my_parts importable.
+    (tmp_path / "script.py").write_text((project / "my_parts.py").read_text() + SCRIPT)
+    # With -S no .pth file is read, so the checkout's editable install cannot stand in for the wheel.
+    path = os.pathsep.join([str(site), *(folder for folder in sys.path if folder.endswith("-packages"))])
+    done = python("-S", tmp_path / "script.py", cwd=project, PYTHONPATH=path)
+    assert f"{site}/nemo_lite/samples/pairs.jsonl" in done.stdout and done.stderr == ""
+    assert done.stdout.count("The script starts.") == 1
+    assert written_losses(project / "command") == written_losses(expected)
     for ranks in (1, 2):
         handed_back = json.loads((project / f"history{ranks}.json").read_text())
         assert handed_back == written_losses(project / f"out{ranks}")

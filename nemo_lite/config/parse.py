@@ -44,6 +44,7 @@ def parse(config: DictConfig) -> Settings:
     except ValidationError as error:
         raise NemoLiteError(_describe(error)) from None
     _refuse_ignored_options(settings)
+    _check_callbacks(settings)
     check_loss(settings)
     return settings
 
@@ -146,3 +147,18 @@ def _refuse_ignored_options(settings: Settings) -> None:
     for message, applies in conflicts.items():
         if applies:
             raise NemoLiteError(message)
+
+
+def _check_callbacks(settings: Settings) -> None:
+    """Lightning would pass over the first mistake in silence, and meet the second with a traceback."""
+    data = settings.data
+    splits_the_sample = not data.train and data.val_fraction is None
+    for name, part in settings.callbacks.items():
+        monitor, target = (str((part or {}).get(key)) for key in ("monitor", "_target_"))
+        if monitor.startswith("val_") and not (data.val or data.val_fraction or splits_the_sample):
+            raise NemoLiteError(
+                f"callbacks.{name}.monitor={monitor} needs validation rows: "
+                "set data.val or data.val_fraction."
+            )
+        if target.endswith(".LearningRateMonitor") and not settings.logger:
+            raise NemoLiteError(f"callbacks.{name} needs a logger.")

@@ -71,7 +71,8 @@ class Progress(Callback):
         step, now, metrics = trainer.global_step, time.monotonic(), outputs["metrics"]
         left = round((now - self._started) / (step - self._first_step) * (self._total_steps - step))
         line = (
-            f"Step {step}/{self._total_steps}: loss {metrics['loss']:.4f}, {metrics['tokens_per_s']:,.0f} tokens/s, "
+            f"Step {step}/{self._total_steps}: loss {metrics['loss']:.4f}, "
+            f"{metrics['tokens_per_s']:,.0f} tokens/s, "
             f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         )
         if self._bar is not None:

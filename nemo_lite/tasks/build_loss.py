@@ -7,6 +7,7 @@ from hydra._internal.utils import _locate  # the public get_class also logs the 
 from hydra.utils import instantiate
 from torch import nn
 
+from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.loss_options import inherited_options
 from nemo_lite.config.schema import Settings
 from nemo_lite.errors import NemoLiteError
@@ -22,8 +23,8 @@ def build_loss(settings: Settings) -> nn.Module:
                 takes = ", ".join(accepted) or "no options"
                 raise NemoLiteError(f"loss.{key} is not an option of {target}, which takes {takes}.")
             del options[key]
-    try:
-        loss = instantiate({"_target_": factory, **options}, _convert_="all")
+    try:  # Hydra resolves the options twice more
+        loss = instantiate({"_target_": factory, **escaped(escaped(options))}, _convert_="all")
     except Exception as error:
         raise NemoLiteError(f"loss._target_={target} could not be built: {_cause(error)}") from error
     if not isinstance(loss, nn.Module):

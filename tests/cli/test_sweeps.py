@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import wandb
 from hydra._internal.hydra import Hydra
 from wandb.proto import wandb_internal_pb2
 
@@ -114,7 +115,7 @@ def test_a_long_run_is_plotted(tmp_path):
 
 
 def wandb_parts(folder):
-    """Each offline part of a job's W&B run: its id, its logged training steps, its config and its exit codes."""
+    """Each offline part of a job's W&B run: its id, training steps, config and exit codes."""
     for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns):
         content, position, pending, records = file.read_bytes(), 7, b"", []
         while position < len(content):  # LevelDB's log format: blocks of 32 KiB, headers of 7 bytes
@@ -162,3 +163,12 @@ def test_a_signal_ends_the_sweep_and_each_job_keeps_one_wandb_run(cli, tmp_path,
     assert list(wandb_parts(second.path)) == [
         {"id": second.record().id, "steps": [1, 2, 3], "seed": ["2"], "exits": [0]}
     ]
+
+
+def test_wandb_without_a_login_gets_a_plain_message(cli, monkeypatch):
+    def refuse(**_):
+        raise wandb.errors.UsageError("No API key.")
+
+    monkeypatch.setattr(wandb, "init", refuse)
+    status, _, err = cli("train", *SWEEP[2:], "logger=wandb")
+    assert status == 1 and err.count("\n") == 1 and "No API key." in err and "logger.offline=true" in err

@@ -32,7 +32,8 @@ PROMISED = [
     "peft=lora peft.rank=2 peft.alpha=4 peft.targets=[q_proj] peft.modules_to_save=[lm_head]",
     "trainer.accelerator=cpu trainer.devices=2 trainer.num_nodes=2 trainer.max_steps=5 trainer.max_epochs=2",
     "trainer.val_check_interval=5 logger=none resume=auto seed=1 output_dir=out",
-    "checkpoint.every_n_steps=5 checkpoint.every_minutes=1 checkpoint.keep_last=1 checkpoint.monitor=val_loss",
+    "checkpoint.every_n_steps=5 checkpoint.every_minutes=1 checkpoint.keep_last=1",
+    "checkpoint.monitor=val_loss",
 ]
 
 
@@ -74,6 +75,8 @@ def test_unknown_keys_are_refused(plus, key, said):
         ("data.val=a data.val_fraction=0.1", "not both"),
         ("data.columns.label=x", r"add it with \+data.columns.label"),
         ("trainer.max_time=00:01:00:00", r"add it with \+trainer.max_time"),
+        ("callbacks=early_stopping data.train=a", "needs validation rows"),
+        ("callbacks=[early_stopping,lr_monitor] logger=none", "lr_monitor needs a logger"),
         ("optim.lr=true", "should be a number"),
         ("config_version=2", "newer nemo_lite"),
     ],
