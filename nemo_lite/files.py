@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from nemo_lite.errors import NemoLiteError
+
 
 def write_text(path: Path, text: str) -> None:
     write_lines(path, [text])
@@ -29,6 +31,12 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+def check_replaceable(folder: Path, kind: str, is_of_kind: bool) -> None:
+    """Publishing a folder removes what had its name."""
+    if folder.is_file() or (not is_of_kind and any(folder.glob("*"))):
+        raise NemoLiteError(f"{folder} exists and is not {kind}, so it is not replaced.")
+
+
 def start_draft(folder: Path) -> Path:
     discard_draft(folder)
     draft_of(folder).mkdir(parents=True)
@@ -37,6 +45,12 @@ def start_draft(folder: Path) -> Path:
 
 def discard_draft(folder: Path) -> None:
     shutil.rmtree(draft_of(folder), ignore_errors=True)
+
+
+def discard_leftovers(parent: Path) -> None:
+    """The half-written and half-removed folders of a killed process."""
+    for path in [*parent.glob(".*.partial"), *parent.glob(".*.replaced")]:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def publish_draft(folder: Path) -> None:

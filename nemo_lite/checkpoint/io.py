@@ -15,12 +15,14 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 
 from nemo_lite import console, files
+from nemo_lite.checkpoint.index import INDEX, write_index
 from nemo_lite.checkpoint.manifest import EXPORT_FILES, LIGHTNING_STATE, MANIFEST, Manifest, StoredCheckpoint
-from nemo_lite.checkpoint.tensors import Box, save_boxes
+from nemo_lite.checkpoint.tensors import Box, load_plain, reading, save_boxes
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.collectives import on_first_rank
 
 OURS = "nemo_lite"  # in Lightning's checkpoint dict: a Snapshot to save, or a StoredCheckpoint to load
+_PARTS = (MANIFEST, LIGHTNING_STATE, EXPORT_FILES, INDEX, "metadata.json", "common.pt")
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,21 @@ class DistributedCheckpointIO(CheckpointIO):
     def _write(
         self, folder: Path, snapshot: Snapshot, lightning_state: bytes, then: Callable[[], None] | None
     ) -> None:
+        def start() -> Path:
+            files.check_replaceable(
+                folder,
+                "a checkpoint",
+                all(p.name in _PARTS or p.suffix == ".distcp" for p in folder.glob("*")),
+            )
+            return files.start_draft(folder)
+
         def finish() -> None:
+            write_index(draft, chunks)
             files.write_files(draft / EXPORT_FILES, snapshot.manifest.export.files)
             (draft / LIGHTNING_STATE).write_bytes(lightning_state)
             # With these two, Megatron's dist_checkpointing reads the folder as its own.
             save_config(CheckpointingConfig("torch_dist"), str(draft))
-            torch.save({}, draft / "common.pt")
+            (draft / "common.pt").write_bytes(_serialized({}))
             sizes = {
                 str(path.relative_to(draft)): path.stat().st_size
                 for path in draft.rglob("*")
@@ -82,27 +93,23 @@ class DistributedCheckpointIO(CheckpointIO):
                 then()
 
         try:
-            draft = on_first_rank(lambda: files.start_draft(folder), self.group)
-            save_boxes(snapshot.boxes, draft, self.group)
+            draft = on_first_rank(start, self.group)
+            chunks = save_boxes(snapshot.boxes, draft, self.group)
             on_first_rank(finish, self.group)
         except OSError as error:
             free = shutil.disk_usage(next(path for path in folder.resolve().parents if path.exists())).free
             files.discard_draft(folder)
             raise NemoLiteError(
-                f"Could not write the checkpoint {folder}, with {free / 2**30:.1f} GiB of disk free ({error}). "
-                "Earlier checkpoints are whole."
+                f"Could not write the checkpoint {folder}, with {free / 2**30:.1f} GiB of disk free "
+                f"({error}). Earlier checkpoints are whole."
             ) from None
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: Any = None
     ) -> dict[str, Any]:
         stored = StoredCheckpoint.open(Path(path))
-        try:
-            return torch.load(stored.folder / LIGHTNING_STATE, "cpu", weights_only=True) | {OURS: stored}
-        except pickle.UnpicklingError:
-            raise NemoLiteError(
-                f"{stored.folder / LIGHTNING_STATE} holds more than plain data, so it is not loaded."
-            ) from None
+        with reading(stored.folder):
+            return load_plain(stored.folder / LIGHTNING_STATE, LIGHTNING_STATE) | {OURS: stored}
 
     def remove_checkpoint(self, path: Any) -> None:
         files.remove_folder(Path(path))

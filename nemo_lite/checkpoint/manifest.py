@@ -48,7 +48,10 @@ class StoredCheckpoint:
             values = read_json(folder / MANIFEST)
         except NemoLiteError as error:
             raise NotWhole(str(error)) from None
-        if (version := values.get("format_version")) != FORMAT_VERSION:
+        version = values.get("format_version") if isinstance(values, dict) else None
+        if not isinstance(version, int):
+            raise NotWhole(f"{folder / MANIFEST} is damaged: it has no format_version.")
+        if version > FORMAT_VERSION:
             raise NemoLiteError(f"{folder} has format version {version}: it needs a newer nemo_lite.")
         try:
             manifest = Manifest.model_validate(values)
@@ -68,6 +71,14 @@ class StoredCheckpoint:
         root = self.folder / EXPORT_FILES
         files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
         return self.manifest.export.model_copy(update={"files": files})
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        StoredCheckpoint.open(folder)
+    except NotWhole:
+        return False
+    return True
 
 
 def check_same_maths(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:

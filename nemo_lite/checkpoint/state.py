@@ -81,7 +81,7 @@ def gather_weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
     mine = defaultdict(list)
     for box in boxes(engine, lambda shard: {"": shard.master}, each_once=True):
         mine[box.key].append(box)
-    for name, shape in engine.recipe.trained.items():
+    for name, shape in sorted(engine.recipe.trained.items()):
         whole = torch.zeros(shape, device=engine.device)
         for box in mine[name]:
             box.within(whole).copy_(box.values)

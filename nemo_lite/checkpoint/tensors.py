@@ -1,24 +1,27 @@
 """Boxes of named tensors to and from Megatron's `torch_dist` format.
 
-Each rank writes and reads only the boxes that it holds, so host memory falls as ranks are added.
-Megatron's own resharding optimizer format gathers a model shard's whole state on every DP rank instead.
+Each rank writes and reads only the boxes that it holds, and one at a time passes through host memory.
+Megatron's resharding optimizer format gathers a model shard's whole state on every DP rank instead, and
+torch's writer keeps its host copy of each tensor until the file is closed.
 """
 
+import io
+import math
+import os
 import pickle
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint import planner
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.utils import _create_file_view
 
+from nemo_lite.checkpoint.index import Chunk, read_index
 from nemo_lite.errors import NemoLiteError
 
 WEIGHT = "weight/"  # a key is one of these, or a moment's name and a slash, before the tensor's name
@@ -36,117 +39,103 @@ class Box:
             tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
         ]
 
-    @property
-    def index(self) -> MetadataIndex:
-        return MetadataIndex(self.key, self.offsets)
 
-    @property
-    def chunk(self) -> ChunkStorageMetadata:
-        return ChunkStorageMetadata(torch.Size(self.offsets), self.values.shape)
+def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list[Chunk]:
+    """Each rank writes a file. The first gets all ranks' chunks, and all raise what any rank met."""
+    chunks, failure = [], None
+    try:
+        with (folder / f"__{group.rank()}_0.distcp").open("wb") as file:
+            chunks = [_append(box, file) for box in boxes]
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        failure = error
+    failures: list[Any] = [None] * group.size()
+    dist.all_gather_object(failures, failure, group)
+    for met in filter(None, failures):
+        raise met
+    everyones: list[Any] = [[]] * group.size()
+    dist.gather_object(chunks, everyones if group.rank() == 0 else None, group=group, group_dst=0)
+    return [chunk for each in everyones for chunk in each]
 
 
-def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> None:
-    # With no copy ahead, one box at a time passes through host memory.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    with _plain_errors():
-        dcp.save({}, storage_writer=writer, planner=_Saver(boxes), process_group=group)
+def _append(box: Box, file: BinaryIO) -> Chunk:
+    position = file.tell()
+    try:
+        torch.save(box.values.to("cpu", copy=True), file)  # of a view, torch would save all that it views
+    except RuntimeError as error:  # torch's own complaint, made while closing, hides a failed write
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+    sizes, name = tuple(box.values.shape), Path(file.name).name
+    return Chunk(box.key, tuple(box.shape), box.offsets, sizes, name, position, file.tell() - position)
 
 
 def load_boxes(boxes: list[Box], folder: Path) -> None:
-    try:
-        with _plain_errors(), torch.no_grad():
-            dcp.load({}, storage_reader=_Reader(folder), planner=_Loader(boxes), no_dist=True)
-    except OSError as error:
-        raise NemoLiteError(f"Could not read the checkpoint {folder}: {error}") from None
+    wanted = defaultdict(list)
+    for box in boxes:
+        wanted[box.key].append(box)
+    with reading(folder):
+        index = read_index(folder)
+        for key, parts in wanted.items():
+            if key not in index or index[key][0].shape != tuple(parts[0].shape):
+                raise ValueError(
+                    f"it has no {key} of shape {tuple(parts[0].shape)}, so it is of another model"
+                )
+            _fill(parts, index[key], folder)
 
 
 def stored_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, one at a time."""
-    for key, stored in _Reader(folder).read_metadata().state_dict_metadata.items():
-        if key.startswith(WEIGHT):
-            whole = torch.empty(stored.size)
-            load_boxes([Box(key, whole.shape, (0,) * whole.dim(), whole)], folder)
-            yield key.removeprefix(WEIGHT), whole
+    """Whole tensors, one at a time, in the order of their names."""
+    with reading(folder):
+        for key, chunks in sorted(read_index(folder).items()):
+            if key.startswith(WEIGHT):
+                whole = torch.empty(chunks[0].shape)
+                _fill([Box(key, whole.shape, (0,) * whole.dim(), whole)], chunks, folder)
+                yield key.removeprefix(WEIGHT), whole
+
+
+@torch.no_grad()
+def _fill(boxes: list[Box], chunks: list[Chunk], folder: Path) -> None:
+    """Boxes and chunks of one tensor. A chunk is read once, and only if a box overlaps it."""
+    missing = sum(box.values.numel() for box in boxes)
+    for chunk in chunks:
+        stored = None
+        for box in boxes:
+            starts = list(map(max, box.offsets, chunk.offsets))
+            sides = zip(starts, box.offsets, box.values.shape, chunk.offsets, chunk.sizes, strict=True)
+            sizes = [min(ours + n, theirs + m) - start for start, ours, n, theirs, m in sides]
+            if min(sizes) > 0:
+                stored = _read(chunk, folder) if stored is None else stored
+                target = _part(box.values, box.offsets, starts, sizes)
+                target.copy_(_part(stored, chunk.offsets, starts, sizes))
+                missing -= math.prod(sizes)
+    if missing:
+        raise ValueError(f"its index does not cover {boxes[0].key}")
+
+
+def _part(values: Tensor, origin: tuple[int, ...], starts: list[int], sizes: list[int]) -> Tensor:
+    return values[
+        tuple(slice(at - zero, at - zero + n) for zero, at, n in zip(origin, starts, sizes, strict=True))
+    ]
+
+
+def _read(chunk: Chunk, folder: Path) -> Tensor:
+    with (folder / chunk.file).open("rb") as file:
+        view: Any = _create_file_view(file, chunk.position, chunk.length)
+        return load_plain(view, chunk.file)
+
+
+def load_plain(file: Path | io.IOBase, name: str) -> Any:
+    try:
+        return torch.load(file, "cpu", weights_only=True)  # type: ignore[arg-type]
+    except pickle.UnpicklingError:
+        raise pickle.UnpicklingError(f"{name} holds more than plain data, and could run code") from None
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except dcp.CheckpointException as error:
-        cause, _trace = next(iter(error.failures.values()))
-        raise OSError(str(cause)) from None
-
-
-class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: list[Box]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._boxes = {box.index: box for box in boxes}
-
-    def create_local_plan(self) -> planner.SavePlan:
-        def item(box: Box) -> planner.WriteItem:
-            data = planner.TensorWriteData(
-                box.chunk, TensorProperties(box.values.dtype), torch.Size(box.shape)
-            )
-            return planner.WriteItem(box.index, planner.WriteItemType.SHARD, tensor_data=data)
-
-        self.plan = planner.SavePlan([item(box) for box in self._boxes.values()])
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self._boxes[index].values
-
-
-class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, boxes: list[Box]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._boxes = {box.index: box for box in boxes}
-
-    def create_local_plan(self) -> planner.LoadPlan:
-        assert self.metadata is not None
-        items = []
-        for box in self._boxes.values():
-            stored: Any = self.metadata.state_dict_metadata.get(box.key)
-            if stored is None or tuple(stored.size) != tuple(box.shape):
-                raise ValueError(
-                    f"it has no {box.key} of shape {tuple(box.shape)}, so it is of another model."
-                )
-            items += create_read_items_for_chunk_list(box.key, stored, [box.chunk])
-        return planner.LoadPlan(items)
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._boxes[index].values
-
-
-class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *_: Any, **__: Any) -> Any:
-        """torch's own reader would run whatever the pickled index names."""
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            return _IndexUnpickler(file).load()
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    _RECORDS = "torch.distributed.checkpoint.metadata"
-    _ALLOWED = frozenset(
-        [("torch", "Size"), ("torch", "float32"), ("torch.serialization", "_get_layout")]
-        + [("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")]
-        + [("torch.distributed.checkpoint.filesystem", "_StorageInfo")]
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in self._ALLOWED or (module == self._RECORDS and name in _RECORD_NAMES):
-            return super().find_class(module, name)
-        raise NemoLiteError(
-            f"The checkpoint's index names {module}.{name}, which is not loaded: it could run code."
-        )
-
-
-_RECORD_NAMES = (
-    "Metadata",
-    "MetadataIndex",
-    "StorageMeta",
-    "TensorStorageMetadata",
-    "ChunkStorageMetadata",
-    "TensorProperties",
-    "_MEM_FORMAT_ENCODING",
-)
+    except Exception as error:  # a damaged pickle or archive shows up as almost any type
+        raise NemoLiteError(f"Could not read the checkpoint {folder}: {error}.") from None

@@ -36,6 +36,7 @@ class ExportPlan(BaseModel):
 
 
 def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) -> None:
+    files.check_replaceable(folder, "a model", (folder / "config.json").is_file())
     try:
         with files.whole_folder(folder) as draft:
             files.write_files(draft, plan.files)
@@ -69,7 +70,7 @@ def _write_shards(folder: Path, tensors: Tensors, dtype: torch.dtype) -> None:
     if len(shards) == 1:
         (folder / "0").rename(folder / WEIGHTS)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(number)).rename(folder / file)

@@ -1,7 +1,10 @@
 """Where this process stands among the ranks, whoever started them."""
 
+import math
 import os
 from dataclasses import dataclass
+
+from nemo_lite.errors import NemoLiteError
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,14 @@ class Placement:
     local_rank: int = 0
     world_size: int = 1
     local_size: int = 1
+
+    def __post_init__(self) -> None:
+        if self.world_size % self.local_size or self.rank % self.local_size != self.local_rank:
+            raise NemoLiteError(
+                f"Rank {self.rank} of {self.world_size} is number {self.local_rank} on its node. "
+                "Every node needs the same number of ranks, numbered node by node: "
+                "give srun --ntasks-per-node and --distribution=block."
+            )
 
     @classmethod
     def from_launcher(cls) -> "Placement | None":
@@ -20,10 +31,13 @@ class Placement:
             local_size = int(env.get("LOCAL_WORLD_SIZE", world_size))
             return cls(rank, int(env.get("LOCAL_RANK", rank % local_size)), world_size, local_size)
         interactive = env.get("SLURM_JOB_NAME") in ("bash", "interactive")
+        # A batch script has its job's variables too, but only srun starts the job's tasks.
+        without_srun = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
         world_size = int(env.get("SLURM_NTASKS", 1))
-        if world_size > 1 and "SLURM_PROCID" in env and not interactive:
-            local_size = world_size // int(env.get("SLURM_NNODES", 1))
-            return cls(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), world_size, local_size)
+        if world_size > 1 and "SLURM_PROCID" in env and not interactive and not without_srun:
+            rank, nodes = int(env["SLURM_PROCID"]), int(env.get("SLURM_NNODES", 1))
+            local_size = math.ceil(world_size / nodes)
+            return cls(rank, int(env.get("SLURM_LOCALID", rank % local_size)), world_size, local_size)
         return None
 
     @property

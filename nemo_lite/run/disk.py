@@ -39,7 +39,8 @@ class DiskNeed:
 def check_disk(recipe: Recipe, runtime: Runtime, folder: RunFolder, steps: int) -> None:
     need, free = DiskNeed.of(recipe, runtime, steps), shutil.disk_usage(folder.path).free
     facts = (
-        f"{folder.path} has {free / 2**30:.2f} GiB of disk free. The export takes {need.export / 2**30:.2f} GiB, "
+        f"{folder.path} has {free / 2**30:.2f} GiB of disk free. "
+        f"The export takes {need.export / 2**30:.2f} GiB, "
         f"and each of up to {need.checkpoints_at_once} checkpoints {need.checkpoint / 2**30:.2f} GiB. "
         "Free some space, choose another output_dir, or lower checkpoint.keep_last."
     )

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import lightning
-from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 
 from nemo_lite import console
 from nemo_lite.checkpoint import state
@@ -12,14 +12,16 @@ from nemo_lite.checkpoint.export import export_checkpoint
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.data.datamodule import DataModule
+from nemo_lite.errors import NemoLiteError
 from nemo_lite.module import GPTModule
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.parallel.strategy import strategy_of
-from nemo_lite.run.checkpoints import Checkpoints
+from nemo_lite.run.checkpoints import Checkpoints, stopped_early
 from nemo_lite.run.folder import Ending
 from nemo_lite.run.job import Job
 from nemo_lite.run.loggers import run_logger
 from nemo_lite.run.reporting import MetricsFile, Progress
+from nemo_lite.run.signals import STOP_SIGNALS, StopRequest, handling
 from nemo_lite.run.trainer import build_trainer
 
 _PASSED_ON = {
@@ -39,22 +41,22 @@ _PASSED_ON = {
 
 def fit(job: Job) -> None:
     recipe, settings = job.recipe, job.recipe.settings
-    lightning.seed_everything(
-        settings.seed, verbose=False
-    )  # for callbacks and losses: our code seeds its own
-    checkpoints = Checkpoints(settings.checkpoint, job.folder, job.total_steps, job.resume_from)
+    lightning.seed_everything(settings.seed, verbose=False)  # for callbacks and losses
+    stop = StopRequest()
+    checkpoints = Checkpoints(job, stop)
     module, data = GPTModule(recipe), DataModule(recipe)
-    with run_logger(job) as logger:
+    with handling(STOP_SIGNALS, stop), run_logger(job) as logger:
         trainer = build_trainer(settings, job.hardware, logger=logger, **_trainer_arguments(job, checkpoints))
         trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
         exported = _export_and_save(job, trainer, module, checkpoints)
+        stop.deferred = False
+        checkpoints.stop_if_asked(trainer)
         if recipe.data.test is not None:
             trainer.test(module, datamodule=data, verbose=False)
     strategy_of(trainer).close()
 
     if trainer.is_global_zero:
-        stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]  # type: ignore[attr-defined]
-        is_final = trainer.global_step == job.total_steps or any(s.stopping_reason.value for s in stoppers)
+        is_final = trainer.global_step == job.total_steps or stopped_early(trainer)
         ending = Ending(
             step=trainer.global_step, planned_steps=job.total_steps, is_final=is_final, exported_step=exported
         )
@@ -68,16 +70,24 @@ def _export_and_save(
     checkpoints.adopt_best(trainer)
     step = checkpoints.best_step or trainer.global_step
     best = None if step == trainer.global_step else job.folder.checkpoint(step)
-    if best is None:
-        module.export_hf(job.folder.hf)
-    else:
-        console.info(f"Exporting step {step}, which has the best {job.recipe.settings.checkpoint.monitor}.")
-        cache = job.recipe.settings.cache_path
-        on_first_rank(
-            lambda: export_checkpoint(best, job.folder.hf, cache), strategy_of(trainer).groups.control
-        )
+    settings, strategy, failure = job.recipe.settings, strategy_of(trainer), None
+    if best is not None:
+        console.info(f"Exporting step {step}, which has the best {settings.checkpoint.monitor}.")
+    elif settings.checkpoint.monitor and checkpoints.best_step is None:
+        console.warn(f"No step has a value of {settings.checkpoint.monitor}, so the last one is exported.")
+    try:
+        if best is None:
+            module.export_hf(job.folder.hf)
+        else:
+            cache = settings.cache_path
+            on_first_rank(lambda: export_checkpoint(best, job.folder.hf, cache), strategy.groups.control)
+    except NemoLiteError as error:
+        failure = error  # the training is still worth keeping
     checkpoints.save(trainer)
-    strategy_of(trainer).checkpoint_io.wait()
+    strategy.checkpoint_io.wait()
+    if failure is not None:
+        advice = " The last step is saved: resume=auto tries the export again."
+        raise NemoLiteError(f"{failure}{advice * bool(settings.checkpoint.keep_last)}")
     if best is not None and job.recipe.data.test is not None:
         state.restore(module.engine, StoredCheckpoint.open(best), with_moments=False)
     return step

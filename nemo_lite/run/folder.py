@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import math
 import re
 import uuid
 from collections.abc import Iterator
@@ -71,11 +72,13 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise NemoLiteError(f"output_dir {self.path} is in use by a run that is still going.") from None
+        except OSError as error:
+            raise NemoLiteError(f"output_dir {self.path} cannot be written: {error.strerror}.") from None
         with lock:
             yield
 
@@ -104,7 +107,9 @@ class RunFolder:
     def inherit_metrics(self, earlier: "RunFolder", step: int) -> None:
         """Keep the lines up to a checkpoint's step; the run writes the later ones again."""
         kept = [
-            line for line in earlier.metric_lines() if 0 < step >= line["step"] and "test_loss" not in line
+            line
+            for line in earlier.metric_lines()
+            if 0 < step >= line.get("step", math.inf) and "test_loss" not in line
         ]
         if kept:
             files.write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))

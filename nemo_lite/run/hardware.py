@@ -38,6 +38,7 @@ class Hardware:
         if device_type == "cuda" and max(indices) >= available:
             raise NemoLiteError(
                 f"trainer.devices needs GPU {max(indices)}, but {available} GPU(s) are visible."
+                + " Each rank must see all its node's GPUs: ask srun for --gpus-per-node." * bool(launched)
             )
 
         if launched is None and trainer.num_nodes > 1:
@@ -46,8 +47,8 @@ class Hardware:
             )
         if launched and (len(indices) != launched.local_size or trainer.num_nodes not in (1, launched.nodes)):
             raise NemoLiteError(
-                f"The launcher started {launched.local_size} rank(s) on each of {launched.nodes} node(s), but "
-                f"trainer.devices={trainer.devices} and trainer.num_nodes={trainer.num_nodes}."
+                f"The launcher started {launched.local_size} rank(s) on each of {launched.nodes} node(s), "
+                f"but trainer.devices={trainer.devices} and trainer.num_nodes={trainer.num_nodes}."
             )
         layout = Layout.resolve(settings.parallel, launched.world_size if launched else len(indices))
         RankGrid.build(layout, settings.parallel.order, settings.parallel.groups)

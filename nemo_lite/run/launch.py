@@ -1,17 +1,19 @@
 """From a sound config to a finished run: what the supervising process, or the first rank, does."""
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 
 from nemo_lite import console, files
 from nemo_lite.checkpoint.export import export_checkpoint
-from nemo_lite.checkpoint.manifest import check_same_maths
+from nemo_lite.checkpoint.manifest import check_same_maths, is_whole
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml
@@ -23,8 +25,9 @@ from nemo_lite.run.disk import check_disk
 from nemo_lite.run.folder import RunFolder, RunRecord, dated_folder
 from nemo_lite.run.hardware import Hardware
 from nemo_lite.run.job import Job, main_objects
-from nemo_lite.run.ranks import joined, run_on_ranks
-from nemo_lite.run.resume import Start, find_start
+from nemo_lite.run.joining import joined
+from nemo_lite.run.ranks import run_on_ranks
+from nemo_lite.run.resume import Start, find_start, goes_on_in
 
 Once = Callable[[Callable[[], Any]], Any]
 
@@ -36,7 +39,7 @@ def supervising(hardware: Hardware, timeout: timedelta) -> Iterator[Once]:
         yield lambda action: action()
         return
     with joined(hardware, timeout):
-        group = dist.new_group(backend="gloo", timeout=timeout)
+        group: Any = dist.new_group(backend="gloo", timeout=timeout)
         yield lambda action: on_first_rank(action, group)
 
 
@@ -50,10 +53,16 @@ def launch(
     config: DictConfig, settings: Settings, callbacks: list[Any]
 ) -> tuple[RunFolder, dict[str, float]]:
     hardware, timeout = Hardware.resolve(settings), timedelta(minutes=settings.parallel.timeout_minutes)
-    with supervising(hardware, timeout) as once, ExitStack() as held:
+    with supervising(hardware, timeout) as once, ExitStack() as held, _plain_full_disk():
         folder = choose_folder(config, settings, settings.task.name, once)
         settings = parse(config)
-        start = once(lambda: find_start(settings.resume, folder))
+
+        def look() -> Start:
+            if goes_on_in(folder, settings.resume):
+                held.enter_context(folder.locked())  # first, or the run could move on after it is read
+            return find_start(settings.resume, folder)
+
+        start = once(look)
         recipe = Recipe.prepare(settings, start.date, hardware.layout)
         recipe.report()
         _check_validation_keys(recipe)
@@ -63,15 +72,19 @@ def launch(
         _check_start(start, maths, total_steps, folder)
 
         def claim() -> RunRecord | None:
-            held.enter_context(folder.locked())
-            if _finish_ended_run(start, folder, total_steps, settings):
+            if start.record is None:  # another run may have taken the folder while the data was read
+                held.enter_context(folder.locked())
+                folder.check_unused()
+            elif _finish_ended_run(start, folder, total_steps, settings):
                 return None
-            if start.record is None:
-                folder.check_unused()  # again: another run may have taken it while the data was read
+            files.discard_leftovers(folder.path / "checkpoints")
+            files.discard_draft(folder.hf)
             check_disk(recipe, hardware.runtime, folder, total_steps - start.step)
             return _begin(start, folder, RunRecord(date=start.date, maths=maths), as_yaml(config))
 
         if (record := once(claim)) is not None:
+            if hardware.launched is not None and settings.checkpoint.keep_last:
+                _check_shared(folder, record)
             console.info(
                 f"Training {settings.task.name} on {len(recipe.data.train):,} rows for {total_steps:,} steps."
             )
@@ -86,6 +99,28 @@ def launch(
         return folder, once(lambda: _close(folder))
 
 
+@contextmanager
+def _plain_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise NemoLiteError(
+            f"The run cannot write its files: {error}. Free some space; resume=auto then goes on."
+        ) from None
+
+
+def _check_shared(folder: RunFolder, record: RunRecord) -> None:
+    blind = torch.tensor(int(folder.record() != record))
+    dist.all_reduce(blind)
+    if blind:
+        raise NemoLiteError(
+            f"{blind.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
+            "writes a part of a checkpoint, so the folder must be on a shared file system."
+        )
+
+
 def _check_validation_keys(recipe: Recipe) -> None:
     trainer = recipe.settings.trainer
     keys = {
@@ -96,6 +131,8 @@ def _check_validation_keys(recipe: Recipe) -> None:
     for key, value in keys.items():
         if value is not None and recipe.data.val is None:
             raise NemoLiteError(f"{key} needs validation rows: set data.val or data.val_fraction.")
+        if value is not None and trainer.limit_val_batches == 0:
+            raise NemoLiteError(f"{key} has no effect, as trainer.limit_val_batches=0 turns validation off.")
 
 
 def _check_start(start: Start, maths: dict[str, Any], total_steps: int, folder: RunFolder) -> None:
@@ -117,7 +154,7 @@ def _finish_ended_run(start: Start, folder: RunFolder, total_steps: int, setting
             )
         return False
     if not folder.hf.exists():
-        if not (checkpoint := folder.checkpoint(ending.exported_step)).exists():
+        if not is_whole(checkpoint := folder.checkpoint(ending.exported_step)):
             return False
         export_checkpoint(checkpoint, folder.hf, settings.cache_path)
     console.info(f"The run in {folder.path} is finished already.")
@@ -130,7 +167,7 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
     folder.write_record(record)
     files.write_text(folder.path / "config.yaml", config_yaml)
     folder.inherit_metrics(
-        RunFolder(start.checkpoint.folder.parent.parent) if start.checkpoint else folder, start.step
+        RunFolder(start.checkpoint.folder.resolve().parent.parent) if start.checkpoint else folder, start.step
     )
     if start.checkpoint is not None:
         console.info(f"Resuming from {start.checkpoint.folder}, after step {start.step}.")

@@ -6,10 +6,11 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from multiprocessing import connection, reduction
 from typing import Any
@@ -19,11 +20,18 @@ import torch
 import torch.distributed as dist
 
 from nemo_lite.backends.runtime import import_megatron
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.errors import NemoLiteError, Preempted
 from nemo_lite.parallel.placement import Placement
 from nemo_lite.quiet import quiet_libraries
 from nemo_lite.run.hardware import Hardware
-from nemo_lite.run.signals import STOP_SIGNALS, handling
+from nemo_lite.run.joining import PeerLost, joined
+from nemo_lite.run.signals import STOP_SIGNALS, handling, nothing_to_save
+
+_GRACE_SECONDS = 2  # for the other ranks to report, when the first failure may not be the cause
+_HINTS = {
+    signal.SIGKILL: " The system may have run out of memory.",
+    signal.SIGABRT: " NCCL does this after waiting parallel.timeout_minutes for another rank.",
+}
 
 
 def run_on_ranks[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta) -> T:
@@ -32,40 +40,6 @@ def run_on_ranks[T](work: Callable[[], T], hardware: Hardware, timeout: timedelt
         return _supervise(work, hardware, timeout)
     with joined(hardware, timeout):
         return _work_quietly(work)
-
-
-@contextmanager
-def joined(
-    hardware: Hardware, timeout: timedelta, store: Any = None, place: Placement | None = None
-) -> Iterator[None]:
-    """Be in a default process group, unless the caller is in one already."""
-    if dist.is_initialized():
-        yield
-        return
-    place = place or hardware.launched or Placement()
-    if hardware.shares_gpus:  # NCCL refuses two ranks on a GPU, unless they seem to be on two hosts
-        os.environ.update(NCCL_HOSTID=f"rank{place.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    if place.world_size == 1:
-        store = dist.HashStore()
-    elif store is None and "SLURM_PROCID" in os.environ and "RANK" not in os.environ:
-        from lightning.fabric.plugins.environments import SLURMEnvironment
-
-        slurm = SLURMEnvironment(auto_requeue=False)
-        os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
-    backend = "gloo"
-    if (device := hardware.devices[place.local_rank]).type == "cuda":
-        torch.cuda.set_device(device)
-        backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(
-        backend, timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
-    )
-    try:
-        yield
-    except BaseException:
-        if place.world_size == 1:  # otherwise leaving could wait for a peer that is stuck in a collective
-            dist.destroy_process_group()
-        raise
-    dist.destroy_process_group()
 
 
 def _work_quietly[T](work: Callable[[], T]) -> T:
@@ -86,12 +60,15 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["nemo_lite.run.preload"])
     count = hardware.layout.world_size
-    ranks: dict[Any, Any] = {}
+    ranks: dict[Any, Any] = {}  # by the pipe that it reports on
+    signals: list[int] = []
 
     def forward(number: int, _frame: Any) -> None:
+        signals.append(number)
         for process in ranks.values():
             if process.is_alive():
-                os.kill(process.pid, number)
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
 
     with tempfile.TemporaryDirectory() as meeting_place, handling(STOP_SIGNALS, forward):
         try:
@@ -102,41 +79,69 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
                 process = context.Process(
                     target=_rank_main, args=(pickled, theirs, *inherited, *where), name=str(rank)
                 )
-                with _without_main_script():
+                with _without_main_script(), _unless_signalled(signals):
                     process.start()
-                theirs.close()
-                ranks[ours] = process
-            return _first_ranks_result(ranks)
+                    theirs.close()
+                    ranks[ours] = process
+            return _first_ranks_result(ranks, signals)
         finally:
-            for process in ranks.values():
+            processes = [ranks.pop(pipe) for pipe in list(ranks)]
+            for process in processes:
                 process.kill()
-            for process in ranks.values():
+            for process in processes:
                 process.join()
+                process.close()  # this also ends a rank whose fork server a signal has ended
 
 
-def _first_ranks_result(ranks: dict[Any, Any]) -> Any:
+@contextmanager
+def _unless_signalled(signals: list[int]) -> Iterator[None]:
+    """A rank that was not running yet has missed the signal."""
+    try:
+        yield
+    finally:
+        if signals:
+            raise nothing_to_save(signals[0]) from None
+
+
+def _first_ranks_result(ranks: dict[Any, Any], signals: list[int]) -> Any:
     results: dict[str, Any] = {}
-    while waiting := [pipe for pipe, process in ranks.items() if process.name not in results]:
-        failures = []
-        for pipe in connection.wait(waiting):
-            process = ranks[pipe]
-            try:
-                results[process.name], failure = cloudpickle.loads(pipe.recv_bytes())  # type: ignore[union-attr]
-            except EOFError:
-                process.join()
-                code = process.exitcode
-                how = (
-                    f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                )
-                hint = " The system may have run out of memory." * (code == -signal.SIGKILL)
-                failure = NemoLiteError(f"Rank {process.name} {how}, so all ranks were stopped.{hint}")
-            if failure is not None:
-                failures.append(failure)
-        if failures:  # a lost connection only follows from a peer's failure
-            raise min(failures, key=lambda failure: not isinstance(failure, NemoLiteError))
+    failures: list[Exception] = []
+    waiting, deadline = set(ranks), None
+    while waiting and (ready := connection.wait(waiting, deadline and max(deadline - time.monotonic(), 0))):
+        for pipe in ready:
+            waiting.remove(pipe)
+            results[ranks[pipe].name], failure = _outcome(pipe, ranks[pipe], signals)
+            failures += [failure] if failure else []
+        if not all(isinstance(failure, PeerLost | Preempted) for failure in failures):
+            break
+        if failures:
+            deadline = deadline or time.monotonic() + _GRACE_SECONDS
+    if failures:
+        cause = min(
+            failures, key=lambda each: (isinstance(each, PeerLost), not isinstance(each, NemoLiteError))
+        )
+        if isinstance(cause, PeerLost) and waiting:
+            silent = ", ".join(sorted((ranks[pipe].name for pipe in waiting), key=int))
+            raise PeerLost(f"{cause} No word came from rank {silent}.")
+        raise cause
     for process in ranks.values():
         process.join(timeout=60)
     return results["0"]
+
+
+def _outcome(pipe: Any, process: Any, signals: list[int]) -> tuple[Any, Exception | None]:
+    with suppress(EOFError):
+        return cloudpickle.loads(pipe.recv_bytes())
+    process.join()
+    code = process.exitcode
+    if -code in STOP_SIGNALS:  # a rank catches these from the moment that it has something to save
+        return None, nothing_to_save(-code)
+    if signals and code == 255:  # no status is known, as the signal has ended the fork server too
+        return None, nothing_to_save(signals[0])
+    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    return None, NemoLiteError(
+        f"Rank {process.name} {how}, so all ranks were stopped.{_HINTS.get(-code, '')}"
+    )
 
 
 def _rank_main(
@@ -150,8 +155,13 @@ def _rank_main(
     os.dup2(stderr.detach(), 2)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    if hardware.runtime.device_type == "cpu":
+        # gloo's socket thread spins if it pre-empts the thread that holds its lock. This policy never does.
+        with suppress(OSError):  # some sandboxes forbid it, and it is only faster
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(int(environment.get("OMP_NUM_THREADS") or max(cores // place.local_size, 1)))
+    outcome: tuple[Any, Exception | None]
     try:
         with joined(hardware, timeout, dist.FileStore(meeting_place, place.world_size), place):
             result = _work_quietly(lambda: cloudpickle.loads(work)())
@@ -163,7 +173,7 @@ def _rank_main(
         outcome = None, RuntimeError(f"Rank {place.rank} failed:\n{traceback.format_exc()}")
     sys.stdout.flush()
     pipe.send_bytes(cloudpickle.dumps(outcome))
-    if outcome[1] is not None:
+    while outcome[1] is not None:
         signal.pause()  # with its connections open, no peer fails in turn and hides the cause
 
 
@@ -181,7 +191,7 @@ class _Stream:
         self.descriptor = descriptor
 
     def __reduce__(self) -> Any:
-        return reduction.DupFd(self.descriptor).__reduce__()  # type: ignore[attr-defined]
+        return reduction.DupFd(self.descriptor).__reduce__()
 
 
 @contextmanager

@@ -25,25 +25,30 @@ class Start:
         return earlier.date if earlier else datetime.date.today()
 
 
+def goes_on_in(folder: RunFolder, resume: str | None) -> bool:
+    """Whether `resume` names the run that this folder holds."""
+    if resume is None or not folder.has_results() or folder.record() is None:
+        return False
+    path, own = Path(resume).expanduser().resolve(), folder.path.resolve()
+    return resume == "auto" or own in (path, path.parent, path.parent.parent)
+
+
 def find_start(resume: str | None, folder: RunFolder) -> Start:
     """Nothing is written yet."""
     if resume is None:
         folder.check_unused(", or set resume=auto to go on with it")
         return Start()
-    if resume == "auto":
-        if not folder.has_results() or folder.record() is None:
-            folder.check_unused()
-            return Start()
-        return Start(newest_checkpoint(folder), folder.record())
-
-    checkpoint = open_checkpoint(Path(resume).expanduser())
-    if checkpoint.folder.resolve().parent.parent != folder.path.resolve():
+    checkpoint = None if resume == "auto" else open_checkpoint(Path(resume).expanduser())
+    if not goes_on_in(folder, resume):
         folder.check_unused()
         return Start(checkpoint)
+    if checkpoint is None:
+        return Start(newest_checkpoint(folder), folder.record())
     newest = newest_checkpoint(folder)
     if newest is not None and newest.manifest.step > checkpoint.manifest.step:
         raise NemoLiteError(
-            f"Going on from {resume} in its own folder would overwrite later checkpoints. Choose another output_dir."
+            f"Going on from {resume} in its own folder would overwrite later checkpoints. "
+            "Choose another output_dir."
         )
     return Start(checkpoint, folder.record())
 

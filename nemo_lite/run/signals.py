@@ -6,7 +6,25 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from nemo_lite.errors import Preempted
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopRequest:
+    """A signal handler. It only takes note while there is training to lose, and otherwise stops at once."""
+
+    def __init__(self) -> None:
+        self.number, self.deferred = 0, False
+
+    def __call__(self, number: int, _frame: Any) -> None:
+        is_first, self.number = not self.number, number
+        if is_first and not self.deferred:
+            raise nothing_to_save(number)
+
+
+def nothing_to_save(number: int) -> Preempted:
+    return Preempted(f"{signal.Signals(number).name} stopped the run, with nothing new to save.", number)
 
 
 @contextmanager

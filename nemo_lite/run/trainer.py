@@ -1,10 +1,12 @@
 """A `lightning.Trainer` on ranks that are running already."""
 
+import signal
 from typing import Any
 
 import lightning
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import ClusterEnvironment
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.parallel.placement import Placement
@@ -44,13 +46,20 @@ class RunningRanks(ClusterEnvironment):
         pass
 
 
+class _NoSigtermHandler(_SignalConnector):
+    """Lightning's would start a collective at whatever moment the signal comes, and then exit with 0."""
+
+    def register_signal_handlers(self) -> None:
+        self._original_handlers = {signal.SIGINT: signal.getsignal(signal.SIGINT)}  # a Ctrl-C changes it
+
+
 def build_trainer(settings: Settings, hardware: Hardware, **arguments: Any) -> lightning.Trainer:
     ranks = RunningRanks(len(hardware.devices))
     strategy = MegatronStrategy(settings, parallel_devices=hardware.devices, cluster_environment=ranks)
-    defaults = dict.fromkeys(
+    defaults: dict[str, Any] = dict.fromkeys(
         ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False
     )
-    return lightning.Trainer(
+    trainer = lightning.Trainer(
         strategy=strategy,
         accelerator=hardware.runtime.device_type,
         devices=1,  # the strategy's list wins, and may name a GPU twice
@@ -58,3 +67,7 @@ def build_trainer(settings: Settings, hardware: Hardware, **arguments: Any) -> l
         enable_autolog_hparams=False,
         **defaults | arguments,
     )
+    trainer._signal_connector = _NoSigtermHandler(trainer)
+    # That handler's other half waits for the device before every step, and swallows a time-out.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    return trainer
