@@ -1,0 +1,91 @@
+"""What is in a checkpoint's files: others can read them, and reading them runs no code."""
+
+import dataclasses
+import io
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nemo_lite import NemoLiteError
+from nemo_lite.checkpoint.export import export_checkpoint
+from nemo_lite.checkpoint.index import read_index, write_index
+from tests.models import metric_lines
+from tests.run import runs
+from tests.run.runs import train, unbroken, weights
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def test_a_run_stored_in_format_1_resumes_and_exports(tmp_path, monkeypatch):
+    """format_1/ is never written again: a release that cannot open it has broken its users' runs."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    expected = json.loads(Path("expected.json").read_text())
+    export_checkpoint(Path("run/checkpoints/step-000002"), Path("exported"), tmp_path / "cache")
+    sums = {name: value.double().sum().item() for name, value in weights(Path("exported")).items()}
+    assert sums == pytest.approx(expected["sums_at_step_2"], abs=1e-9)
+    assert (
+        runs.cli.main(["train", "--config-path", str(Path("run").resolve()), "--config-name", "config"]) == 0
+    )
+    assert [line["loss"] for line in metric_lines(Path("run"))] == pytest.approx(expected["losses"], rel=1e-5)
+    assert metric_lines(Path("run"))[:2] == metric_lines(FORMAT_1 / "run")
+
+
+def read_with_megatron(checkpoint, out):
+    from megatron.core import dist_checkpointing
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    torch.save(dist_checkpointing.load_plain_tensors(str(checkpoint)), out)
+
+
+def test_megatron_reads_it(tmp_path):
+    train(tmp_path, "trainer.max_steps=1", "trainer.devices=2")
+    reader = runs.start_process(
+        read_with_megatron, tmp_path / "checkpoints/step-000001", tmp_path / "read.pt"
+    )
+    assert runs.exit_status(reader) == 0
+    read, exported = torch.load(tmp_path / "read.pt"), weights(tmp_path / "hf")
+    assert set(read) == {
+        f"{kind}/{name}" for name in exported for kind in ("weight", "exp_avg", "exp_avg_sq")
+    }
+    assert all(torch.equal(read[f"weight/{name}"], value) for name, value in exported.items())
+
+
+class Marker:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("name", [".metadata", "__0_0.distcp", "lightning.pt"])
+def test_loading_runs_no_code(tmp_path, name):
+    checkpoint = shutil.copytree(unbroken() / "checkpoints/step-000009", tmp_path / "checkpoint")
+    marker, archive = Marker(tmp_path / "marker"), io.BytesIO()
+    torch.save(marker, archive)
+    if name.endswith(".distcp"):
+        chunks = [chunk for each in read_index(checkpoint).values() for chunk in each]
+        write_index(checkpoint, [dataclasses.replace(c, position=0, length=archive.tell()) for c in chunks])
+    (checkpoint / name).write_bytes(pickle.dumps(marker) if name == ".metadata" else archive.getvalue())
+    manifest = json.loads((checkpoint / "nemo_lite.json").read_text())
+    (checkpoint / "nemo_lite.json").write_text(json.dumps(manifest | {"file_sizes": {}}))
+
+    with pytest.raises(NemoLiteError, match="could run code"):
+        train(tmp_path / "run", f"resume={checkpoint}")
+    if name != "lightning.pt":
+        with pytest.raises(NemoLiteError, match="could run code"):
+            export_checkpoint(checkpoint, tmp_path / "hf", tmp_path / "cache")
+    assert not marker.path.exists() and not (tmp_path / "hf").exists()
+
+
+@pytest.mark.parametrize("name", [".metadata", "__0_0.distcp", "lightning.pt"])
+def test_a_file_of_zeros_gets_a_plain_message(tmp_path, name):
+    checkpoint = shutil.copytree(unbroken() / "checkpoints/step-000009", tmp_path / "checkpoint")
+    (checkpoint / name).write_bytes(bytes((checkpoint / name).stat().st_size))
+    with pytest.raises(NemoLiteError, match="Could not read the checkpoint"):
+        train(tmp_path / "run", f"resume={checkpoint}")

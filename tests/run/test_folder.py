@@ -1,0 +1,102 @@
+"""What a run writes, where it refuses to write, and a disk that is too small."""
+
+import os
+import resource
+import shutil
+import types
+
+import pytest
+
+from nemo_lite import NemoLiteError
+from nemo_lite.run import disk
+from nemo_lite.run.folder import RunFolder
+from tests.models import make_model, metric_lines
+from tests.run.runs import At, Steps, assert_same_run, contents, saved_steps, train, unbroken
+
+
+def test_the_files_of_a_run():
+    folder = unbroken()
+    assert {"config.yaml", "run.json", "metrics.jsonl", "checkpoints", "hf"} <= set(os.listdir(folder))
+    assert {"step", "loss", "grad_norm", "lr", "tokens_per_s"} <= set(metric_lines(folder)[0])
+    assert saved_steps(folder) == [9]
+    manifest, export = folder / "checkpoints/step-000009/nemo_lite.json", folder / "hf/model.safetensors"
+    assert manifest.stat().st_mtime_ns >= export.stat().st_mtime_ns
+
+
+@pytest.mark.parametrize("resume", ["null", "auto"])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "hf/model.safetensors"])
+def test_a_folder_of_something_else_is_left_untouched(tmp_path, resume, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    before = contents(tmp_path), os.listdir(tmp_path)
+    with pytest.raises(NemoLiteError, match="holds another run"):
+        train(tmp_path, f"resume={resume}")
+    assert (contents(tmp_path), os.listdir(tmp_path)) == before
+
+
+def test_a_finished_or_running_runs_folder_is_left_untouched(tmp_path):
+    folder = shutil.copytree(unbroken(), tmp_path / "run")
+    before = contents(folder)
+    with pytest.raises(NemoLiteError, match=r"holds another run.*resume=auto"):
+        train(folder)
+    for locked in (folder, tmp_path / "starting"):
+        with RunFolder(locked).locked(), pytest.raises(NemoLiteError, match="still going"):
+            train(locked, "resume=auto", "trainer.max_steps=12")
+    assert contents(folder) == before and not contents(tmp_path / "starting")
+
+
+def test_an_output_dir_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NemoLiteError, match="cannot be written"):
+        train(tmp_path / "file" / "run")
+
+
+def test_too_little_disk_is_told_before_training(tmp_path, monkeypatch, capsys):
+    export, checkpoint = (
+        sum(len(data) for _, data in contents(unbroken() / part).values()) for part in ("hf", "checkpoints")
+    )
+    steps = Steps()
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=checkpoint))
+    with pytest.raises(NemoLiteError, match="of disk free"):
+        train(tmp_path, callbacks=[steps])
+    assert not steps.rows
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=export + checkpoint))
+    train(tmp_path, "trainer.max_steps=3")
+    assert "each of up to 3 checkpoints" in capsys.readouterr().err
+
+
+def limit_files_to(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_one_ranks_full_disk_leaves_the_previous_checkpoint_whole(tmp_path, background):
+    overrides = [
+        "checkpoint.every_n_steps=3",
+        "checkpoint.keep_last=1",
+        f"checkpoint.background={background}",
+    ]
+
+    def fill(module):
+        module.trainer.strategy.checkpoint_io.wait()
+        limit_files_to(400_000)
+
+    with pytest.raises(NemoLiteError, match=r"Could not write the checkpoint .*step-000006.*File too large"):
+        train(tmp_path, *overrides, "trainer.devices=2", callbacks=[At(5, fill, rank=1)])
+    assert saved_steps(tmp_path) == [3]
+    train(tmp_path, "resume=auto", *overrides)
+    assert_same_run(tmp_path, unbroken(), 1e-5)
+
+
+def test_a_failed_export_keeps_the_training(tmp_path):
+    model = make_model(tmp_path / "model")
+    overrides = [f"model.path={model}", "peft=lora", "trainer.max_steps=2"]
+    hide = At(2, lambda _: (model / "model.safetensors").rename(tmp_path / "hidden"))
+    with pytest.raises(NemoLiteError, match=r"has no model.safetensors.*The last step is saved"):
+        train(tmp_path / "run", *overrides, "trainer.devices=2", callbacks=[hide])
+    assert not (tmp_path / "run" / "hf").exists()
+    (tmp_path / "hidden").rename(model / "model.safetensors")
+    steps = Steps()
+    train(tmp_path / "run", "resume=auto", *overrides, callbacks=[steps])
+    assert not steps.rows
+    assert_same_run(tmp_path / "run", unbroken(*overrides), 1e-5)
