@@ -44,7 +44,11 @@ def check_disk(recipe: Recipe, runtime: Runtime, folder: RunFolder, steps: int) 
         f"and each of up to {need.checkpoints_at_once} checkpoints {need.checkpoint / 2**30:.2f} GiB. "
         "Free some space, choose another output_dir, or lower checkpoint.keep_last."
     )
-    if free < need.least:
+    reusable = len(folder.checkpoints()) * need.checkpoint
+    settings = recipe.settings.checkpoint
+    # How many saves the clock or the monitor will ask for is not known yet.
+    certain = min(math.ceil(steps / (settings.every_n_steps or math.inf)), settings.keep_last + 1)
+    if free < need.least or free + reusable < need.export + need.checkpoint * certain:
         raise NemoLiteError(facts)
-    if free + len(folder.checkpoints()) * need.checkpoint < need.most:
+    if free + reusable < need.most:
         console.warn(facts)

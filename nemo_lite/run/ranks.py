@@ -165,7 +165,7 @@ def _rank_main(
     try:
         with joined(hardware, timeout, dist.FileStore(meeting_place, place.world_size), place):
             result = _work_quietly(lambda: cloudpickle.loads(work)())
-            dist.barrier()
+            dist.all_reduce(torch.zeros(1))  # a barrier over gloo: NCCL would first build a communicator
         outcome = (result if place.rank == 0 else None), None
     except (NemoLiteError, OSError) as error:
         outcome = None, error

@@ -61,6 +61,8 @@ def test_too_little_disk_is_told_before_training(tmp_path, monkeypatch, capsys):
         train(tmp_path, callbacks=[steps])
     assert not steps.rows
     monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=export + checkpoint))
+    with pytest.raises(NemoLiteError, match="of disk free"):
+        train(tmp_path, "trainer.max_steps=3", "checkpoint.every_n_steps=2")
     train(tmp_path, "trainer.max_steps=3")
     assert "each of up to 3 checkpoints" in capsys.readouterr().err
 
