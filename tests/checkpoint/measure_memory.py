@@ -25,21 +25,22 @@ class Measure(lightning.Callback):
         self.folder = folder
 
     def on_train_end(self, trainer, module):
-        from nemo_lite.checkpoint.manifest import StoredCheckpoint
-        from nemo_lite.checkpoint.state import restore
+        from nemo_lite.checkpoint import state, tensors
 
         def save(**options):
             trainer.save_checkpoint(self.folder / f"dp{trainer.world_size}", False, options)
             trainer.strategy.checkpoint_io.wait()
 
         def load(dp):
-            restore(module.engine, StoredCheckpoint.open(self.folder / f"dp{dp}"), with_moments=True)
+            boxes = state.boxes(module.engine, state._contents(with_moments=True), each_once=False)
+            tensors.load_boxes(boxes, self.folder / f"dp{dp}")
 
         actions = {
             "blocking save": save,
-            "background save": lambda: save(then=lambda: None),
             "load": lambda: load(trainer.world_size),
             "load of DP=1's": lambda: load(1),
+            "weights' all-gather": lambda: module.engine.optimizer.masters_changed(1),
+            "background save": lambda: save(then=lambda: None),
         }
         for name, action in actions.items():
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
