@@ -1,6 +1,7 @@
 """This rank's model, and the two things that it does with a step: score it, or make its gradients."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from nemo_lite.data.micro_batch import SUMS
 from nemo_lite.data.packing import Packing
 from nemo_lite.data.step import Step
 from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.gpt import build_gpt
+from nemo_lite.model.gpt import build_gpt, release_model
 from nemo_lite.model.layers import Positions
 from nemo_lite.model.log_probs import Vocabulary
 from nemo_lite.model.pieces import load_weights, parameter_pieces
@@ -71,12 +72,28 @@ class Engine:
                     config, options, self.gpt, pg_collection=groups
                 )
                 self.optimizer = MegatronOptimizer(self._model, settings.optim, groups, self.patches)
+            # DDP's hooks close a cycle inside autograd, where Python's collector would never find the weights.
+            weakref.finalize(self, release_model, self._model)
             config.no_sync_func = self._model.no_sync
             # The loss is divided already, so the schedule's count of tokens is dropped.
             config.finalize_model_grads_func = lambda model, _, **kwargs: distributed.finalize_model_grads(
                 model, **kwargs
             )
         return self.optimizer
+
+    def compile_attention(self, steps: Iterable[Step]) -> None:
+        """Build the kernels that these steps need now, as each would stall a step."""
+        if not self.backend.compiles_attention or self.groups.layout.cp > 1:
+            return
+        by_size = {
+            tuple((size - 1).bit_length() for size in batch.attending.sizes): batch
+            for step in steps
+            for part in filter(None, (step, step.mismatched))
+            for batch in part.micro_batches
+        }
+        with self._megatron_running():
+            for batch in by_size.values():
+                self.gpt.decoder.layers[0].self_attention.rehearse(batch.to(self.device).attending)
 
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""
@@ -85,7 +102,14 @@ class Engine:
             dist.all_reduce(outputs, group=self.groups.world)
             return outputs
 
-    def forward_backward(self, step: Step, loss_of: LossOf, token_gradient: float | None) -> StepResult:
+    def forward_backward(
+        self,
+        step: Step,
+        loss_of: LossOf,
+        token_gradient: float | None,
+        meanwhile: Callable[[], Any] | None = None,
+    ) -> StepResult:
+        """`meanwhile` runs on the host once the device has all its work."""
         optimizer = self.prepare_to_train()
         with self._megatron_running():
             self._model.zero_grad_buffer()
@@ -93,6 +117,8 @@ class Engine:
             squared_norm = torch.zeros_like(loss) + optimizer.squared_norm()
         totals = torch.cat([loss, squared_norm, outputs.flatten().double()])
         dist.all_reduce(totals, group=self.groups.world)
+        if meanwhile is not None:
+            meanwhile()
         totals = totals.cpu()  # the step's one wait for the device
         return StepResult(totals[0].item(), totals[1].sqrt().item(), totals[2:].float().view_as(outputs))
 
@@ -113,11 +139,14 @@ class Engine:
                     outputs.index_copy_(0, batch.rows, numbers.detach())
                 return share, 0, None  # given three values, the schedule does not rescale the loss
 
+            readout = Readout(batch, self.groups, self._vocabulary, token_gradient, self.recipe.task.has_head)
             angles, scale = batch.positions[:, None] * self._frequencies, self.recipe.architecture.rope_scale
             positions = Positions(
-                attending=batch.attending, cos=angles.cos() * scale, sin=angles.sin() * scale
+                attending=batch.attending,
+                cos=angles.cos() * scale,
+                sin=angles.sin() * scale,
+                read=readout.kept,
             )
-            readout = Readout(batch, self.groups, self._vocabulary, token_gradient)
             result = model(
                 batch.tokens[None], None, None, packed_seq_params=positions, output_processor=readout
             )
@@ -145,7 +174,8 @@ class Engine:
         from nemo_lite.backends.te_layers import te_backend
 
         packing = Packing.resolve(self.recipe.settings, self.groups.layout, self.device.type)
-        return te_backend(self.recipe.architecture, packing, self.device, self.runtime.dtype)
+        lora = self.recipe.settings.peft.name == "lora"
+        return te_backend(self.recipe.architecture, packing, self.device, self.runtime, lora)
 
     @contextmanager
     def _megatron_running(self) -> Iterator[None]:

@@ -3,7 +3,9 @@
 import datetime
 import math
 import time
+from collections import deque
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,17 @@ from nemo_lite.config.parse import parse
 from nemo_lite.data.datamodule import DataModule
 from nemo_lite.data.micro_batch import send
 from nemo_lite.data.step import Step
-from nemo_lite.engine import Engine, StepResult
+from nemo_lite.engine import Engine
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.export import write_export
 from nemo_lite.optimizer import Schedule
+from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.parallel.strategy import strategy_of
 from nemo_lite.recipe import Recipe
 from nemo_lite.reference import Reference
 from nemo_lite.tasks import Scored, Totals
+
+_STEPS_TO_COMPILE_FOR = 32
 
 
 class GPTModule(lightning.LightningModule):
@@ -49,20 +54,34 @@ class GPTModule(lightning.LightningModule):
     def export_hf(self, folder: str | Path) -> None:
         """Write the current weights as a Hugging Face folder. Every rank must call it."""
         trained = state.gather_weights(self.engine)
-        if self.trainer.is_global_zero:
-            plan = self.recipe.export_plan(self.engine.runtime)
-            write_export(Path(folder), plan, trained, self.recipe.settings.cache_path)
-        else:
-            for _ in trained:
-                pass
-        self.trainer.strategy.barrier()
+
+        def write() -> None:
+            try:
+                plan = self.recipe.export_plan(self.engine.runtime)
+                write_export(Path(folder), plan, trained, self.recipe.settings.cache_path)
+            finally:
+                deque(trained, maxlen=0)  # after a failure too, as the other ranks are still sending
+
+        if not self.trainer.is_global_zero:
+            deque(trained, maxlen=0)
+        on_first_rank(write, self.engine.groups.control)
 
     # The step
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
         started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
-        known = self._known_beforehand(step)
-        result = self.make_gradients(step, known)
+        known, totals = self._known_beforehand(step), step.totals
+        on_device = self._on_device(known)
+
+        def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
+            return self.task.loss(
+                replace(_each(on_device, lambda field: field[rows]), outputs=outputs), totals
+            )
+
+        build_next_step = partial(self.trainer.train_dataloader.step, self.global_step + 1)  # type: ignore[union-attr]
+        result = self.engine.forward_backward(
+            step, loss_of, self.task.token_gradient(totals), build_next_step
+        )
         strategy_of(self.trainer).check_collectives()
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             raise NemoLiteError(
@@ -70,25 +89,21 @@ class GPTModule(lightning.LightningModule):
                 f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
             )
         optimizer.clip(result.grad_norm, self.engine.device)
-        metrics = {
+        self._trained = _on_host(replace(known, outputs=result.outputs))
+        self._step_metrics = {
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": optimizer.param_groups[0]["lr"],
             "tokens_per_s": step.tokens / (time.perf_counter() - started),
-            **self.task.metrics(_on_host(replace(known, outputs=result.outputs))),
         }
-        self._log(metrics, self.global_step + 1)
-        return {"loss": torch.tensor(result.loss), "metrics": metrics}
+        return {"loss": torch.tensor(result.loss), "metrics": self._step_metrics}
 
-    def make_gradients(self, step: Step, known: Scored) -> StepResult:
-        totals, on_device = step.totals, self._on_device(known)
-
-        def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
-            return self.task.loss(
-                replace(_each(on_device, lambda field: field[rows]), outputs=outputs), totals
-            )
-
-        return self.engine.forward_backward(step, loss_of, self.task.token_gradient(totals))
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Runs `training_step` and the update. The host completes the metrics while the device updates."""
+        step = self.global_step + 1
+        super().optimizer_step(*args, **kwargs)
+        self._step_metrics.update(self.task.metrics(self._trained))
+        self._log(self._step_metrics, step)
 
     def _known_beforehand(self, step: Step) -> Scored:
         """All that the task reads of a step's rows, but for their outputs."""
@@ -98,9 +113,8 @@ class GPTModule(lightning.LightningModule):
             kl = torch.zeros(rows) if self.task.needs_kl else None
             if step.mismatched is not None:
                 before = send(self.reference[step.mismatched], self.engine.device)
-                kl = (
-                    (self.engine.score(step.mismatched) - before).sum((1, 2)).mean().clamp(min=0).expand(rows)
-                )
+                log_ratios = (self.engine.score(step.mismatched) - before).sum((1, 2))
+                kl = log_ratios.mean().clamp(min=0).expand(rows)
         return Scored(torch.empty(rows, 0), reference, step.target_counts, step.labels, kl)
 
     def backward(self, *_: Any, **__: Any) -> None:
@@ -112,7 +126,7 @@ class GPTModule(lightning.LightningModule):
         return _on_host(replace(self._known_beforehand(step), outputs=self.engine.score(step)))
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
-        self._evaluated.append(self.predict_step(step, batch_idx))
+        self._evaluated.append(replace(self._known_beforehand(step), outputs=self.engine.score(step)))
 
     test_step = validation_step
 
@@ -135,7 +149,7 @@ class GPTModule(lightning.LightningModule):
 
     def _end_evaluation(self, prefix: str) -> None:
         parts, self._evaluated = self._evaluated, []
-        self.evaluation_metrics = self.evaluate(parts, prefix)
+        self.evaluation_metrics = self.evaluate([_on_host(part) for part in parts], prefix)
         self._log(self.evaluation_metrics, self.global_step)
 
     # Setting up and restoring
@@ -181,6 +195,8 @@ class GPTModule(lightning.LightningModule):
 
         Its gradients are dropped. They also give delayed FP8 scaling its first scales, after a resume too.
         """
+        upcoming = range(min(self._total_steps(), _STEPS_TO_COMPILE_FOR))
+        self.engine.compile_attention(map(self._data.train_dataloader().step, upcoming))
         step = self._data.largest_step(self._total_steps())
         rows = len(step.keys)
         gradient = self.task.token_gradient(step.totals)

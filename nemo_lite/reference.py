@@ -31,20 +31,18 @@ class Reference:
         folder = recipe.settings.cache_path / "reference" / "-".join(map(str, kind))
         self._table = on_first_rank(lambda: self._read(folder), engine.groups.control)
 
-        self.seconds: list[float] = []  # that each step took
-        scored = []
+        # Nothing is read back until the end, so the host builds a step while the device runs the last.
+        keys, sums = [], []
         for step in console.track(steps, count, "Scoring with the reference model"):
-            started = time.perf_counter()
             for part in filter(None, (step, step.mismatched)):
                 if self._find(part.keys) is None:
-                    rows = np.empty(len(part.keys), self._row)
-                    rows["key"], rows["sums"] = part.keys, engine.score(part).cpu().numpy()
-                    scored.append(rows)
-            self.seconds.append(time.perf_counter() - started)
-        if not scored:
+                    keys.append(part.keys)
+                    sums.append(engine.score(part))
+        if not keys:
             console.info("The reference log-probabilities came from the cache.")
             return
-        new = self._indexed(scored)
+        new = np.empty(sum(map(len, keys)), self._row)
+        new["key"], new["sums"] = np.concatenate(keys), torch.cat(sums).cpu().numpy()
         self._table = self._indexed([new, self._table])
         if engine.groups.control.rank() == 0 and np.isfinite(new["sums"]).all():
             _write(folder, new)

@@ -9,6 +9,8 @@ import transformers
 import nemo_lite
 from nemo_lite.model.source import TINY_MODEL
 
+transformers.utils.logging.disable_progress_bar()
+
 
 def make_model(folder, head=None, seed=0, **config):
     """`head` gives a `score` head of that size. Norms and biases are random too, so a mix-up shows."""

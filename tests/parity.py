@@ -1,14 +1,30 @@
 """Run `verify`'s check for many recipes in one set of ranks, as starting ranks is the slow part."""
 
+import time
 import traceback
 from datetime import timedelta
 
+import lightning
+import torch
+
+from nemo_lite import console
 from nemo_lite.run.hardware import Hardware
 from nemo_lite.run.ranks import run_on_ranks
 from nemo_lite.verify.check import Check
 from tests.models import make_model, write_rows
 from tests.rows import HEADS, make_rows
 from tests.settings import settings_for
+
+
+class GradientRecorder(lightning.Callback):
+    """On one rank: the last step's gradients before clipping, by transformers' names."""
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        from nemo_lite.checkpoint.state import boxes
+
+        self.gradients = {name: torch.zeros(shape) for name, shape in module.recipe.trained.items()}
+        for box in boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=True):
+            box.within(self.gradients[box.key]).copy_(box.values)
 
 
 def prepare(folder, task, overrides, model=None, rows=None):
@@ -24,13 +40,25 @@ def run_checks(checks, *callbacks):
     """By name, each check's report or its traceback. All must ask for the same ranks."""
     (hardware,) = {check.hardware.layout.world_size: check.hardware for check in checks.values()}.values()
 
-    def run(check):
+    def run(name, check):
+        started = time.perf_counter()
         try:
-            return check(*callbacks)
+            report = check(*callbacks)
         except Exception:
-            return traceback.format_exc()
+            report = traceback.format_exc(limit=-6)
+        console.info(f"CHECKED {name} in {time.perf_counter() - started:.1f} s: {summary(report)}")
+        return report
 
-    return run_on_ranks(lambda: {name: run(check) for name, check in checks.items()}, hardware, timedelta(minutes=2))
+    return run_on_ranks(
+        lambda: {name: run(name, check) for name, check in checks.items()}, hardware, timedelta(minutes=2)
+    )
+
+
+def summary(report):
+    if isinstance(report, str):
+        return report
+    name, error = report.worst[0]
+    return f"loss {report.loss_error:.1e}, norm {report.norm_error:.1e}, gradient {error:.1e} ({name})"
 
 
 def assert_matches(report, tolerance):

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nemo_lite.data.micro_batch import Attending
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -21,9 +23,11 @@ class Backend:
     norm_and_column_linear: Any | None
     norm: Any
     core_attention: Any  # forward(query, key, value, Attending) -> [T, heads·d]
+    compiles_attention: bool  # once for each power of two of its sequences, queries and keys
 
     # (qkv [T, G, heads per group + 2, d], cos and sin [T, d/2]) -> query, key and value, each [T, heads, d]
-    split_and_rotate: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    # A shared prompt's keys and values come out once for each answer.
+    split_and_rotate: Callable[[Tensor, Tensor, Tensor, Attending], tuple[Tensor, Tensor, Tensor]]
     swiglu: Callable[[Tensor], Tensor]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.

@@ -11,111 +11,138 @@ import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["second_places"])
 def _rotate(  # type: ignore[no-untyped-def]
-    qkv, query, key, value, cos, sin,
+    qkv, query, key, value, cos, sin, first_places, second_places,
     GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, HALF: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    group, slot = head // (PER_GROUP + 2), head % (PER_GROUP + 2)
-    inside = (group < GROUPS) & (column < HALF)
-    joined = qkv + (token * GROUPS * (PER_GROUP + 2) + head) * 2 * HALF + column
-    in_query = query + ((token * GROUPS + group) * PER_GROUP + slot) * 2 * HALF + column
-    in_key = key + (token * GROUPS + group) * 2 * HALF + column
-    in_value = value + (token * GROUPS + group) * 2 * HALF + column
-    is_query, is_key, is_value = slot < PER_GROUP, slot == PER_GROUP, slot > PER_GROUP
+    column = tl.arange(0, HALF_BLOCK)[None, :]
+    c, s = (
+        tl.load(cos + token * HALF + column, column < HALF),
+        tl.load(sin + token * HALF + column, column < HALF),
+    )
+    row = qkv + token * GROUPS * (PER_GROUP + 2) * 2 * HALF + column
 
-    # Values turn by no angle, and the backward pass turns the other way.
-    c = tl.where(is_value, 1.0, tl.load(cos + token * HALF + column, column < HALF))
-    s = tl.where(is_value, 0.0, tl.load(sin + token * HALF + column, column < HALF))
-    if BACKWARD:
-        first = tl.load(in_query, inside & is_query, 0.0) + tl.load(in_key, inside & is_key, 0.0)
-        first += tl.load(in_value, inside & is_value, 0.0)
-        second = tl.load(in_query + HALF, inside & is_query, 0.0) + tl.load(
-            in_key + HALF, inside & is_key, 0.0
-        )
-        second += tl.load(in_value + HALF, inside & is_value, 0.0)
-        tl.store(joined, first * c + second * s, inside)
-        tl.store(joined + HALF, second * c - first * s, inside)
+    head = tl.arange(0, QUERY_BLOCK)[:, None]
+    joined = row + (head + head // PER_GROUP * 2) * 2 * HALF
+    apart = query + (token * GROUPS * PER_GROUP + head) * 2 * HALF + column
+    inside = (head < GROUPS * PER_GROUP) & (column < HALF)
+    _turn(joined, apart, apart, inside, None, c, s, HALF, BACKWARD)
+
+    group = tl.arange(0, GROUP_BLOCK)[:, None]
+    joined = row + (group * (PER_GROUP + 2) + PER_GROUP) * 2 * HALF
+    inside, within = (group < GROUPS) & (column < HALF), group * 2 * HALF + column
+    if first_places is None:
+        first = token * GROUPS * 2 * HALF + within
+        second, has_copy = first, None
     else:
-        first, second = tl.load(joined, inside), tl.load(joined + HALF, inside)
-        low, high = first * c - second * s, second * c + first * s
-        tl.store(in_query, low, inside & is_query)
-        tl.store(in_query + HALF, high, inside & is_query)
-        tl.store(in_key, low, inside & is_key)
-        tl.store(in_key + HALF, high, inside & is_key)
-        tl.store(in_value, low, inside & is_value)
-        tl.store(in_value + HALF, high, inside & is_value)
+        first = tl.load(first_places + token) * GROUPS * 2 * HALF + within
+        second = tl.load(second_places + token) * GROUPS * 2 * HALF + within
+        has_copy = inside & (second >= 0)
+    _turn(joined, key + first, key + second, inside, has_copy, c, s, HALF, BACKWARD)
+    _turn(joined + 2 * HALF, value + first, value + second, inside, has_copy, 1.0, 0.0, HALF, BACKWARD)
 
 
-def _launch_rotate(qkv: Tensor, *others: Tensor, backward: bool) -> None:
+@triton.jit
+def _turn(  # type: ignore[no-untyped-def]
+    joined, apart, copy, inside, has_copy, c, s, HALF: tl.constexpr, BACKWARD: tl.constexpr
+):
+    """From `joined` to `apart` and its copy. Backward, their sum turns the other way."""
+    if BACKWARD:
+        low, high = tl.load(apart, inside).to(tl.float32), tl.load(apart + HALF, inside).to(tl.float32)
+        if has_copy is not None:
+            low, high = low + tl.load(copy, has_copy, 0.0), high + tl.load(copy + HALF, has_copy, 0.0)
+        tl.store(joined, low * c + high * s, inside)
+        tl.store(joined + HALF, high * c - low * s, inside)
+    else:
+        low, high = tl.load(joined, inside).to(tl.float32), tl.load(joined + HALF, inside).to(tl.float32)
+        low, high = low * c - high * s, high * c + low * s
+        tl.store(apart, low, inside)
+        tl.store(apart + HALF, high, inside)
+        if has_copy is not None:
+            tl.store(copy, low, has_copy)
+            tl.store(copy + HALF, high, has_copy)
+
+
+def _launch_rotate(qkv: Tensor, parts: list[Tensor], turning: tuple[Any, ...], backward: bool) -> None:
     tokens, groups, slots, size = qkv.shape
-    blocks = triton.next_power_of_2(groups * slots), triton.next_power_of_2(size // 2)
-    _rotate[(tokens,)](qkv, *others, groups, slots - 2, size // 2, *blocks, backward)
+    blocks = map(triton.next_power_of_2, (groups, groups * (slots - 2), size // 2))
+    _rotate[(tokens,)](qkv, *parts, *turning, groups, slots - 2, size // 2, *blocks, backward)
 
 
 class _SplitAndRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, attending: Any) -> tuple[Tensor, ...]:
         tokens, groups, slots, size = ctx.shape = qkv.shape
-        parts = tuple(qkv.new_empty(tokens, heads, size) for heads in (groups * (slots - 2), groups, groups))
-        _launch_rotate(qkv.contiguous(), *parts, cos, sin, backward=False)
-        ctx.save_for_backward(cos, sin)
-        return parts
+        shared = attending.key_places is not None
+        keys = len(attending.key_index) if shared else tokens
+        ctx.turning = (cos, sin, *(attending.key_places if shared else (None, None)))
+        shapes = (tokens, groups * (slots - 2)), (keys, groups), (keys, groups)
+        parts = [qkv.new_empty(*shape, size) for shape in shapes]
+        _launch_rotate(qkv.contiguous(), parts, ctx.turning, backward=False)
+        return tuple(parts)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad_qkv = grads[0].new_empty(ctx.shape)
-        _launch_rotate(grad_qkv, *(grad.contiguous() for grad in grads), *ctx.saved_tensors, backward=True)
-        return grad_qkv, None, None
+        _launch_rotate(grad_qkv, [grad.contiguous() for grad in grads], ctx.turning, backward=True)
+        return grad_qkv, None, None, None
 
 
 @triton.jit
 def _swiglu(  # type: ignore[no-untyped-def]
-    both, result, grad_both, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr
+    both, result, grad_both, maxima, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside, at_gate = column < WIDTH, token * 2 * WIDTH + column
-    gate = tl.load(both + at_gate, inside).to(tl.float32)
-    up = tl.load(both + at_gate + WIDTH, inside).to(tl.float32)
+    gate = tl.load(both + at_gate, inside, 0.0).to(tl.float32)
+    up = tl.load(both + at_gate + WIDTH, inside, 0.0).to(tl.float32)
     opening = tl.sigmoid(gate)
-    if BACKWARD:  # `result` holds the result's gradient
-        grad = tl.load(result + token * WIDTH + column, inside).to(tl.float32)
-        tl.store(grad_both + at_gate, grad * up * opening * (1 + gate * (1 - opening)), inside)
-        tl.store(grad_both + at_gate + WIDTH, grad * gate * opening, inside)
-    else:
-        tl.store(result + token * WIDTH + column, gate * opening * up, inside)
+    if grad_both is None:
+        written = gate * opening * up
+        tl.store(result + token * WIDTH + column, written, inside)
+    else:  # `result` holds the result's gradient
+        grad = tl.load(result + token * WIDTH + column, inside, 0.0).to(tl.float32)
+        grad_gate, grad_up = grad * up * opening * (1 + gate * (1 - opening)), grad * gate * opening
+        tl.store(grad_both + at_gate, grad_gate, inside)
+        tl.store(grad_both + at_gate + WIDTH, grad_up, inside)
+        written = tl.maximum(tl.abs(grad_gate), tl.abs(grad_up))
+    if maxima is not None:
+        tl.store(maxima + tl.program_id(0), tl.max(tl.abs(written)))
 
 
-def _launch_swiglu(both: Tensor, result: Tensor, grad_both: Tensor | None) -> None:
+def _launch_swiglu(both: Tensor, result: Tensor, grad_both: Tensor | None, quantize: Any) -> Tensor:
     width, block = result.shape[-1], 1024
     programs = result.numel() // width * triton.cdiv(width, block)
-    _swiglu[(programs,)](both, result, grad_both, width, block, grad_both is not None)
+    maxima = both.new_empty(programs, dtype=torch.float32) if quantize else None
+    _swiglu[(programs,)](both, result, grad_both, maxima, width, block)
+    written = result if grad_both is None else grad_both
+    return written if maxima is None else quantize(written, maxima.max())
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        both = both.contiguous()
-        result = both.new_empty(*both.shape[:-1], both.shape[-1] // 2)
-        _launch_swiglu(both, result, None)
+    def forward(ctx: Any, both: Tensor, quantize: Any, quantize_grad: Any) -> Tensor:
+        both, ctx.quantize = both.contiguous(), quantize_grad
         ctx.save_for_backward(both)
-        return result
+        return _launch_swiglu(both, both.new_empty(*both.shape[:-1], both.shape[-1] // 2), None, quantize)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (both,) = ctx.saved_tensors
-        grad_both = torch.empty_like(both)
-        _launch_swiglu(both, grad.contiguous(), grad_both)
-        return grad_both
+        return _launch_swiglu(both, grad.contiguous(), torch.empty_like(both), ctx.quantize), None, None
 
 
 split_and_rotate = _SplitAndRotate.apply
-swiglu = _SwiGLU.apply
+
+
+def swiglu(both: Tensor, quantize: Any = None, quantize_grad: Any = None) -> Tensor:
+    """`quantize(values, largest magnitude)` makes the FP8 tensor that the next linear layer takes."""
+    return _SwiGLU.apply(both, quantize, quantize_grad)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import fp8_utils, optimizer, parallel_state
 from megatron.core.extensions import transformer_engine as te_extensions
+from megatron.core.fusions import fused_embedding_wgrad
 from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
 from megatron.core.tensor_parallel import gtp_api, layers, random
 from megatron.core.utils import GlobalMemoryBuffer
@@ -28,6 +29,8 @@ class Patches:
         self._patches = _for_explicit_groups(groups)
         if runtime.backend == "torch":
             self._patches += _for_gtp_without_te()
+        else:
+            self._patches += _for_fused_gradients()
         if runtime.device_type == "cpu":
             self._patches += _for_cpu()
 
@@ -64,6 +67,17 @@ def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:
         (layers, "_grad_accum_fusion_available", True),
         # Megatron picks its inner Adam at import. torch's fused one serves every device, and clips for free.
         (optimizer, "USING_PYTORCH_OPTIMIZER", True),
+    ]
+
+
+def _for_fused_gradients() -> list[Patch]:
+    def add_rows(tokens: torch.Tensor, grad: torch.Tensor, main_grad: torch.Tensor) -> None:
+        main_grad.index_add_(0, tokens.flatten(), grad.flatten(0, -2).float())
+
+    return [
+        # Megatron's kernel compiles again for a new length, and makes a dense gradient for a long pack.
+        (fused_embedding_wgrad, "can_accumulate_embedding_wgrad", lambda *_: True),
+        (fused_embedding_wgrad, "accumulate_embedding_wgrad", add_rows),
     ]
 
 

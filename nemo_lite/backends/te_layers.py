@@ -1,10 +1,12 @@
 """Transformer Engine's layers and fused attention, with our Triton kernels between them."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import torch
 import transformer_engine.pytorch as te
+import transformer_engine_torch as tex
 from megatron.core.extensions import transformer_engine as layers
 from torch import Tensor
 from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention as te_attention
@@ -12,13 +14,14 @@ from transformer_engine.pytorch.attention.dot_product_attention import dot_produ
 from nemo_lite import console
 from nemo_lite.backends import kernels
 from nemo_lite.backends.base import Backend
+from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.torch_layers import TorchAttention, torch_backend
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.micro_batch import Attending, build_micro_batch
 from nemo_lite.data.packing import Packing
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.architecture import Architecture
-from nemo_lite.parallel.layout import Layout
+from nemo_lite.parallel.layout import Layout, round_up
 
 
 class FusedAttention(layers.TEDotProductAttention):
@@ -30,21 +33,18 @@ class FusedAttention(layers.TEDotProductAttention):
             )
         return context
 
+    def train(self, mode: bool = True) -> "FusedAttention":
+        return self  # with no dropout, scoring can use the kernels that training has compiled
+
 
 def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
-    forward = te.DotProductAttention.forward
-    if attending.padded_rows:
-        rows = (x.unflatten(0, (attending.padded_rows, -1)) for x in (query, key, value))
-        return forward(attention, *rows, qkv_format="bshd", attn_mask_type="causal").flatten(0, 1)
-    mask, key_bounds = "padding_causal", attending.slot_bounds
+    """Padded rows go as a pack too: in their own format, each new length would compile a kernel."""
     # Under CP, Transformer Engine passes the keys round the ranks itself.
-    if attending.key_index is not None and attention.cp_group is None:
-        key, value = (x.index_select(0, attending.key_index) for x in (key, value))
+    mask, key_bounds = "padding_causal", attending.slot_bounds
+    if attending.key_places is not None:
         mask, key_bounds = "padding_causal_bottom_right", attending.key_bounds
-    longest = max(1 << (attending.longest_slot - 1).bit_length(), 64)
-    if attention.cp_group is not None:
-        longest = attending.longest_slot
-    return forward(
+    longest = attending.longest_slot if attention.cp_group else round_up(attending.longest_slot, 64)
+    return te.DotProductAttention.forward(
         attention,
         query,
         key,
@@ -71,9 +71,10 @@ def _probe(model: Architecture, packing: Packing, device: torch.device, dtype: t
     pair = Example((sequence, sequence), 16, torch.zeros(0).numpy())
     batch = build_micro_batch([pair], [0], dataclasses.replace(packing, layout=Layout()), 0).to(device)
     heads, kv_heads = model.heads // packing.layout.tp, model.kv_heads // packing.layout.tp
-    shapes = [(len(batch.tokens), count, model.head_dim) for count in (heads, kv_heads, kv_heads)]
+    _, queries, keys = batch.attending.sizes
     query, key, value = (
-        torch.zeros(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes
+        torch.zeros(*shape, model.head_dim, device=device, dtype=dtype, requires_grad=True)
+        for shape in ((queries, heads), (keys, kv_heads), (keys, kv_heads))
     )
     try:
         _attend(te.DotProductAttention(heads, model.head_dim, kv_heads), query, key, value, batch.attending)
@@ -88,7 +89,24 @@ def _add_weight_gradient(total: Tensor, logit_grads: Tensor, hidden: Tensor) -> 
     )
 
 
-def te_backend(model: Architecture, packing: Packing, device: torch.device, dtype: torch.dtype) -> Backend:
+def _to_fp8(kind: Any, limit: float, values: Tensor, largest: Tensor) -> Tensor:
+    """Current scaling, without the pass over `values` that would find their largest magnitude again."""
+    scale = (limit / largest.clamp(min=1e-30)).view(1)
+    return te.Float8Quantizer(scale, largest.view(1), kind)(values)
+
+
+def _fp8_swiglu(both: Tensor) -> Tensor:
+    forward, backward = (
+        partial(_to_fp8, tex.DType.kFloat8E4M3, 448.0),
+        partial(_to_fp8, tex.DType.kFloat8E5M2, 57344.0),
+    )
+    return kernels.swiglu(both, forward, backward)
+
+
+def te_backend(
+    model: Architecture, packing: Packing, device: torch.device, runtime: Runtime, lora: bool
+) -> Backend:
+    dtype = runtime.dtype
     kernel = _probe(model, packing, device, dtype) if dtype == torch.bfloat16 else None
     fallback = torch_backend(device, dtype).attention_kernel
     if kernel is None and dtype == torch.bfloat16:
@@ -104,8 +122,9 @@ def te_backend(model: Architecture, packing: Packing, device: torch.device, dtyp
         norm_and_column_linear=layers.TELayerNormColumnParallelLinear,
         norm=layers.TENorm,
         core_attention=FusedAttention if kernel else TorchAttention,
+        compiles_attention=kernel is not None,
         split_and_rotate=kernels.split_and_rotate,
-        swiglu=kernels.swiglu,
+        swiglu=_fp8_swiglu if runtime.scaling == "current" and not lora else kernels.swiglu,
         chunk_logits=2**29,
         log_sum_exp=kernels.log_sum_exp,
         logit_gradients=kernels.logit_gradients,

@@ -28,10 +28,8 @@ class TorchAttention(nn.Module):
         self.cp_group = pg_collection.cp
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
-        if attending.key_index is not None:
-            both = torch.stack([key, value], 1)
-            if self.cp_group.size() > 1:  # backward: a reduce-scatter, as every rank's queries read these
-                both = gather_from_sequence_parallel_region(both, group=self.cp_group)
+        if self.cp_group.size() > 1:  # backward: a reduce-scatter, as every rank's queries read these
+            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self.cp_group)
             key, value = both.index_select(0, attending.key_index).unbind(1)
         if _has_flash(query.device, query.dtype):
             longest = attending.longest_slot
@@ -61,7 +59,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return context.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-def split_and_rotate(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def split_and_rotate(
+    qkv: Tensor, cos: Tensor, sin: Tensor, attending: Attending
+) -> tuple[Tensor, Tensor, Tensor]:
     cos, sin = cos[:, None], sin[:, None]
 
     def rotate(heads: Tensor) -> Tensor:
@@ -69,7 +69,10 @@ def split_and_rotate(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Ten
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
 
     query, key, value = qkv.split([qkv.shape[2] - 2, 1, 1], dim=2)
-    return rotate(query), rotate(key), value.squeeze(2).contiguous()
+    query, key, value = rotate(query), rotate(key), value.squeeze(2).contiguous()
+    if attending.key_places is None:
+        return query, key, value
+    return query, key[attending.key_index], value[attending.key_index]
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -105,6 +108,7 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         norm_and_column_linear=None,
         norm=RMSNorm,
         core_attention=TorchAttention,
+        compiles_attention=False,
         split_and_rotate=split_and_rotate,
         swiglu=swiglu,
         chunk_logits=2**27 if device.type == "cuda" else 2**25,

@@ -20,10 +20,15 @@ def main(argv: list[str]) -> None:
     from nemo_lite.bench.cases import CASES
 
     parser = argparse.ArgumentParser(
-        "bench", description="Train on one GPU and print tokens/s. `bench all-reduce --help` is the other mode."
+        "bench",
+        description="Train on one GPU and print tokens/s. `bench all-reduce --help` is the other mode.",
     )
-    parser.add_argument("words", nargs="*", metavar="CASE|KEY=VALUE", help=f"all, or some of: {', '.join(CASES)}")
-    parser.add_argument("--baselines", nargs="?", const="mcore", choices=["mcore", "all"], help="all adds TRL")
+    parser.add_argument(
+        "words", nargs="*", metavar="CASE|KEY=VALUE", help=f"all, or some of: {', '.join(CASES)}"
+    )
+    parser.add_argument(
+        "--baselines", nargs="?", const="mcore", choices=["mcore", "all"], help="all adds TRL"
+    )
     parser.add_argument("--profile", action="store_true", help="list the kernels of one more step")
     arguments = parser.parse_args(argv)
     overrides = [word for word in arguments.words if "=" in word]
@@ -50,7 +55,9 @@ def main(argv: list[str]) -> None:
 def _run_baseline(command: str) -> None:
     script, *arguments = command.split()
     environment = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} | os.environ
-    run = subprocess.run([sys.executable, _BASELINES / script, *arguments], env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, _BASELINES / script, *arguments], env=environment, capture_output=True, text=True
+    )
     if run.returncode:
         raise NemoLiteError(f"The baseline {command} failed:\n{run.stderr[-2000:]}")
     print(*(line for line in run.stdout.splitlines() if line.startswith("RESULT")), flush=True)

@@ -22,13 +22,29 @@ class _Measured(Exception):
 
 class _Clock(lightning.Callback):
     def __init__(self, name: str, profile: bool) -> None:
-        self._name, self._step_ends = name, list[torch.cuda.Event]()
-        self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if profile else None
+        self._name = name
+        self._step_ends: list[Any] = []
+        self._score_ends: list[Any] = []
+        self._profiler = (
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if profile else None
+        )
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """Time the reference pass too, which runs before the first step."""
+        score = module.engine.score
+
+        def timed_score(step: Any) -> torch.Tensor:
+            outputs = score(step)
+            self._score_ends.append(_now())
+            return outputs
+
+        module.engine.score = timed_score
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        vars(module.engine).pop("score", None)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        # An event marks the end of the update on the device, without making the host wait for it.
-        self._step_ends.append(torch.cuda.Event(enable_timing=True))
-        self._step_ends[-1].record()
+        self._step_ends.append(_now())
         if trainer.global_step == STEPS:
             torch.cuda.synchronize()
             self._report(module)
@@ -42,13 +58,13 @@ class _Clock(lightning.Callback):
             raise _Measured
 
     def _report(self, module: Any) -> None:
-        recipe, ends = module.recipe, self._step_ends
-        seconds = np.array([ends[step - 1].elapsed_time(ends[step]) / 1000 for step in range(WARM_UP, STEPS)])
-        if module.reference is not None:  # each step is charged the reference pass on its rows
-            seconds += module.reference.seconds[WARM_UP:STEPS]
+        recipe, seconds = module.recipe, _seconds_between(self._step_ends)
+        if self._score_ends:  # each step is charged the reference pass on its rows; KTO scores twice a step
+            passes = len(self._score_ends) // STEPS
+            seconds += _seconds_between(self._score_ends[passes - 1 :: passes])
         batches = [recipe.order.batch(step) for step in range(WARM_UP, STEPS)]
         tokens = np.array([recipe.data.train.lengths[rows].sum() for rows in batches])
-        flops = _model_flops(recipe, np.concatenate(batches), with_reference="cached" not in self._name)
+        flops = _model_flops(recipe, np.concatenate(batches), with_reference=bool(self._score_ends))
         line = result_line(self._name, tokens, seconds, torch.cuda.max_memory_allocated())
         print(f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}")
         print("  steps:", *(f"{rate:.0f}" for rate in tokens / seconds), flush=True)
@@ -58,13 +74,27 @@ class _Clock(lightning.Callback):
         self._profiler.stop()
         kernels = sorted(self._profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
         busy = sum(kernel.self_device_time_total for kernel in kernels)
-        print(f"  one more step: {self._step_ends[-2].elapsed_time(self._step_ends[-1]):.0f} ms, {busy / 1000:.0f} in kernels")
+        print(
+            f"  one more step: {self._step_ends[-2].elapsed_time(self._step_ends[-1]):.0f} ms, {busy / 1000:.0f} in kernels"
+        )
         for kernel in kernels[:_KERNELS_SHOWN]:
             print(f"  {kernel.self_device_time_total / busy:6.1%} {kernel.count:5}x {kernel.key[:110]}")
 
 
+def _now() -> Any:
+    """An event marks this point of the device's work, without making the host wait for it."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _seconds_between(ends: list[Any]) -> np.ndarray:
+    return np.array([ends[step - 1].elapsed_time(ends[step]) / 1000 for step in range(WARM_UP, STEPS)])
+
+
 def measure(name: str, overrides: list[str], profile: bool) -> None:
-    gc.collect()
+    while gc.collect():  # the last case's model goes in two rounds
+        pass
     torch.cuda.empty_cache()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()

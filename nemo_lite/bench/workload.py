@@ -7,7 +7,12 @@ SHAPES = {  # keyword arguments of transformers.LlamaConfig; weights are random
     "1b": _LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": _LLAMA
-    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
+    | {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "tie_word_embeddings": False,
+    },
 }
 ROWS_PER_STEP = {"sft": 64, "dpo": 32}
 MAX_LENGTH = 4096
@@ -25,7 +30,11 @@ def rows(count: int, seed: int = 0, length: int | None = None) -> list[Row]:
 
     lengths = [length] * count if length else np.clip(rng.lognormal(np.log(512), 0.8, count), 32, MAX_LENGTH)
     return [
-        {"prompt": tokens(0.4 * n), "chosen": tokens(0.6 * n), "rejected": tokens(0.6 * n * rng.uniform(0.5, 1.0))}
+        {
+            "prompt": tokens(0.4 * n),
+            "chosen": tokens(0.6 * n),
+            "rejected": tokens(0.6 * n * rng.uniform(0.5, 1.0)),
+        }
         for n in lengths
     ]
 

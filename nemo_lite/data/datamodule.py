@@ -1,8 +1,7 @@
 """The LightningDataModule. One of its batches is a whole optimizer step."""
 
 import datetime
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -20,34 +19,27 @@ from nemo_lite.parallel.strategy import strategy_of
 from nemo_lite.recipe import Recipe
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepLoader:
     examples: Examples
     order: RowOrder
     build: StepBuilder
     next_step: Callable[[], int] = lambda: 0
+    _latest: tuple[int, Step] | None = None
 
     def __len__(self) -> int:
         return self.order.steps_per_epoch
 
     def __iter__(self) -> Iterator[Step]:
         first = self.next_step()
-        yield from self.steps(range(first, (first // len(self) + 1) * len(self)))
+        yield from map(self.step, range(first, (first // len(self) + 1) * len(self)))
 
-    def steps(self, numbers: Iterable[int]) -> Iterator[Step]:
-        """Each step is built while the one before it runs."""
-        with ThreadPoolExecutor(1) as builder:
-            ready = None
-            for number in numbers:
-                upcoming = builder.submit(self._step, number)
-                if ready is not None:
-                    yield ready.result()
-                ready = upcoming
-            if ready is not None:
-                yield ready.result()
-
-    def _step(self, number: int) -> Step:
-        return self.build([self.examples[row] for row in self.order.batch(number).tolist()])
+    def step(self, number: int) -> Step:
+        """The latest is kept, so it can be asked for ahead of time."""
+        if self._latest is None or self._latest[0] != number:
+            rows = self.order.batch(number).tolist()
+            self._latest = number, self.build([self.examples[row] for row in rows])
+        return self._latest[1]
 
     # Lightning warns of a loader without these, though the position follows from the restored step.
     def state_dict(self) -> dict[str, Any]:
@@ -112,7 +104,7 @@ class DataModule(lightning.LightningDataModule):
         """Steps that between them hold every sequence that the run will score, and how many they are."""
         train, val, test = self.train_dataloader(), self.val_dataloader(), self.test_dataloader()
         first_epoch = range(min(total_steps, len(train)))
-        return chain(train.steps(first_epoch), val, test), len(first_epoch) + len(val) + len(test)
+        return chain(map(train.step, first_epoch), val, test), len(first_epoch) + len(val) + len(test)
 
     def largest_step(self, total_steps: int) -> Step:
         """The run's largest micro-batch, on every rank, and as often as a pipeline holds one at once."""

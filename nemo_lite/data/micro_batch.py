@@ -32,9 +32,16 @@ class Attending:
     spans: list[tuple[int, int]]  # the same on the host, as (queries, keys)
     # Picks the spans' keys from the CP ranks' tokens, joined in rank order. None: they lie as the queries do.
     key_index: Tensor | None
+    # Set if prompts are shared: [2, tokens], the one or two places of each token among the keys, else -1.
+    key_places: Tensor | None
     slot_bounds: Tensor  # over the whole line, before CP splits it
     longest_slot: int
     padded_rows: int | None  # set if the slots are equally long
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """How many spans, queries and keys there are."""
+        return len(self.spans), sum(span[0] for span in self.spans), sum(span[1] for span in self.spans)
 
 
 @dataclass(frozen=True)
@@ -157,14 +164,19 @@ def _attending(slots: list[_Slot], holdings: list[np.ndarray], cp_rank: int, pac
         for start, stop in _chunks(cp_rank, slot, len(holdings)):
             keys.append(np.concatenate([slot.prefix, np.arange(slot.start, stop)]))
             spans.append((stop - start, len(keys[-1])))
-    key_index = None
+    key_index = key_places = None
     if any(queries != seen for queries, seen in spans):
         key_index = _long(np.argsort(np.concatenate(holdings), kind="stable")[np.concatenate(keys)])
+        if len(holdings) == 1:
+            is_copy = np.concatenate([np.arange(len(s.prefix) + s.size) < len(s.prefix) for s in slots])
+            key_places = torch.full((2, len(holdings[0])), -1)
+            key_places.numpy()[is_copy.astype(int), key_index.numpy()] = np.arange(len(key_index))
     return Attending(
         query_bounds=_bounds([queries for queries, _ in spans]),
         key_bounds=_bounds([seen for _, seen in spans]),
         spans=spans,
         key_index=key_index,
+        key_places=key_places,
         slot_bounds=_bounds([slot.size for slot in slots]),
         longest_slot=max(len(slot.prefix) + slot.size for slot in slots),
         padded_rows=None if packing.packed else len(slots),

@@ -36,7 +36,7 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
     gpt = GPTModel(
         _transformer_config(recipe, runtime, layout),
         # An adapter reads the normed input, which the fused layer hides.
-        block_spec(model, backend, model.layers // layout.pp, fuse_norms=not lora),
+        block_spec(model, backend, model.layers // layout.pp, stage == layout.pp - 1, fuse_norms=not lora),
         vocab_size=layout.padded_vocab(model.vocab_size),
         max_sequence_length=model.context_length,
         pre_process=stage == 0,
@@ -45,7 +45,7 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
         position_embedding_type="none",  # RotaryAttention applies them
         pg_collection=groups.collection,
     )
-    if gpt.pre_process and runtime.backend == "te" and layout.gtp == 1:
+    if gpt.pre_process and gpt.config.gradient_accumulation_fusion:
         # Both uses of a tied weight add to main_grad themselves, so no dense gradient is ever made.
         gpt.embedding.word_embeddings.weight.zero_out_wgrad = False
     if lora:
@@ -56,6 +56,14 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
     if layout.gtp > 1:
         gtp.classify_gtp_remat_chains([gpt])
     return gpt
+
+
+def release_model(wrapped: Any) -> None:
+    wrapped.grad_accs.clear()
+    ours = {id(parameter) for parameter in wrapped.parameters()}
+    for parameter in wrapped.parameters():
+        vars(parameter).pop("_grad_accum_node", None)
+    gtp._GTP_PARAMS[:] = [parameter for parameter in gtp._GTP_PARAMS if id(parameter) not in ours]
 
 
 def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> TransformerConfig:
@@ -95,7 +103,8 @@ def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> Tra
         params_dtype=runtime.dtype,
         pipeline_dtype=runtime.dtype,
         transformer_impl="transformer_engine" if uses_te else "local",
-        gradient_accumulation_fusion=uses_te,
+        # Under GTP, Transformer Engine 2.21 would hand autograd a gradient of the gathered weight's shape.
+        gradient_accumulation_fusion=uses_te and layout.gtp == 1,
         use_cpu_initialization=runtime.device_type == "cpu",
         perform_initialization=False,
         **fp8,

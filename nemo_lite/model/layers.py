@@ -29,6 +29,7 @@ class Positions(PackedSeqParams):
     attending: Attending | None = None
     cos: Tensor | None = None
     sin: Tensor | None = None
+    read: Tensor | None = None  # the tokens whose final hidden state is needed; None keeps all
 
 
 class RotaryAttention(SelfAttention):
@@ -39,6 +40,7 @@ class RotaryAttention(SelfAttention):
         self.split_and_rotate = backend.split_and_rotate
 
     def forward(self, hidden: Tensor, packed_seq_params: Any, **_: Any) -> tuple[Tensor, None]:
+        attending = packed_seq_params.attending
         qkv, _bias = self.linear_qkv(hidden)
         qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
         if self.q_layernorm is not None:
@@ -47,12 +49,38 @@ class RotaryAttention(SelfAttention):
             qkv = torch.cat([query, key, value], dim=2)
 
         def attend(qkv: Tensor) -> Tensor:
-            query, key, value = self.split_and_rotate(qkv, packed_seq_params.cos, packed_seq_params.sin)
-            return self.core_attention(query, key, value, packed_seq_params.attending)
+            query, key, value = self.split_and_rotate(
+                qkv, packed_seq_params.cos, packed_seq_params.sin, attending
+            )
+            return self.core_attention(query, key, value, attending)
 
         recompute = self.checkpoint_core_attention and self.training
         context = tensor_parallel.checkpoint(attend, False, qkv) if recompute else attend(qkv)
         return self.linear_proj(context.unsqueeze(1))
+
+    def rehearse(self, attending: Attending) -> None:
+        """Run the attention kernel alone, forward and backward, on zeros."""
+        _, queries, keys = attending.sizes
+        heads, groups = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
+        inputs = [
+            self.linear_proj.weight.data.new_zeros(
+                *shape, self.hidden_size_per_attention_head, requires_grad=True
+            )
+            for shape in ((queries, heads), (keys, groups), (keys, groups))
+        ]
+        context = self.core_attention(*inputs, attending)
+        context.backward(torch.zeros_like(context))
+
+
+class LastLayer(TransformerLayer):
+    """No token looks at another after this attention, so its MLP runs only on those that are read."""
+
+    def _forward_mlp(self, hidden: Tensor, *args: Any, packed_seq_params: Any, **kwargs: Any) -> Tensor:
+        if (read := packed_seq_params.read) is not None:
+            # Filled up to a length that FP8 kernels take, and that is never zero.
+            multiple = 128 if self.config.fp8 else 16
+            hidden = hidden.index_select(0, nn.functional.pad(read, (0, multiple - len(read) % multiple)))
+        return super()._forward_mlp(hidden, *args, packed_seq_params=packed_seq_params, **kwargs)
 
 
 class SwiGLU(nn.Module):
@@ -64,7 +92,9 @@ class SwiGLU(nn.Module):
         return self.swiglu(gate_and_up)
 
 
-def block_spec(model: Architecture, backend: Backend, layers: int, fuse_norms: bool) -> Any:
+def block_spec(
+    model: Architecture, backend: Backend, layers: int, is_last_stage: bool, fuse_norms: bool
+) -> Any:
     fused = backend.norm_and_column_linear if fuse_norms else None
     norm, column_linear = (IdentityOp, fused) if fused else (backend.norm, backend.column_linear)
     qk_norm = backend.norm if model.family.qk_norm else None
@@ -90,5 +120,6 @@ def block_spec(model: Architecture, backend: Backend, layers: int, fuse_norms: b
         mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
-    layer_spec = ModuleSpec(module=TransformerLayer, submodules=layer)
-    return TransformerBlockSubmodules(layer_specs=[layer_spec] * layers, layer_norm=backend.norm)
+    kinds = [TransformerLayer] * (layers - 1) + [LastLayer if is_last_stage else TransformerLayer]
+    specs = [ModuleSpec(module=kind, submodules=layer) for kind in kinds]
+    return TransformerBlockSubmodules(layer_specs=specs, layer_norm=backend.norm)

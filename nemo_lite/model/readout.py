@@ -35,10 +35,18 @@ class Readout:
     groups: ProcessGroups
     vocabulary: Vocabulary
     token_gradient: float | None
+    has_head: bool
+
+    @property
+    def kept(self) -> Tensor | None:
+        """The tokens that the last layer hands on, in this order. SP needs equal parts, so it keeps all."""
+        if self.groups.layout.sequence_parallel:
+            return None
+        return self.batch.last_tokens.clamp(min=0) if self.has_head else self.batch.target_sources
 
     def __call__(self, hidden_states: Tensor, output_layer: Any, output_weight: Any, **_: Any) -> Tensor:
         hidden = hidden_states.squeeze(1)
-        if isinstance(output_layer, ScoreHead):
+        if self.has_head:
             numbers = output_layer(self._last_hidden(hidden))
         else:
             numbers = self._log_prob_sums(
@@ -50,11 +58,12 @@ class Readout:
 
     def _last_hidden(self, hidden: Tensor) -> Tensor:
         """Each sequence's last hidden state, or zeros where another CP rank holds it."""
-        tp, split = self.groups.collection.tp, self.groups.layout.sequence_parallel
-        index = self.batch.last_tokens - (tp.rank() * len(hidden) if split else 0)
+        tp, last_tokens = self.groups.collection.tp, self.batch.last_tokens
+        if not self.groups.layout.sequence_parallel:
+            return hidden[: len(last_tokens)] * (last_tokens >= 0)[:, None]
+        index = last_tokens - tp.rank() * len(hidden)
         is_here = (index >= 0) & (index < len(hidden))
-        last = hidden.index_select(0, index * is_here) * is_here[:, None]
-        return sum_over(last, tp) if split else last
+        return sum_over(hidden.index_select(0, index * is_here) * is_here[:, None], tp)
 
     def _log_prob_sums(self, hidden: Tensor, weight: Tensor) -> Tensor:
         batch, tp = self.batch, self.groups.collection.tp
@@ -63,7 +72,7 @@ class Readout:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)
             sources = hidden.index_select(0, batch.target_sources)
         else:
-            sources = hidden.index_select(0, batch.target_sources)
+            sources = hidden[: len(batch.target_sources)]
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
         log_probs = self.vocabulary.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
         # In float64 the order of a GPU's atomic additions leaves no trace.

@@ -1,9 +1,10 @@
 """The one `ProcessGroupCollection` that every layer, loader and reduction is handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection, resolve_gtp_remat_group
@@ -24,6 +25,9 @@ _FIELD_AXES = {field: (axis,) for axis, field in _AXIS_FIELDS.items()} | {
     "mp": ("tp", "gtp", "pp"),
     "intra_dist_opt": AXES,
 }
+
+
+_made: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def build_groups(
     """Complete a user's `own` collection, or make one from `parallel.order` and `parallel.groups`."""
     if own is not None and parallel.groups:
         raise NemoLiteError("Give either parallel.groups or a ProcessGroupCollection of your own, not both.")
-    kept = {} if own is None else _groups_of(own, layout, control)
+    kept = {} if own is None else _users_groups(own, layout, control)
     members = {field: _members(group, control) for field, group in kept.items()}
     given: dict[Any, Groups] = {axis: members[field] for axis, field in _AXIS_FIELDS.items() if field in kept}
     grid = RankGrid.build(layout, parallel.order, given or parallel.groups)
@@ -56,13 +60,12 @@ def build_groups(
         if groups != (expected := grid.groups(*_FIELD_AXES[field])):
             raise NemoLiteError(f"The collection's {field} groups are {groups}; its axes give {expected}.")
 
-    made: dict[tuple[int, ...], Any] = {}
-
-    def mine(groups: Groups) -> dist.ProcessGroup | None:
-        for ranks in map(tuple, groups):  # every rank must take part in making every group
-            if ranks not in made:
-                made[ranks] = dist.new_group(ranks, timedelta(minutes=parallel.timeout_minutes), backend)
-        return next((made[tuple(ranks)] for ranks in groups if dist.get_rank() in ranks), None)
+    def mine(groups: Groups) -> Any:
+        """Every rank must take part in making every group."""
+        made = [group_of(ranks, backend, parallel) for ranks in groups]
+        return next(
+            (group for group, ranks in zip(made, groups, strict=True) if dist.get_rank() in ranks), None
+        )
 
     fields = {field: kept.get(field) or mine(grid.groups(*axes)) for field, axes in _FIELD_AXES.items()}
     alone = mine([[rank] for rank in range(layout.world_size)])
@@ -80,7 +83,16 @@ def build_groups(
     return ProcessGroups(layout, collection, fields["intra_dist_opt"], control)
 
 
-def _groups_of(own: ProcessGroupCollection, layout: Layout, control: dist.ProcessGroup) -> dict[str, Any]:
+def group_of(ranks: Sequence[int], backend: str, parallel: ParallelSettings, purpose: str = "model") -> Any:
+    """Each costs threads or GPU memory for as long as the ranks live, so axes and later runs share it."""
+    made = _made.setdefault(dist.group.WORLD, {})
+    key = (tuple(ranks), backend, parallel.timeout_minutes, purpose)
+    if key not in made:
+        made[key] = dist.new_group(list(ranks), timedelta(minutes=parallel.timeout_minutes), backend)
+    return made[key]
+
+
+def _users_groups(own: ProcessGroupCollection, layout: Layout, control: dist.ProcessGroup) -> dict[str, Any]:
     if not isinstance(own, ProcessGroupCollection):
         raise NemoLiteError(f"The group builder returned {type(own).__name__}, not a ProcessGroupCollection.")
     groups = {field: vars(own).get(field) for field in _FIELD_AXES}

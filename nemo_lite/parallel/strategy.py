@@ -1,6 +1,7 @@
 """The Lightning strategy: it owns the process groups, and leaves gradients and weights to Megatron."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import Settings
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce import AllReduce, PeerAllReduce, RoutedGroup
-from nemo_lite.parallel.groups import GroupBuilder, ProcessGroups, build_groups
+from nemo_lite.parallel.groups import GroupBuilder, ProcessGroups, build_groups, group_of
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.quiet import quiet_libraries
 
@@ -73,7 +74,9 @@ class MegatronStrategy(DDPStrategy):
             raise NemoLiteError(
                 f"This process is in a group of {dist.get_world_size()} rank(s), but the Trainer has {self.world_size}."
             )
-        control, saving = (dist.new_group(backend="gloo", timeout=self._timeout) for _ in range(2))
+        control, saving = (
+            group_of(range(self.world_size), "gloo", self._parallel, use) for use in ("control", "saving")
+        )
         self.checkpoint_io.group = saving  # its own, as a background save runs beside the steps
         own = self._own_groups(layout.degrees) if callable(self._own_groups) else self._own_groups
         self.groups = build_groups(layout, self._parallel, backend, control, own)
@@ -111,10 +114,13 @@ class MegatronStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
+        # A full collection walks every object that the libraries made at import, and stalls a step for 0.3 s.
+        gc.freeze()
 
     def teardown(self) -> None:
         """The weights stay on the device, in Megatron's buffers, for a test or an export."""
         self._quiet.close()
+        gc.unfreeze()
         self.checkpoint_io.teardown()
 
     def check_collectives(self) -> None:

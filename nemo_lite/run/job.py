@@ -27,7 +27,12 @@ class Job:
         from nemo_lite.run.fit import fit
 
         vars(sys.modules["__main__"]).update(self.main_objects)
-        fit(self)
+        try:
+            fit(self)
+        finally:
+            for callback in self.callbacks:  # Lightning's binding would keep the model in memory
+                vars(callback).pop("log", None)
+                vars(callback).pop("log_dict", None)
         return [callback.state_dict() for callback in self.callbacks]
 
 

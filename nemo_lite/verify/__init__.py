@@ -30,9 +30,13 @@ def main(config: DictConfig, shrink: bool) -> bool:
         check.recipe.report()
         report = run_on_ranks(check, hardware, datetime.timedelta(minutes=settings.parallel.timeout_minutes))
 
-    console.info(f"Loss: {report.loss:.8g} here, {report.expected_loss:.8g} in transformers ({report.loss_error:.1e}).")
+    console.info(
+        f"Loss: {report.loss:.8g} here, {report.expected_loss:.8g} in transformers ({report.loss_error:.1e})."
+    )
     console.info(f"Gradient norm: relative difference {report.norm_error:.1e}.")
-    console.info(f"Worst of {len(report.gradient_errors)} gradients, as |difference| / |gradient| over all ranks:")
+    console.info(
+        f"Worst of {len(report.gradient_errors)} gradients, as |difference| / |gradient| over all ranks:"
+    )
     for name, error in report.worst[:_WORST_SHOWN]:
         console.info(f"  {error:.1e}  {name}")
     verdict = "matches" if report.passed else "DOES NOT match"

@@ -39,7 +39,9 @@ class Report:
 
     @property
     def worst(self) -> list[tuple[str, float]]:
-        return sorted(self.gradient_errors.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1])
+        return sorted(
+            self.gradient_errors.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1]
+        )
 
     @property
     def passed(self) -> bool:
@@ -59,7 +61,9 @@ class MovedWeights(InitialWeights):
                 yield stored
                 return
             values = stored[:].float()
-            noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(self.trained.index(name)))
+            noise = torch.randn(
+                values.shape, generator=torch.Generator().manual_seed(self.trained.index(name))
+            )
             yield values + noise * 0.02 * (values.square().mean().sqrt() if values.any() else 0.5)
 
 
@@ -89,7 +93,11 @@ class Check:
 
         compare = _Compare(self)
         trainer = build_trainer(
-            self.recipe.settings, self.hardware, max_steps=1, limit_val_batches=0, callbacks=[*callbacks, compare]
+            self.recipe.settings,
+            self.hardware,
+            max_steps=1,
+            limit_val_batches=0,
+            callbacks=[*callbacks, compare],
         )
         trainer.fit(GPTModule(self.recipe), datamodule=DataModule(self.recipe))
         strategy_of(trainer).close()
@@ -115,7 +123,9 @@ class _Compare(lightning.Callback):
         squares = torch.zeros(len(expected), 2, dtype=torch.float64)  # of the differences, of the expected
         for box in boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=False):  # type: ignore[dict-item]
             wanted = box.within(expected[box.key]).double()
-            squares[numbers[box.key]] += torch.stack([box.values.cpu() - wanted, wanted]).flatten(1).square().sum(1)
+            squares[numbers[box.key]] += (
+                torch.stack([box.values.cpu() - wanted, wanted]).flatten(1).square().sum(1)
+            )
         dist.all_reduce(squares, group=module.engine.groups.control)
         self._norm = math.hypot(*(gradient.double().norm() for gradient in expected.values()))
         # A gradient that is nothing beside the whole has no digits to compare.

@@ -16,7 +16,9 @@ from nemo_lite.tasks import Scored, Totals
 
 
 class _Model:
-    def __init__(self, recipe: Recipe, weights: InitialWeights, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, recipe: Recipe, weights: InitialWeights, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.recipe, self.device = recipe, device
         # Rounded as the run rounds them, so that only the arithmetic differs.
         self.tensors = {name: weights.read(name).to(device, dtype).float() for name in weights.shapes}
@@ -28,7 +30,9 @@ class _Model:
     def outputs(self, example: Example) -> Tensor:
         """[sequences, width], as `Scored.outputs` holds them."""
         weights, rows = self._merged(), []
-        trunk = {name.removeprefix("model."): value for name, value in weights.items() if name.startswith("model.")}
+        trunk = {
+            name.removeprefix("model."): value for name, value in weights.items() if name.startswith("model.")
+        }
         shortest = min(int(sequence.is_target.sum()) for sequence in example.sequences)
         for sequence in example.sequences:
             tokens = torch.tensor(sequence.tokens, dtype=torch.long, device=self.device)
@@ -60,7 +64,10 @@ class _Model:
 def expected_step(
     recipe: Recipe, policy_weights: InitialWeights, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, dict[str, Tensor]]:
-    task, examples = recipe.task.to(device), [recipe.data.train[row] for row in recipe.order.batch(0).tolist()]
+    task, examples = (
+        recipe.task.to(device),
+        [recipe.data.train[row] for row in recipe.order.batch(0).tolist()],
+    )
     joined = mismatched_rows(examples, recipe.data.max_length) if task.needs_kl else []
     reference = joined_reference = kl = None
     if task.needs_reference:
@@ -72,7 +79,9 @@ def expected_step(
         kl = torch.zeros(len(examples), device=device)
         if joined_reference is not None:
             kl += (policy.score(joined) - joined_reference).sum((1, 2)).mean().clamp(min=0)
-    counts = torch.tensor([[int(s.is_target.sum()) for s in row.sequences] for row in examples], device=device)
+    counts = torch.tensor(
+        [[int(s.is_target.sum()) for s in row.sequences] for row in examples], device=device
+    )
     labels = torch.tensor(np.stack([row.label for row in examples]), device=device)
     scored = Scored(policy.score(examples).requires_grad_(), reference, counts.float(), labels, kl)
     loss = task.loss(scored, Totals(len(examples), int(counts[:, 0].sum())))

@@ -1,6 +1,7 @@
 """The Triton kernels against the plain torch functions: on a GPU, and in Triton's interpreter on a CPU."""
 
 import importlib.util
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,19 +35,36 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
     for function in (ours, plain):
         leaf = first.clone().requires_grad_()
         outputs = function(leaf, *others)
-        flat = torch.cat([output.flatten() for output in (outputs if isinstance(outputs, tuple) else [outputs])])
+        flat = torch.cat(
+            [output.flatten() for output in (outputs if isinstance(outputs, tuple) else [outputs])]
+        )
         (flat * torch.arange(len(flat)).sin()).sum().backward()
         results.append((flat, leaf.grad))
     torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(("groups", "per_group", "size"), [(2, 4, 16), (3, 3, 24), (1, 1, 8)])
-def test_split_and_rotate(kernels, groups, per_group, size):
-    angles = torch.randn(5, size // 2)
-    qkv = torch.randn(5, groups, per_group + 2, size)
-    assert_same_values_and_gradient(
-        kernels.split_and_rotate, torch_layers.split_and_rotate, qkv, angles.cos(), angles.sin()
+@pytest.mark.parametrize("shared", [False, True])
+def test_split_and_rotate(kernels, groups, per_group, size, shared):
+    # A prompt of two tokens, then answers of two and one.
+    attending = SimpleNamespace(
+        key_index=torch.tensor([0, 1, 2, 3, 0, 1, 4]),
+        key_places=torch.tensor([[0, 1, 2, 3, 6], [4, 5, -1, -1, -1]]) if shared else None,
     )
+    angles, qkv = torch.randn(5, size // 2), torch.randn(5, groups, per_group + 2, size)
+    assert_same_values_and_gradient(
+        kernels.split_and_rotate, torch_layers.split_and_rotate, qkv, angles.cos(), angles.sin(), attending
+    )
+
+
+def test_swiglu_hands_the_quantizer_the_largest_magnitude(kernels):
+    def normalize(values, largest):
+        return values / largest
+
+    both = torch.randn(3, 1, 2200, requires_grad=True)
+    result = kernels.swiglu(both, normalize, normalize)
+    result.backward(torch.randn_like(result))
+    assert result.abs().max() == both.grad.abs().max() == 1
 
 
 @pytest.mark.parametrize("width", [24, 1100])

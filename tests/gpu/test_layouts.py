@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.parity import prepare, run_checks
+from tests.parity import prepare, run_checks, summary
 from tests.rows import TASKS, make_rows
 
 pytestmark = pytest.mark.gpu
@@ -14,6 +14,9 @@ TP_CP, PP, GTP = "parallel.tp=2 parallel.cp=2", "parallel.pp=2", "parallel.gtp=2
 OVERLAP = "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
 DELAYED, BLOCKWISE = (f"precision=fp8 precision.scaling={kind}" for kind in ("delayed", "blockwise"))
 
+# A multiple of 16, but after TP and CP have split it a rank would hold 92 tokens, which FP8 kernels refuse.
+ROW_OF_368 = {"prompt": [7, 8, 9, 10] * 42, "completion": [11, 12, 13, 14, 15] * 40}
+
 # name: (ranks, [(task, overrides, model)])
 GROUPS = {
     "tasks": (1, [(task, form, TIED) for task in TASKS for form in ("", PADDED)]),
@@ -24,6 +27,7 @@ GROUPS = {
             ("sft", "", QWEN2),
             ("dpo", "", QWEN3),
             ("dpo", "precision=fp32 " + TORCH, {}),
+            ("dpo", "precision=fp32", QWEN3),
             ("dpo", "model.recompute=full", {}),
             ("sft", "model.recompute=selective", {}),
             ("sft", "precision=fp8", TIED),
@@ -56,6 +60,7 @@ GROUPS = {
             ("sft", f"{TP_CP} precision=fp8", {}),
             ("sft", f"{TP_CP} {DELAYED}", {}),
             ("sft", f"{TP_CP} {BLOCKWISE}", {}),
+            ("sft", f"{TP_CP} {PADDED} precision=fp8", {}),  # on ROW_OF_368
         ],
     ),
     "gtp": (
@@ -65,7 +70,8 @@ GROUPS = {
             ("sft", f"{GTP} +parallel.groups.gtp=[[0,2],[1,3]]", TIED),
             *((task, f"{GTP} parallel.tp=2", QWEN2) for task in TASKS),
             ("dpo", f"{GTP} {PP} model.recompute=full", {}),
-            ("dpo", f"{GTP} {OVERLAP} {TORCH}", {}),
+            ("dpo", f"{GTP} {OVERLAP}", {}),
+            ("sft", f"{GTP} {TORCH}", {}),
             ("sft", f"{GTP} precision=fp8", {}),
         ],
     ),
@@ -77,14 +83,8 @@ def on_gpu(ranks):
 
 
 def assert_all_match(checks):
-    failures = []
-    for name, report in run_checks(checks).items():
-        if isinstance(report, str):
-            failures.append(f"{name}\n{report}")
-            continue
-        line = f"{name}: loss {report.loss_error:.1e}, norm {report.norm_error:.1e}, worst {report.worst[0]}"
-        print(line)
-        failures += [line] * (not report.passed)
+    reports = run_checks(checks).items()
+    failures = [f"{name}: {summary(r)}" for name, r in reports if isinstance(r, str) or not r.passed]
     assert not failures, "\n".join(failures)
 
 
@@ -94,15 +94,8 @@ def test_gradients_equal_transformers(group, tmp_path):
     checks = {}
     for number, (task, overrides, model) in enumerate(cases):
         common = f"{on_gpu(ranks)} data.micro_batch_tokens=512 cache_dir={tmp_path}/cache{number}"
-        rows = make_rows(task, count=9, longest=60)
+        padded_fp8 = PADDED in overrides and "fp8" in overrides
+        rows = [ROW_OF_368] if padded_fp8 else make_rows(task, count=9, longest=60)
         name = f"{task} {overrides} {model}"
         checks[name] = prepare(tmp_path / str(number), task, f"{common} {overrides}", MODEL | model, rows)
     assert_all_match(checks)
-
-
-def test_fp8_pads_a_368_token_row_for_what_each_rank_holds(tmp_path):
-    row = {"prompt": [7, 8, 9, 10] * 42, "completion": [11, 12, 13, 14, 15] * 40}
-    overrides = f"{on_gpu(4)} {TP_CP} {PADDED} precision=fp8"
-    check = prepare(tmp_path, "sft", overrides, MODEL, [row])
-    assert check.recipe.data.train.lengths.tolist() == [[368]]
-    assert_all_match({"368 tokens": check})

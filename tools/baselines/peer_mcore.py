@@ -29,21 +29,36 @@ parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
 tensor_parallel.model_parallel_cuda_manual_seed(0)
 tensor_parallel.layers._grad_accum_fusion_available = True  # only the output layer needs Apex
 config = TransformerConfig(
-    num_layers=shape["num_hidden_layers"], hidden_size=shape["hidden_size"],
-    ffn_hidden_size=shape["intermediate_size"], num_attention_heads=shape["num_attention_heads"],
-    num_query_groups=shape["num_key_value_heads"], normalization="RMSNorm",
-    gated_linear_unit=True, activation_func=F.silu, add_bias_linear=False,
-    hidden_dropout=0.0, attention_dropout=0.0, bf16=True, params_dtype=torch.bfloat16,
-    bias_activation_fusion=True, apply_rope_fusion=True, gradient_accumulation_fusion=True,
+    num_layers=shape["num_hidden_layers"],
+    hidden_size=shape["hidden_size"],
+    ffn_hidden_size=shape["intermediate_size"],
+    num_attention_heads=shape["num_attention_heads"],
+    num_query_groups=shape["num_key_value_heads"],
+    normalization="RMSNorm",
+    gated_linear_unit=True,
+    activation_func=F.silu,
+    add_bias_linear=False,
+    hidden_dropout=0.0,
+    attention_dropout=0.0,
+    bf16=True,
+    params_dtype=torch.bfloat16,
+    bias_activation_fusion=True,
+    apply_rope_fusion=True,
+    gradient_accumulation_fusion=True,
     cross_entropy_loss_fusion=True,
     **({"fp8": "hybrid", "fp8_recipe": "tensorwise"} if precision == "fp8" else {}),
 )
 
 
 def build() -> GPTModel:
-    gpt = GPTModel(config, get_gpt_layer_with_transformer_engine_spec(), shape["vocab_size"],
-                   workload.MAX_LENGTH, position_embedding_type="rope",
-                   share_embeddings_and_output_weights=True)
+    gpt = GPTModel(
+        config,
+        get_gpt_layer_with_transformer_engine_spec(),
+        shape["vocab_size"],
+        workload.MAX_LENGTH,
+        position_embedding_type="rope",
+        share_embeddings_and_output_weights=True,
+    )
     gpt.output_layer.gradient_accumulation_fusion = False
     return gpt.cuda().bfloat16()
 
@@ -62,8 +77,13 @@ def tensors(sequences: list[tuple[list[int], list[int]]]) -> tuple:
     ids = torch.tensor([[token for p, a in sequences for token in p + a]])
     mask = torch.tensor([[m for p, a in sequences for m in [0.0] * len(p) + [1.0] * len(a)]])
     bounds = torch.tensor([0] + [len(p) + len(a) for p, a in sequences]).cumsum(0).int().cuda()
-    packed = PackedSeqParams(qkv_format="thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds,
-                             max_seqlen_q=workload.MAX_LENGTH, max_seqlen_kv=workload.MAX_LENGTH)
+    packed = PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        max_seqlen_q=workload.MAX_LENGTH,
+        max_seqlen_kv=workload.MAX_LENGTH,
+    )
     return ids.cuda(), mask.roll(-1, 1).cuda(), packed
 
 
@@ -85,7 +105,8 @@ model = distributed.DistributedDataParallel(config, ddp, build())
 reference = build().eval() if task == "dpo" else None
 optimizer = get_megatron_optimizer(
     OptimizerConfig(lr=1e-5, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0),
-    [model], use_gloo_process_groups=False,
+    [model],
+    use_gloo_process_groups=False,
 )
 
 step_ends = []

@@ -35,8 +35,9 @@ def packed_attention(module, q, k, v, mask, position_ids=None, **_):
 
 
 def build(attention: str) -> transformers.LlamaForCausalLM:
-    config = transformers.LlamaConfig(**workload.SHAPES["1b"], max_position_embeddings=8192,
-                                      attn_implementation=attention)
+    config = transformers.LlamaConfig(
+        **workload.SHAPES["1b"], max_position_embeddings=8192, attn_implementation=attention
+    )
     with torch.device("cuda"):
         return transformers.LlamaForCausalLM(config)
 
@@ -53,23 +54,44 @@ transformers.AttentionInterface.register("packed", packed_attention)
 words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(49000)}, unk_token="w0"))
 words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w1")
-data = Dataset.from_list([
-    {column: "".join(f" w{i}" for i in ids) for column, ids in row.items()}
-    for step in workload.steps(task) for row in step
-])
+data = Dataset.from_list(
+    [
+        {column: "".join(f" w{i}" for i in ids) for column, ids in row.items()}
+        for step in workload.steps(task)
+        for row in step
+    ]
+)
 common = dict(
-    output_dir=tempfile.mkdtemp(), max_steps=workload.STEPS, per_device_train_batch_size=micro,
-    gradient_accumulation_steps=workload.ROWS_PER_STEP[task] // micro, bf16=True, max_length=None,
-    gradient_checkpointing=False, use_liger_kernel=True, train_sampling_strategy="sequential",
-    report_to=[], save_strategy="no", logging_steps=1000, disable_tqdm=True,
+    output_dir=tempfile.mkdtemp(),
+    max_steps=workload.STEPS,
+    per_device_train_batch_size=micro,
+    gradient_accumulation_steps=workload.ROWS_PER_STEP[task] // micro,
+    bf16=True,
+    max_length=None,
+    gradient_checkpointing=False,
+    use_liger_kernel=True,
+    train_sampling_strategy="sequential",
+    report_to=[],
+    save_strategy="no",
+    logging_steps=1000,
+    disable_tqdm=True,
 )
 if task == "sft":
     data = data.remove_columns("rejected").rename_column("chosen", "completion")
-    trainer = trl.SFTTrainer(build("packed"), trl.SFTConfig(**common, padding_free=True),
-                             train_dataset=data, processing_class=tokenizer)
+    trainer = trl.SFTTrainer(
+        build("packed"),
+        trl.SFTConfig(**common, padding_free=True),
+        train_dataset=data,
+        processing_class=tokenizer,
+    )
 else:
-    trainer = trl.DPOTrainer(build("sdpa"), ref_model=build("sdpa").bfloat16(), args=trl.DPOConfig(**common),
-                             train_dataset=data, processing_class=tokenizer)
+    trainer = trl.DPOTrainer(
+        build("sdpa"),
+        ref_model=build("sdpa").bfloat16(),
+        args=trl.DPOConfig(**common),
+        train_dataset=data,
+        processing_class=tokenizer,
+    )
 trainer.add_callback(Clock())
 trainer.train()
 workload.report(f"trl {task} bf16", task, Clock.step_ends, torch.cuda.max_memory_allocated())

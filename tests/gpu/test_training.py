@@ -1,0 +1,66 @@
+"""Whole runs on the GPU, through `nemo_lite.train`."""
+
+import gc
+import statistics
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+from tests.gpu.test_layouts import MODEL
+from tests.models import make_model, metric_lines, train, write_rows
+from tests.parallel.test_custom_training import assert_custom_equals_native
+from tests.parity import GradientRecorder
+from tests.rows import HEADS, TASKS, make_rows
+
+pytestmark = pytest.mark.gpu
+ON_GPU = ("trainer.accelerator=gpu", "checkpoint.keep_last=0")
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("task", TASKS)
+def test_transformer_engine_agrees_with_the_torch_back_end(task, packed, tmp_path):
+    model = make_model(tmp_path / "model", HEADS.get(task), **MODEL)
+    rows = write_rows(tmp_path / "rows.jsonl", make_rows(task, count=9, longest=60))
+    recipe = [f"task={task}", f"model.path={model}", f"data.train={rows}", f"data.padding_free={packed}"]
+    recorders, losses = {"te": GradientRecorder(), "torch": GradientRecorder()}, {}
+    for backend, recorder in recorders.items():
+        overrides = [*ON_GPU, *recipe, f"model.backend={backend}", "trainer.max_steps=1"]
+        losses[backend] = train(tmp_path / backend, *overrides, callbacks=[recorder]).metrics["loss"]
+    assert losses["te"] == pytest.approx(losses["torch"], rel=1e-2)
+    for name, expected in recorders["torch"].gradients.items():
+        assert (recorders["te"].gradients[name] - expected).norm() < 5e-2 * expected.norm(), name
+
+
+def test_200_fp8_steps_end_within_two_percent_of_bf16(tmp_path):
+    text = " ".join(" ".join(topics.values()).split())  # Python's language reference
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"text": text[at : at + 250]} for at in range(0, 400_000, 250)]
+    )
+    model = make_model(tmp_path / "model", **MODEL)
+    final = {}
+    for precision in ("bf16", "fp8"):
+        recipe = [f"model.path={model}", f"data.train={rows}", "optim.lr=1e-3", "optim.warmup_steps=20"]
+        train(tmp_path / precision, *ON_GPU, *recipe, f"precision={precision}", "trainer.max_steps=200")
+        losses = [line["loss"] for line in metric_lines(tmp_path / precision)]
+        final[precision] = statistics.mean(losses[-10:])
+        assert final[precision] < losses[0] / 2
+    print(f"MEASURED {final}")
+    assert final["fp8"] == pytest.approx(final["bf16"], rel=0.02)
+
+
+def test_the_custom_all_reduce_trains_as_the_native_one(tmp_path):
+    assert_custom_equals_native(
+        tmp_path, "trainer.accelerator=gpu trainer.devices=[0,0]", MODEL, tolerance=2e-3
+    )
+
+
+def test_a_finished_run_gives_its_memory_back(tmp_path):
+    model = make_model(tmp_path / "model", **MODEL | {"vocab_size": 65536})
+    held = []
+    for run in "ab":
+        train(tmp_path / run, *ON_GPU, f"model.path={model}", "trainer.max_steps=1")
+        while gc.collect():
+            pass
+        held.append(torch.cuda.memory_allocated())
+    assert held[1] - held[0] < 2**20

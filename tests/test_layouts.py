@@ -1,0 +1,107 @@
+"""The promise: in every layout, the loss and every rank's gradients are those of transformers on one device."""
+
+import itertools
+
+import lightning
+import pytest
+
+from tests.parity import assert_matches, prepare, run_checks
+from tests.rows import TASKS, make_rows
+
+TOLERANCE = 1e-5
+OPTIONS = {
+    "tp": "parallel.tp=2 parallel.sequence_parallel=false",
+    "sp": "parallel.tp=2",
+    "cp": "parallel.cp=2",
+    "pp": "parallel.pp=2",
+    "gtp": "parallel.gtp=2",
+    "dp": "",
+    "padded": "data.padding_free=false",
+    "lora": "peft=lora peft.rank=4",
+    "full": "model.recompute=full",
+    "selective": "model.recompute=selective",
+    "overlap": "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+    "rows": "data.micro_batch_tokens=null data.micro_batch_size=2",
+    "unshared": "data.share_prompt=false",
+    "custom": "parallel.all_reduce=custom",
+    "pp4": "parallel.pp=4",
+    "cp4": "parallel.cp=4",
+    "tp4": "parallel.tp=4",
+    "gtp4": "parallel.gtp=4",
+    "one_row": "data.global_batch_size=1",  # some ranks then hold only a filler, or no target
+    "ld": "loss.ld_alpha=0.3 task.rpo_alpha=0.5",
+    "embeddings": "peft.modules_to_save=[embed_tokens,lm_head]",
+    "some": "peft.targets=[q_proj,v_proj,up_proj]",
+    "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
+}
+MODELS = {
+    "tied": {"tie_word_embeddings": True},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 24},
+    "pp4": {"num_hidden_layers": 4},
+    "tp4": {"num_key_value_heads": 4},
+    "odd": {"hidden_size": 40, "intermediate_size": 52},  # GTP pads every weight
+}
+AXES = ("tp", "sp", "cp", "pp", "gtp", "dp")
+PAIRS = [pair for pair in itertools.combinations(AXES, 2) if pair != ("tp", "sp")]
+FORMS = ("packed", "padded")
+TRAITS = ("tied", "qwen2", "qwen3", "odd")
+
+CASES = {
+    1: [f"{task} {form}" for task in TASKS for form in (*FORMS, "lora", "rows")] + ["dpo ld", "dpo unshared"],
+    2: [f"{task} {axis} {form}" for task in TASKS for axis in AXES for form in FORMS]
+    + [f"{task} {axis} lora" for task, axis in zip(TASKS, ("tp", "sp", "cp", "pp", "dp"), strict=True)]
+    + ["sft tp custom", "dpo sp custom", "sft gtp one_row", "reward cp one_row", "sft sp lora some"]
+    + ["sft pp lora tied embeddings", "dpo tp lora embeddings", "sft gtp tied overlap", "dpo pp full lora"],
+    # Every pair of axes with two tasks, once packed and once padded.
+    4: [
+        f"{TASKS[(number + 2 * side) % 5]} {first} {second} {form} {TRAITS[(number + side) % 4]}"
+        for number, (first, second) in enumerate(PAIRS)
+        for side, form in enumerate(FORMS)
+    ]
+    + ["sft pp4 tied", "dpo cp4 ld", "seq_cls tp4", "sft tp4 tied", "sft gtp4 odd", "seq_cls sp cp one_row"]
+    + ["dpo gtp pp full pp_first", "sft sp dp overlap selective tied", "kto pp dp overlap tied"]
+    + ["reward sp cp lora", "sft sp pp lora full", "seq_cls cp dp overlap lora"],
+}
+
+
+def check_for(case, ranks, folder):
+    task, *words = case.split()
+    overrides = [f"trainer.devices={ranks} data.micro_batch_tokens=96 cache_dir={folder}/cache"]
+    overrides += [OPTIONS.get(word, "") for word in words]
+    model = {key: value for word in words for key, value in MODELS.get(word, {}).items()}
+    assert all(word in OPTIONS | MODELS or word == "packed" for word in words)
+    return prepare(folder, task, " ".join(overrides), model, make_rows(task, count=5))
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    done = {}
+
+    def report(ranks, case):
+        if ranks not in done:
+            checks = {case: check_for(case, ranks, tmp_path_factory.mktemp("case")) for case in CASES[ranks]}
+            done[ranks] = run_checks(checks)
+        return done[ranks][case]
+
+    return report
+
+
+@pytest.mark.parametrize(("ranks", "case"), [(ranks, case) for ranks in CASES for case in CASES[ranks]])
+def test_loss_and_gradients_equal_one_device(reports, ranks, case):
+    assert_matches(reports(ranks, case), TOLERANCE)
+
+
+class ScaleHeadGradient(lightning.Callback):
+    """The fault that a loss curve cannot show: on the last rank only, one gradient is TP times too large."""
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if trainer.global_rank == 1:
+            module.model.output_layer.weight.main_grad.mul_(2)
+
+
+def test_the_check_fails_when_a_gradient_is_scaled_by_tp(tmp_path):
+    (report,) = run_checks({"": check_for("seq_cls sp", 2, tmp_path)}, ScaleHeadGradient()).values()
+    assert not report.passed
+    assert report.loss_error < TOLERANCE
+    assert [name for name, error in report.worst if error > TOLERANCE] == ["score.weight"]
