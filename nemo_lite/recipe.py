@@ -32,9 +32,15 @@ class Recipe:
     date: datetime.date  # the day that chat templates see
 
     @classmethod
-    def prepare(cls, settings: Settings, date: datetime.date, layout: Layout | None = None) -> "Recipe":
+    def prepare(
+        cls,
+        settings: Settings,
+        date: datetime.date,
+        layout: Layout | None = None,
+        source: ModelSource | None = None,
+    ) -> "Recipe":
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
-        source = ModelSource.open(settings.model)
+        source = source or ModelSource.open(settings.model)
         architecture = Architecture.read(source)
         if layout is not None:
             layout.check_model(architecture)
