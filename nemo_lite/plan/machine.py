@@ -1,0 +1,60 @@
+"""The machine that a plan is for, which need not be this one."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import torch
+
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.config.schema import Settings
+from nemo_lite.errors import NemoLiteError
+
+GIB = 2**30
+_H100_GIB = 79
+# The rest is left to what is no tensor: the CUDA context, NCCL's buffers and the allocator's gaps.
+TENSOR_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Machine:
+    runtime: Runtime
+    devices: int  # of each node
+    memory: float | None  # bytes of each GPU; None on the CPU
+    assumptions: list[str]
+
+    @classmethod
+    def assume(cls, settings: Settings, gpu_memory: float | None) -> "Machine":
+        asked = settings.trainer.devices
+        devices = len(asked) if isinstance(asked, list) else asked if isinstance(asked, int) else -1
+        if settings.trainer.accelerator == "cpu":
+            if gpu_memory is not None:
+                raise NemoLiteError("--gpu-memory has no effect with trainer.accelerator=cpu.")
+            if isinstance(asked, list):
+                raise NemoLiteError("trainer.devices lists GPUs, and this plan is for the CPU.")
+            return cls(Runtime.resolve(settings, "cpu"), max(devices, 1), None, [])
+
+        visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        assumptions = []
+        if not visible:
+            assumptions.append("GPUs, though none is visible here (trainer.accelerator=cpu plans for a CPU)")
+        if devices < 1:
+            devices = max(visible, 1)
+            assumptions.append(f"{devices} GPU(s) on each node (trainer.devices)")
+        if gpu_memory is None:
+            gpu_memory = torch.cuda.get_device_properties(0).total_memory / GIB if visible else _H100_GIB
+            like = torch.cuda.get_device_name(0) if visible else "an 80 GB H100"
+            assumptions.append(f"{gpu_memory:.0f} GiB on each GPU, as on {like} (--gpu-memory)")
+
+        backend, precision = settings.model.backend, settings.precision.name
+        if backend == "auto":
+            lacks_te = visible and importlib.util.find_spec("transformer_engine") is None
+            backend = "torch" if lacks_te and precision != "fp8" else "te"
+            state = "is installed" if backend == "te" else "is not installed, as here"
+            assumptions.append(f"that Transformer Engine {state} (model.backend)")
+        runtime = Runtime(
+            "cuda", backend, "bf16" if precision == "auto" else precision, settings.precision.scaling
+        )
+        return cls(runtime, devices, gpu_memory * GIB, assumptions)
+
+    def holds(self, tensor_bytes: float) -> bool:
+        return self.memory is None or tensor_bytes <= TENSOR_SHARE * self.memory

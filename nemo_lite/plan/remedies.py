@@ -1,0 +1,134 @@
+"""Overrides that make a run fit: the mildest of each kind."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice, product
+from typing import Any
+
+import numpy as np
+from omegaconf import OmegaConf
+
+from nemo_lite.config.compose import CONF_DIR
+from nemo_lite.config.parse import parse
+from nemo_lite.config.schema import PeftSettings
+from nemo_lite.errors import NemoLiteError
+from nemo_lite.plan.machine import Machine
+from nemo_lite.plan.run import PlannedRun
+
+Overrides = dict[str, Any]
+
+_NODE_SIZE = 8
+_MOST_GPUS = 64
+_DOUBLINGS = 2  # that are tried even beyond _MOST_GPUS
+_MOST_CP = 16
+_RECOMPUTE = ("none", "selective", "full")
+_FEW_TOKENS = 2048  # below this a GPU idles, so recomputing is tried first
+
+
+@dataclass(frozen=True)
+class Remedy:
+    kind: str
+    overrides: list[str]
+    total: int  # bytes
+
+
+class Search:
+    def __init__(self, run: PlannedRun, machine: Machine) -> None:
+        self._run, self._machine, self._settings = run, machine, run.recipe.settings
+        order = run.recipe.order
+        used = np.concatenate(list(order.batches(min(run.steps, order.steps_per_epoch))))
+        self._longest_row = int(used[run.row_tokens[used].argmax()])
+        self._lora = PeftSettings(**OmegaConf.load(CONF_DIR / "peft" / "lora.yaml"))  # type: ignore[arg-type]
+        self._sizes = list(self._machine_sizes())
+        self.most_gpus = self._sizes[-1][0] * self._sizes[-1][1]
+
+    def remedies(self) -> list[Remedy]:
+        here, *larger = self._sizes
+        kinds: dict[str, Iterable[Overrides]] = {
+            "In this layout": [{}],
+            "In another layout": filter(None, self._layouts([here])),
+            "On more GPUs": self._layouts(larger),
+        }
+        if self._settings.peft.name != "lora":
+            kinds["With LoRA, which changes the maths"] = (
+                {"peft": "lora"} | layout for layout in chain([{}], self._layouts(self._sizes))
+            )
+        firsts = (next(self._fitting(kind, starts), None) for kind, starts in kinds.items())
+        return [remedy for remedy in firsts if remedy is not None]
+
+    def _fitting(self, kind: str, starts: Iterable[Overrides]) -> Iterator[Remedy]:
+        for start in starts:
+            with suppress(NemoLiteError):  # a layout that the model or another key rules out
+                # No setting needs less than this, and it is far quicker to work out.
+                least = self._changed(start | {"model.recompute": "full"})
+                if not self._machine.holds(least.peak_on(0, [self._longest_row]).total):
+                    continue
+                parse(OmegaConf.create(least.recipe.settings.model_dump(mode="json", exclude_unset=True)))
+                rows = {}  # by packing, as recomputing does not change them
+                for saving in self._savings():
+                    run = self._changed(start | saving)
+                    if run.packing not in rows:
+                        rows[run.packing] = run.largest_rows
+                    if self._machine.holds(total := run.peak(rows[run.packing]).total):
+                        yield Remedy(
+                            kind, [f"{key}={value}" for key, value in (start | saving).items()], total
+                        )
+
+    def _machine_sizes(self) -> Iterator[tuple[int, int]]:
+        """(GPUs on each node, nodes), from this machine upwards."""
+        devices, nodes = self._machine.devices, self._settings.trainer.num_nodes
+        most = max(_MOST_GPUS, devices * nodes * 2**_DOUBLINGS)
+        while devices * nodes <= most:
+            yield devices, nodes
+            if nodes == 1 and devices < _NODE_SIZE:
+                devices = 2 ** devices.bit_length()
+            else:
+                nodes *= 2
+
+    def _layouts(self, sizes: list[tuple[int, int]]) -> Iterator[Overrides]:
+        """On the fewest GPUs first, and there with the fewest that share a replica."""
+        now = {f"parallel.{axis}": degree for axis, degree in self._run.layout.degrees.items()}
+        now |= {
+            "trainer.devices": self._machine.devices,
+            "trainer.num_nodes": self._settings.trainer.num_nodes,
+        }
+        for devices, nodes in sizes:
+            world = devices * nodes
+            divisors = [degree for degree in range(1, world + 1) if world % degree == 0]
+            found = []
+            tps = [degree for degree in divisors if devices % degree == 0]  # TP stays within a node
+            cps = [degree for degree in divisors if degree <= max(_MOST_CP, self._run.layout.cp)]
+            for tp, pp, gtp, cp in product(tps, divisors, divisors, cps):
+                if world % (replica := tp * pp * gtp * cp) == 0:
+                    degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.gtp": gtp, "parallel.cp": cp}
+                    values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees
+                    changes = {key: value for key, value in values.items() if value != now[key]}
+                    found.append(((replica, cp, gtp, pp), changes))
+            yield from (changes for _, changes in sorted(found, key=lambda entry: entry[0]))
+
+    def _savings(self) -> list[Overrides]:
+        """Smaller micro-batches and more recomputation, from none to the most."""
+        run = self._run
+        by_rows = run.packing.row_budget is not None
+        key = "data.micro_batch_size" if by_rows else "data.micro_batch_tokens"
+        budget = run.packing.row_budget or run.packing.token_budget
+        floor = 1 if by_rows else int(run.row_tokens[self._longest_row])  # a row is never split
+        large: list[Overrides] = [{}]
+        small: list[Overrides] = []
+        while budget > floor:
+            budget //= 2
+            (large if by_rows or budget >= _FEW_TOKENS else small).append({key: budget})
+        stronger = islice(_RECOMPUTE, _RECOMPUTE.index(self._settings.model.recompute) + 1, None)
+        modes: list[Overrides] = [{}, *({"model.recompute": mode} for mode in stronger)]
+        return [size | mode for sizes in (large, small) for mode in modes for size in sizes]
+
+    def _changed(self, overrides: Overrides) -> PlannedRun:
+        settings, run = self._settings, self._run
+        for key, value in overrides.items():
+            group, _, name = key.partition(".")
+            section = (
+                self._lora if key == "peft" else getattr(settings, group).model_copy(update={name: value})
+            )
+            settings = settings.model_copy(update={group: section})
+        return run.with_settings(settings, overrides.get("trainer.devices", self._machine.devices))

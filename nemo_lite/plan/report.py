@@ -1,0 +1,159 @@
+"""The plan as text, a section at a time."""
+
+import math
+
+import numpy as np
+from rich.text import Text
+
+from nemo_lite import console
+from nemo_lite.config.schema import PrecisionSettings
+from nemo_lite.plan.machine import GIB, TENSOR_SHARE, Machine
+from nemo_lite.plan.remedies import Search
+from nemo_lite.plan.run import PlannedRun
+from nemo_lite.plan.samples import show_samples
+from nemo_lite.run.disk import DiskNeed
+
+_GROUPS_SHOWN = 8
+
+
+def show(run: PlannedRun, machine: Machine) -> None:
+    _summary(run, machine)
+    _heading("Rank groups")
+    _groups(run)
+    _heading("Padding")
+    _padding(run)
+    _heading("Rows")
+    _lengths(run)
+    run.recipe.report()
+    if not any("left out" in warning for warning in run.recipe.data.warnings):
+        console.info("No row is left out.")
+    _heading("Samples")
+    show_samples(run.recipe)
+    _heading("Steps")
+    _steps(run)
+    _heading("Disk")
+    _disk(run)
+    _heading("Memory of each rank" if machine.memory is None else "Memory of each GPU")
+    _memory(run, machine)
+
+
+def _heading(title: str) -> None:
+    if console.is_first_rank():
+        console.out.print(Text(f"\n== {title}", "bold"))
+
+
+def _amount(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"
+
+
+def _summary(run: PlannedRun, machine: Machine) -> None:
+    recipe, runtime = run.recipe, run.runtime
+    weights = sum(map(math.prod, recipe.architecture.shapes(recipe.head_size).values()))
+    trained = sum(map(math.prod, recipe.trained.values()))
+    counts = f"{weights:,} weights, {trained:,} values trained"
+    console.info(f"{recipe.settings.task.name} on {recipe.source.name}: {counts}.")
+    scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
+    console.info(
+        f"{recipe.settings.trainer.num_nodes} node(s) of {machine.devices} "
+        f"{'CPU rank(s)' if machine.memory is None else 'GPU(s)'}, in {runtime.precision}{scaling}, "
+        f"with the {runtime.backend} back end."
+    )
+    for assumption in machine.assumptions:
+        console.info(f"Assumed: {assumption}.")
+
+
+def _groups(run: PlannedRun) -> None:
+    console.info(f"Layout: {run.layout}")
+    for axis, degree in run.layout.degrees.items():
+        if degree > 1:
+            groups = run.grid.groups(axis)
+            more = f" and {len(groups) - _GROUPS_SHOWN} more" * (len(groups) > _GROUPS_SHOWN)
+            console.info(f"  {axis.upper():3} {' '.join(map(str, groups[:_GROUPS_SHOWN]))}{more}")
+    if run.recipe.settings.parallel.group_builder != "grid":
+        console.info("These are the grid's groups: parallel.group_builder is not run, and may make others.")
+
+
+def _padding(run: PlannedRun) -> None:
+    layout, packing, data = run.layout, run.packing, run.recipe.settings.data
+    plain = layout.length_multiple(PrecisionSettings(name="bf16"))
+    reason = f"lcm(16, 2 x CP x TP) = lcm(16, {2 * layout.cp * layout.tp}) = {plain}"
+    if data.pad_seq_length_to_mult is not None:
+        reason = "data.pad_seq_length_to_mult says so"
+    elif packing.multiple != plain:
+        reason += ", and FP8 kernels need more, as they check the length that one rank holds"
+    what = "pack" if packing.packed else "row"
+    console.info(f"A {what}'s length is padded to a multiple of {packing.multiple}: {reason}.")
+    if packing.packed and layout.cp > 1:
+        console.info(
+            f"Each sequence in it is padded to a multiple of {layout.sequence_multiple}, "
+            "as CP cuts it into that many chunks."
+        )
+    if run.recipe.has_pairs:
+        console.info(f"A pair's prompt is computed {'once' if packing.share_prompt else 'twice'}.")
+
+
+def _lengths(run: PlannedRun) -> None:
+    data, has_targets = run.recipe.data, not run.recipe.task.has_head
+    table = [
+        ["", "rows", "tokens", *["targets"] * has_targets, "shortest", "median", "90%", "99%", "longest"]
+    ]
+    for name, split in {"train": data.train, "val": data.val, "test": data.test}.items():
+        if split is not None:
+            lengths = np.percentile(split.lengths, [0, 50, 90, 99, 100], method="nearest")
+            counts = [len(split), int(split.lengths.sum()), *[int(split.target_counts.sum())] * has_targets]
+            table.append([name, *(f"{number:,}" for number in counts + lengths.tolist())])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        console.info("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    console.info(f"Lengths are tokens of one sequence, and data.max_length is {data.max_length:,}.")
+
+
+def _steps(run: PlannedRun) -> None:
+    order = run.recipe.order
+    console.info(
+        f"{run.steps:,} step(s) of up to {order.batch_size:,} rows: {run.steps / order.steps_per_epoch:.3g} "
+        f"epoch(s) of {order.steps_per_epoch:,} step(s)."
+    )
+    tokens = run.row_tokens[order.batch(0)]
+    dealt = run.packing.deal(tokens)
+    console.info(f"In the first, each of {len(dealt)} data rank(s) runs {len(dealt[0])} micro-batch(es).")
+    if fillers := sum(not rows for rank in dealt for rows in rank):
+        console.info(f"{fillers} of them hold no row: raise data.global_batch_size to keep all ranks busy.")
+
+
+def _disk(run: PlannedRun) -> None:
+    need = DiskNeed.of(run.recipe, run.runtime, run.steps)
+    checkpoints = (
+        f"up to {need.checkpoints_at_once} checkpoint(s) at once, of {_amount(need.checkpoint)} each"
+    )
+    console.info(
+        f"At most {_amount(need.most)}: the export's {_amount(need.export)}, "
+        f"and {checkpoints if need.checkpoints_at_once else 'no checkpoint'}."
+    )
+
+
+def _memory(run: PlannedRun, machine: Machine) -> None:
+    rows, peak = run.largest_rows, run.peak(run.largest_rows)
+    tokens = run.packing.micro_batch_tokens(run.row_tokens[rows])
+    stage = f", on pipeline stage {peak.stage + 1} of {run.layout.pp}, the fullest" * (run.layout.pp > 1)
+    console.info(f"Estimated for the largest micro-batch, {len(rows):,} row(s) in {tokens:,} tokens{stage}:")
+    for name, size in (peak.items | {"Total": peak.total}).items():
+        console.info(f"  {name:34}{_amount(size):>11}")
+    if machine.memory is None:
+        return
+    room = f"{_amount(TENSOR_SHARE * machine.memory)} ({TENSOR_SHARE:.0%} of {_amount(machine.memory)})"
+    if machine.holds(peak.total):
+        console.info(f"It fits: tensors may take {room}.")
+        return
+    console.info(f"It does NOT fit: tensors may take {room}.")
+    search = Search(run, machine)
+    remedies = search.remedies()
+    for remedy in remedies:
+        console.info(f"{remedy.kind} ({_amount(remedy.total)}):\n  {' '.join(remedy.overrides)}")
+    if not remedies:
+        console.info(
+            f"No layout or setting fits on up to {search.most_gpus} such GPUs, with LoRA or without. "
+            "Lower data.max_length, or choose a smaller model."
+        )
+    if run.recipe.settings.parallel.groups:
+        console.info("Only layouts that keep parallel.groups were tried.")

@@ -1,0 +1,262 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+
+from nemo_lite import NemoLiteError, load_config, plan, train
+from nemo_lite.bench.cases import CASES
+from nemo_lite.bench.workload import SHAPES
+from nemo_lite.model import source
+from nemo_lite.plan.activations import Activations, Load
+from nemo_lite.plan.machine import GIB, Machine
+from nemo_lite.plan.memory import CHUNK_LOGITS
+from nemo_lite.plan.remedies import Search
+from nemo_lite.plan.run import PlannedRun
+from tests.settings import settings_for
+
+DOC = Path(__file__).parents[1] / "docs" / "plan.md"
+# The manual's table is the one record of what was measured: case, measured GiB, estimated GiB.
+MEASURED = re.findall(r"^\| `([\w-]+)` \| ([\d.]+) \| ([\d.]+) \|", DOC.read_text(), re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def shown(capsys):
+    def show(*overrides, gpu_memory=None):
+        plan.main(load_config(list(overrides)), gpu_memory)
+        return "".join(capsys.readouterr())
+
+    return show
+
+
+def planned(*overrides, gpu_memory=None):
+    settings = settings_for(*overrides)
+    machine = Machine.assume(settings, gpu_memory)
+    return PlannedRun.prepare(settings, machine), machine
+
+
+def peak_of(*overrides):
+    run, _ = planned(*overrides)
+    return run.peak(run.largest_rows)
+
+
+def model_folder(folder, **config):
+    """A config and a tokenizer, with no weights."""
+    shutil.copytree(source.TINY_MODEL, folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return f"model.path={folder}"
+
+
+def rows_file(folder, rows):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return f"data.train={folder / 'rows.jsonl'}"
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b")
+    rows = [{"prompt": [5] * 1024, "completion": [6] * 3072}] * 16
+    model = model_folder(folder / "model", max_position_embeddings=8192, **SHAPES["8b"])
+    return model, rows_file(folder, rows), "trainer.max_steps=1"
+
+
+# The report
+
+
+def test_the_command_needs_no_trainer_and_writes_nothing(tmp_path):
+    script = (
+        "import sys; from nemo_lite.cli import main; status = main(sys.argv[1:]);"
+        "assert not {'megatron', 'lightning'} & set(sys.modules); sys.exit(status)"
+    )
+    overrides = "task=dpo trainer.devices=4 trainer.num_nodes=2 parallel.tp=2 parallel.cp=2 precision=fp8"
+    command = [sys.executable, "-c", script, "plan", *overrides.split(), "model.backend=te", "output_dir=out"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "TP  [0, 1] [2, 3] [4, 5] [6, 7]\n  CP  [0, 2] [1, 3] [4, 6] [5, 7]" in done.stdout
+    assert "multiple of 64: lcm(16, 2 x CP x TP) = lcm(16, 8) = 16, and FP8" in done.stdout
+    assert "prompt is computed twice" in done.stdout and "It fits" in done.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_rows_steps_and_assumptions(shown, tmp_path):
+    rows = [{"prompt": [1] * 3, "completion": [2] * size} for size in (1, 2, 3, 4, 5, 50)]
+    text = shown(rows_file(tmp_path, rows), "data.max_length=20", "data.global_batch_size=2")
+    assert re.search(r"train +5 +30 +15 +4 +6 +8 +8 +8\n", text)
+    assert "1 of 6 rows left out for having more than 20 tokens" in text and "No row is left" not in text
+    assert "9 step(s) of up to 2 rows: 3 epoch(s) of 3 step(s)" in text
+    assert "Assumed: 79 GiB" in text and "Assumed: that Transformer Engine is installed" in text
+    assert "up to 3 checkpoint(s)" in text
+
+
+def test_a_cpu_plan_follows_the_rules_of_a_cpu_run(shown):
+    text = shown("trainer.accelerator=cpu", "trainer.devices=2")
+    assert "2 CPU rank(s), in fp32, with the torch back end" in text and "Assumed" not in text
+    with pytest.raises(NemoLiteError, match="needs a CUDA GPU"):
+        shown("trainer.accelerator=cpu", "precision=fp8")
+    with pytest.raises(NemoLiteError, match="--gpu-memory has no effect"):
+        shown("trainer.accelerator=cpu", gpu_memory=8)
+    with pytest.raises(NemoLiteError, match="must divide the model's 2 layers"):
+        shown("trainer.devices=4", "parallel.pp=4")
+
+
+def test_samples_set_targets_apart_and_cannot_steer_the_terminal(shown, tmp_path):
+    text = shown(rows_file(tmp_path, [{"prompt": "[red]a\x1b[2J\n", "completion": "[/b]\u202eb"}]))
+    assert re.search(r"\n {9}\| '.*\[red\]a\\x1b\[2J\\n'\n  TARGET \| '\[/b\]\\u202eb<", text)
+    assert "\x1b" not in text and "\u202e" not in text
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_tokens_without_text_are_shown_as_ids(shown, tmp_path, has_tokenizer):
+    model = model_folder(tmp_path / "model", vocab_size=1000)
+    if not has_tokenizer:
+        (tmp_path / "model" / "tokenizer.json").unlink()
+    text = shown(model, rows_file(tmp_path, [{"prompt": [901, 902], "completion": [903] * 200}]))
+    assert "| 901 902\n  TARGET | 903 903" in text and "903 ... 120 more tokens ... 903" in text
+
+
+def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path, monkeypatch):
+    labels = {"0": "yes", "1": "no", "2": "maybe"}
+    model_folder(tmp_path / "hub", architectures=["LlamaForSequenceClassification"], id2label=labels)
+    asked = []
+
+    def download(name, revision, allow_patterns):
+        asked.extend(allow_patterns)
+        return tmp_path / "hub"
+
+    monkeypatch.setattr(source, "snapshot_download", download)
+    rows = rows_file(tmp_path, [{"text": "ab", "label": "no"}, {"text": "cd", "label": "yes"}])
+    text = shown("task=seq_cls", "model.path=someone/classifier", rows)
+    assert "maybe" in text and "Row 1, label 'no'" in text and "SCORED | 'b'" in text
+    assert "config.json" in asked and not any(name.endswith(".safetensors") for name in asked)
+
+
+# Memory
+
+
+@pytest.mark.parametrize(("case", "measured", "listed"), MEASURED)
+def test_the_estimate_is_within_15_percent_of_an_h100(tmp_path, case, measured, listed):
+    estimate = peak_of(*CASES[case].write(tmp_path)).total / GIB
+    assert estimate == pytest.approx(float(measured), rel=0.15)
+    assert f"{estimate:.1f}" == listed
+
+
+def test_the_manual_lists_measurements():
+    assert "sft" in [case for case, *_ in MEASURED]
+
+
+class Counted(Exception):
+    pass
+
+
+class Counter(lightning.Callback):
+    """Counts the bytes of the first step's tensors, and ends the run."""
+
+    def on_train_batch_start(self, trainer, module, step, *_):
+        engine, saved = module.engine, {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()  # held, so never reused
+            return tensor
+
+        def loss_of(outputs, _):
+            for parameter in engine.gpt.parameters():
+                saved.pop(parameter.untyped_storage().data_ptr(), None)
+            self.saved = sum(storage.nbytes() for storage in saved.values())
+            return outputs.sum()
+
+        def note_angles(_module, _args, kwargs):  # a recomputed layer holds them in a closure
+            note(kwargs["packed_seq_params"].cos)
+            note(kwargs["packed_seq_params"].sin)
+
+        engine.gpt.register_forward_pre_hook(note_angles, with_kwargs=True)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            engine.forward_backward(step, loss_of, None)
+        (self.batch,) = step.micro_batches
+        self.chunk_logits = engine.backend.chunk_logits
+        self.weights = sum(parameter.nbytes for parameter in engine.gpt.parameters())
+        self.optimizer = sum(
+            sum(moment.nbytes for moment in shard.moments.values())
+            + shard.master.nbytes * (shard.parameter.dtype != torch.float32)
+            for shard in engine.optimizer.shards()
+        )
+        raise Counted
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "task=sft",
+        "task=sft precision=bf16 data.padding_free=false",
+        "task=sft model.recompute=selective",
+        "task=sft model.recompute=full",
+        "task=sft peft=lora peft.rank=4",
+        "task=sft peft=lora peft.rank=4 peft.targets=[q_proj]",
+        "task=reward",
+    ],
+)
+def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
+    family = "qwen3" if "reward" in overrides else "llama"
+    model = model_folder(tmp_path / "model", model_type=family, head_dim=32, num_hidden_layers=3)
+    overrides = [model, "model.random_init=true", "trainer.accelerator=cpu", *overrides.split()]
+    overrides += ["data.global_batch_size=6", "data.micro_batch_size=6", "data.val_fraction=0"]
+    counter, config = Counter(), load_config([*overrides, "logger=none", f"output_dir={tmp_path / 'run'}"])
+    with pytest.raises(Counted):
+        train(config, [counter])
+
+    run, _ = planned(*overrides)
+    load = Load.of(counter.batch, run.recipe.task.has_head)
+    kept = Activations(run.recipe, run.runtime, run.layout, load).kept(is_last_stage=True)
+    assert kept == pytest.approx(counter.saved, rel=0.03)
+    items = run.peak(run.largest_rows).items
+    assert (items["Weights"], items["Optimizer state"]) == (counter.weights, counter.optimizer)
+    assert CHUNK_LOGITS["torch", "cpu"] == counter.chunk_logits
+
+
+def test_each_axis_splits_what_it_should(llama_8b):
+    def items(*overrides):
+        return peak_of(*llama_8b, "data.micro_batch_tokens=4096", *overrides).items
+
+    alone, names = items(), ("Weights", "Gradients, in fp32", "Optimizer state", "Activations")
+    assert [alone[name] for name in names[:3]] == [8_030_261_248 * size for size in (2, 4, 12)]
+    for axis, shares in {"dp": "1121", "cp": "1122", "gtp": "2221", "tp": "2222"}.items():
+        split = items("trainer.devices=2", *[f"parallel.{axis}=2"] * (axis != "dp"))
+        assert [alone[name] / split[name] for name in names] == pytest.approx([*map(int, shares)], rel=0.02)
+    # The first of four stages holds a quarter of the layers, for four micro-batches.
+    piped = items("trainer.devices=4", "parallel.pp=4")
+    assert piped["Activations of 4 micro-batches"] == pytest.approx(alone["Activations"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpu_memory", "kinds"),
+    [
+        ("trainer.devices=8", 79, ["In this", "In another", "On more", "With LoRA,"]),
+        ("trainer.devices=1 data.micro_batch_size=4", 24, ["On more", "With LoRA,"]),
+        ("trainer.devices=2 peft=lora", 16, ["In another", "On more"]),
+        ("trainer.devices=2 parallel.gtp=2", 24, ["On more", "With LoRA,"]),
+    ],
+)
+def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory, kinds):
+    run, machine = planned(*llama_8b, *overrides.split(), gpu_memory=gpu_memory)
+    assert not machine.holds(run.peak(run.largest_rows).total)
+    remedies = Search(run, machine).remedies()
+    assert [" ".join(remedy.kind.split()[:2]) for remedy in remedies] == kinds
+    for remedy in remedies:
+        assert peak_of(*llama_8b, *overrides.split(), *remedy.overrides).total == remedy.total
+        assert machine.holds(remedy.total)
+
+
+def test_the_report_gives_the_remedies_or_says_that_there_is_none(shown, llama_8b):
+    text = shown(*llama_8b, "trainer.devices=8")
+    assert "It does NOT fit" in text and re.search(r"In another layout .*\n  parallel.tp=2", text)
+    assert "No layout or setting fits on up to 64 such GPUs" in shown(*llama_8b, gpu_memory=0.1)
