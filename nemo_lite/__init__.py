@@ -1,4 +1,4 @@
-"""Post-training on Megatron-Core. `__all__`, `nemo_lite.losses` and `nemo_lite.plugins` are the public API."""
+"""Post-training on Megatron-Core. The public API is `__all__`, `losses` and `plugins`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

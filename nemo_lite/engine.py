@@ -17,12 +17,12 @@ from nemo_lite.backends.base import Backend
 from nemo_lite.backends.patches import Patches
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.torch_layers import torch_backend
-from nemo_lite.data.micro_batch import SUMS
+from nemo_lite.data.micro_batch import SUMS, MicroBatch
 from nemo_lite.data.packing import Packing
 from nemo_lite.data.step import Step
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.gpt import build_gpt, release_model
-from nemo_lite.model.layers import Positions
+from nemo_lite.model.layers import READ_MULTIPLE, Positions, run_on_zeros
 from nemo_lite.model.log_probs import Vocabulary
 from nemo_lite.model.pieces import load_weights, parameter_pieces
 from nemo_lite.model.readout import Readout
@@ -54,7 +54,9 @@ class Engine:
             self.gpt = self._model = build_gpt(recipe, runtime, self.backend, groups)
             self.pieces = parameter_pieces(self.gpt, model)
             load_weights(self.pieces, recipe.weights)
-        self._vocabulary = Vocabulary(self.backend, model.vocab_size, groups.collection.tp)
+        self._vocabulary = Vocabulary(
+            self.backend, model.vocab_size, groups.collection.tp, runtime.chunk_logits
+        )
         self._frequencies = torch.tensor(model.rope_frequencies, device=device)
 
     def prepare_to_train(self) -> MegatronOptimizer:
@@ -72,7 +74,7 @@ class Engine:
                     config, options, self.gpt, pg_collection=groups
                 )
                 self.optimizer = MegatronOptimizer(self._model, settings.optim, groups, self.patches)
-            # DDP's hooks close a cycle inside autograd, where Python's collector would never find the weights.
+            # DDP's hooks close a cycle inside autograd, where Python's collector cannot free the weights.
             weakref.finalize(self, release_model, self._model)
             config.no_sync_func = self._model.no_sync
             # The loss is divided already, so the schedule's count of tokens is dropped.
@@ -81,19 +83,25 @@ class Engine:
             )
         return self.optimizer
 
-    def compile_attention(self, steps: Iterable[Step]) -> None:
-        """Build the kernels that these steps need now, as each would stall a step."""
-        if not self.backend.compiles_attention or self.groups.layout.cp > 1:
+    def warm_up(self, steps: Iterable[Step]) -> None:
+        """Have the kernels for these steps' sizes chosen and compiled now, as each would stall a step."""
+        layout = self.groups.layout
+        # A layer cannot run alone under these: its peers would wait, or it would fire DDP's hooks.
+        entangled = layout.gtp > 1 or layout.cp > 1 or self.recipe.settings.model.recompute == "selective"
+        if entangled or not self.backend.tunes_for_each_size:
             return
-        by_size = {
-            tuple((size - 1).bit_length() for size in batch.attending.sizes): batch
-            for step in steps
-            for part in filter(None, (step, step.mismatched))
-            for batch in part.micro_batches
-        }
+        layers, seen = self.gpt.decoder.layers, set()
+        parts = (part for step in steps for part in (step, step.mismatched) if part is not None)
         with self._megatron_running():
-            for batch in by_size.values():
-                self.gpt.decoder.layers[0].self_attention.rehearse(batch.to(self.device).attending)
+            for batch in (batch.to(self.device) for part in parts for batch in part.micro_batches):
+                _, positions = self._describe(batch, None)
+                tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
+                attention = tuple((size - 1).bit_length() for size in batch.attending.sizes)
+                read = 0 if positions.read is None else len(positions.read) // READ_MULTIPLE
+                for layer, sizes in ((layers[0], (tokens, attention)), (layers[-1], (read,))):
+                    if sizes not in seen:
+                        seen.add(sizes)
+                        run_on_zeros(layer, tokens, positions)
 
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""
@@ -139,14 +147,7 @@ class Engine:
                     outputs.index_copy_(0, batch.rows, numbers.detach())
                 return share, 0, None  # given three values, the schedule does not rescale the loss
 
-            readout = Readout(batch, self.groups, self._vocabulary, token_gradient, self.recipe.task.has_head)
-            angles, scale = batch.positions[:, None] * self._frequencies, self.recipe.architecture.rope_scale
-            positions = Positions(
-                attending=batch.attending,
-                cos=angles.cos() * scale,
-                sin=angles.sin() * scale,
-                read=readout.kept,
-            )
+            readout, positions = self._describe(batch, token_gradient)
             result = model(
                 batch.tokens[None], None, None, packed_seq_params=positions, output_processor=readout
             )
@@ -168,6 +169,12 @@ class Engine:
         self.gpt.train()
         return loss, outputs
 
+    def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, Positions]:
+        readout = Readout(batch, self.groups, self._vocabulary, token_gradient, self.recipe.task.has_head)
+        angles, scale = batch.positions[:, None] * self._frequencies, self.recipe.architecture.rope_scale
+        cos, sin = angles.cos() * scale, angles.sin() * scale
+        return readout, Positions(attending=batch.attending, cos=cos, sin=sin, read=readout.kept)
+
     def _choose_backend(self) -> Backend:
         if self.runtime.backend == "torch":
             return torch_backend(self.device, self.runtime.dtype)
@@ -179,7 +186,7 @@ class Engine:
 
     @contextmanager
     def _megatron_running(self) -> Iterator[None]:
-        # Megatron keeps buffers between calls, and one made in Lightning's inference mode could not be reused.
+        # Megatron reuses buffers between calls, which one made in Lightning's inference mode forbids.
         try:
             with self.patches.applied(), torch.inference_mode(False):
                 yield
@@ -187,7 +194,8 @@ class Engine:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                 raise
             raise NemoLiteError(
-                f"Out of memory on {self.device}. Lower data.micro_batch_tokens (or data.micro_batch_size) or "
-                "data.max_length, set model.recompute=full or peft=lora, or split the model with parallel.tp, "
-                "parallel.pp or parallel.cp. `nemo-lite plan` with the same overrides shows what fits."
+                f"Out of memory on {self.device}. Lower data.micro_batch_tokens (or data.micro_batch_size) "
+                "or data.max_length, set model.recompute=full or peft=lora, or split the model with "
+                "parallel.tp, parallel.pp or parallel.cp. `nemo-lite plan` with the same overrides shows "
+                "what fits."
             ) from None

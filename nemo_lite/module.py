@@ -32,7 +32,7 @@ from nemo_lite.recipe import Recipe
 from nemo_lite.reference import Reference
 from nemo_lite.tasks import Scored, Totals
 
-_STEPS_TO_COMPILE_FOR = 32
+_STEPS_TO_WARM_UP_FOR = 32
 
 
 class GPTModule(lightning.LightningModule):
@@ -132,10 +132,8 @@ class GPTModule(lightning.LightningModule):
 
     def evaluate(self, parts: list[Scored], prefix: str) -> dict[str, float]:
         """Over all rows at once, so that the result does not depend on how they were batched."""
-        fields = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
-        whole = Scored(
-            **{name: None if each[0] is None else torch.cat(each) for name, each in fields.items()}
-        )  # type: ignore[arg-type]
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        whole = Scored(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
         strategy_of(self.trainer).check_collectives()
         totals = Totals(len(whole.outputs), int(whole.target_counts[:, 0].double().sum()))
         metrics = {"loss": self.task.loss(self._on_device(whole), totals).item(), **self.task.metrics(whole)}
@@ -195,8 +193,8 @@ class GPTModule(lightning.LightningModule):
 
         Its gradients are dropped. They also give delayed FP8 scaling its first scales, after a resume too.
         """
-        upcoming = range(min(self._total_steps(), _STEPS_TO_COMPILE_FOR))
-        self.engine.compile_attention(map(self._data.train_dataloader().step, upcoming))
+        upcoming = range(min(self._total_steps(), _STEPS_TO_WARM_UP_FOR))
+        self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
         step = self._data.largest_step(self._total_steps())
         rows = len(step.keys)
         gradient = self.task.token_gradient(step.totals)

@@ -15,7 +15,7 @@ from nemo_lite.config.schema import OptimSettings
 
 @dataclass(frozen=True)
 class Shard:
-    """The values `start` to `stop` of a parameter, which this rank alone among its DP and CP peers updates."""
+    """The values `start` to `stop` of a parameter, which this rank updates for its DP and CP peers."""
 
     parameter: Any
     start: int
@@ -77,7 +77,7 @@ class MegatronOptimizer(torch.optim.Optimizer):
         excess = (norm + 1e-6) / self._clip_grad if self._clip_grad else 1.0
         self._adam.grad_scale = torch.full((), excess, device=device) if excess > 1 else None
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with self._patches.applied():
             self._megatron.step_with_ready_grads()

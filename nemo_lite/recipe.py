@@ -136,8 +136,9 @@ class Recipe:
             console.warn(warning)
         if frozen := self._frozen_end_tokens():
             console.warn(
-                f"The answers end in token {frozen}, which this model does not stop at yet, and LoRA leaves its "
-                "embedding frozen: the model may never learn to stop. Set peft.modules_to_save=[embed_tokens,lm_head]."
+                f"The answers end in token {frozen}, which this model does not stop at yet, and LoRA leaves "
+                "its embedding frozen: the model may never learn to stop. "
+                "Set peft.modules_to_save=[embed_tokens,lm_head]."
             )
 
     def _frozen_end_tokens(self) -> list[int]:

@@ -69,9 +69,7 @@ class Reference:
             try:
                 parts.append(np.load(path).astype(self._row, casting="no"))
             except (ValueError, TypeError, EOFError):
-                console.warn(
-                    f"The cache file {path} is damaged, so it is removed and its rows are scored again."
-                )
+                console.warn(f"The cache file {path} is damaged, so its rows are scored again.")
                 path.unlink()
         return self._indexed(parts)
 

@@ -1,4 +1,4 @@
-"""The promise: in every layout, the loss and every rank's gradients are those of transformers on one device."""
+"""In every layout, the loss and every rank's gradients are those of transformers on one device."""
 
 import itertools
 

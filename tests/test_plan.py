@@ -15,7 +15,6 @@ from nemo_lite.bench.workload import SHAPES
 from nemo_lite.model import source
 from nemo_lite.plan.activations import Activations, Load
 from nemo_lite.plan.machine import GIB, Machine
-from nemo_lite.plan.memory import CHUNK_LOGITS
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
 from tests.settings import settings_for
@@ -183,7 +182,6 @@ class Counter(lightning.Callback):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             engine.forward_backward(step, loss_of, None)
         (self.batch,) = step.micro_batches
-        self.chunk_logits = engine.backend.chunk_logits
         self.weights = sum(parameter.nbytes for parameter in engine.gpt.parameters())
         self.optimizer = sum(
             sum(moment.nbytes for moment in shard.moments.values())
@@ -220,7 +218,6 @@ def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
     assert kept == pytest.approx(counter.saved, rel=0.03)
     items = run.peak(run.largest_rows).items
     assert (items["Weights"], items["Optimizer state"]) == (counter.weights, counter.optimizer)
-    assert CHUNK_LOGITS["torch", "cpu"] == counter.chunk_logits
 
 
 def test_each_axis_splits_what_it_should(llama_8b):

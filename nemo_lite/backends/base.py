@@ -23,7 +23,8 @@ class Backend:
     norm_and_column_linear: Any | None
     norm: Any
     core_attention: Any  # forward(query, key, value, Attending) -> [T, heads·d]
-    compiles_attention: bool  # once for each power of two of its sequences, queries and keys
+    # Products choose a kernel for each length; attention compiles one for each power of two of its sizes.
+    tunes_for_each_size: bool
 
     # (qkv [T, G, heads per group + 2, d], cos and sin [T, d/2]) -> query, key and value, each [T, heads, d]
     # A shared prompt's keys and values come out once for each answer.
@@ -31,8 +32,7 @@ class Backend:
     swiglu: Callable[[Tensor], Tensor]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.
-    chunk_logits: int
     log_sum_exp: Callable[[Tensor, int], Tensor]  # (logits, real) -> fp32 [T]
-    # (logits, real, log_sum_exp, target columns, gradients) -> gradient · (one-hot - softmax); it may reuse logits
+    # (logits, real, log_sum_exp, target columns, gradients) -> gradient · (one-hot - softmax), maybe in place
     logit_gradients: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None]  # fp32 [V, H] += [T, V]ᵀ [T, H]

@@ -31,6 +31,8 @@ class Patches:
             self._patches += _for_gtp_without_te()
         else:
             self._patches += _for_fused_gradients()
+        if runtime.scaling is not None:
+            self._patches += _for_one_fp8_recipe()
         if runtime.device_type == "cpu":
             self._patches += _for_cpu()
 
@@ -79,6 +81,18 @@ def _for_fused_gradients() -> list[Patch]:
         (fused_embedding_wgrad, "can_accumulate_embedding_wgrad", lambda *_: True),
         (fused_embedding_wgrad, "accumulate_embedding_wgrad", add_rows),
     ]
+
+
+def _for_one_fp8_recipe() -> list[Patch]:
+    make, made = fp8_utils.get_fp8_recipe, list[Any]()
+
+    def get(config: Any) -> Any:
+        if not made:
+            made.append(make(config))
+        return made[0]
+
+    # Megatron would validate a new one for every layer, and in FP8 the host can barely keep ahead of the GPU.
+    return [(fp8_utils, "get_fp8_recipe", get)]
 
 
 def _for_gtp_without_te() -> list[Patch]:

@@ -6,6 +6,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -45,12 +46,13 @@ class Runtime:
         return torch.float32 if self.precision == "fp32" else torch.bfloat16
 
     @property
-    def export_dtype(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+    def export_dtype(self) -> Literal["float32", "bfloat16"]:
+        return "float32" if self.precision == "fp32" else "bfloat16"
 
     @property
-    def collective_backend(self) -> str:
-        return "nccl" if self.device_type == "cuda" else "gloo"
+    def chunk_logits(self) -> int:
+        """How many logits exist at once. The torch back end also makes fp32 copies of them."""
+        return 2**29 if self.backend == "te" else 2**27 if self.device_type == "cuda" else 2**25
 
     def _check_gpu(self) -> None:
         needed = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (9, 0) if self.scaling == "blockwise" else (8, 9)}
@@ -59,6 +61,11 @@ class Runtime:
                 f"precision={self.precision} needs compute capability {needed[self.precision]}, "
                 f"and {torch.cuda.get_device_name(0)} has {capability}."
             )
+
+
+def chunk_rows(logits: int, vocabulary: int) -> int:
+    """The targets in one chunk of the output layer: whole tiles of them."""
+    return max(logits // vocabulary // 128, 1) * 128
 
 
 def device_type_for(trainer: TrainerSettings) -> str:

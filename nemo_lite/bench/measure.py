@@ -74,9 +74,8 @@ class _Clock(lightning.Callback):
         self._profiler.stop()
         kernels = sorted(self._profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
         busy = sum(kernel.self_device_time_total for kernel in kernels)
-        print(
-            f"  one more step: {self._step_ends[-2].elapsed_time(self._step_ends[-1]):.0f} ms, {busy / 1000:.0f} in kernels"
-        )
+        step = self._step_ends[-2].elapsed_time(self._step_ends[-1])
+        print(f"  one more step: {step:.0f} ms, {busy / 1000:.0f} in kernels")
         for kernel in kernels[:_KERNELS_SHOWN]:
             print(f"  {kernel.self_device_time_total / busy:6.1%} {kernel.count:5}x {kernel.key[:110]}")
 

@@ -22,7 +22,7 @@ Row = dict[str, list[int]]
 
 
 def rows(count: int, seed: int = 0, length: int | None = None) -> list[Row]:
-    """Rows of log-normal length (median 512) or of one `length`, 40% of it prompt. SFT uses prompt + chosen."""
+    """Of log-normal length (median 512) or of one `length`, 40% of it prompt. SFT uses prompt + chosen."""
     rng = np.random.default_rng(seed)
 
     def tokens(length: float) -> list[int]:

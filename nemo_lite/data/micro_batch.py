@@ -69,7 +69,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _moved(value: Any, device: torch.device) -> Any:
     if dataclasses.is_dataclass(value):
-        return type(value)(**{name: _moved(field, device) for name, field in vars(value).items()})  # type: ignore[misc, operator]
+        return type(value)(**{name: _moved(field, device) for name, field in vars(value).items()})  # type: ignore[misc]
     return send(value, device) if isinstance(value, Tensor) else value
 
 
@@ -120,7 +120,7 @@ def build_micro_batch(
     )
 
 
-_NONE = np.zeros(0, np.int64)
+_NONE: np.ndarray = np.zeros(0, np.int64)
 
 
 def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], list[np.ndarray]]:
@@ -141,7 +141,7 @@ def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], li
                 end += size
             if packing.share_prompt:
                 prefix = places[-1][: example.prompt_length]
-    if tail := round_up(max(end, 1), packing.multiple) - end:
+    if (packing.packed or not slots) and (tail := packing.pack_length(end) - end):
         slots.append(_Slot(end, tail, _NONE, _NONE))
     return slots, places
 

@@ -1,6 +1,7 @@
 """Deal one step's rows into micro-batches, from their lengths alone, so every rank makes the same plan."""
 
 import heapq
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from nemo_lite.config.schema import Settings
 from nemo_lite.parallel.layout import Layout, round_up
 
+_TILE, _FEW_TILES = 128, 16
 _DEFAULT_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 
@@ -19,6 +21,7 @@ class Packing:
     multiple: int  # of a padded row, or of a whole pack
     token_budget: int
     row_budget: int | None = None  # if set, it replaces the token budget
+    tile: int = 1  # a long pack is a multiple of this too
 
     @classmethod
     def resolve(cls, settings: Settings, layout: Layout, device_type: str) -> "Packing":
@@ -30,6 +33,7 @@ class Packing:
             multiple=layout.length_multiple(settings.precision, data.pad_seq_length_to_mult),
             token_budget=data.micro_batch_tokens or _DEFAULT_TOKENS[device_type],
             row_budget=data.micro_batch_size,
+            tile=_TILE if device_type == "cuda" and data.pad_seq_length_to_mult is None else 1,
         )
 
     def row_tokens(self, lengths: np.ndarray, prompt_lengths: np.ndarray) -> np.ndarray:
@@ -42,9 +46,16 @@ class Packing:
         shared = (sequences - 1) * prompt_lengths if self.share_prompt else 0
         return (-(-lengths // each) * each).sum(1) - shared
 
+    def pack_length(self, tokens: int) -> int:
+        """A GPU multiplies whole tiles anyway, and picks its kernels anew for each length that it meets."""
+        coarse = math.lcm(self.multiple, self.tile)
+        tiled = round_up(tokens, coarse)
+        fits = self.row_budget is not None or tiled <= self.token_budget or tokens > self.token_budget
+        return tiled if fits and tokens >= _FEW_TILES * coarse else round_up(max(tokens, 1), self.multiple)
+
     def micro_batch_tokens(self, row_tokens: np.ndarray) -> int:
         if self.packed or len(row_tokens) == 0:
-            return round_up(max(int(row_tokens.sum()), 1), self.multiple)
+            return self.pack_length(int(row_tokens.sum()))
         return len(row_tokens) * int(row_tokens.max())
 
     def deal(self, row_tokens: np.ndarray) -> list[list[list[int]]]:

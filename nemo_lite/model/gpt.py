@@ -30,13 +30,14 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
     lora, stage = settings.peft.name == "lora", groups.collection.pp.rank()
     if layout.gtp > 1:
         gtp._destroy_gtp_state()  # its buffers and chains are global, and may be an earlier run's
-        # A recomputed layer prefetches a weight that is not the next one used, into a buffer that others share.
+        # A recomputed layer would prefetch a weight that is not used next, into a buffer that others share.
         prefetch = settings.model.recompute == "none"
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=prefetch)
+    # The fused layer hides the normed input, which an adapter reads, and under GTP has no FP8 backward pass.
+    fuse_norms = not lora and not (layout.gtp > 1 and runtime.precision == "fp8")
     gpt = GPTModel(
         _transformer_config(recipe, runtime, layout),
-        # An adapter reads the normed input, which the fused layer hides.
-        block_spec(model, backend, model.layers // layout.pp, stage == layout.pp - 1, fuse_norms=not lora),
+        block_spec(model, backend, model.layers // layout.pp, stage == layout.pp - 1, fuse_norms),
         vocab_size=layout.padded_vocab(model.vocab_size),
         max_sequence_length=model.context_length,
         pre_process=stage == 0,
@@ -71,6 +72,7 @@ def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> Tra
     fp8: dict[str, Any] = {}
     if runtime.scaling is not None:
         fp8 = {"fp8": "hybrid", "fp8_recipe": _FP8_RECIPES[runtime.scaling]}
+        fp8["disable_parameter_transpose_cache"] = layout.gtp > 1  # it would keep every gathered weight
         fp8 |= {"fp8_amax_history_len": 64, "fp8_amax_compute_algo": "max"}
     return TransformerConfig(
         num_layers=model.layers,
@@ -95,7 +97,7 @@ def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> Tra
         context_parallel_size=layout.cp,
         pipeline_model_parallel_size=layout.pp,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # the default one refuses variable lengths, even with no experts
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
         batch_p2p_sync=False,
         # Gradients are then summed over ranks and never averaged: the task has divided once already.
         calculate_per_token_loss=True,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import fp8_utils, tensor_parallel
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from nemo_lite.backends.base import Backend
 from nemo_lite.data.micro_batch import Attending
 from nemo_lite.model.architecture import Architecture
+
+READ_MULTIPLE = 128
 
 
 @dataclass
@@ -58,19 +60,6 @@ class RotaryAttention(SelfAttention):
         context = tensor_parallel.checkpoint(attend, False, qkv) if recompute else attend(qkv)
         return self.linear_proj(context.unsqueeze(1))
 
-    def rehearse(self, attending: Attending) -> None:
-        """Run the attention kernel alone, forward and backward, on zeros."""
-        _, queries, keys = attending.sizes
-        heads, groups = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
-        inputs = [
-            self.linear_proj.weight.data.new_zeros(
-                *shape, self.hidden_size_per_attention_head, requires_grad=True
-            )
-            for shape in ((queries, heads), (keys, groups), (keys, groups))
-        ]
-        context = self.core_attention(*inputs, attending)
-        context.backward(torch.zeros_like(context))
-
 
 class LastLayer(TransformerLayer):
     """No token looks at another after this attention, so its MLP runs only on those that are read."""
@@ -78,8 +67,9 @@ class LastLayer(TransformerLayer):
     def _forward_mlp(self, hidden: Tensor, *args: Any, packed_seq_params: Any, **kwargs: Any) -> Tensor:
         if (read := packed_seq_params.read) is not None:
             # Filled up to a length that FP8 kernels take, and that is never zero.
-            multiple = 128 if self.config.fp8 else 16
-            hidden = hidden.index_select(0, nn.functional.pad(read, (0, multiple - len(read) % multiple)))
+            hidden = hidden.index_select(
+                0, nn.functional.pad(read, (0, READ_MULTIPLE - len(read) % READ_MULTIPLE))
+            )
         return super()._forward_mlp(hidden, *args, packed_seq_params=packed_seq_params, **kwargs)
 
 
@@ -90,6 +80,22 @@ class SwiGLU(nn.Module):
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
         return self.swiglu(gate_and_up)
+
+
+def run_on_zeros(layer: Any, tokens: int, positions: Positions) -> None:
+    """Forward and backward, with none of DDP's hooks fired."""
+    config = layer.config
+    hidden = torch.zeros(
+        tokens,
+        1,
+        config.hidden_size,
+        dtype=config.params_dtype,
+        device=torch.cuda.current_device(),
+        requires_grad=True,
+    )
+    with fp8_utils.get_fp8_context(config):
+        output, _ = layer(hidden, attention_mask=None, packed_seq_params=positions)
+    torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
 
 def block_spec(

@@ -14,7 +14,7 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.parallel.layout import round_up
+from nemo_lite.backends.runtime import chunk_rows
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Vocabulary:
     backend: Backend
     size: int  # without the padding rows
     tp_group: Any
+    chunk_logits: int
 
     def log_probs(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, known_gradient: float | None
@@ -84,13 +85,13 @@ class _OutputLayer:
         if is_gtp_param(parameter):
             self.weight = self.weight.new_empty(len(parameter) * parameter.group.size(), parameter.shape[1])
             dist.all_gather_into_tensor(self.weight, parameter.data, group=parameter.group)
+        self.chunk_rows = chunk_rows(vocabulary.chunk_logits, len(self.weight))
         self.first_token = self.tp_group.rank() * len(self.weight)
         self.real = min(max(vocabulary.size - self.first_token, 0), len(self.weight))
 
     def chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Even chunks, whose logits take turns in one buffer."""
-        count = -(-len(hidden) * len(self.weight) // self.backend.chunk_logits)
-        size = round_up(-(-len(hidden) // count), 128) if count else 1
+        """The chunks' logits take turns in one buffer."""
+        size = self.chunk_rows
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
         for start in range(0, len(hidden), size):
             rows = hidden[start : start + size]

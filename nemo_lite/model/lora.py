@@ -49,7 +49,7 @@ class Adapter(nn.Module):
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         narrow = self._across_tp(inputs.squeeze(1) @ torch.cat(self.factors("a")).T)
         b = nn.functional.pad(torch.block_diag(*self.factors("b")), (0, 0, 0, 1)).index_select(0, self.order)
-        return torch.addmm(outputs.squeeze(1), narrow, b.T, alpha=self.scale).unsqueeze(1)
+        return _AddProduct.apply(outputs, narrow * self.scale, b)
 
     def _across_tp(self, narrow: Tensor) -> Tensor:
         """What the linear itself does to its inputs or outputs, done on rank-sized values."""
@@ -60,6 +60,20 @@ class Adapter(nn.Module):
         if self.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow, group=self.tp)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow, group=self.tp)
+
+
+class _AddProduct(torch.autograd.Function):
+    """outputs + narrow · bᵀ, written over `outputs`: no backward pass reads a linear layer's own result."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(narrow, b)
+        return outputs.data.squeeze(1).addmm_(narrow, b.T).unsqueeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        narrow, b = ctx.saved_tensors
+        return grad, grad.squeeze(1) @ b, grad.squeeze(1).T @ narrow
 
 
 def add_adapters(gpt: Any, model: Architecture, peft: PeftSettings, tp: Any) -> None:

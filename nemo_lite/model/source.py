@@ -81,7 +81,7 @@ class ModelSource:
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
         """The file and the shape of each stored tensor, from the headers alone."""
-        found = {}
+        found: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for path in self.weight_files:
             try:
                 with safe_open(path, "numpy") as file:

@@ -97,7 +97,7 @@ def _file_hash(path: Path, cache: Path) -> str:
     if note.exists() and len(known := note.read_text()) == 32:
         return known
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     note.parent.mkdir(parents=True, exist_ok=True)
     note.write_text(digest)
     return digest

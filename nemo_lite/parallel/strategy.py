@@ -29,7 +29,7 @@ from nemo_lite.quiet import quiet_libraries
 
 class MegatronStrategy(DDPStrategy):
     groups: ProcessGroups
-    checkpoint_io: DistributedCheckpointIO  # type: ignore[assignment]
+    checkpoint_io: DistributedCheckpointIO
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class MegatronStrategy(DDPStrategy):
     def from_config(
         cls, config: DictConfig, pg_collection: ProcessGroupCollection | GroupBuilder | None = None
     ) -> "MegatronStrategy":
-        """`pg_collection`: groups of your own, or a function that makes them from the degrees once the ranks run."""
+        """`pg_collection`: your own groups, or a function that makes them from the degrees on each rank."""
         return cls(parse(config), pg_collection)
 
     def setup_environment(self) -> None:
@@ -72,7 +72,8 @@ class MegatronStrategy(DDPStrategy):
             self._join_ranks(backend)
         if dist.get_world_size() != self.world_size:
             raise NemoLiteError(
-                f"This process is in a group of {dist.get_world_size()} rank(s), but the Trainer has {self.world_size}."
+                f"This process is in a group of {dist.get_world_size()} rank(s), "
+                f"but the Trainer has {self.world_size}."
             )
         control, saving = (
             group_of(range(self.world_size), "gloo", self._parallel, use) for use in ("control", "saving")
@@ -97,7 +98,7 @@ class MegatronStrategy(DDPStrategy):
         )
         atexit.register(leave_ranks)
 
-    def setup(self, trainer: lightning.Trainer) -> None:
+    def setup(self, trainer: Any) -> None:
         """DDPStrategy's would copy rank 0's weights over every shard."""
         refused = {
             "gradient_clip_val: set optim.clip_grad": bool(trainer.gradient_clip_val),

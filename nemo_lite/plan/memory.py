@@ -3,14 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from nemo_lite.backends.runtime import Runtime
+from nemo_lite.backends.runtime import Runtime, chunk_rows
 from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, SCORE
-from nemo_lite.parallel.layout import Layout, round_up
+from nemo_lite.parallel.layout import Layout
 from nemo_lite.plan.activations import Activations, Load
 from nemo_lite.recipe import Recipe
-
-# Each back end's `chunk_logits`. The modules that set them cannot be imported without Megatron.
-CHUNK_LOGITS = {("te", "cuda"): 2**29, ("torch", "cuda"): 2**27, ("torch", "cpu"): 2**25}
 
 Items = dict[str, int]
 
@@ -114,8 +111,7 @@ class _Stage:
     def _logits(self) -> int:
         """See `model/log_probs.py`."""
         runtime, size, targets = self._runtime, self._size, self._load.read
-        chunks = -(-targets * self._vocabulary // CHUNK_LOGITS[runtime.backend, runtime.device_type])
-        logits = min(round_up(-(-targets // max(chunks, 1)), 128), targets) * self._vocabulary
+        logits = min(chunk_rows(runtime.chunk_logits, self._vocabulary), targets) * self._vocabulary
         if runtime.backend == "te":
             scratch = 0  # the kernels work in place
         elif size == 4:

@@ -18,7 +18,7 @@ from nemo_lite.errors import NemoLiteError, Preempted
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.parallel.strategy import strategy_of
 from nemo_lite.run.job import Job
-from nemo_lite.run.signals import StopRequest
+from nemo_lite.run.signals import StopRequest, restore_handlers
 
 _LOWER_IS_BETTER = ("loss", "mse", "mae", "perplexity", "kl")
 
@@ -56,6 +56,10 @@ class Checkpoints(Checkpoint):
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._stop.deferred = True
+        restore_handlers()
+
+    def on_validation_start(self, *_: Any) -> None:
+        restore_handlers()
 
     def on_sanity_check_end(self, trainer: Trainer, module: Any) -> None:
         self._monitored(module)  # a misspelt name is told before the first step

@@ -85,7 +85,8 @@ class Progress(Callback):
         if self._bar is not None:
             self._bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
 
 class PredictionProgress(Callback):

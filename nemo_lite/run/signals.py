@@ -23,6 +23,14 @@ class StopRequest:
             raise nothing_to_save(number)
 
 
+def restore_handlers() -> None:
+    """Triton's LLVM takes these signals over behind Python's back, the first time that it compiles."""
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, handler)
+
+
 def nothing_to_save(number: int) -> Preempted:
     return Preempted(f"{signal.Signals(number).name} stopped the run, with nothing new to save.", number)
 

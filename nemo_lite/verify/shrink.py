@@ -18,7 +18,7 @@ def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
     sizes = {"num_hidden_layers": layers, "hidden_size": 16 * model.heads, "head_dim": 32}
     config = source.config | sizes | {"intermediate_size": 128 * layout.tp}
     if config.get("layer_types"):
-        config["layer_types"] = config["layer_types"][-layers:]
+        config["layer_types"] = source.config["layer_types"][-layers:]
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     for path in (path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)):

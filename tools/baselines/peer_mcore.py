@@ -8,6 +8,7 @@ reference pass, which is how Megatron-SWIFT lays them out.
 
 import sys
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -102,7 +103,7 @@ def loss(ids: torch.Tensor, mask: torch.Tensor, packed: PackedSeqParams) -> torc
 
 ddp = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
 model = distributed.DistributedDataParallel(config, ddp, build())
-reference = build().eval() if task == "dpo" else None
+reference: Any = build().eval() if task == "dpo" else None
 optimizer = get_megatron_optimizer(
     OptimizerConfig(lr=1e-5, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0),
     [model],

@@ -8,6 +8,7 @@ SFT is padding-free on FlashAttention-2. DPO is padded: TRL 1.20 has no other mo
 import sys
 import tempfile
 import time
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -23,7 +24,7 @@ LONGEST = workload.MAX_LENGTH + 1  # TRL appends an end token
 bounds_of: list = [None, None]
 
 
-def packed_attention(module, q, k, v, mask, position_ids=None, **_):
+def packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, position_ids: Any, **_: Any) -> tuple:
     """torch's own FlashAttention-2, in place of the flash-attn package."""
     if bounds_of[0] is not position_ids:
         starts = (position_ids[0] == 0).nonzero()[:, 0]
@@ -43,9 +44,9 @@ def build(attention: str) -> transformers.LlamaForCausalLM:
 
 
 class Clock(transformers.TrainerCallback):
-    step_ends: list[float] = []
+    step_ends: ClassVar[list[float]] = []
 
-    def on_step_end(self, *args, **kwargs) -> None:
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         torch.cuda.synchronize()
         self.step_ends.append(time.perf_counter())
 
@@ -61,7 +62,7 @@ data = Dataset.from_list(
         for row in step
     ]
 )
-common = dict(
+common = dict(  # noqa: C408
     output_dir=tempfile.mkdtemp(),
     max_steps=workload.STEPS,
     per_device_train_batch_size=micro,

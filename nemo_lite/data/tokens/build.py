@@ -52,7 +52,7 @@ class Builder:
         encoder = RowEncoder(kind, sequencer, data, max_length, labels)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
         prompt_hashes, goes_last = array("Q"), array("B")
-        left_out = {}
+        left_out: dict[int, Any] = {}
         for encoded in encode_all(key, rows, encoder, data.num_workers):
             writer.append(encoded.chunk)
             tally.merge(encoded.tally)

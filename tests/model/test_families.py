@@ -1,0 +1,139 @@
+"""Each family's traits against transformers, and what is refused."""
+
+import json
+import random
+
+import httpx
+import pytest
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError
+from safetensors.torch import load_file, save_file
+
+from nemo_lite import NemoLiteError
+from nemo_lite.model import source
+from tests.models import make_model, train
+from tests.parity import assert_matches, prepare, run_checks
+
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TRAITS = {
+    "llama 2": {"num_key_value_heads": 4, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama 3.2": {
+        "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192},
+        "rope_theta": 5e5,
+        "tie_word_embeddings": True,
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": None, "rope_theta": 1e6},
+    "qwen 2.5": {
+        "model_type": "qwen2",
+        "sliding_window": 64,
+        "use_sliding_window": False,
+        "max_window_layers": 0,
+    },
+    "qwen 3": {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "rms_norm_eps": 1e-2,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
+    },
+    "smollm2": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72},
+}
+
+
+@pytest.mark.parametrize("family", TRAITS)
+def test_log_probabilities_and_gradients_at_long_positions(family, tmp_path):
+    length = 9000 if family == "llama 3.2" else 1500
+    tokens = random.Random(0).choices(range(256), k=length)
+    model = {"max_position_embeddings": 131072, "num_hidden_layers": 1} | TRAITS[family]
+    check = prepare(tmp_path, "sft", "", model, [{"prompt": tokens[:-50], "completion": tokens[-50:]}])
+    assert_matches(run_checks({family: check})[family], 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama 3.2", "qwen 2.5", "qwen 3"])
+def test_sharded_weights_go_in_and_out_unchanged(family, tmp_path):
+    folder = make_model(tmp_path / "model", max_position_embeddings=131072, **TRAITS[family])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    recipe = f"model.path={folder}", "optim.lr=0", "trainer.max_steps=1", "data.global_batch_size=2"
+    exported = transformers.AutoModelForCausalLM.from_pretrained(train(tmp_path / "run", *recipe).hf_dir)
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=0)
+    ids = torch.arange(200)[None]
+    assert torch.equal(exported(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma2"}, "model_type 'gemma2'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"model_type": "mistral", "sliding_window": 16}, "sliding_window of 16 .* data.max_length=16"),
+        ({"intermediate_size": 96}, r"has the shape \(64, 128\), but the config gives \(64, 96\)"),
+        ({"num_hidden_layers": 3}, "lacks 9 tensor"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(change, named, tmp_path):
+    config = make_model(tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(NemoLiteError, match=named):
+        train(tmp_path / "run", f"model.path={config.parent}")
+    assert not (tmp_path / "run" / "config.yaml").exists()
+
+
+def test_missing_or_damaged_weights(tmp_path):
+    weights = make_model(tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(NemoLiteError, match="damaged or cut short"):
+        train(tmp_path / "run", f"model.path={weights.parent}")
+    weights.unlink()
+    with pytest.raises(NemoLiteError, match=r"has no model\.safetensors"):
+        train(tmp_path / "run", f"model.path={weights.parent}")
+
+
+def test_a_head_is_kept_unless_it_is_reset(tmp_path):
+    folder = make_model(tmp_path / "model", head=1)
+    recipe = "task=reward", f"model.path={folder}", "optim.lr=0", "trainer.max_steps=1"
+    kept, reset = (
+        load_file(train(tmp_path / flag, *recipe, f"model.reset_head={flag}").hf_dir / "model.safetensors")
+        for flag in ("false", "true")
+    )
+    assert torch.equal(kept["score.weight"], load_file(folder / "model.safetensors")["score.weight"])
+    assert not torch.equal(kept["score.weight"], reset["score.weight"])
+
+
+def test_a_gated_model_gets_a_plain_message(tmp_path, monkeypatch):
+    def gated(*_, **__):
+        raise GatedRepoError(
+            "403", response=httpx.Response(403, request=httpx.Request("GET", "http://localhost"))
+        )
+
+    monkeypatch.setattr(source, "snapshot_download", gated)
+    with pytest.raises(NemoLiteError, match=r"owner/model is gated.*hf auth login"):
+        train(tmp_path, "model.path=owner/model")
+
+
+def test_a_hub_models_weights_are_fetched_last_and_alone(tmp_path, monkeypatch):
+    remote, snapshot, asked = make_model(tmp_path / "remote"), tmp_path / "snapshots" / "abc123", []
+    save_file({"x": torch.zeros(1)}, remote / "consolidated.safetensors")
+    snapshot.mkdir(parents=True)
+
+    def download(name, revision, allow_patterns):
+        asked.append(revision)
+        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
+            (snapshot / file.name).write_bytes(file.read_bytes())
+        return snapshot
+
+    monkeypatch.setattr(source, "snapshot_download", download)
+    with pytest.raises(NemoLiteError, match=r"absent\.jsonl"):
+        train(tmp_path / "run", "model.path=owner/model", "data.train=absent.jsonl")
+    assert not list(snapshot.glob("*.safetensors"))
+    train(tmp_path / "run", "model.path=owner/model", "trainer.max_steps=1")
+    assert [file.name for file in snapshot.glob("*.safetensors")] == ["model.safetensors"]
+    assert asked == [None, None, "abc123"]

@@ -1,0 +1,82 @@
+"""The layout's arithmetic, with no ranks."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+
+from nemo_lite import NemoLiteError
+from nemo_lite.config.schema import PrecisionSettings
+from nemo_lite.parallel.grid import AXES, RankGrid
+from nemo_lite.parallel.layout import Layout
+from tests.models import train
+
+BF16, FP8 = PrecisionSettings(name="bf16"), PrecisionSettings(name="fp8", scaling="current")
+BLOCKWISE = PrecisionSettings(name="fp8", scaling="blockwise")
+
+
+def test_the_length_multiple_is_the_least_that_every_split_and_kernel_takes():
+    for tp, cp, sp in itertools.product(range(1, 17), range(1, 17), (False, True)):
+        layout = Layout(tp=tp, cp=cp, sequence_parallel=sp)
+        split = cp * (tp if sp else 1)
+        for precision, kernel in ((BF16, None), (FP8, 16), (BLOCKWISE, 128)):
+            works = (
+                n
+                for n in itertools.count(16, 16)
+                if n % (2 * cp * tp) == 0 and (not kernel or n / split % kernel == 0)
+            )
+            multiple = layout.length_multiple(precision)
+            assert multiple == next(works)
+            assert layout.length_multiple(precision, 3 * multiple) == 3 * multiple
+
+
+def test_368_tokens_suit_tp2_cp2_in_bf16_but_not_in_fp8():
+    layout = Layout(tp=2, cp=2, sequence_parallel=True)
+    assert layout.length_multiple(BF16, 368) == 368
+    with pytest.raises(NemoLiteError, match="multiple of 64"):
+        layout.length_multiple(FP8, 368)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("trainer.devices=6 parallel.tp=4", "The product may be 1, 2, 3, 6"),
+        ("trainer.devices=4 parallel.tp=4", "2 key-value heads .* It may be 1, 2"),
+        ("trainer.devices=3 parallel.pp=3", "2 layers. It may be 1, 2"),
+        ("trainer.devices=2 parallel.cp=2 data.pad_seq_length_to_mult=6", "multiple of 4"),
+        ("trainer.devices=2 parallel.order=[tp,cp]", "must name each axis"),
+        ("trainer.devices=4 parallel.gtp=2 +parallel.groups.gtp=[[0,1,2,3]]", "must hold 2 rank"),
+        ("trainer.devices=4 parallel.gtp=2 +parallel.groups.gtp=[[0,1],[1,2]]", "overlap"),
+        ("trainer.devices=4 parallel.gtp=2 +parallel.groups.gtp=[[0,1]]", r"leave out rank\(s\) \[2, 3\]"),
+        ("trainer.devices=4 parallel.gtp=2 +parallel.groups.gtp=[[0,1],[2,4]]", "only ranks 0 to 3"),
+        ("trainer.devices=4 parallel.gtp=2 +parallel.groups.gtp=[[0,3],[1,2]]", "do not form a grid"),
+        (
+            "trainer.devices=4 parallel.gtp=2 parallel.tp=2 +parallel.groups.gtp=[[0,1],[2,3]] "
+            "+parallel.groups.tp=[[0,1],[2,3]]",
+            "do not form a grid",
+        ),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_before_any_rank_starts(overrides, message, tmp_path):
+    with pytest.raises(NemoLiteError, match=message):
+        train(tmp_path, *overrides.split())
+    assert not (tmp_path / "config.yaml").exists()
+
+
+def test_neighbouring_ranks_differ_in_the_first_axis():
+    layout = Layout(tp=2, gtp=2, pp=2)
+    assert RankGrid.build(layout, AXES, {}).groups("gtp") == [[0, 2], [1, 3], [4, 6], [5, 7]]
+    assert RankGrid.build(layout, ["gtp", "pp", "tp"], {}).groups("tp") == [[0, 4], [1, 5], [2, 6], [3, 7]]
+
+
+def test_the_other_axes_are_derived_to_fit_the_given_ones():
+    rng = random.Random(0)
+    for _ in range(200):
+        layout = Layout(**{axis: rng.randint(1, 3) for axis in AXES})
+        wanted = RankGrid.build(layout, rng.sample(AXES, 5), {})
+        given = {axis: wanted.groups(axis) for axis in rng.sample(AXES, rng.randint(1, 5))}
+        grid = RankGrid.build(layout, AXES, given)
+        assert all(grid.groups(axis) == groups for axis, groups in given.items())
+        assert np.array_equal(np.sort(grid.ranks, axis=None), np.arange(math.prod(layout.degrees.values())))

@@ -1,0 +1,64 @@
+"""The reference model's numbers, and their cache."""
+
+import lightning
+import pytest
+
+from tests.models import make_model, metric_lines, train, write_rows
+from tests.rows import make_rows
+
+
+class ReferencePasses(lightning.Callback):
+    count = 0
+
+    def on_fit_start(self, trainer, module):
+        score = module.engine.score
+
+        def counted(step):
+            self.count += module.reference is None
+            return score(step)
+
+        module.engine.score = counted
+
+
+@pytest.fixture
+def run(tmp_path):
+    make_model(tmp_path / "model")
+    make_model(tmp_path / "other", seed=1)
+    write_rows(tmp_path / "rows.jsonl", make_rows("dpo", count=12))
+
+    def run(name, *overrides):
+        passes = ReferencePasses()
+        recipe = [
+            f"model.path={tmp_path}/model",
+            f"data.train={tmp_path}/rows.jsonl",
+            f"cache_dir={tmp_path}/cache",
+        ]
+        recipe += ["task=dpo", "data.global_batch_size=4", "trainer.max_steps=2", "optim.lr=1e-3"]
+        result = train(tmp_path / name, *recipe, "checkpoint.keep_last=0", *overrides, callbacks=[passes])
+        return passes.count, [line["loss"] for line in metric_lines(result.output_dir)]
+
+    return run
+
+
+def test_only_rows_in_use_and_not_yet_cached_are_scored(run):
+    passes, losses = run("first")
+    assert passes == 2
+    assert run("again") == (0, losses)
+    assert run("sweep", "loss=ipo", "loss.ld_alpha=0.5", "data.global_batch_size=2")[0] == 0
+    assert run("longer", "trainer.max_steps=5")[0] == 1
+
+
+def test_other_weights_tokens_or_precision_miss_the_cache(run, tmp_path):
+    run("first")
+    assert run("weights", f"model.path={tmp_path}/other")[0] == 2
+    assert run("precision", "precision=bf16")[0] == 2
+    write_rows(tmp_path / "rows.jsonl", make_rows("dpo", count=12, seed=1))
+    assert run("tokens")[0] == 2
+
+
+def test_a_damaged_cache_file_is_reported_and_replaced(run, tmp_path, capsys):
+    first = run("first")
+    (file,) = tmp_path.glob("cache/reference/*/*.npy")
+    file.write_bytes(file.read_bytes()[:150])
+    assert run("again") == first
+    assert "is damaged" in capsys.readouterr().err

@@ -1,0 +1,30 @@
+import json
+
+from nemo_lite.cli import main
+from nemo_lite.verify import check
+from tests.models import make_model
+
+
+def test_a_shrunken_model_needs_no_weights_and_matches(tmp_path, capsys):
+    model = make_model(tmp_path / "model", model_type="qwen3")
+    (model / "model.safetensors").unlink()
+    config = json.loads((model / "config.json").read_text())
+    large = {"hidden_size": 8192, "num_hidden_layers": 80, "layer_types": ["full_attention"] * 80}
+    (model / "config.json").write_text(json.dumps(config | large))
+    layout = ["trainer.accelerator=cpu", "trainer.devices=2", "parallel.pp=2", "data.global_batch_size=4"]
+    assert main(["verify", "--shrink", "task=dpo", f"model.path={model}", *layout]) == 0
+    printed = capsys.readouterr().out
+    assert "PP=2 matches transformers" in printed and "model.layers." in printed
+
+
+def test_a_mismatch_gives_a_failing_status(monkeypatch, capsys):
+    expected_step = check.expected_step
+
+    def with_a_doubled_gradient(*arguments):
+        loss, gradients = expected_step(*arguments)
+        return loss, gradients | {"model.norm.weight": 2 * gradients["model.norm.weight"]}
+
+    monkeypatch.setattr(check, "expected_step", with_a_doubled_gradient)
+    assert main(["verify", "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 1
+    printed = capsys.readouterr().out
+    assert "5.0e-01  model.norm.weight" in printed and "DOES NOT match" in printed
