@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
+from nemo_lite import console
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.patches import Patches
 from nemo_lite.backends.runtime import Runtime
@@ -44,7 +45,9 @@ class StepResult:
 
 
 class Engine:
-    def __init__(self, recipe: Recipe, runtime: Runtime, groups: ProcessGroups, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, groups: ProcessGroups, device: torch.device) -> None:
+        groups.layout.check_model(recipe.architecture)
+        runtime = Runtime.resolve(recipe.settings, device.type)
         self.recipe, self.runtime, self.groups, self.device = recipe, runtime, groups, device
         self.patches = Patches(runtime, groups)
         self.optimizer: MegatronOptimizer | None = None
@@ -58,6 +61,16 @@ class Engine:
             self.backend, model.vocab_size, groups.collection.tp, runtime.chunk_logits
         )
         self._frequencies = torch.tensor(model.rope_frequencies, device=device)
+
+    def report(self) -> None:
+        runtime, on_gpu = self.runtime, self.device.type == "cuda"
+        scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
+        console.info(
+            f"Running on {runtime.device_type} ({self.groups.layout}) in {runtime.precision}{scaling}. "
+            f"Back end: {self.backend.name}. Attention: {self.backend.attention_kernel}."
+        )
+        if on_gpu and runtime.backend == "torch" and self.recipe.settings.model.backend == "auto":
+            console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
 
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""

@@ -14,8 +14,6 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
-from nemo_lite import console
-from nemo_lite.backends.runtime import Runtime
 from nemo_lite.checkpoint import state
 from nemo_lite.checkpoint.io import OURS
 from nemo_lite.config.parse import parse
@@ -74,9 +72,8 @@ class GPTModule(lightning.LightningModule):
         on_device = self._on_device(known)
 
         def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
-            return self.task.loss(
-                replace(_each(on_device, lambda field: field[rows]), outputs=outputs), totals
-            )
+            theirs = on_device.map(lambda field: field[rows])
+            return self.task.loss(replace(theirs, outputs=outputs), totals)
 
         build_next_step = partial(self.trainer.train_dataloader.step, self.global_step + 1)  # type: ignore[union-attr]
         result = self.engine.forward_backward(
@@ -89,7 +86,7 @@ class GPTModule(lightning.LightningModule):
                 f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
             )
         optimizer.clip(result.grad_norm, self.engine.device)
-        self._trained = _on_host(replace(known, outputs=result.outputs))
+        self._trained = replace(known, outputs=result.outputs).map(Tensor.cpu)
         self._step_metrics = {
             "loss": result.loss,
             "grad_norm": result.grad_norm,
@@ -122,18 +119,20 @@ class GPTModule(lightning.LightningModule):
 
     # Validation, testing and prediction
 
+    def _score(self, step: Step) -> Scored:
+        return replace(self._known_beforehand(step), outputs=self.engine.score(step))
+
     def predict_step(self, step: Step, batch_idx: int) -> Scored:
-        return _on_host(replace(self._known_beforehand(step), outputs=self.engine.score(step)))
+        return self._score(step).map(Tensor.cpu)
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
-        self._evaluated.append(replace(self._known_beforehand(step), outputs=self.engine.score(step)))
+        self._evaluated.append(self._score(step))
 
     test_step = validation_step
 
     def evaluate(self, parts: list[Scored], prefix: str) -> dict[str, float]:
         """Over all rows at once, so that the result does not depend on how they were batched."""
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        whole = Scored(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
+        whole = Scored.join([part.map(Tensor.cpu) for part in parts])
         strategy_of(self.trainer).check_collectives()
         totals = Totals(len(whole.outputs), int(whole.target_counts[:, 0].double().sum()))
         metrics = {"loss": self.task.loss(self._on_device(whole), totals).item(), **self.task.metrics(whole)}
@@ -147,41 +146,21 @@ class GPTModule(lightning.LightningModule):
 
     def _end_evaluation(self, prefix: str) -> None:
         parts, self._evaluated = self._evaluated, []
-        self.evaluation_metrics = self.evaluate([_on_host(part) for part in parts], prefix)
+        self.evaluation_metrics = self.evaluate(parts, prefix)
         self._log(self.evaluation_metrics, self.global_step)
 
     # Setting up and restoring
 
     def setup(self, stage: str) -> None:
         strategy = strategy_of(self.trainer)
-        if hasattr(self, "engine"):
-            if (
-                self.engine.groups.layout != strategy.groups.layout
-                or self.engine.device != strategy.root_device
-            ):
-                raise NemoLiteError(
-                    "This GPTModule was built in another layout. Make a new one for each layout."
-                )
-            return
-        device = self._device = strategy.root_device
-        strategy.groups.layout.check_model(self.recipe.architecture)
-        runtime = Runtime.resolve(self.recipe.settings, device.type)
-        self.engine = Engine(self.recipe, runtime, strategy.groups, device)
-        self.model = self.engine.gpt
-        self.task.to(device)
-        backend, scaling = self.engine.backend, f" ({runtime.scaling} scaling)" if runtime.scaling else ""
-        console.info(
-            f"Running on {device.type} ({strategy.groups.layout}) in {runtime.precision}{scaling}. "
-            f"Back end: {backend.name}. Attention: {backend.attention_kernel}."
-        )
-        if (
-            device.type == "cuda"
-            and runtime.backend == "torch"
-            and self.recipe.settings.model.backend == "auto"
-        ):
-            console.warn(
-                "Transformer Engine is not installed, so slower torch layers run. The `cuda` extra has it."
-            )
+        groups, device = strategy.groups, strategy.root_device
+        if not hasattr(self, "engine"):
+            self.engine = Engine(self.recipe, groups, device)
+            self.engine.report()
+            self.model, self._device = self.engine.gpt, device
+            self.task.to(device)
+        elif (self.engine.groups.layout, self.engine.device) != (groups.layout, device):
+            raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
 
     def configure_optimizers(self) -> Any:
         optimizer = self.engine.prepare_to_train()
@@ -243,17 +222,9 @@ class GPTModule(lightning.LightningModule):
         return min(limits, default=epoch)
 
     def _on_device(self, scored: Scored) -> Scored:
-        return _each(scored, lambda field: send(field, self.engine.device) if field.is_cpu else field)
+        return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         # As tensors, which stay on the host. All ranks hold the same values; "step" is the loggers' x axis.
         values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
         self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)
-
-
-def _each(scored: Scored, change: Any) -> Scored:
-    return Scored(**{name: None if field is None else change(field) for name, field in vars(scored).items()})  # type: ignore[arg-type]
-
-
-def _on_host(scored: Scored) -> Scored:
-    return _each(scored, Tensor.cpu)

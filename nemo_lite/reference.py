@@ -50,7 +50,8 @@ class Reference:
     def __getitem__(self, step: Step) -> Tensor:
         if (places := self._find(step.keys)) is None:
             raise NemoLiteError(
-                "These rows were not scored before training changed the weights. Use a new GPTModule for each run."
+                "These rows were not scored before training changed the weights. "
+                "Use a new GPTModule for each run."
             )
         return torch.from_numpy(self._table["sums"][places])
 

@@ -29,7 +29,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--baselines", nargs="?", const="mcore", choices=["mcore", "all"], help="all adds TRL"
     )
-    parser.add_argument("--profile", action="store_true", help="list the kernels of one more step")
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="list one more step's kernels; it slows the cases after the first",
+    )
     arguments = parser.parse_args(argv)
     overrides = [word for word in arguments.words if "=" in word]
     names = [word for word in arguments.words if "=" not in word] or ["sft", "sft-fp8", "dpo"]

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from nemo_lite import console
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce import PeerAllReduce, RoutedGroup
+from nemo_lite.parallel.placement import schedule_for_gloo
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Inputs are restored between rounds. Four sums in place over 8 ranks stay finite in fp16.
@@ -84,6 +85,8 @@ def _run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     if options.device == "cuda":
         device, backend = torch.device("cuda", rank), "nccl"
         torch.cuda.set_device(device)
+    else:
+        schedule_for_gloo()  # as training ranks do
     os.environ["RANK"] = str(rank)
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=options.ranks)
     group, plugin = dist.new_group(), PeerAllReduce()

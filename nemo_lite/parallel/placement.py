@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 from nemo_lite.errors import NemoLiteError
@@ -51,3 +52,9 @@ class Placement:
             "WORLD_SIZE": str(self.world_size),
             "LOCAL_WORLD_SIZE": str(self.local_size),
         }
+
+
+def schedule_for_gloo() -> None:
+    """gloo's socket thread spins if it pre-empts the thread that holds its lock. This policy never does."""
+    with suppress(OSError):  # some sandboxes forbid it, and it is only faster
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from nemo_lite.backends.runtime import import_megatron
 from nemo_lite.errors import NemoLiteError, Preempted
-from nemo_lite.parallel.placement import Placement
+from nemo_lite.parallel.placement import Placement, schedule_for_gloo
 from nemo_lite.quiet import quiet_libraries
 from nemo_lite.run.hardware import Hardware
 from nemo_lite.run.joining import PeerLost, joined
@@ -156,9 +156,7 @@ def _rank_main(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     if hardware.runtime.device_type == "cpu":
-        # gloo's socket thread spins if it pre-empts the thread that holds its lock. This policy never does.
-        with suppress(OSError):  # some sandboxes forbid it, and it is only faster
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        schedule_for_gloo()
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(int(environment.get("OMP_NUM_THREADS") or max(cores // place.local_size, 1)))
     outcome: tuple[Any, Exception | None]

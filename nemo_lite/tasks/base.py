@@ -1,10 +1,11 @@
 """What the trainer hands a task, and what it asks of one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nemo_lite.errors import NemoLiteError
@@ -22,6 +23,16 @@ class Scored:
     target_counts: Tensor  # fp32 [rows, sequences]
     labels: Tensor  # fp32 [rows, label width], see Example.label
     kl: Tensor | None  # [rows]: the clamped KL estimate of each row's global batch, if the task needs it
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Scored":
+        fields: list[Any] = [None if field is None else change(field) for field in vars(self).values()]
+        return Scored(*fields)
+
+    @staticmethod
+    def join(parts: Sequence["Scored"]) -> "Scored":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        fields: list[Any] = [None if column[0] is None else torch.cat(column) for column in columns]
+        return Scored(*fields)
 
 
 @dataclass(frozen=True)
