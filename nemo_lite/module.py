@@ -154,6 +154,8 @@ class GPTModule(lightning.LightningModule):
     def setup(self, stage: str) -> None:
         strategy = strategy_of(self.trainer)
         groups, device = strategy.groups, strategy.root_device
+        if self._data.recipe.data_identity != self.recipe.data_identity:
+            raise NemoLiteError("The GPTModule and the DataModule must be made from the same config.")
         if not hasattr(self, "engine"):
             self.engine = Engine(self.recipe, groups, device)
             self.engine.report()
@@ -165,6 +167,7 @@ class GPTModule(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer = self.engine.prepare_to_train()
         schedule = Schedule(optimizer, self.recipe.settings.optim, self._total_steps())
+        schedule.load_state_dict({"step": self.global_step})  # a Trainer that fits again goes on
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_fit_start(self) -> None:

@@ -10,6 +10,7 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.order import RowOrder
 from nemo_lite.data.prepare import PreparedData, prepare_data
+from nemo_lite.data.store import Examples
 from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, Architecture
 from nemo_lite.model.export import ExportPlan
 from nemo_lite.model.export_files import describe_export
@@ -48,8 +49,10 @@ class Recipe:
             adapted_projections(architecture, settings.peft)
         data = prepare_data(settings, source, date)
         splits = [split for split in (data.train, data.val, data.test) if split is not None]
-        architecture.check_length(max(int(split.lengths.max()) for split in splits))
-        return cls(settings, source, architecture, data, build_task(settings, data.label_space), date)
+        task = build_task(settings, data.label_space)
+        longest = max(_longest_sequence(split, task) for split in splits)
+        architecture.check_length(min(longest, data.max_length))
+        return cls(settings, source, architecture, data, task, date)
 
     @property
     def head_size(self) -> int | None:
@@ -64,6 +67,10 @@ class Recipe:
         data = self.settings.data
         seed = self.settings.seed if data.shuffle else None
         return RowOrder(len(self.data.train), data.global_batch_size, seed, self.settings.task.name == "kto")
+
+    @property
+    def data_identity(self) -> tuple[Any, ...]:
+        return self.settings.task.name, self.task.needs_kl, self.order, self.data.train.fingerprint
 
     @cached_property
     def trained(self) -> Shapes:
@@ -150,3 +157,10 @@ class Recipe:
         ):
             return []
         return sorted(set(self.data.tokenizer_changes.stop_token_ids) - self.source.stop_token_ids)
+
+
+def _longest_sequence(examples: Examples, task: Task) -> int:
+    if not task.needs_kl:
+        return int(examples.lengths.max())
+    prompts = examples.prompt_lengths  # any of them may be joined to any answer
+    return int(prompts.max() + (examples.lengths[:, 0] - prompts).max())

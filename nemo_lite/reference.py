@@ -29,7 +29,10 @@ class Reference:
         self._row = np.dtype([("key", np.uint64), ("sums", np.float32, (sequences, SUMS))])
         kind = [recipe.fingerprint, runtime.backend, runtime.precision, runtime.scaling, sequences]
         folder = recipe.settings.cache_path / "reference" / "-".join(map(str, kind))
-        self._table = on_first_rank(lambda: self._read(folder), engine.groups.control)
+        caches = runtime.scaling != "delayed"  # whose numbers depend on the batches that ran before
+        self._table = on_first_rank(
+            lambda: self._read(folder) if caches else self._indexed([]), engine.groups.control
+        )
 
         # Nothing is read back until the end, so the host builds a step while the device runs the last.
         keys, sums = [], []
@@ -44,7 +47,7 @@ class Reference:
         new = np.empty(sum(map(len, keys)), self._row)
         new["key"], new["sums"] = np.concatenate(keys), torch.cat(sums).cpu().numpy()
         self._table = self._indexed([new, self._table])
-        if engine.groups.control.rank() == 0 and np.isfinite(new["sums"]).all():
+        if caches and engine.groups.control.rank() == 0 and np.isfinite(new["sums"]).all():
             _write(folder, new)
 
     def __getitem__(self, step: Step) -> Tensor:

@@ -197,3 +197,19 @@ def test_the_manuals_group_builder_gives_the_same_losses(tmp_path, monkeypatch, 
     builder = "parallel.group_builder={_target_: my_groups.strided, _partial_: true}"
     nemo_lite.train(example_config("trainer.devices=4", "parallel.tp=2", builder, f"output_dir={tmp_path}"))
     assert written_losses(tmp_path) == pytest.approx(written_losses(expected), rel=1e-5)
+
+
+def test_a_datamodule_of_another_config_is_refused(own_trainer):
+    trainer = own_trainer(nemo_lite.load_config([ON_CPU]), enable_checkpointing=False).trainer
+    other = nemo_lite.DataModule.from_config(nemo_lite.load_config(["data.global_batch_size=4"]))
+    with pytest.raises(nemo_lite.NemoLiteError, match="same config"):
+        trainer.fit(trainer.lightning_module, datamodule=other)
+
+
+def test_fitting_again_with_more_steps_goes_on_in_the_schedule(own_trainer):
+    config = nemo_lite.load_config([ON_CPU, "optim.schedule=linear", "optim.lr=1e-3"])
+    trainer = own_trainer(config, enable_checkpointing=False).trainer
+    trainer.fit_loop.epoch_loop.max_steps = 5
+    trainer.fit(trainer.lightning_module, datamodule=trainer.datamodule)
+    assert trainer.global_step == 5
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0

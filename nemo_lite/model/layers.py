@@ -83,7 +83,7 @@ class SwiGLU(nn.Module):
 
 
 def run_on_zeros(layer: Any, tokens: int, positions: Positions) -> None:
-    """Forward and backward, with none of DDP's hooks fired."""
+    """Forward and backward, with none of DDP's gradient hooks fired."""
     config = layer.config
     hidden = torch.zeros(
         tokens,

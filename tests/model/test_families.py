@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError
 from nemo_lite.model import source
-from tests.models import make_model, train
+from tests.models import make_model, train, write_rows
 from tests.parity import assert_matches, prepare, run_checks
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -87,6 +87,18 @@ def test_what_is_not_supported_is_refused_by_name(change, named, tmp_path):
     assert not (tmp_path / "run" / "config.yaml").exists()
 
 
+def test_ktos_joined_rows_must_fit_the_sliding_window_too(tmp_path):
+    model = make_model(tmp_path / "model", model_type="mistral", sliding_window=32)
+    rows = [{"prompt": [5] * n, "completion": [6] * (30 - n), "label": n > 9} for n in (4, 26)]
+    with pytest.raises(NemoLiteError, match="one has 52"):
+        train(
+            tmp_path / "run",
+            "task=kto",
+            f"model.path={model}",
+            f"data.train={write_rows(tmp_path / 'a.jsonl', rows)}",
+        )
+
+
 def test_missing_or_damaged_weights(tmp_path):
     weights = make_model(tmp_path / "model") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
@@ -124,8 +136,8 @@ def test_a_hub_models_weights_are_fetched_last_and_alone(tmp_path, monkeypatch):
     save_file({"x": torch.zeros(1)}, remote / "consolidated.safetensors")
     snapshot.mkdir(parents=True)
 
-    def download(name, revision, allow_patterns):
-        asked.append(revision)
+    def download(name, revision, allow_patterns, tqdm_class):
+        asked.append((revision, tqdm_class is None or not tqdm_class(disable=False).disable))
         for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
             (snapshot / file.name).write_bytes(file.read_bytes())
         return snapshot
@@ -136,4 +148,4 @@ def test_a_hub_models_weights_are_fetched_last_and_alone(tmp_path, monkeypatch):
     assert not list(snapshot.glob("*.safetensors"))
     train(tmp_path / "run", "model.path=owner/model", "trainer.max_steps=1")
     assert [file.name for file in snapshot.glob("*.safetensors")] == ["model.safetensors"]
-    assert asked == [None, None, "abc123"]
+    assert asked == [(None, False), (None, False), ("abc123", True)]  # only the weights get a bar
