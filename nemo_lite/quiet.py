@@ -4,6 +4,9 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from huggingface_hub.utils import tqdm
 
 _LOGGER_LEVELS = {
     "megatron": logging.ERROR,
@@ -27,6 +30,13 @@ _MESSAGES = (
     r"torch\.distributed is disabled, unavailable or uninitialized",
     r"Detected an existing checkpoint",
 )
+
+
+class NoHubBar(tqdm):
+    """For small files. The hub draws its bars even when it has nothing to download."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 @contextmanager

@@ -129,7 +129,7 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
     model_folder(tmp_path / "hub", architectures=["LlamaForSequenceClassification"], id2label=labels)
     asked = []
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, tqdm_class):
         asked.extend(allow_patterns)
         return tmp_path / "hub"
 

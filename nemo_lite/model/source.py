@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.errors import NemoLiteError
+from nemo_lite.quiet import NoHubBar
 
 TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -28,6 +29,11 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+_NOT_A_MODEL = {  # by the file that tells
+    "adapter_config.json": " It is an adapter: use the merged model.",
+    "hf/config.json": " It is a run's folder: the model is its hf/.",
+    "nemo_lite.json": " It is a checkpoint: `nemo-lite export` makes a model of it.",
+}
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,8 @@ class ModelSource:
         wanted = ["config.json", "generation_config.json", WEIGHTS_INDEX, *TOKENIZER_FILES]
         folder = locate("model.path", name, model.revision, wanted + ["*.py"] * model.trust_remote_code)
         if not (folder / "config.json").is_file():
-            adapter = " It is an adapter: use the merged model." * (folder / "adapter_config.json").exists()
-            raise NemoLiteError(f"model.path: {name} has no config.json.{adapter}")
+            advice = next((text for file, text in _NOT_A_MODEL.items() if (folder / file).exists()), "")
+            raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
         is_random = model.random_init or model.path is None
         return cls(
             name,
@@ -120,8 +126,9 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
         return local.resolve()
     if local.exists():
         raise NemoLiteError(f"{key}: {name} is a file. Name the folder that holds it.")
+    bar = None if any(file.endswith(".safetensors") for file in files) else NoHubBar
     with _plain_hub_errors(key, name, revision):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
 
 
 def read_json(path: Path) -> dict[str, Any]:

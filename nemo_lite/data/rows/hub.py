@@ -17,6 +17,7 @@ from nemo_lite.data.rows.formats import reader_for
 from nemo_lite.data.rows.reading import Reading, Records
 from nemo_lite.data.rows.splits import choose_split
 from nemo_lite.errors import NemoLiteError
+from nemo_lite.quiet import NoHubBar
 
 HUB_NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?:(?::(?P<config>[^:]+))?:(?P<split>[\w.-]*))?"
@@ -37,7 +38,11 @@ class HubSource:
         with _plain_errors(key, match[0]):
             # A snapshot's folder is named after its commit. Offline, this finds the last one fetched.
             snapshot = huggingface_hub.snapshot_download(
-                match["repo"], repo_type="dataset", revision=match["revision"], allow_patterns=["README.md"]
+                match["repo"],
+                repo_type="dataset",
+                revision=match["revision"],
+                allow_patterns=["README.md"],
+                tqdm_class=NoHubBar,
             )
         return cls(key, match[0], match["repo"], Path(snapshot).name, match["config"], match["split"] or None)
 

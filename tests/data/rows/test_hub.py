@@ -18,7 +18,8 @@ FILES = {
 def hub(files, monkeypatch):
     state = SimpleNamespace(commit="a" * 40, downloads=[])
 
-    def snapshot_download(repo, repo_type, revision, allow_patterns):
+    def snapshot_download(repo, repo_type, revision, allow_patterns, tqdm_class):
+        assert tqdm_class(disable=False).disable
         if repo != "acme/set":
             raise LocalEntryNotFoundError("No connection.")
         return f"snapshots/{revision or state.commit}"
