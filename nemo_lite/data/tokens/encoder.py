@@ -122,9 +122,10 @@ class RowEncoder:
         if not drafts:
             present = ", ".join(str(name) for name, value in row.original.items() if value is not None)
             raise RowFault(
-                f"{_NEEDS[self.kind]}, but the row has {present or 'no values'}. "
-                "Rename a column with +data.columns.OURS=THEIRS."
+                f"{_NEEDS[self.kind]}, but the row has {present or 'no values'}. {_way_out(fields)}"
             )
+        if self.kind == "sft" and "label" in fields:  # a forgotten task=kto would teach the bad answers
+            self.sequencer.findings.add(Finding.LABEL_UNREAD)
         return drafts
 
     def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> _Draft:
@@ -187,6 +188,18 @@ class RowEncoder:
 
     def _lacks_targets(self, sequences: list[TokenSequence]) -> bool:
         return self.sequencer.needs_targets and not all(sequence.is_target.any() for sequence in sequences)
+
+
+def _way_out(fields: shapes.Fields) -> str:
+    has_answer = "messages" in fields or {"prompt", "completion"} <= fields.keys()
+    suited = {
+        "task=dpo or task=reward": shapes.is_pair(fields),
+        "task=kto": has_answer and "label" in fields,
+        "task=seq_cls": "text" in fields and "label" in fields,
+        "task=sft": has_answer,
+    }
+    task = next((f"It suits {task}; or rename" for task, suits in suited.items() if suits), "Rename")
+    return f"{task} a column with +data.columns.OURS=THEIRS."
 
 
 def resolve_max_length(data: DataSettings, config: dict) -> int:

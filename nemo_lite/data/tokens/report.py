@@ -25,7 +25,7 @@ def at(place: str) -> Iterator[None]:
 class Finding(Enum):
     OVERLONG = (
         "left out for having more than {max_length} tokens "
-        "(raise data.max_length, or set data.overlong=truncate)"
+        "(set data.overlong=truncate, or raise data.max_length if the model's context allows)"
     )
     ANSWER_CUT_OFF = "left out because no answer starts within data.max_length={max_length} tokens"
     NO_TARGET = "left out for having no token to train on"
@@ -33,6 +33,7 @@ class Finding(Enum):
     TRUNCATED = "cut to data.max_length={max_length} tokens"
     IDENTICAL = "with identical chosen and rejected answers, which carry no preference"
     IDENTICAL_WHEN_CUT = "whose answers are identical once cut to data.max_length={max_length} tokens"
+    LABEL_UNREAD = "with a label, which task=sft does not read (task=kto and task=seq_cls do)"
     FIRST_TOKEN = "whose answer's first token is no target, as neither a prompt nor a BOS comes before it"
     REASONING_DROPPED = (
         "with reasoning that the chat template dropped (many keep it only after the last user turn: "

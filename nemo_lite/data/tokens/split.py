@@ -11,8 +11,8 @@ def hold_out(prompt_hashes: NDArray[np.uint64], fraction: float, seed: int) -> N
     _, group_of, sizes = np.unique(prompt_hashes, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         raise NemoLiteError(
-            "data.val_fraction keeps equal prompts on one side, but all rows of data.train have the same "
-            "prompt. Name a file with data.val."
+            "data.val_fraction keeps equal prompts on one side, but all usable rows of data.train "
+            f"({len(prompt_hashes):,}) have the same prompt. Name a file with data.val."
         )
     room = min(max(round(fraction * len(prompt_hashes)), 1), len(prompt_hashes) - 1)
     held = np.zeros(len(sizes), np.bool_)

@@ -52,7 +52,7 @@ def test_val_fraction_leaves_no_side_empty(project):
     for fraction in 0.001, 0.999:
         data = project.prepare(ROWS[:2], val_fraction=fraction)
         assert len(data.train) == len(data.val) == 1
-    with pytest.raises(NemoLiteError, match="the same prompt"):
+    with pytest.raises(NemoLiteError, match=r"usable rows of data.train \(2\) have the same prompt"):
         project.prepare(ROWS[:1] * 2, val_fraction=0.5)
 
 
@@ -134,3 +134,17 @@ def test_a_tokenizers_own_code_does_not_run_unasked(project):
     with pytest.raises(NemoLiteError, match=r"model\.trust_remote_code=true"):
         project.prepare(ROWS[:1])
     assert not witness.exists()
+
+
+def test_rows_of_another_task_name_that_task(project):
+    answer = {"prompt": "Q", "completion": "A"}
+    for row, task, suited in [
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "sft", "task=dpo or task=reward"),
+        (answer, "dpo", "task=sft"),
+        (answer | {"label": False}, "reward", "task=kto"),
+        ({"text": "Q", "label": "a"}, "kto", "task=seq_cls"),
+    ]:
+        with pytest.raises(NemoLiteError, match=f"It suits {suited};"):
+            project.prepare([row], task)
+    (warning,) = project.prepare([answer | {"label": False}, answer], "sft").warnings
+    assert "1 of 2 rows with a label, which task=sft does not read" in warning
