@@ -11,7 +11,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -47,15 +47,33 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
         raise NemoLiteError(f"overrides is a list of strings, such as {overrides.split()}.")
     sources = ConfigSources(None if config_dir is None else Path(config_dir))
     with plain_config_errors():
-        sources.check(OverridesParser.create().parse_overrides(list(overrides)))
+        overrides = [quoted_if_needed(override) for override in overrides]
+        sources.check(OverridesParser.create().parse_overrides(overrides))
         # Unlike hydra.compose, a loader of our own also works inside the caller's Hydra app.
-        config = sources.loader().load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
-        sources.warn_if_unused(list(overrides))
+        config = sources.loader().load_configuration("config", overrides, RunMode.RUN, from_shell=False)
+        sources.warn_if_unused(overrides)
     if not OmegaConf.has_resolver("now"):
         setup_globals()
     with open_dict(config):
         del config["hydra"]
     return config
+
+
+def quoted_if_needed(override: str) -> str:
+    """Hydra's grammar wants quotes around a path such as `données (2).csv`, and a shell removes them."""
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except OverrideParseException:
+        key, equals, value = override.partition("=")
+        if not equals or not re.fullmatch(r"[+~]*[\w./@-]+", key, re.ASCII):
+            raise NemoLiteError(f"{override} is not of the form KEY=VALUE.") from None
+        if value.startswith(("[", "{")) or re.search(r"""[,"\\]|^'|\$\{""", value):  # perhaps no plain text
+            raise NemoLiteError(
+                f"{override} cannot be read. Close each bracket, and put text with unusual characters in "
+                f"""quotes that the shell keeps: '{key}="a, b"', or in a list '{key}=["é","ü"]'."""
+            ) from None
+        return f'{key}="{value}"'
+    return override
 
 
 @dataclass(frozen=True)
@@ -81,7 +99,8 @@ class ConfigSources:
         if self.path is not None:
             primary = folders[0] / f"{self.name.removesuffix('.yaml')}.yaml"
             if not primary.is_file():
-                raise NemoLiteError(f"There is no config {primary}.")
+                advice = " --config-path takes the file's folder." * folders[0].is_file()
+                raise NemoLiteError(f"There is no config {primary}.{advice}")
             is_saved = "defaults" not in OmegaConf.load(primary)
         for override in overrides:
             key, value = override.key_or_group, override.value()
@@ -137,6 +156,9 @@ def plain_config_errors() -> Iterator[None]:
     except MissingConfigException as error:
         choices = [name for name in error.options or [] if name != "default"]
         advice = f" The choices are: {', '.join(choices)}." if choices else ""
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        if key := {"model": "model.path", "data": "data.train"}.get(group):
+            advice = f" Did you mean {key}={name}?"
         raise NemoLiteError(f"There is no config '{error.missing_cfg_file}'.{advice}") from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise NemoLiteError(_reword(error)) from None

@@ -25,6 +25,15 @@ _REFUSED_TRAINER_ARGUMENTS = {
     "logger": "use the top-level key logger",
     "callbacks": "use the top-level key callbacks",
 }
+_REWARDS = ("accuracy", "reward_chosen", "reward_rejected", "reward_margin")
+# All that a task can log, known here so that a misspelt name costs no training.
+_METRICS = {
+    "sft": ("perplexity",),
+    "dpo": (*_REWARDS, "log_prob_chosen", "log_prob_rejected", "nll_chosen"),
+    "kto": (*_REWARDS, "kl"),
+    "reward": _REWARDS,
+    "seq_cls": ("accuracy", "f1", "f1_micro", "mse", "mae", "pearson"),
+}
 
 
 def parse(config: DictConfig) -> Settings:
@@ -45,6 +54,7 @@ def parse(config: DictConfig) -> Settings:
         raise NemoLiteError(_describe(error)) from None
     _refuse_ignored_options(settings)
     _check_callbacks(settings)
+    _check_metric(settings, "sweep_metric", settings.sweep_metric)
     check_loss(settings)
     return settings
 
@@ -63,6 +73,7 @@ def unknown_key_message(key: str) -> str:
     if key in _known_keys():
         return f"{key} is not in the config yet: add it with +{key}=..."
     close = difflib.get_close_matches(key, _known_keys(), n=1, cutoff=0.75)
+    close = [known for known in _known_keys() if known.endswith("." + key.split(".")[-1])] or close
     return f"Unknown key {key}." + (
         f" Did you mean {close[0]}?" if close else " docs/config.md lists the keys."
     )
@@ -151,14 +162,35 @@ def _refuse_ignored_options(settings: Settings) -> None:
 
 def _check_callbacks(settings: Settings) -> None:
     """Lightning would pass over the first mistake in silence, and meet the second with a traceback."""
-    data = settings.data
-    splits_the_sample = not data.train and data.val_fraction is None
     for name, part in settings.callbacks.items():
         monitor, target = (str((part or {}).get(key)) for key in ("monitor", "_target_"))
-        if monitor.startswith("val_") and not (data.val or data.val_fraction or splits_the_sample):
+        if monitor.startswith("val_") and not _has_validation(settings):
             raise NemoLiteError(
                 f"callbacks.{name}.monitor={monitor} needs validation rows: "
                 "set data.val or data.val_fraction."
             )
         if target.endswith(".LearningRateMonitor") and not settings.logger:
             raise NemoLiteError(f"callbacks.{name} needs a logger.")
+
+
+def check_monitors(settings: Settings) -> None:
+    """For a run with no other callbacks than its config's. A user's own may log any name."""
+    parts = {name: part for name, part in settings.callbacks.items() if part}
+    if all(str(part.get("_target_")).startswith("lightning.") for part in parts.values()):
+        for name, part in parts.items():
+            if not str(part.get("monitor")).startswith(("lr-", "epoch")):  # Lightning's own names
+                _check_metric(settings, f"callbacks.{name}.monitor", part.get("monitor"))
+
+
+def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
+    prefixes = ["", *["val_"] * _has_validation(settings), *["test_"] * bool(settings.data.test)]
+    names = [prefix + name for prefix in prefixes for name in ("loss", *_METRICS[settings.task.name])]
+    names += ["step", "grad_norm", "lr", "tokens_per_s"]
+    if metric not in (None, *names):
+        raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")
+
+
+def _has_validation(settings: Settings) -> bool:
+    data = settings.data
+    splits_the_sample = not data.train and data.val_fraction is None
+    return bool(data.val or data.val_fraction or splits_the_sample)

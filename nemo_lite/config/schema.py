@@ -15,6 +15,13 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+def _refuse_empty(value: Any) -> Any:
+    if value == "":  # mostly a shell variable that is not set
+        raise ValueError("Input should be a name, or null")
+    return value
+
+
+Name = Annotated[str, BeforeValidator(_refuse_empty)]
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
@@ -38,8 +45,8 @@ class TaskSettings(Section):
 
 
 class ModelSettings(Section):
-    path: str | None
-    revision: str | None
+    path: Name | None
+    revision: Name | None
     random_init: bool
     reset_head: bool
     trust_remote_code: bool
@@ -56,7 +63,7 @@ class DataSettings(Section):
     columns: dict[str, str]
     max_length: Count | None
     overlong: Literal["drop", "truncate", "error"]
-    chat_template: str | None
+    chat_template: Name | None
     chat_template_kwargs: dict[str, Any]
     train_on: Literal["assistant", "last_turn"]
     num_workers: Count | None
@@ -126,7 +133,7 @@ class TrainerSettings(Section):
     num_sanity_val_steps: int | None = None
     min_steps: Count | None = None
     min_epochs: Count | None = None
-    max_time: str | dict[str, int] | None = None
+    max_time: str | dict[Literal["weeks", "days", "hours", "minutes", "seconds"], int] | None = None
     deterministic: bool | Literal["warn"] | None = None
     detect_anomaly: bool | None = None
     profiler: str | dict[str, Any] | None = None
@@ -137,7 +144,7 @@ class CheckpointSettings(Section):
     every_n_steps: Count | None
     every_minutes: Positive | None
     keep_last: Whole
-    monitor: str | None
+    monitor: Name | None
     mode: Literal["auto", "min", "max"]
     background: bool
 
@@ -156,10 +163,10 @@ class Settings(Section):
     callbacks: dict[str, dict[str, Any] | None]
     logger: dict[str, Any] | None
     checkpoint: CheckpointSettings
-    resume: str | None
+    resume: Name | None
     seed: Annotated[Whole, Field(lt=2**32)]
-    output_dir: str | None
-    cache_dir: str | None
+    output_dir: Name | None
+    cache_dir: Name | None
     sweep_metric: str | None
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from nemo_lite import console
-from nemo_lite.config.parse import parse
+from nemo_lite.config.parse import check_monitors, parse
 from nemo_lite.config.prediction import refuse_training_options
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.placement import Placement
@@ -30,6 +30,8 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
     """Run a recipe. With several ranks, the callbacks get the first rank's `state_dict()` back."""
     config = copy.deepcopy(config)
     settings = parse(config)
+    if not callbacks:
+        check_monitors(settings)
     if settings.resume == "auto" and settings.output_dir is None:
         raise NemoLiteError("resume=auto needs an explicit output_dir to look in.")
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:

@@ -7,8 +7,10 @@ import lightning
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nemo_lite.config.schema import Settings
+from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.placement import Placement
 from nemo_lite.parallel.strategy import MegatronStrategy
 from nemo_lite.run.hardware import Hardware
@@ -59,14 +61,17 @@ def build_trainer(settings: Settings, hardware: Hardware, **arguments: Any) -> l
     defaults: dict[str, Any] = dict.fromkeys(
         ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False
     )
-    trainer = lightning.Trainer(
-        strategy=strategy,
-        accelerator=hardware.runtime.device_type,
-        devices=1,  # the strategy's list wins, and may name a GPU twice
-        num_nodes=ranks.world_size() // len(hardware.devices),
-        enable_autolog_hparams=False,
-        **defaults | arguments,
-    )
+    try:
+        trainer = lightning.Trainer(
+            strategy=strategy,
+            accelerator=hardware.runtime.device_type,
+            devices=1,  # the strategy's list wins, and may name a GPU twice
+            num_nodes=ranks.world_size() // len(hardware.devices),
+            enable_autolog_hparams=False,
+            **defaults | arguments,
+        )
+    except MisconfigurationException as error:
+        raise NemoLiteError(f"Lightning refuses a trainer.* value or a callback: {error}") from None
     trainer._signal_connector = _NoSigtermHandler(trainer)
     # That handler's other half waits for the device before every step, and swallows a time-out.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]

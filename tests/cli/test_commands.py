@@ -9,8 +9,10 @@ import pytest
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
+from nemo_lite import load_config
 from nemo_lite.config.compose import CONF_DIR
-from tests.models import make_model, metric_lines
+from tests.models import make_model, metric_lines, write_rows
+from tests.rows import make_rows
 
 ROOT = Path(__file__).parents[2]
 SHORT = ("trainer.accelerator=cpu", "trainer.max_steps=2", "data.global_batch_size=4")
@@ -65,7 +67,19 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, script, argument, sta
         ("tarin", "invalid choice: 'tarin'"),
         ("train --shrink", "Unrecognized arguments: --shrink"),
         ("train task=dop", "The choices are: dpo, kto"),
-        ("train task", "task"),
+        ("train task", "task is not of the form KEY=VALUE"),
+        ("train data.train=[é.csv,b.csv]", "quotes that the shell keeps"),
+        ("train -m data.train=é.csv,b.csv", "quotes that the shell keeps"),
+        ("train model.path=", "model.path cannot be '': it should be a name, or null"),
+        ("train output_dir= resume=auto", "output_dir cannot be ''"),
+        ("train +trainer.max_time={hour:1}", "'hours'"),
+        ("train callbacks=early_stopping callbacks.early_stopping.monitor=val_los", "is not a metric"),
+        ("train lr=1", "Did you mean optim.lr?"),
+        ("train model=Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B?"),
+        ("train data=rows.csv", "Did you mean data.train=rows.csv?"),
+        ("train sweep_metric=val_los", "is not a metric of this run"),
+        ("train sweep_metric=test_loss", "is not a metric of this run"),
+        ("train sweep_metric=val_loss data.val_fraction=0", "is not a metric of this run"),
         ("train optim.lr=1,2", "--multirun"),
         ("train seed=${nothing}", "nothing"),
         ("train --config-dir nowhere", "nowhere does not exist"),
@@ -91,6 +105,27 @@ def test_a_folder_that_cannot_be_made_is_a_plain_error(cli, tmp_path):
     (tmp_path / "file").touch()
     status, _, err = cli("train", *SHORT, "output_dir=file/run")
     assert status == 1 and err.startswith("Error: ") and "file/run" in err
+
+
+@pytest.mark.parametrize("name", ["données (2)", "a[1]", "lr=3", "l'été & co", "数据"])
+def test_a_path_needs_no_quotes_for_hydra(cli, name):
+    write_rows(Path(f"{name}.jsonl"), make_rows("sft"))
+    assert cli("train", "-m", *SHORT, f"data.train={name}.jsonl", f"output_dir={name}", "seed=1,2")[0] == 0
+    assert len(losses(f"{name}/seed-2")) == 2
+    assert load_config([f"model.path={name}"]).model.path == name
+
+
+@pytest.mark.parametrize("override", ["max_time=5", "profiler=fast", "limit_val_batches=1.5"])
+def test_a_value_that_lightning_refuses_is_a_plain_error(cli, override):
+    status, _, err = cli("train", *SHORT, f"+trainer.{override}")
+    assert status == 1 and err.startswith("Error: Lightning refuses") and err.count("\n") == 1
+
+
+def test_the_wrong_part_of_a_run_is_pointed_out(cli):
+    assert cli("train", *SHORT, "output_dir=run")[0] == 0
+    assert "the model is its hf/" in cli("train", "model.path=run")[2]
+    assert "nemo-lite export" in cli("train", "model.path=run/checkpoints/step-000002")[2]
+    assert "takes the file's folder" in cli("train", "--config-path", "run/config.yaml")[2]
 
 
 def test_cfg_prints_the_config_and_runs_nothing(cli, tmp_path):

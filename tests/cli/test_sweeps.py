@@ -9,10 +9,12 @@ from hydra._internal.hydra import Hydra
 from wandb.proto import wandb_internal_pb2
 
 from nemo_lite import load_config
+from nemo_lite.config.parse import parse
 from nemo_lite.run.folder import RunFolder
 from nemo_lite.run.plot import save_plot
 from nemo_lite.run.sweep import folder_name
-from tests.models import metric_lines
+from tests.models import metric_lines, train, write_rows
+from tests.rows import TASKS, make_rows
 
 SWEEP = ("train", "-m", "trainer.accelerator=cpu", "trainer.max_steps=2", "data.global_batch_size=4")
 RATE = "+callbacks.rate={_target_:tests.cli.parts.WriteRate,folder:${output_dir}}"
@@ -67,10 +69,26 @@ def test_a_failed_job_loses_no_other_and_resume_repeats_the_sweep(cli, returned)
 def test_the_metric_is_the_loss_without_validation_and_a_wrong_one_is_named(cli, returned):
     assert cli(*SWEEP, "seed=1,1", "data.val_fraction=0", "output_dir=s", "resume=auto")[0] == 0
     assert returned == [metric_lines(Path("s/seed-1"))[-1]["loss"]] * 2
-    status, _, err = cli(
-        *SWEEP, "seed=1,1", "data.val_fraction=0", "output_dir=s", "resume=auto", "sweep_metric=f1"
-    )
-    assert status == 1 and "sweep_metric=f1 is not one of its metrics" in err
+    status, _, err = cli(*SWEEP, "seed=1,2", "output_dir=early", "sweep_metric=f1")
+    assert status == 1 and "sweep_metric=f1 is not a metric" in err and not Path("early").exists()
+    status, _, err = cli(*SWEEP, "task=seq_cls", "sweep_metric=mse")  # only the labels rule it out
+    assert status == 1 and "sweep_metric=mse is not one of its metrics" in err
+
+
+@pytest.mark.parametrize(
+    ("task", "labels"),
+    [*((task, None) for task in TASKS), ("seq_cls", [0.5, 1.5]), ("seq_cls", [["a"], ["a", "b"]])],
+)
+def test_every_logged_metric_may_be_the_sweeps(tmp_path, task, labels):
+    rows = make_rows(task, count=8)
+    if labels:
+        rows = [row | {"label": labels[index % 2]} for index, row in enumerate(rows)]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    overrides = [f"task={task}", *(f"data.{split}={file}" for split in ("train", "val", "test"))]
+    config = load_config(overrides)
+    for name in train(tmp_path / "run", *overrides, "trainer.max_steps=1").metrics:
+        config.sweep_metric = name
+        assert parse(config).sweep_metric == name
 
 
 def test_an_experiment_can_hold_the_sweep(cli, tmp_path):
