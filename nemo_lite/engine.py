@@ -19,11 +19,11 @@ from nemo_lite.backends.patches import Patches
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.torch_layers import torch_backend
 from nemo_lite.data.micro_batch import SUMS, MicroBatch
-from nemo_lite.data.packing import Packing
+from nemo_lite.data.packing import Packing, last_layer_rows
 from nemo_lite.data.step import Step
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.gpt import build_gpt, release_model
-from nemo_lite.model.layers import READ_MULTIPLE, Positions, run_on_zeros
+from nemo_lite.model.layers import Positions, run_on_zeros
 from nemo_lite.model.log_probs import Vocabulary
 from nemo_lite.model.pieces import load_weights, parameter_pieces
 from nemo_lite.model.readout import Readout
@@ -69,8 +69,13 @@ class Engine:
             f"Running on {runtime.device_type} ({self.groups.layout}) in {runtime.precision}{scaling}. "
             f"Back end: {self.backend.name}. Attention: {self.backend.attention_kernel}."
         )
-        if on_gpu and runtime.backend == "torch" and self.recipe.settings.model.backend == "auto":
+        is_fp32, chosen = runtime.precision == "fp32", self.recipe.settings.model.backend != "auto"
+        if on_gpu and runtime.backend == "torch" and not chosen and not is_fp32:
             console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
+        if runtime.backend == "te" and is_fp32:
+            console.warn(
+                "Transformer Engine multiplies fp32 as TF32. model.backend=torch keeps all the bits."
+            )
 
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
@@ -110,7 +115,7 @@ class Engine:
                 _, positions = self._describe(batch, None)
                 tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
                 attention = tuple((size - 1).bit_length() for size in batch.attending.sizes)
-                read = 0 if positions.read is None else len(positions.read) // READ_MULTIPLE
+                read = 0 if positions.read is None else last_layer_rows(len(positions.read))
                 for layer, sizes in ((layers[0], (tokens, attention)), (layers[-1], (read,))):
                     if sizes not in seen:
                         seen.add(sizes)

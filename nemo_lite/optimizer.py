@@ -9,6 +9,7 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
+from nemo_lite import console
 from nemo_lite.backends.patches import Patches
 from nemo_lite.config.schema import OptimSettings
 
@@ -107,6 +108,8 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
     def __init__(self, optimizer: MegatronOptimizer, settings: OptimSettings, total_steps: int) -> None:
         warmup = settings.warmup_steps
         self.warmup = math.ceil(warmup * total_steps if warmup < 1 else warmup)
+        if self.warmup >= total_steps > 1:
+            console.warn(f"optim.warmup_steps={warmup:g} outlasts the run, so optim.lr is never reached.")
         self.settings, self.total_steps = settings, total_steps
         super().__init__(optimizer)
 

@@ -36,13 +36,13 @@ class Reference:
 
         # Nothing is read back until the end, so the host builds a step while the device runs the last.
         keys, sums = [], []
-        for step in console.track(steps, count, "Scoring with the reference model"):
+        for step in console.track(steps, count, "Getting the reference log-probabilities"):
             for part in filter(None, (step, step.mismatched)):
                 if self._find(part.keys) is None:
                     keys.append(part.keys)
                     sums.append(engine.score(part))
         if not keys:
-            console.info("The reference log-probabilities came from the cache.")
+            console.info("They all came from the cache.")
             return
         new = np.empty(sum(map(len, keys)), self._row)
         new["key"], new["sums"] = np.concatenate(keys), torch.cat(sums).cpu().numpy()

@@ -74,5 +74,10 @@ def test_dpo_options_reach_the_step(layout, tmp_path):
     assert_trains_alike(tmp_path, "dpo", overrides, steps=3, **options)
 
 
+def test_a_warm_up_longer_than_the_run_is_reported(tmp_path, capsys):
+    train(tmp_path, "trainer.max_steps=2", "optim.warmup_steps=10")
+    assert "outlasts the run" in capsys.readouterr().err
+
+
 def test_ld_alpha_weights_the_longer_answers_tail(tmp_path):
     assert_trains_alike(tmp_path, "dpo", "loss.ld_alpha=0.4", steps=3, ld_alpha=0.4)

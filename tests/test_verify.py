@@ -14,7 +14,7 @@ def test_a_shrunken_model_needs_no_weights_and_matches(tmp_path, capsys):
     layout = ["trainer.accelerator=cpu", "trainer.devices=2", "parallel.pp=2", "data.global_batch_size=4"]
     assert main(["verify", "--shrink", "task=dpo", f"model.path={model}", *layout]) == 0
     printed = capsys.readouterr().out
-    assert "PP=2 matches transformers" in printed and "model.layers." in printed
+    assert "(PP=2) matches transformers" in printed and "model.layers." in printed
 
 
 def test_a_mismatch_gives_a_failing_status(monkeypatch, capsys):

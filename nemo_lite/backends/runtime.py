@@ -33,7 +33,8 @@ class Runtime:
             if asked and not has_te:
                 raise NemoLiteError(f"{key} needs Transformer Engine: install the `cuda` extra.")
         if backend == "auto":
-            backend = "te" if on_gpu and has_te else "torch"
+            # Transformer Engine multiplies fp32 as TF32, which keeps 10 bits.
+            backend = "te" if on_gpu and has_te and precision != "fp32" else "torch"
         if precision == "auto":
             precision = "bf16" if on_gpu else "fp32"
         runtime = cls(device_type, backend, precision, settings.precision.scaling)

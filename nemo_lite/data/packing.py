@@ -13,6 +13,11 @@ _TILE, _FEW_TILES = 128, 16
 _DEFAULT_TOKENS = {"cuda": 8192, "cpu": 2048}
 
 
+def last_layer_rows(read: int) -> int:
+    """The rows that the last MLP runs on for `read` tokens: whole tiles, which FP8 needs, and never none."""
+    return round_up(read + 1, _TILE)
+
+
 @dataclass(frozen=True)
 class Packing:
     layout: Layout

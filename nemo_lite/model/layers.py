@@ -19,9 +19,8 @@ from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.data.micro_batch import Attending
+from nemo_lite.data.packing import last_layer_rows
 from nemo_lite.model.architecture import Architecture
-
-READ_MULTIPLE = 128
 
 
 @dataclass
@@ -66,9 +65,8 @@ class LastLayer(TransformerLayer):
 
     def _forward_mlp(self, hidden: Tensor, *args: Any, packed_seq_params: Any, **kwargs: Any) -> Tensor:
         if (read := packed_seq_params.read) is not None:
-            # Filled up to a length that FP8 kernels take, and that is never zero.
             hidden = hidden.index_select(
-                0, nn.functional.pad(read, (0, READ_MULTIPLE - len(read) % READ_MULTIPLE))
+                0, nn.functional.pad(read, (0, last_layer_rows(len(read)) - len(read)))
             )
         return super()._forward_mlp(hidden, *args, packed_seq_params=packed_seq_params, **kwargs)
 

@@ -40,6 +40,11 @@ class InitialWeights:
             if name not in shapes and name not in (LM_HEAD, SCORE) and not name.endswith("inv_freq"):
                 raise NemoLiteError(f"{path} holds {name}, which a model of this config does not have.")
         missing = [name for name in shapes if name not in stored and name != SCORE and ".lora_" not in name]
+        if missing == [LM_HEAD] and SCORE in source.tensors:
+            raise NemoLiteError(
+                f"model.path: {source.name} has a score head in place of the language head "
+                "that this task trains."
+            )
         if missing and not source.is_random:
             raise NemoLiteError(
                 f"model.path: {source.name} lacks {len(missing)} tensor(s), such as {missing[0]}."

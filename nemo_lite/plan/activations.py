@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.data.micro_batch import MicroBatch
+from nemo_lite.data.packing import last_layer_rows
 from nemo_lite.model.trained import adapted_projections
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.recipe import Recipe
@@ -52,8 +53,9 @@ class Activations:
         if not is_last_stage:
             return rope + layers * self._layer(load.tokens) + self._hidden(load.tokens) * self._size
         # After the last attention only the tokens that are read go on, unless SP needs equal parts.
-        read = load.tokens if self._layout.sequence_parallel else load.read
-        readout = self._norm(self._hidden(read)) + load.read * self._model.hidden_size * self._size
+        read = load.tokens if self._layout.sequence_parallel else last_layer_rows(load.read)
+        sources = load.read if self._layout.sequence_parallel else read  # a slice keeps its whole tensor
+        readout = self._norm(self._hidden(read)) + sources * self._model.hidden_size * self._size
         return rope + (layers - 1) * self._layer(load.tokens) + self._layer(read) + readout
 
     def in_backward(self) -> int:

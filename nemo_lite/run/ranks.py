@@ -56,7 +56,9 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
             f"A callback or loss cannot be sent to the ranks, as it does not pickle: {error}"
         ) from None
     context: Any = multiprocessing.get_context("spawn")
-    if hardware.runtime.device_type == "cpu":  # one import serves all ranks and all jobs; CUDA forbids that
+    # One import then serves all ranks and all jobs. Where a GPU is visible, even a CPU run touches CUDA
+    # (Transformer Engine at import, Lightning for its seeds), which a forked process may not.
+    if not torch.cuda.is_available():
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["nemo_lite.run.preload"])
     count = hardware.layout.world_size

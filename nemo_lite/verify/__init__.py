@@ -40,5 +40,7 @@ def main(config: DictConfig, shrink: bool) -> bool:
     for name, error in report.worst[:_WORST_SHOWN]:
         console.info(f"  {error:.1e}  {name}")
     verdict = "matches" if report.passed else "DOES NOT match"
-    console.info(f"{hardware.layout} {verdict} transformers, at a tolerance of {report.tolerance:g}.")
+    console.info(
+        f"This layout ({hardware.layout}) {verdict} transformers, at a tolerance of {report.tolerance:g}."
+    )
     return report.passed

@@ -39,6 +39,11 @@ def test_a_gpu_without_transformer_engine_or_fp8(monkeypatch):
         "cuda", "torch", "bf16"
     )
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: object())
+    backends = [
+        runtime.Runtime.resolve(settings_for("output_dir=x", f"precision={name}"), "cuda").backend
+        for name in ("bf16", "fp32")
+    ]
+    assert backends == ["te", "torch"]
     with pytest.raises(NemoLiteError, match=r"needs compute capability .* A100"):
         runtime.Runtime.resolve(settings_for("output_dir=x", "precision=fp8"), "cuda")
 

@@ -26,8 +26,7 @@ GROUPS = {
         [
             ("sft", "", QWEN2),
             ("dpo", "", QWEN3),
-            ("dpo", "precision=fp32 " + TORCH, {}),
-            ("dpo", "precision=fp32", QWEN3),
+            ("dpo", "precision=fp32", {}),
             ("dpo", "model.recompute=full", {}),
             ("sft", "model.recompute=selective", {}),
             ("sft", "precision=fp8", TIED),

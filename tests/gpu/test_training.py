@@ -55,6 +55,11 @@ def test_the_custom_all_reduce_trains_as_the_native_one(tmp_path):
     )
 
 
+def test_cpu_ranks_train_beside_a_gpu_and_transformer_engine(tmp_path):
+    one, two = (train(tmp_path / ranks, "trainer.max_steps=2", f"trainer.devices={ranks}") for ranks in "12")
+    assert two.metrics["loss"] == pytest.approx(one.metrics["loss"], rel=1e-5)
+
+
 def test_a_finished_run_gives_its_memory_back(tmp_path):
     model = make_model(tmp_path / "model", **MODEL | {"vocab_size": 65536})
     held = []

@@ -120,6 +120,11 @@ def test_a_head_is_kept_unless_it_is_reset(tmp_path):
     assert not torch.equal(kept["score.weight"], reset["score.weight"])
 
 
+def test_a_classifier_cannot_be_trained_as_a_language_model(tmp_path):
+    with pytest.raises(NemoLiteError, match="score head in place of the language head"):
+        train(tmp_path / "run", f"model.path={make_model(tmp_path / 'model', head=2)}")
+
+
 def test_a_gated_model_gets_a_plain_message(tmp_path, monkeypatch):
     def gated(*_, **__):
         raise GatedRepoError(

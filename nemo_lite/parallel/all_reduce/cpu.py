@@ -45,11 +45,16 @@ class CpuTransport:
         mine[stop:].copy_(tensor[stop:])
         self._barrier.wait()
         terms = [(tensor if buffer is mine else buffer)[start:stop] for buffer in buffers]
-        _sum_in_order(terms, out=mine[start:stop])
-        tensor[start:stop].copy_(mine[start:stop])
+        # Only the first addition may write over one of its terms.
+        total = (tensor if self._rank < 2 else mine)[start:stop]
+        _sum_in_order(terms, out=total)
+        tensor[start:stop].copy_(total)
+        # A sum replaces the next rank's term, whose cache lines this core has just fetched.
+        holders = buffers[1:] + buffers[:1]
+        holders[self._rank][start:stop].copy_(total)
         self._barrier.wait()
         for owner, start, stop in others:
-            tensor[start:stop].copy_(buffers[owner][start:stop])
+            tensor[start:stop].copy_(holders[owner][start:stop])
 
     def check(self) -> None:
         self._barrier.check()

@@ -7,7 +7,7 @@ ALIGNMENT = 64
 
 
 class Slice(NamedTuple):
-    owner: int  # the rank that sums it, and whose buffer the others then read it from
+    owner: int  # the rank that sums it
     start: int
     stop: int
 
