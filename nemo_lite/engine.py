@@ -18,7 +18,7 @@ from nemo_lite.backends.base import Backend
 from nemo_lite.backends.patches import Patches
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.torch_layers import torch_backend
-from nemo_lite.data.micro_batch import SUMS, MicroBatch
+from nemo_lite.data.micro_batch import MicroBatch
 from nemo_lite.data.packing import Packing, last_layer_rows
 from nemo_lite.data.step import Step
 from nemo_lite.errors import NemoLiteError
@@ -152,7 +152,7 @@ class Engine:
         """This rank's part of the loss and of the outputs: they sum over the world to the step's."""
         groups = self.groups.collection
         loss = torch.zeros(1, dtype=torch.float64, device=self.device)
-        outputs = torch.zeros(*step.target_counts.shape, self.recipe.head_size or SUMS, device=self.device)
+        outputs = torch.zeros(*step.target_counts.shape, self.recipe.output_width, device=self.device)
         speaks = groups.tp.rank() == groups.cp.rank() == 0  # the others hold the same numbers
 
         def forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:

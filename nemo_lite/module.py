@@ -68,8 +68,8 @@ class GPTModule(lightning.LightningModule):
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
         started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
-        known, totals = self._known_beforehand(step), step.totals
-        on_device = self._on_device(known)
+        known = self._known_beforehand(step)
+        on_device, totals = self._on_device(known), known.totals
 
         def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
             theirs = on_device.map(lambda field: field[rows])
@@ -112,7 +112,9 @@ class GPTModule(lightning.LightningModule):
                 before = send(self.reference[step.mismatched], self.engine.device)
                 log_ratios = (self.engine.score(step.mismatched) - before).sum((1, 2))
                 kl = log_ratios.mean().clamp(min=0).expand(rows)
-        return Scored(torch.empty(rows, 0), reference, step.target_counts, step.labels, kl)
+        return Scored(
+            torch.empty(rows, 0), reference, step.target_counts, step.labels, kl, step.prompt_counts
+        )
 
     def backward(self, *_: Any, **__: Any) -> None:
         """Megatron's schedule has run it already, a micro-batch at a time."""
@@ -134,8 +136,8 @@ class GPTModule(lightning.LightningModule):
         """Over all rows at once, so that the result does not depend on how they were batched."""
         whole = Scored.join([part.map(Tensor.cpu) for part in parts])
         strategy_of(self.trainer).check_collectives()
-        totals = Totals(len(whole.outputs), int(whole.target_counts[:, 0].double().sum()))
-        metrics = {"loss": self.task.loss(self._on_device(whole), totals).item(), **self.task.metrics(whole)}
+        loss = self.task.loss(self._on_device(whole), whole.totals)
+        metrics = {"loss": loss.item(), **self.task.metrics(whole)}
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
     def on_validation_epoch_end(self) -> None:
@@ -179,7 +181,7 @@ class GPTModule(lightning.LightningModule):
         self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
         step = self._data.largest_step(self._total_steps())
         rows = len(step.keys)
-        gradient = self.task.token_gradient(step.totals)
+        gradient = self.task.token_gradient(Totals(rows, int(step.target_counts[:, 0].sum())))
         self.engine.forward_backward(
             step, lambda outputs, _: outputs.sum() * (gradient or 0.1 / rows), gradient
         )

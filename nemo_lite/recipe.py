@@ -8,6 +8,7 @@ from typing import Any
 from nemo_lite import console
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.micro_batch import SUMS
 from nemo_lite.data.order import RowOrder
 from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.data.store import Examples
@@ -59,6 +60,11 @@ class Recipe:
         return None if self.data.label_space is None else len(self.data.label_space.names)
 
     @property
+    def output_width(self) -> int:
+        """How many numbers the model gives for each sequence."""
+        return self.head_size or SUMS + self.task.needs_prompt
+
+    @property
     def has_pairs(self) -> bool:
         return self.data.train.lengths.shape[1] == 2
 
@@ -70,7 +76,13 @@ class Recipe:
 
     @property
     def data_identity(self) -> tuple[Any, ...]:
-        return self.settings.task.name, self.task.needs_kl, self.order, self.data.train.fingerprint
+        return (
+            self.settings.task.name,
+            self.task.needs_kl,
+            self.output_width,
+            self.order,
+            self.data.train.fingerprint,
+        )
 
     @cached_property
     def trained(self) -> Shapes:

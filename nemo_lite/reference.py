@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from nemo_lite import console, files
-from nemo_lite.data.micro_batch import SUMS
 from nemo_lite.data.step import Step
 from nemo_lite.engine import Engine
 from nemo_lite.errors import NemoLiteError
@@ -25,9 +24,9 @@ class Reference:
     def __init__(self, engine: Engine, steps: Iterable[Step], count: int) -> None:
         """Score what the cache lacks. The engine must still hold the initial weights."""
         recipe, runtime = engine.recipe, engine.runtime
-        sequences = recipe.data.train.lengths.shape[1]
-        self._row = np.dtype([("key", np.uint64), ("sums", np.float32, (sequences, SUMS))])
-        kind = [recipe.fingerprint, runtime.backend, runtime.precision, runtime.scaling, sequences]
+        shape = recipe.data.train.lengths.shape[1], recipe.output_width
+        self._row = np.dtype([("key", np.uint64), ("sums", np.float32, shape)])
+        kind = [recipe.fingerprint, runtime.backend, runtime.precision, runtime.scaling, *shape]
         folder = recipe.settings.cache_path / "reference" / "-".join(map(str, kind))
         caches = runtime.scaling != "delayed"  # whose numbers depend on the batches that ran before
         self._table = on_first_rank(

@@ -30,6 +30,8 @@ OPTIONS = {
     "gtp4": "parallel.gtp=4",
     "one_row": "data.global_batch_size=1",  # some ranks then hold only a filler, or no target
     "ld": "loss.ld_alpha=0.3 task.rpo_alpha=0.5",
+    "orpo": "loss=orpo",
+    "mix": "loss=mix +loss.weights={orpo:1.0,sigmoid:1.0}",
     "embeddings": "peft.modules_to_save=[embed_tokens,lm_head]",
     "some": "peft.targets=[q_proj,v_proj,up_proj]",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
@@ -48,7 +50,8 @@ FORMS = ("packed", "padded")
 TRAITS = ("tied", "qwen2", "qwen3", "odd")
 
 CASES = {
-    1: [f"{task} {form}" for task in TASKS for form in (*FORMS, "lora", "rows")] + ["dpo ld", "dpo unshared"],
+    1: [f"{task} {form}" for task in TASKS for form in (*FORMS, "lora", "rows")]
+    + ["dpo ld", "dpo unshared", "dpo orpo", "dpo mix padded"],
     2: [f"{task} {axis} {form}" for task in TASKS for axis in AXES for form in FORMS]
     + [f"{task} {axis} lora" for task, axis in zip(TASKS, ("tp", "sp", "cp", "pp", "dp"), strict=True)]
     + ["sft tp custom", "dpo sp custom", "sft gtp one_row", "reward cp one_row", "sft sp lora some"]
@@ -59,7 +62,15 @@ CASES = {
         for number, (first, second) in enumerate(PAIRS)
         for side, form in enumerate(FORMS)
     ]
-    + ["sft pp4 tied", "dpo cp4 ld", "seq_cls tp4", "sft tp4 tied", "sft gtp4 odd", "seq_cls sp cp one_row"]
+    + [
+        "sft pp4 tied",
+        "dpo cp4 ld",
+        "dpo sp cp orpo",
+        "seq_cls tp4",
+        "sft tp4 tied",
+        "sft gtp4 odd",
+        "seq_cls sp cp one_row",
+    ]
     + ["dpo gtp pp full pp_first", "sft sp dp overlap selective tied", "kto pp dp overlap tied"]
     + ["reward sp cp lora", "sft sp pp lora full", "seq_cls cp dp overlap lora"],
 }

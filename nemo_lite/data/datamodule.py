@@ -76,6 +76,7 @@ class DataModule(lightning.LightningDataModule):
             groups.collection.cp.rank(),
             recipe.data.max_length,
             recipe.task.needs_kl,
+            recipe.task.needs_prompt,
         )
 
     def train_dataloader(self) -> StepLoader:

@@ -19,7 +19,7 @@ from nemo_lite.data.packing import Packing
 from nemo_lite.parallel.layout import round_up
 
 # A sequence's log-probability is kept as two sums: as many targets as its row's shortest answer has, and
-# the rest. `ld_alpha` weights the second.
+# the rest. `ld_alpha` weights the second. ORPO asks for one more, over the first sequence's prompt.
 SUMS = 2
 
 
@@ -50,12 +50,13 @@ class MicroBatch:
 
     rows: Tensor  # which of the step's rows these are
     sequences_per_row: int
+    sums_per_sequence: int
     tokens: Tensor
     positions: Tensor
     attending: Attending
     target_sources: Tensor  # the token that predicts each target
     target_tokens: Tensor
-    target_sums: Tensor  # into [rows, sequences, SUMS], flattened
+    target_sums: Tensor  # into [rows, sequences, sums], flattened
     last_tokens: Tensor  # of each sequence; -1 where another CP rank holds it
 
     def to(self, device: torch.device) -> "MicroBatch":
@@ -82,7 +83,7 @@ class _Slot:
 
 
 def build_micro_batch(
-    examples: Sequence[Example], rows: list[int], packing: Packing, cp_rank: int
+    examples: Sequence[Example], rows: list[int], packing: Packing, cp_rank: int, with_prompts: bool = False
 ) -> MicroBatch:
     """Lay out `rows` of a step's `examples`. With no rows it is a filler, which has no target."""
     slots, places = _lay_out([examples[row] for row in rows], packing)
@@ -92,14 +93,22 @@ def build_micro_batch(
         tokens[slot.start : slot.start + len(slot.tokens)] = slot.tokens
         positions[slot.start : slot.start + slot.size] = len(slot.prefix) + np.arange(slot.size)
 
+    width = SUMS + with_prompts
     sources, targets, sums = [_NONE], [_NONE], [_NONE]
     sequences = [(examples[row], sequence) for row in rows for sequence in examples[row].sequences]
     for number, ((example, sequence), place) in enumerate(zip(sequences, places, strict=True)):
         shortest = min(int(other.is_target.sum()) for other in example.sequences)
         where = np.flatnonzero(sequence.is_target)
+        which = (np.arange(len(where)) >= shortest).astype(np.int64)
+        if with_prompts and number % len(example.sequences) == 0:
+            prompt = np.arange(1, example.prompt_length)
+            where, which = (
+                np.concatenate([prompt, where]),
+                np.concatenate([np.full_like(prompt, SUMS), which]),
+            )
         sources.append(place[where - 1])
         targets.append(sequence.tokens[where])
-        sums.append(SUMS * number + (np.arange(len(where)) >= shortest))
+        sums.append(width * number + which)
 
     holdings = [_held_by(rank, slots, packing.layout.cp) for rank in range(packing.layout.cp)]
     held = holdings[cp_rank]
@@ -110,6 +119,7 @@ def build_micro_batch(
     return MicroBatch(
         rows=_long(rows),
         sequences_per_row=len(examples[0].sequences),
+        sums_per_sequence=width,
         tokens=_long(tokens[held]),
         positions=_long(positions[held]),
         attending=_attending(slots, holdings, cp_rank, packing),

@@ -11,7 +11,6 @@ from torch import Tensor
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.micro_batch import MicroBatch, build_micro_batch
 from nemo_lite.data.packing import Packing
-from nemo_lite.tasks.base import Totals
 
 
 @dataclass(frozen=True)
@@ -21,12 +20,9 @@ class Step:
     keys: np.ndarray  # a hash of each row's tokens and targets, which finds its reference numbers
     target_counts: Tensor  # [rows, sequences]
     labels: Tensor  # [rows, label width]
+    prompt_counts: Tensor  # [rows]: the prompt's tokens that can be predicted
     tokens: int  # real ones; a pair's prompt counts once for each answer
     mismatched: "Step | None" = None  # KTO: each prompt with its neighbour's answer
-
-    @property
-    def totals(self) -> Totals:
-        return Totals(rows=len(self.keys), first_targets=int(self.target_counts[:, 0].sum()))
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,7 @@ class StepBuilder:
     cp_rank: int
     max_length: int
     with_mismatched: bool
+    with_prompts: bool
 
     def __call__(self, examples: Sequence[Example]) -> Step:
         joined = mismatched_rows(examples, self.max_length) if self.with_mismatched else []
@@ -43,8 +40,11 @@ class StepBuilder:
 
     def repeated(self, examples: Sequence[Example], times: int) -> Step:
         """All the rows as one micro-batch, which every rank runs several times."""
-        whole = build_micro_batch(examples, list(range(len(examples))), self.packing, self.cp_rank)
+        whole = self._micro_batch(examples, list(range(len(examples))))
         return replace(self._build(examples), micro_batches=[whole] * times)
+
+    def _micro_batch(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
+        return build_micro_batch(examples, rows, self.packing, self.cp_rank, self.with_prompts)
 
     def _build(self, examples: Sequence[Example], mismatched: Step | None = None) -> Step:
         lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
@@ -52,10 +52,11 @@ class StepBuilder:
         mine = self.packing.deal(self.packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
         counts = [[int(sequence.is_target.sum()) for sequence in row.sequences] for row in examples]
         return Step(
-            micro_batches=[build_micro_batch(examples, rows, self.packing, self.cp_rank) for rows in mine],
+            micro_batches=[self._micro_batch(examples, rows) for rows in mine],
             keys=np.array([_key(row) for row in examples], dtype=np.uint64),
             target_counts=torch.tensor(counts, dtype=torch.float32),
             labels=torch.from_numpy(np.stack([row.label for row in examples])),
+            prompt_counts=torch.from_numpy(prompt_lengths - 1).clamp(min=0).float(),
             tokens=int(lengths.sum()),
             mismatched=mismatched,
         )

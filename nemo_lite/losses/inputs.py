@@ -27,6 +27,9 @@ class PairLogProbs:
     reference_rejected_tail: Tensor | float = 0.0
     # Over the whole global batch, of which these pairs may be a part. None: they are all of it.
     mean_chosen_count: float | None = None
+    # The sum over the prompt's tokens after the first, if the loss has needs_prompt, and their mean count.
+    policy_prompt: Tensor | float = 0.0
+    mean_prompt_count: float = 0.0
 
     @property
     def chosen_log_ratio(self) -> Tensor:
@@ -40,6 +43,12 @@ class PairLogProbs:
     def chosen_nll(self) -> Tensor:
         """Scaled so that its mean over the global batch's pairs is the mean over their chosen tokens."""
         return -self.policy_chosen / (self.mean_chosen_count or self.chosen_counts.mean())
+
+    @property
+    def prompt_and_chosen_nll(self) -> Tensor:
+        """As `chosen_nll`, over the prompts' tokens too."""
+        count = (self.mean_chosen_count or self.chosen_counts.mean()) + self.mean_prompt_count
+        return -(self.policy_prompt + self.policy_chosen) / count
 
     def with_tails_weighted(self, ld_alpha: float | None) -> "PairLogProbs":
         """LD-DPO (Liu et al. 2024, arXiv:2409.06411): the longer answer's extra tokens count for less."""

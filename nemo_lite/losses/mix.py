@@ -25,6 +25,7 @@ class MixLoss(nn.Module):
         self.weights, self.beta, self.ld_alpha = dict(weights), beta, options.get("ld_alpha")
         self.members = nn.ModuleDict({name: _build_member(name, options) for name in weights})
         self.needs_reference = any(member.needs_reference for member in self.members.values())
+        self.needs_prompt = any(getattr(member, "needs_prompt", False) for member in self.members.values())
 
     def forward(self, pairs: PairLogProbs) -> Tensor:
         terms = [weight * self.members[name](pairs) for name, weight in self.weights.items()]

@@ -31,17 +31,18 @@ class SimPOLoss(Loss):
 class ORPOLoss(Loss):
     """ORPO (Hong et al. 2024, arXiv:2403.07691). `beta` is the paper's lambda.
 
-    The NLL term covers the chosen answer's tokens. TRL's covers the prompt's too.
+    As in TRL, the NLL term covers the prompt as well as the chosen answer.
     """
 
     needs_reference = False
+    needs_prompt = True
 
     beta: float = 0.1
 
     def forward(self, pairs: PairLogProbs) -> Tensor:
         chosen = _log_odds(pairs.policy_chosen / pairs.chosen_counts)
         rejected = _log_odds(pairs.policy_rejected / pairs.rejected_counts)
-        return pairs.chosen_nll - self.beta * logsigmoid(chosen - rejected)
+        return pairs.prompt_and_chosen_nll - self.beta * logsigmoid(chosen - rejected)
 
 
 def _log_odds(log_p: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_lite.data.micro_batch import SUMS, MicroBatch
+from nemo_lite.data.micro_batch import MicroBatch
 from nemo_lite.model.log_probs import Vocabulary
 from nemo_lite.parallel.collectives import sum_over
 from nemo_lite.parallel.groups import ProcessGroups
@@ -76,5 +76,5 @@ class Readout:
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
         log_probs = self.vocabulary.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
         # In float64 the order of a GPU's atomic additions leaves no trace.
-        sums = log_probs.new_zeros(len(batch.last_tokens) * SUMS, dtype=torch.float64)
-        return sums.index_add(0, batch.target_sums, log_probs.double()).view(-1, SUMS)
+        sums = log_probs.new_zeros(len(batch.last_tokens) * batch.sums_per_sequence, dtype=torch.float64)
+        return sums.index_add(0, batch.target_sums, log_probs.double()).view(-1, batch.sums_per_sequence)

@@ -73,7 +73,9 @@ class PlannedRun:
     def peak_on(self, cp_rank: int, rows: list[int]) -> Peak:
         """With these rows as one micro-batch."""
         examples = [self.recipe.data.train[row] for row in rows]
-        batch = build_micro_batch(examples, list(range(len(rows))), self.packing, cp_rank)
+        batch = build_micro_batch(
+            examples, list(range(len(rows))), self.packing, cp_rank, self.recipe.task.needs_prompt
+        )
         return worst_stage(self.recipe, self.runtime, self.layout, Load.of(batch, self.recipe.task.has_head))
 
     def peak(self, rows: list[int]) -> Peak:

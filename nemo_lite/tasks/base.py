@@ -17,12 +17,18 @@ class Scored:
 
     # fp32 [rows, sequences, width]; sequences is 2 for a pair (chosen, rejected), else 1.
     # With a head: its outputs. Without: two sums of target log-probabilities, over as many targets as
-    # the row's shortest sequence has, and over the rest.
+    # the row's shortest sequence has, and over the rest. If the task needs it, a third over the prompt.
     outputs: Tensor
     reference: Tensor | None  # the same under the reference model, if the task needs it
     target_counts: Tensor  # fp32 [rows, sequences]
     labels: Tensor  # fp32 [rows, label width], see Example.label
     kl: Tensor | None  # [rows]: the clamped KL estimate of each row's global batch, if the task needs it
+    prompt_counts: Tensor | None = None  # fp32 [rows]: the prompt's tokens after the first
+
+    @property
+    def totals(self) -> "Totals":
+        prompts = 0 if self.prompt_counts is None else int(self.prompt_counts.double().sum())
+        return Totals(len(self.target_counts), int(self.target_counts[:, 0].double().sum()), prompts)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scored":
         fields: list[Any] = [None if field is None else change(field) for field in vars(self).values()]
@@ -41,11 +47,13 @@ class Totals:
 
     rows: int
     first_targets: int  # target tokens of the rows' first (only, or chosen) sequences
+    prompt_targets: int = 0
 
 
 class Task(nn.Module):
     needs_reference: bool = False
     needs_kl: bool = False
+    needs_prompt: bool = False
     has_head: bool = False
 
     def loss(self, scored: Scored, totals: Totals) -> Tensor:

@@ -11,22 +11,23 @@ class DPOTask(Task):
         super().__init__()
         self.pair_loss, self.rpo_alpha = loss, rpo_alpha
         self.needs_reference = declared_need(loss, "needs_reference")
+        self.needs_prompt = getattr(loss, "needs_prompt", False)
         self.beta, self.ld_alpha = number_option(loss, "beta", 1.0), number_option(loss, "ld_alpha", 1.0)
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
-        pairs = _pairs(scored, totals.first_targets / totals.rows)
+        pairs = _pairs(scored, totals)
         losses = row_losses(self.pair_loss, pairs, len(scored.outputs))
         if self.rpo_alpha:
             losses = losses + self.rpo_alpha * pairs.chosen_nll
         return losses.sum() / totals.rows
 
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
-        pairs = _pairs(scored, None)
+        pairs = _pairs(scored, scored.totals)
         if self.needs_reference:
             weighted = pairs.with_tails_weighted(self.ld_alpha)
             chosen, rejected = weighted.chosen_log_ratio, weighted.rejected_log_ratio
         else:
-            chosen, rejected = (scored.outputs.sum(-1) / scored.target_counts).unbind(1)
+            chosen, rejected = (scored.outputs[..., :2].sum(-1) / scored.target_counts).unbind(1)
         return pair_metrics(self.beta * chosen, self.beta * rejected) | {
             "log_prob_chosen": pairs.policy_chosen.mean(),
             "log_prob_rejected": pairs.policy_rejected.mean(),
@@ -34,16 +35,19 @@ class DPOTask(Task):
         }
 
 
-def _pairs(scored: Scored, mean_chosen_count: float | None) -> PairLogProbs:
+def _pairs(scored: Scored, totals: Totals) -> PairLogProbs:
     sums = {}
     for model, outputs in (("policy", scored.outputs), ("reference", scored.reference)):
         if outputs is not None:
-            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs.sum(-1).unbind(1)
+            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :2].sum(-1).unbind(1)
             sums[f"{model}_chosen_tail"], sums[f"{model}_rejected_tail"] = outputs[..., 1].unbind(1)
+    if scored.outputs.shape[2] > 2:
+        sums["policy_prompt"] = scored.outputs[:, 0, 2]
     chosen_counts, rejected_counts = scored.target_counts.unbind(1)
     return PairLogProbs(
         chosen_counts=chosen_counts,
         rejected_counts=rejected_counts,
-        mean_chosen_count=mean_chosen_count,
+        mean_chosen_count=totals.first_targets / totals.rows,
+        mean_prompt_count=totals.prompt_targets / totals.rows,
         **sums,
     )

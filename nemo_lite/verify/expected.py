@@ -12,7 +12,7 @@ from nemo_lite.data.step import mismatched_rows
 from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, SCORE
 from nemo_lite.model.weights import InitialWeights
 from nemo_lite.recipe import Recipe
-from nemo_lite.tasks import Scored, Totals
+from nemo_lite.tasks import Scored
 
 
 class _Model:
@@ -41,10 +41,12 @@ class _Model:
             if SCORE in weights:
                 rows.append(weights[SCORE] @ hidden[-1])
                 continue
-            targets = torch.from_numpy(np.flatnonzero(sequence.is_target)).to(self.device)
-            logits = hidden[targets - 1] @ weights.get(LM_HEAD, weights[EMBEDDING]).T
-            log_probs = logits.log_softmax(-1).gather(1, tokens[targets, None]).double()
-            rows.append(torch.stack([log_probs[:shortest].sum(), log_probs[shortest:].sum()]).float())
+            output_layer = weights.get(LM_HEAD, weights[EMBEDDING])
+            targets = np.flatnonzero(sequence.is_target)
+            parts = [targets[:shortest], targets[shortest:]]
+            if self.recipe.task.needs_prompt:
+                parts.append(np.arange(1, example.prompt_length if not rows else 0))
+            rows.append(torch.stack([_log_prob_sum(hidden, output_layer, tokens, part) for part in parts]))
         return torch.stack(rows)
 
     @torch.no_grad()
@@ -59,6 +61,12 @@ class _Model:
             base = name.replace(".lora_A", "")
             weights[base] = weights[base] + peft.alpha / peft.rank * update
         return weights
+
+
+def _log_prob_sum(hidden: Tensor, output_layer: Tensor, tokens: Tensor, positions: np.ndarray) -> Tensor:
+    index = torch.from_numpy(positions).to(hidden.device)
+    log_probs = (hidden[index - 1] @ output_layer.T).log_softmax(-1)
+    return log_probs.gather(1, tokens[index, None]).double().sum().float()
 
 
 def expected_step(
@@ -83,8 +91,9 @@ def expected_step(
         [[int(s.is_target.sum()) for s in row.sequences] for row in examples], device=device
     )
     labels = torch.tensor(np.stack([row.label for row in examples]), device=device)
-    scored = Scored(policy.score(examples).requires_grad_(), reference, counts.float(), labels, kl)
-    loss = task.loss(scored, Totals(len(examples), int(counts[:, 0].sum())))
+    prompts = torch.tensor([max(row.prompt_length - 1.0, 0) for row in examples], device=device)
+    scored = Scored(policy.score(examples).requires_grad_(), reference, counts.float(), labels, kl, prompts)
+    loss = task.loss(scored, scored.totals)
 
     # The loss sees the whole batch at once; its gradient then goes back through one row at a time.
     (output_grads,) = torch.autograd.grad(loss, scored.outputs)

@@ -179,13 +179,19 @@ def test_reference_free_loss(loss, tmp_path):
     else:
         task = task_for("dpo", loss, beta=0.4)
         build, config = orpo.ORPOTrainer, orpo.ORPOConfig(beta=0.4, **arguments)
-    # TRL's ORPO also trains on the prompt. With prompts of one token there is nothing in them to predict.
-    pairs = [row | {"prompt": row["prompt"][0]} for row in PAIRS] if loss == "orpo" else PAIRS
     with quiet():
         model, tokenizer = load_model("dpo", tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
-        trainer = build(model, config, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer)
+        trainer = build(model, config, train_dataset=Dataset.from_list(PAIRS), processing_class=tokenizer)
     theirs, _ = trainer.get_batch_loss_metrics(model, trainer.data_collator(list(trainer.train_dataset)))
-    assert_same_loss_and_gradients(whole_loss(task, score("dpo", model, model, pairs)), theirs, model)
+    ours = score("dpo", model, model, PAIRS)
+    if task.needs_prompt:
+        prompts = torch.stack(
+            [target_log_probs(model, row["prompt"][0], row["prompt"][1:])[:-1].sum() for row in PAIRS]
+        )
+        third = torch.stack([prompts, torch.zeros_like(prompts)], 1)[..., None]
+        ours.outputs = torch.cat([ours.outputs, third], 2)
+        ours.prompt_counts = torch.tensor([len(row["prompt"]) - 1.0 for row in PAIRS])
+    assert_same_loss_and_gradients(task.loss(ours, ours.totals), theirs, model)
 
 
 def labelled(labels):
