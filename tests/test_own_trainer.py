@@ -142,6 +142,11 @@ def test_an_own_trainer_trains_exports_and_resumes(tmp_path, expected, own_train
         torch.testing.assert_close(weights(tmp_path / name), weights(expected / "hf"), rtol=0, atol=0)
 
 
+def test_a_trainer_of_one_rank_does_not_pass_for_a_launcher_to_later_processes(own_trainer):
+    own_trainer(nemo_lite.load_config([ON_CPU]), enable_checkpointing=False)
+    assert not {"LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_PORT"} & os.environ.keys()
+
+
 @pytest.mark.parametrize(
     "argument",
     [

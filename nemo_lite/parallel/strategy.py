@@ -57,6 +57,11 @@ class MegatronStrategy(DDPStrategy):
         """`pg_collection`: your own groups, or a function that makes them from the degrees on each rank."""
         return cls(parse(config), pg_collection)
 
+    def _configure_launcher(self) -> None:
+        # The launcher leaves LOCAL_RANK set, and a later child process then waits for ranks nobody starts.
+        if max(self.world_size, self.num_processes * self.num_nodes) > 1:
+            super()._configure_launcher()
+
     def setup_environment(self) -> None:
         """A user's own Trainer is spared Megatron's remarks too, until `teardown`."""
         self._quiet.enter_context(quiet_libraries(keep_lightning_log=True))
