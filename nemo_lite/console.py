@@ -44,3 +44,7 @@ def track[T](items: Iterable[T], total: int, description: str) -> Iterable[T]:
         return progress.track(items, description, total, console=out, transient=True)
     info(f"{description}: {total} step(s).")
     return items
+
+
+def describe(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())

@@ -14,9 +14,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    draft = draft_of(path)
-    with draft.open("w", encoding="utf-8") as file:
+    with whole_file(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(lines)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    draft = draft_of(path)
+    yield draft
     _sync(draft)
     draft.replace(path)
 

@@ -81,8 +81,7 @@ def _write(folder: Path, rows: np.ndarray) -> None:
     path = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.npy"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with files.draft_of(path).open("wb") as file:
+        with files.whole_file(path) as draft, draft.open("wb") as file:
             np.save(file, rows)
-        files.draft_of(path).replace(path)
     except OSError as error:
         console.warn(f"The reference log-probabilities are not cached: {error}.")

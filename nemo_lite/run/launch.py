@@ -179,7 +179,7 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
 def _close(folder: RunFolder) -> dict[str, float]:
     folder.link_adapter()
     metrics = folder.final_metrics()
-    shown = [f"{name} {value:.4g}" for name, value in metrics.items() if name.endswith(("loss", "accuracy"))]
-    console.info(f"Done after {metrics.get('step', 0):,} steps: {', '.join(shown)}.")
+    shown = {name: value for name, value in metrics.items() if name.endswith(("loss", "accuracy"))}
+    console.info(f"Done after {metrics.get('step', 0):,} steps: {console.describe(shown)}.")
     console.info(f"The model is in {folder.hf}")
     return metrics

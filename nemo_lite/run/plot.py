@@ -37,8 +37,8 @@ def save_plot(path: Path, runs: Mapping[str, RunFolder]) -> None:
         legend = figure.legend(figure.axes[0].lines, labels, loc="outside lower left", frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
-    figure.savefig(files.draft_of(path), format="png")
-    files.draft_of(path).replace(path)
+    with files.whole_file(path) as draft:
+        figure.savefig(draft, format="png")
 
 
 def _curve(lines: list[dict[str, Any]], metric: str) -> tuple[list[float], list[float]]:

@@ -125,5 +125,5 @@ def _write(
     files.write_text(folder.path / "config.yaml", config)
     if metrics:
         files.write_text(folder.metrics, json.dumps(metrics) + "\n")
-        console.info(", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        console.info(console.describe(metrics))
     console.info(f"The predictions are in {path}")

@@ -14,10 +14,6 @@ from nemo_lite.errors import Preempted
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to redraw
 
 
-def describe(metrics: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
-
-
 class MetricsFile(Callback):
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -41,7 +37,7 @@ class MetricsFile(Callback):
 
     def on_test_end(self, trainer: Trainer, module: Any) -> None:
         self._append(trainer, module.evaluation_metrics)
-        console.info(f"Step {trainer.global_step}: {describe(module.evaluation_metrics)}")
+        console.info(f"Step {trainer.global_step}: {console.describe(module.evaluation_metrics)}")
 
     def _append(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if trainer.is_global_zero:

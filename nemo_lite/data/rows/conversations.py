@@ -121,3 +121,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
         raise BadValue(f"{what} must be an object, but is {show(arguments)}")
     identity = {} if call.get("id") is None else {"id": call["id"]}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from nemo_lite.data.rows.conversations import Message, conversation, structure
+from nemo_lite.data.rows.conversations import Message, conversation, is_conversation, structure
 from nemo_lite.data.rows.values import BadValue, show
 
 _ANSWERS = {"response", "completion", "chosen"}
@@ -25,7 +25,7 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     """The parts of a prompt that this row has, but that have no place in its form."""
     if asks_query(values, renamed):
         return []
-    if "messages" in values or _is_conversation(values.get("prompt")):
+    if "messages" in values or is_conversation(values.get("prompt")):
         parts = ["history"]
     else:
         parts = ["query", "input", "history", "system"]
@@ -39,7 +39,7 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
     elif (
         "prompt" in values and "response" in values and "completion" not in values and "chosen" not in values
     ):
-        is_chat = _is_conversation(values["prompt"])
+        is_chat = is_conversation(values["prompt"])
         values["completion"] = (
             _answer(values["response"], "response") if is_chat else _text(values, "response")
         )
@@ -56,12 +56,8 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
 
     if values.get("system"):
         for field in ("messages", "prompt"):
-            if _is_conversation(values.get(field)):
+            if is_conversation(values.get(field)):
                 _add_system(values[field], _text(values, "system"))
-
-
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _build_messages(values: dict[str, Any]) -> None:

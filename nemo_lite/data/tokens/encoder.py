@@ -9,6 +9,7 @@ import xxhash
 from nemo_lite.config.schema import DataSettings, TaskName
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.rows import Row, Rows, as_bool
+from nemo_lite.data.rows.conversations import is_conversation
 from nemo_lite.data.store import Chunk, record_type
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import Options
@@ -154,7 +155,7 @@ class RowEncoder:
         part = fields.get("text", fields.get("messages"))
         if part is None:
             return []
-        if shapes.is_conversation(part):
+        if is_conversation(part):
             sequence = self.sequencer.conversation(part, options)
         else:
             sequence = self.sequencer.classifier_text(part)

@@ -3,6 +3,7 @@
 import string
 from typing import Any
 
+from nemo_lite.data.rows.conversations import is_conversation
 from nemo_lite.data.tokens.report import RowFault
 
 # Text, a conversation, or token ids.
@@ -10,10 +11,6 @@ Part = str | list[Any]
 Fields = dict[str, Any]
 
 _ASSISTANT_LINE = "\n\nAssistant:"
-
-
-def is_conversation(part: Part) -> bool:
-    return isinstance(part, list) and bool(part) and isinstance(part[0], dict)
 
 
 def is_ids(part: Part) -> bool:
