@@ -91,7 +91,9 @@ class Engine:
                 self._model = distributed.DistributedDataParallel(
                     config, options, self.gpt, pg_collection=groups
                 )
-                self.optimizer = MegatronOptimizer(self._model, settings.optim, groups, self.patches)
+                self.optimizer = MegatronOptimizer(
+                    self._model, settings.optim, groups, self.patches, self.backend
+                )
             # DDP's hooks close a cycle inside autograd, where Python's collector cannot free the weights.
             weakref.finalize(self, release_model, self._model)
             config.no_sync_func = self._model.no_sync

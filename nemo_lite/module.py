@@ -85,7 +85,7 @@ class GPTModule(lightning.LightningModule):
                 f"Step {self.global_step + 1} has a loss of {result.loss} and a gradient norm of "
                 f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
             )
-        optimizer.clip(result.grad_norm, self.engine.device)
+        optimizer.clip(result.grad_norm)
         self._trained = replace(known, outputs=result.outputs).map(Tensor.cpu)
         self._step_metrics = {
             "loss": result.loss,

@@ -10,6 +10,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from nemo_lite import console
+from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
 from nemo_lite.backends.patches import Patches
 from nemo_lite.config.schema import OptimSettings
 
@@ -26,7 +27,11 @@ class Shard:
 
 
 class MegatronOptimizer(torch.optim.Optimizer):
-    def __init__(self, model: Any, settings: OptimSettings, groups: Any, patches: Patches) -> None:
+    """Megatron shards the state and gathers the new weights. The back end does Adam's arithmetic."""
+
+    def __init__(
+        self, model: Any, settings: OptimSettings, groups: Any, patches: Patches, backend: Backend
+    ) -> None:
         config = OptimizerConfig(
             lr=settings.lr,
             adam_beta1=settings.betas[0],
@@ -39,24 +44,25 @@ class MegatronOptimizer(torch.optim.Optimizer):
         )
         chained = get_megatron_optimizer(config, [model], pg_collection=groups, use_gloo_process_groups=False)
         (self._megatron,) = chained.chained_optimizers
-        self._adam, self._model, self._patches = self._megatron.optimizer, model, patches
-        self._clip_grad = settings.clip_grad
-        for group in self._adam.param_groups:
+        self._model, self._patches, self._adam = model, patches, backend.adam
+        self._clip_grad, self._grad_divisor, self._steps_taken = settings.clip_grad, 1.0, 0
+        super().__init__([{"params": []}], self._megatron.optimizer.defaults)
+        self.param_groups = self._megatron.optimizer.param_groups
+        for group in self.param_groups:
             # Only Megatron's own scheduler would apply wd_mult, which spares norms and biases.
-            group |= {"weight_decay": settings.weight_decay * group["wd_mult"], "fused": True}
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             # Filled now, so that a checkpoint has somewhere to load to and memory is known before step 1.
             for master in group["params"]:
-                moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
-                self._adam.state[master] = {"step": master.new_zeros(()), **moments}
-        super().__init__([{"params": []}], self._adam.defaults)
-        self.param_groups, self.state = self._adam.param_groups, self._adam.state
+                self.state[master] = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+        self._weights = {
+            shard.master: shard.parameter.data.view(-1)[shard.start : shard.stop] for shard in self.shards()
+        }
 
     def shards(self) -> Iterator[Shard]:
         for parameter, (group, index) in self._megatron.model_param_group_index_map.items():
             values = self._megatron._get_model_param_range_map(parameter)["param"]
             master = self.param_groups[group]["params"][index]
-            moments = {name: value for name, value in self.state[master].items() if name != "step"}
-            yield Shard(parameter, values.start, values.end, master, moments)
+            yield Shard(parameter, values.start, values.end, master, self.state[master])
 
     def squared_norm(self) -> Tensor | float:
         """This rank's share of the gradient's squared norm; a replicated value counts on one rank only."""
@@ -73,23 +79,36 @@ class MegatronOptimizer(torch.optim.Optimizer):
         ]
         return torch.stack(parts).square().sum()
 
-    def clip(self, norm: float, device: torch.device) -> None:
+    def clip(self, norm: float) -> None:
         """Have the next update divide the gradients as it reads them."""
-        excess = (norm + 1e-6) / self._clip_grad if self._clip_grad else 1.0
-        self._adam.grad_scale = torch.full((), excess, device=device) if excess > 1 else None
+        self._grad_divisor = max((norm + 1e-6) / self._clip_grad, 1.0) if self._clip_grad else 1.0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        with self._patches.applied():
-            self._megatron.step_with_ready_grads()
+        self._steps_taken += 1
+        # The device has been idle since the step's one wait, so as little as possible comes before this.
+        with torch.no_grad():
+            for group in self.param_groups:
+                self._update(group)
+            if not self._model.ddp_config.overlap_param_gather:  # else the next forward pass gathers
+                with self._patches.applied():
+                    self._megatron.start_param_sync_for_bucket_group_subset()
         return loss
+
+    def _update(self, group: dict[str, Any]) -> None:
+        shards = [
+            AdamTensors(self._weights[master], master, master.grad, **self.state[master])
+            for master in group["params"]
+            if master.grad is not None
+        ]
+        options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+        self._adam(shards, AdamStep(self._steps_taken, grad_divisor=self._grad_divisor, **options))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Lightning calls this after the step has made its gradients. The next step clears them itself."""
 
     def masters_changed(self, steps_taken: int) -> None:
-        for state in self.state.values():
-            state["step"].fill_(steps_taken)
+        self._steps_taken = steps_taken
         with self._patches.applied(), torch.no_grad():
             self._megatron._copy_main_params_to_model_params()
             self._model.start_param_sync(force_sync=True)

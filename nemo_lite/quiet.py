@@ -18,6 +18,7 @@ _LOGGER_LEVELS = {
 _MESSAGES = (
     r".*LeafSpec",
     r".*Profiler clears events",
+    r"TRITON_DEFAULT_FP_FUSION is unset",
     r"Defining your `__torch_function__` as a plain method",
     r".*torch\.jit\.",
     r".*(all_gather_into_tensor|reduce_scatter_tensor|_all_gather_base|_reduce_scatter_base).* is deprecated",

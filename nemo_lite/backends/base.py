@@ -5,11 +5,31 @@ Shapes: T tokens, H hidden size, G key-value heads, d head size, V this rank's s
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from nemo_lite.data.micro_batch import Attending
+
+
+class AdamTensors(NamedTuple):
+    """Flat, equally long, and in fp32 but for the weight."""
+
+    weight: Tensor  # what the model computes with; in an fp32 run, the master's own memory
+    master: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+@dataclass(frozen=True)
+class AdamStep:
+    number: int  # from 1
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    grad_divisor: float  # above 1, it clips
 
 
 @dataclass(frozen=True)
@@ -22,6 +42,7 @@ class Backend:
     row_linear: Any
     norm_and_column_linear: Any | None
     norm: Any
+    residual_norm: Any  # before a layer's attention or MLP, unless it is fused into the linear there
     core_attention: Any  # forward(query, key, value, Attending) -> [T, heads·d]
     # Products choose a kernel for each length; attention compiles one for each power of two of its sizes.
     tunes_for_each_size: bool
@@ -36,3 +57,5 @@ class Backend:
     # (logits, real, log_sum_exp, target columns, gradients) -> gradient · (one-hot - softmax), maybe in place
     logit_gradients: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None]  # fp32 [V, H] += [T, V]ᵀ [T, H]
+
+    adam: Callable[[list[AdamTensors], AdamStep], None]

@@ -67,7 +67,7 @@ def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:
         (layers, "get_tensor_model_parallel_group_if_none", lambda group, *_, **__: group or tp),
         # The output layer demands Apex for a fusion, though it never runs: see model/log_probs.py.
         (layers, "_grad_accum_fusion_available", True),
-        # Megatron picks its inner Adam at import. torch's fused one serves every device, and clips for free.
+        # Megatron picks its inner Adam at import. It only holds the state here, and torch's suits any device.
         (optimizer, "USING_PYTORCH_OPTIMIZER", True),
     ]
 

@@ -55,6 +55,14 @@ class Runtime:
         """How many logits exist at once. The torch back end also makes fp32 copies of them."""
         return 2**29 if self.backend == "te" else 2**27 if self.device_type == "cuda" else 2**25
 
+    def fuses_norms(self, settings: Settings, gtp: int) -> bool:
+        """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""
+        if self.backend != "te" or settings.peft.name == "lora":  # an adapter reads the normed input
+            return False
+        if self.precision == "fp8":  # it casts as it writes, but under GTP it has no backward pass
+            return gtp == 1
+        return settings.model.recompute == "selective"  # it is recomputed with the MLP, which saves memory
+
     def _check_gpu(self) -> None:
         needed = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (9, 0) if self.scaling == "blockwise" else (8, 9)}
         if (capability := torch.cuda.get_device_capability(0)) < needed[self.precision]:

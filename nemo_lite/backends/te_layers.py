@@ -1,5 +1,6 @@
 """Transformer Engine's layers and fused attention, with our Triton kernels between them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,8 @@ from megatron.core.extensions import transformer_engine as layers
 from torch import Tensor
 
 from nemo_lite import console
-from nemo_lite.backends import kernels
 from nemo_lite.backends.base import Backend
+from nemo_lite.backends.kernels import activation, with_kernels
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.te_attention import FusedAttention, find_kernel
 from nemo_lite.backends.torch_layers import TorchAttention, torch_backend
@@ -36,7 +37,7 @@ def _fp8_swiglu(both: Tensor) -> Tensor:
         partial(_to_fp8, tex.DType.kFloat8E4M3, 448.0),
         partial(_to_fp8, tex.DType.kFloat8E5M2, 57344.0),
     )
-    return kernels.swiglu(both, forward, backward)
+    return activation.swiglu(both, forward, backward)
 
 
 def te_backend(
@@ -44,13 +45,15 @@ def te_backend(
 ) -> Backend:
     dtype = runtime.dtype
     kernel = find_kernel(model, packing, device) if dtype == torch.bfloat16 else None
-    fallback = torch_backend(device, dtype).attention_kernel
+    base = with_kernels(torch_backend(device, dtype))
+    fallback = base.attention_kernel
     if kernel is None and dtype == torch.bfloat16:
         console.warn(
             f"Transformer Engine has no fused attention for this run, so {fallback} is used. "
             "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints why."
         )
-    return Backend(
+    return replace(
+        base,
         name="Transformer Engine",
         attention_kernel=kernel or fallback,
         column_linear=layers.TEColumnParallelLinear,
@@ -59,9 +62,6 @@ def te_backend(
         norm=layers.TENorm,
         core_attention=partial(FusedAttention, kernel) if kernel else TorchAttention,
         tunes_for_each_size=True,
-        split_and_rotate=kernels.split_and_rotate,
-        swiglu=_fp8_swiglu if runtime.scaling == "current" and not lora else kernels.swiglu,
-        log_sum_exp=kernels.log_sum_exp,
-        logit_gradients=kernels.logit_gradients,
+        swiglu=_fp8_swiglu if runtime.scaling == "current" and not lora else base.swiglu,
         add_weight_gradient=_add_weight_gradient,
     )

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
-from nemo_lite.backends.base import Backend
+from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
 from nemo_lite.data.micro_batch import Attending
 
 
@@ -99,6 +99,30 @@ def add_weight_gradient(total: Tensor, logit_grads: Tensor, hidden: Tensor) -> N
         total.add_(logit_grads.T @ hidden)
 
 
+def adam(shards: list[AdamTensors], step: AdamStep) -> None:
+    if not shards:
+        return
+    weights, masters, grads, exp_avgs, exp_avg_sqs = map(list, zip(*shards, strict=True))
+    torch._fused_adamw_(
+        masters,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        max_exp_avg_sqs=[],
+        state_steps=[masters[0].new_full((), step.number)] * len(masters),
+        lr=step.lr,
+        beta1=step.betas[0],
+        beta2=step.betas[1],
+        weight_decay=step.weight_decay,
+        eps=step.eps,
+        amsgrad=False,
+        maximize=False,
+        grad_scale=masters[0].new_full((), step.grad_divisor) if step.grad_divisor > 1 else None,
+    )
+    for weight, master in zip(weights, masters, strict=True):
+        weight.copy_(master)
+
+
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     return Backend(
         name="torch",
@@ -107,6 +131,7 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         row_linear=RowParallelLinear,
         norm_and_column_linear=None,
         norm=RMSNorm,
+        residual_norm=RMSNorm,
         core_attention=TorchAttention,
         tunes_for_each_size=False,
         split_and_rotate=split_and_rotate,
@@ -114,4 +139,5 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         log_sum_exp=log_sum_exp,
         logit_gradients=logit_gradients,
         add_weight_gradient=add_weight_gradient,
+        adam=adam,
     )

@@ -99,8 +99,8 @@ def run_on_zeros(layer: Any, tokens: int, positions: Positions) -> None:
 def block_spec(
     model: Architecture, backend: Backend, layers: int, is_last_stage: bool, fuse_norms: bool
 ) -> Any:
-    fused = backend.norm_and_column_linear if fuse_norms else None
-    norm, column_linear = (IdentityOp, fused) if fused else (backend.norm, backend.column_linear)
+    norm = IdentityOp if fuse_norms else backend.residual_norm
+    column_linear = backend.norm_and_column_linear if fuse_norms else backend.column_linear
     qk_norm = backend.norm if model.family.qk_norm else None
     attention = ModuleSpec(
         module=RotaryAttention,

@@ -40,6 +40,7 @@ class Activations:
         self._recompute, self._size = recipe.settings.model.recompute, runtime.dtype.itemsize
         self._is_lora, self._rank = peft.name == "lora", peft.rank
         self._adapted = adapted_projections(model, peft) if self._is_lora else []
+        self._fuses_norms = runtime.fuses_norms(recipe.settings, layout.gtp)
         self._split = layout.tp if layout.sequence_parallel else 1
         # Widths on this TP rank.
         self._query = model.heads * model.head_dim // layout.tp
@@ -77,7 +78,7 @@ class Activations:
         qkv = tokens * (self._query + 2 * self._key) * self._size
         context = self._input(tokens * self._query, "o_proj")
         # A norm that is fused into the MLP's first linear is recomputed with it.
-        norm = 0 if self._runtime.backend == "te" and not self._is_lora else self._norm(hidden)
+        norm = 0 if self._fuses_norms else self._norm(hidden)
         return self._before_attention() + qkv + context + norm + hidden * self._size
 
     def _before_attention(self) -> int:

@@ -1,33 +1,22 @@
-"""The Triton kernels against the plain torch functions: on a GPU, and in Triton's interpreter on a CPU."""
+"""The Triton kernels against plain torch: on a GPU, and in Triton's interpreter on a CPU."""
 
-import importlib.util
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from nemo_lite.backends.runtime import import_megatron
-
-import_megatron()
-from nemo_lite.backends import torch_layers  # noqa: E402
+from nemo_lite.backends.base import AdamStep, AdamTensors
+from tests.backends.interpreter import interpreted, kernels, torch_layers
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def kernels(request, monkeypatch):
-    if request.param == "cpu":
-        # Triton's own library functions were defined for the compiler; the interpreter needs them again.
-        import triton.language as tl
-        from triton.runtime.interpreter import InterpretedFunction
-
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-        for name in ("max", "sum", "sigmoid"):
-            monkeypatch.setattr(tl, name, InterpretedFunction(getattr(tl, name).fn))
-    spec = importlib.util.find_spec("nemo_lite.backends.kernels")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+@pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
     torch.manual_seed(0)
-    with torch.device(request.param):
-        yield module
+    with torch.device(request.param), interpreted() if request.param == "cpu" else nullcontext():
+        yield request.param
 
 
 def assert_same_values_and_gradient(ours, plain, first, *others):
@@ -45,7 +34,7 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
 
 @pytest.mark.parametrize(("groups", "per_group", "size"), [(2, 4, 16), (3, 3, 24), (1, 1, 8)])
 @pytest.mark.parametrize("shared", [False, True])
-def test_split_and_rotate(kernels, groups, per_group, size, shared):
+def test_split_and_rotate(groups, per_group, size, shared):
     # A prompt of two tokens, then answers of two and one.
     attending = SimpleNamespace(
         key_index=torch.tensor([0, 1, 2, 3, 0, 1, 4]),
@@ -53,33 +42,98 @@ def test_split_and_rotate(kernels, groups, per_group, size, shared):
     )
     angles, qkv = torch.randn(5, size // 2), torch.randn(5, groups, per_group + 2, size)
     assert_same_values_and_gradient(
-        kernels.split_and_rotate, torch_layers.split_and_rotate, qkv, angles.cos(), angles.sin(), attending
+        kernels.rope.split_and_rotate,
+        torch_layers.split_and_rotate,
+        qkv,
+        angles.cos(),
+        angles.sin(),
+        attending,
     )
 
 
-def test_swiglu_hands_the_quantizer_the_largest_magnitude(kernels):
+def test_swiglu_hands_the_quantizer_the_largest_magnitude():
     def normalize(values, largest):
         return values / largest
 
     both = torch.randn(3, 1, 2200, requires_grad=True)
-    result = kernels.swiglu(both, normalize, normalize)
+    result = kernels.activation.swiglu(both, normalize, normalize)
     result.backward(torch.randn_like(result))
     assert result.abs().max() == both.grad.abs().max() == 1
 
 
 @pytest.mark.parametrize("width", [24, 1100])
-def test_swiglu(kernels, width):
-    assert_same_values_and_gradient(kernels.swiglu, torch_layers.swiglu, torch.randn(3, 1, 2 * width))
+def test_swiglu(width):
+    assert_same_values_and_gradient(
+        kernels.activation.swiglu, torch_layers.swiglu, torch.randn(3, 1, 2 * width)
+    )
 
 
 @pytest.mark.parametrize(("width", "real"), [(112, 101), (9008, 9000), (16, 0)])
-def test_softmax_leaves_out_the_padding_columns(kernels, width, real):
+def test_softmax_leaves_out_the_padding_columns(width, real):
     logits = 5 * torch.randn(4, width)
     expected = logits[:, :real].double().logsumexp(-1).float()
-    torch.testing.assert_close(kernels.log_sum_exp(logits, real), expected)
+    torch.testing.assert_close(kernels.softmax.log_sum_exp(logits, real), expected)
     # The second and third targets are another TP rank's.
     per_target = expected.clamp(min=0) + 1, torch.tensor([3, -7, width + 5, 0]), torch.randn(4)
     torch.testing.assert_close(
-        kernels.logit_gradients(logits.clone(), real, *per_target),
+        kernels.softmax.logit_gradients(logits.clone(), real, *per_target),
         torch_layers.logit_gradients(logits.clone(), real, *per_target),
     )
+
+
+def assert_near(ours, exact, dtype):
+    """Within one rounding of bf16, or a few of fp32."""
+    assert ours.dtype == dtype
+    assert (ours - exact).norm() <= {torch.float32: 5e-7, torch.bfloat16: 2**-7}[dtype] * exact.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "width", "is_trained"), [(1, 64, True), (8, 576, True), (5, 2048, False)])
+def test_the_norm_adds_the_residuals_gradient(monkeypatch, device, tokens, width, is_trained, dtype):
+    monkeypatch.setattr(kernels.norm, "_BACKWARD_PROGRAMS", 3)  # so that they take unequal numbers of tokens
+    config = SimpleNamespace(params_dtype=dtype, sequence_parallel=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "current_device", partial(torch.device, device))
+        norm = kernels.norm.ResidualNorm(config, width, eps=0.01).requires_grad_(is_trained)
+    norm.weight.data.normal_(1, 0.5)
+    hidden = (torch.randn(tokens, 1, width) * torch.rand(tokens, 1, 1)).to(dtype).requires_grad_()
+    upstream = torch.randn(tokens, 1, width, 2).to(dtype).unbind(-1)  # strided
+    normed, residual = norm(hidden)
+    torch.autograd.backward([normed, residual], upstream)
+
+    exact_hidden, exact_weight = (x.detach().double().requires_grad_() for x in (hidden, norm.weight))
+    exact = F.rms_norm(exact_hidden, [width], exact_weight, 0.01)
+    (exact * upstream[0] + exact_hidden * upstream[1]).sum().backward()
+    assert torch.equal(residual, hidden)
+    assert_near(normed, exact, dtype)
+    assert_near(hidden.grad, exact_hidden.grad, dtype)
+    if is_trained:
+        assert_near(norm.weight.grad, exact_weight.grad, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
+def test_adam_follows_torchs_in_float64_and_stays_inside_its_shards(monkeypatch, ours, dtype):
+    monkeypatch.setattr(kernels.adam, "WORTH_A_LAUNCH", 100)
+    options = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": 0.3}
+    masters, moments = torch.randn(4000), torch.zeros(2, 4000)
+    weights = masters.to(dtype)  # in fp32, the same memory
+    exact = masters.double().requires_grad_()
+    reference, before = torch.optim.AdamW([exact], **options), masters.clone()
+    parts = [slice(3, 40), slice(64, 64 + 2048), slice(2201, 3900)]
+    for number, divisor in enumerate([1.0, 7.0, 1.5], 1):
+        grads = torch.randn(4000) * 0.1
+        exact.grad = grads.double() / divisor
+        reference.step()
+        shards = [AdamTensors(*(x[part] for x in (weights, masters, grads, *moments))) for part in parts]
+        ours(shards, AdamStep(number, grad_divisor=divisor, **options))
+
+    outside = torch.ones(4000, dtype=torch.bool)
+    for part in parts:
+        outside[part] = False
+        assert_near(masters[part], exact[part], torch.float32)
+        assert_near(weights[part], exact[part], dtype)
+        for moment, name in zip(moments, ("exp_avg", "exp_avg_sq"), strict=True):
+            assert_near(moment[part], reference.state[exact][name][part], torch.float32)
+    assert torch.equal(masters[outside], before[outside]) and not moments[:, outside].any()
+    assert torch.equal(weights[outside], before[outside].to(dtype))

@@ -1,0 +1,64 @@
+"""Run the GPU's Triton kernels on the CPU."""
+
+from contextlib import ExitStack, contextmanager
+
+import lightning
+import pytest
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, _patch_lang
+
+from nemo_lite.backends.runtime import import_megatron
+
+import_megatron()
+from nemo_lite import engine  # noqa: E402
+from nemo_lite.backends import kernels, torch_layers  # noqa: E402
+
+
+def every_kernel():
+    for module in (kernels.activation, kernels.adam, kernels.norm, kernels.rope, kernels.softmax):
+        yield from ((module, name) for name, f in vars(module).items() if isinstance(f, triton.JITFunction))
+
+
+@contextmanager
+def interpreted():
+    # The interpreter rewrites these and does not put all of it back, which would break the compiler.
+    owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    originals = [dict(vars(owner)) for owner in owners]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        _patch_lang(tl.sum.fn)
+        for owner, name in every_kernel():
+            patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn))
+        # Functions that kernels call. As plain ones they are much faster.
+        for owner, name in [(kernels.rope, "_turn"), (tl, "max"), (tl, "sum"), (tl, "sigmoid")]:
+            patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn).rewrite())
+        try:
+            yield patch
+        finally:
+            for owner, original in zip(owners, originals, strict=True):
+                for name, value in dict(vars(owner)).items():
+                    if name not in original:
+                        delattr(owner, name)
+                    elif value is not original[name]:
+                        setattr(owner, name, original[name])
+
+
+class WithKernels(lightning.Callback):
+    """On every rank, the torch back end gets the kernels that the Transformer Engine one has."""
+
+    def setup(self, *_, **__):
+        self.stack = ExitStack()
+        patch = self.stack.enter_context(interpreted())
+        patch.setattr(kernels.adam, "WORTH_A_LAUNCH", 0)
+        patch.setattr(
+            engine, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
+        )
+
+    def on_fit_start(self, trainer, module):
+        assert module.engine.backend.adam is kernels.adam.update
+
+    def teardown(self, *_, **__):
+        self.stack.close()
+
+    on_exception = teardown

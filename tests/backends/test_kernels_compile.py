@@ -1,0 +1,62 @@
+"""The interpreter accepts more than the compiler does, and the compiler needs no GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from nemo_lite.backends.base import AdamStep, AdamTensors
+from tests.backends.interpreter import every_kernel, kernels
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """In place of running, each launch is compiled for an H100 and noted here."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: "an H100",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    launch, binaries = triton.JITFunction.run, []
+
+    def compile_only(*args, warmup, **kwargs):
+        binaries.append(launch(*args, warmup=True, **kwargs))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return binaries
+
+
+def launch_all(tokens):
+    """At the benchmark's widths."""
+
+    def bf16(*shape):
+        return torch.zeros(*shape, dtype=torch.bfloat16, requires_grad=True)
+
+    turning, results = torch.zeros(2, tokens, 32), []
+    for places in (None, torch.zeros(2, tokens, dtype=torch.int64)):
+        attending = SimpleNamespace(key_places=places, key_index=range(tokens))
+        results += kernels.rope.split_and_rotate(bf16(tokens, 8, 6, 64), *turning, attending)
+    for quantize in (None, lambda values, _: values):
+        results.append(kernels.activation.swiglu(bf16(tokens, 1, 16384), quantize, quantize))
+    for weight in (bf16(2048), bf16(2048).detach()):
+        results += kernels.norm._NormAndResidual.apply(bf16(tokens, 1, 2048), weight, 1e-5)
+    sum(result.sum() for result in results).backward()
+    logits, numbers = bf16(tokens, 128256), torch.zeros(tokens)
+    kernels.softmax.log_sum_exp(logits, 128256)
+    kernels.softmax.logit_gradients(logits, 128256, numbers, numbers.long(), numbers)
+    shard = AdamTensors(bf16(2**20), *torch.zeros(4, 2**20))
+    kernels.adam.update([shard], AdamStep(tokens, 1 / tokens, (0.9, 0.999), 1e-8, 0, tokens))
+
+
+def test_every_kernel_compiles_for_an_h100_and_once_for_all_lengths(compiled):
+    launch_all(tokens=16)
+    first = list(compiled)
+    assert {binary.name for binary in first} == {name for _, name in every_kernel()} - {"_turn"}
+    for tokens in (1, 23):
+        compiled.clear()
+        launch_all(tokens)
+        assert compiled == first
