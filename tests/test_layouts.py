@@ -43,6 +43,8 @@ MODELS = {
     "pp4": {"num_hidden_layers": 4},
     "tp4": {"num_key_value_heads": 4},
     "odd": {"hidden_size": 40, "intermediate_size": 52},  # GTP pads every weight
+    "pad": {"pad_token_id": ord("a")},  # in most rows, as a chat model's end of turn is
+    "pad_from_end": {"pad_token_id": ord("a") - 261},
 }
 AXES = ("tp", "sp", "cp", "pp", "gtp", "dp")
 PAIRS = [pair for pair in itertools.combinations(AXES, 2) if pair != ("tp", "sp")]
@@ -51,11 +53,12 @@ TRAITS = ("tied", "qwen2", "qwen3", "odd")
 
 CASES = {
     1: [f"{task} {form}" for task in TASKS for form in (*FORMS, "lora", "rows")]
-    + ["dpo ld", "dpo unshared", "dpo orpo", "dpo mix padded"],
+    + ["dpo ld", "dpo unshared", "dpo orpo", "dpo mix padded", "sft pad", "reward pad_from_end"],
     2: [f"{task} {axis} {form}" for task in TASKS for axis in AXES for form in FORMS]
     + [f"{task} {axis} lora" for task, axis in zip(TASKS, ("tp", "sp", "cp", "pp", "dp"), strict=True)]
     + ["sft tp custom", "dpo sp custom", "sft gtp one_row", "reward cp one_row", "sft sp lora some"]
-    + ["sft pp lora tied embeddings", "dpo tp lora embeddings", "sft gtp tied overlap", "dpo pp full lora"],
+    + ["sft pp lora tied embeddings", "dpo tp lora embeddings", "sft gtp tied overlap", "dpo pp full lora"]
+    + ["sft tp pad tied", "sft gtp pad", "dpo pp pad tied lora embeddings"],
     # Every pair of axes with two tasks, once packed and once padded.
     4: [
         f"{TASKS[(number + 2 * side) % 5]} {first} {second} {form} {TRAITS[(number + side) % 4]}"
@@ -69,6 +72,7 @@ CASES = {
         "seq_cls tp4",
         "sft tp4 tied",
         "sft gtp4 odd",
+        "dpo sp cp pad",
         "seq_cls sp cp one_row",
     ]
     + ["dpo gtp pp full pp_first", "sft sp dp overlap selective tied", "kto pp dp overlap tied"]

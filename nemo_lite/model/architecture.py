@@ -36,6 +36,7 @@ class Architecture:
     kv_heads: int
     head_dim: int
     vocab_size: int
+    pad_token_id: int | None
     context_length: int
     norm_eps: float
     tied: bool
@@ -64,6 +65,7 @@ class Architecture:
         layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
         slides = family.has_window and "sliding_attention" in layer_types
         frequencies, scale = _rope(config, head_dim)
+        pad = config.pad_token_id
         return cls(
             family=family,
             layers=config.num_hidden_layers,
@@ -73,6 +75,7 @@ class Architecture:
             kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
             vocab_size=config.vocab_size,
+            pad_token_id=pad + config.vocab_size if pad is not None and pad < 0 else pad,
             context_length=config.max_position_embeddings,
             norm_eps=config.rms_norm_eps,
             tied=config.tie_word_embeddings,

@@ -1,5 +1,6 @@
 """This rank's part of Megatron's `GPTModel`, built in one place and with no weights in it yet."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
 from megatron.core.transformer import TransformerConfig
+from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.runtime import Runtime
@@ -48,6 +50,11 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
     if gpt.pre_process and gpt.config.gradient_accumulation_fusion:
         # Both uses of a tied weight add to main_grad themselves, so no dense gradient is ever made.
         gpt.embedding.word_embeddings.weight.zero_out_wgrad = False
+    if gpt.pre_process and model.pad_token_id is not None:
+        part = groups.collection.tp.rank() if layout.sequence_parallel else 0
+        gpt.embedding.register_forward_hook(
+            partial(_hold_pad_row, model.pad_token_id, part), with_kwargs=True
+        )
     if lora:
         add_adapters(gpt, model, settings.peft, groups.collection.tp)
     if gpt.post_process and recipe.head_size is not None:
@@ -56,6 +63,15 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
     if layout.gtp > 1:
         gtp.classify_gtp_remat_chains([gpt])
     return gpt
+
+
+def _hold_pad_row(pad: int, part: int, _module: Any, _args: Any, inputs: Any, embedded: Tensor) -> Tensor:
+    """As transformers' `padding_idx`: looking the pad token up gives its row no gradient.
+
+    Chat models often end their turns in it. Under SP, `embedded` is this rank's `part` of the tokens.
+    """
+    is_pad = inputs["input_ids"].view(-1, len(embedded), 1, 1)[part] == pad
+    return torch.where(is_pad, embedded.detach(), embedded)
 
 
 def release_model(wrapped: Any) -> None:
