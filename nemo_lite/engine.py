@@ -25,7 +25,7 @@ from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.gpt import build_gpt, release_model
 from nemo_lite.model.layers import Positions, run_on_zeros
 from nemo_lite.model.log_probs import Vocabulary
-from nemo_lite.model.pieces import load_weights, parameter_pieces
+from nemo_lite.model.pieces import checksums, load_weights, parameter_pieces
 from nemo_lite.model.readout import Readout
 from nemo_lite.optimizer import MegatronOptimizer
 from nemo_lite.parallel.groups import ProcessGroups
@@ -57,6 +57,7 @@ class Engine:
             self.gpt = self._model = build_gpt(recipe, runtime, self.backend, groups)
             self.pieces = parameter_pieces(self.gpt, model)
             load_weights(self.pieces, recipe.weights)
+        self._initial_checksums = checksums(self.pieces)
         self._vocabulary = Vocabulary(
             self.backend, model.vocab_size, groups.collection.tp, runtime.chunk_logits
         )
@@ -122,6 +123,17 @@ class Engine:
                     if sizes not in seen:
                         seen.add(sizes)
                         run_on_zeros(layer, tokens, positions)
+
+    @contextmanager
+    def initial_weights(self) -> Iterator[None]:
+        """Those of `model.path`. If a callback has edited them, its edit comes back afterwards."""
+        edited = {}
+        if checksums(self.pieces) != self._initial_checksums:
+            edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
+            load_weights(self.pieces, self.recipe.weights)
+        yield
+        for parameter, values in edited.items():
+            parameter.data.copy_(values)
 
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""

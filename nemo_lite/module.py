@@ -189,7 +189,8 @@ class GPTModule(lightning.LightningModule):
     def score_reference(self) -> None:
         """Once, and before a checkpoint or a step replaces the initial weights."""
         if self.task.needs_reference and self.reference is None:
-            self.reference = Reference(self.engine, *self._data.steps_in_use(self._total_steps()))
+            with self.engine.initial_weights():
+                self.reference = Reference(self.engine, *self._data.steps_in_use(self._total_steps()))
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
 
@@ -201,9 +202,11 @@ class GPTModule(lightning.LightningModule):
         if stored.manifest.date != self.recipe.date:  # a chat template may print the date
             self.recipe = Recipe.prepare(self.recipe.settings, stored.manifest.date)
             self.engine.recipe = self._data.recipe = self.recipe
-        resuming = self.trainer.state.fn == "fit"
-        if resuming:
-            stored.check_resumable(self.recipe.maths(self.engine.runtime))
+        resuming, maths = self.trainer.state.fn == "fit", self.recipe.maths(self.engine.runtime)
+        if not resuming:
+            stored.check_loadable(maths)
+        else:
+            stored.check_resumable(maths)
             checkpoint["loops"]["fit_loop"] = state.loop_progress(
                 self.trainer.fit_loop.state_dict(), stored.manifest.step, self.recipe.order.steps_per_epoch
             )

@@ -131,8 +131,7 @@ class Recipe:
     def export_plan(self, runtime: Runtime) -> ExportPlan:
         source, data = self.source, self.data
         # The resolved folder or commit, so that an export from elsewhere, or later, finds the same model.
-        is_local = source.folder.parent.name != "snapshots" or source.folder.name in source.name
-        where = {"path": str(source.folder)} if is_local else {"revision": source.folder.name}
+        where = {"revision": source.folder.name} if source.is_on_hub else {"path": str(source.folder)}
         return ExportPlan(
             files=describe_export(source, data.label_space, data.tokenizer_changes, runtime.export_dtype),
             dtype=runtime.export_dtype,

@@ -142,6 +142,24 @@ def test_an_own_trainer_trains_exports_and_resumes(tmp_path, expected, own_train
         torch.testing.assert_close(weights(tmp_path / name), weights(expected / "hf"), rtol=0, atol=0)
 
 
+def test_validation_takes_only_a_checkpoint_of_the_same_adapters_and_base(tmp_path, own_trainer):
+    lora = [ON_CPU, "peft=lora", "data.global_batch_size=2"]
+    trained = own_trainer(nemo_lite.load_config(lora), enable_checkpointing=False, limit_val_batches=0)
+    trained.trainer.save_checkpoint(tmp_path / "saved")
+
+    def validate(*overrides):
+        config = nemo_lite.load_config([*lora, *overrides])
+        strategy = nemo_lite.MegatronStrategy.from_config(config)
+        trainer = lightning.Trainer(strategy=strategy, accelerator="cpu", logger=False, limit_val_batches=1)
+        module, data = nemo_lite.GPTModule.from_config(config), nemo_lite.DataModule.from_config(config)
+        return trainer.validate(module, datamodule=data, ckpt_path=tmp_path / "saved", verbose=False)
+
+    assert validate("optim.lr=1") == validate()
+    for override, named in {"peft.alpha=1": "peft.alpha", "seed=1": "another model"}.items():
+        with pytest.raises(nemo_lite.NemoLiteError, match=f"do not fit this config: .*{named}"):
+            validate(override)
+
+
 def test_a_trainer_of_one_rank_does_not_pass_for_a_launcher_to_later_processes(own_trainer):
     own_trainer(nemo_lite.load_config([ON_CPU]), enable_checkpointing=False)
     assert not {"LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_PORT"} & os.environ.keys()

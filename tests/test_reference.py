@@ -1,5 +1,7 @@
 """The reference model's numbers, and their cache."""
 
+import math
+
 import lightning
 import pytest
 
@@ -26,7 +28,7 @@ def run(tmp_path):
     make_model(tmp_path / "other", seed=1)
     write_rows(tmp_path / "rows.jsonl", make_rows("dpo", count=12))
 
-    def run(name, *overrides):
+    def run(name, *overrides, callbacks=()):
         passes = ReferencePasses()
         recipe = [
             f"model.path={tmp_path}/model",
@@ -34,7 +36,9 @@ def run(tmp_path):
             f"cache_dir={tmp_path}/cache",
         ]
         recipe += ["task=dpo", "data.global_batch_size=4", "trainer.max_steps=2", "optim.lr=1e-3"]
-        result = train(tmp_path / name, *recipe, "checkpoint.keep_last=0", *overrides, callbacks=[passes])
+        result = train(
+            tmp_path / name, *recipe, "checkpoint.keep_last=0", *overrides, callbacks=[passes, *callbacks]
+        )
         return passes.count, [line["loss"] for line in metric_lines(result.output_dir)]
 
     return run
@@ -62,3 +66,15 @@ def test_a_damaged_cache_file_is_reported_and_replaced(run, tmp_path, capsys):
     file.write_bytes(file.read_bytes()[:150])
     assert run("again") == first
     assert "is damaged" in capsys.readouterr().err
+
+
+class EditWeights(lightning.Callback):
+    def on_fit_start(self, trainer, module):
+        module.model.decoder.final_layernorm.weight.data.mul_(1.5)
+
+
+def test_weights_that_a_callback_edits_are_the_policy_and_never_the_reference(run):
+    _, edited = run("edited", callbacks=[EditWeights()])
+    passes, plain = run("plain")
+    assert abs(edited[0] - math.log(2)) > 1e-2
+    assert passes == 0 and plain[0] == pytest.approx(math.log(2), abs=1e-6)

@@ -2,7 +2,7 @@ import json
 
 from nemo_lite.cli import main
 from nemo_lite.verify import check
-from tests.models import make_model
+from tests.models import make_model, write_rows
 
 
 def test_a_shrunken_model_needs_no_weights_and_matches(tmp_path, capsys):
@@ -28,3 +28,15 @@ def test_a_mismatch_gives_a_failing_status(monkeypatch, capsys):
     assert main(["verify", "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 1
     printed = capsys.readouterr().out
     assert "5.0e-01  model.norm.weight" in printed and "DOES NOT match" in printed
+
+
+def test_the_reference_pass_is_checked_and_not_read_from_the_cache(capsys):
+    for _ in range(2):
+        assert main(["verify", "task=dpo", "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 0
+    assert "came from the cache" not in capsys.readouterr().out
+
+
+def test_rows_without_a_gradient_get_a_message(tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "chosen": "same", "rejected": "same"}])
+    assert main(["verify", "task=reward", "trainer.accelerator=cpu", f"data.train={rows}"]) != 0
+    assert "nothing to compare" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """A checkpoint folder, as far as JSON describes it. docs/checkpoints.md gives the format."""
 
 import datetime
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,13 @@ class StoredCheckpoint:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
         check_same_maths(self.manifest.maths, maths, self.folder)
 
+    def check_loadable(self, maths: dict[str, Any]) -> None:
+        """For scoring, only what gives the stored tensors their meaning must agree."""
+        keys = ["the labels", *(key for key in maths if key.startswith("peft."))]
+        keys += ["model.path"] * (maths["peft.name"] == "lora")
+        if changes := _changes(self.manifest.maths, maths, keys):
+            raise NemoLiteError(f"The weights in {self.folder} do not fit this config: {changes}.")
+
     def export_plan(self) -> ExportPlan:
         root = self.folder / EXPORT_FILES
         files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
@@ -82,13 +90,16 @@ def is_whole(folder: Path) -> bool:
 
 
 def check_same_maths(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
-    changes = [
-        f"{key} ({_OPAQUE.get(key) or f'{before.get(key)} before, {now.get(key)} now'})"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
-    if changes:
+    if changes := _changes(before, now, before | now):
         raise NemoLiteError(
-            f"Cannot resume from {folder}, because this would change the maths: {'; '.join(changes)}. "
+            f"Cannot resume from {folder}, because this would change the maths: {changes}. "
             "Restore the old values, or start a new run in another output_dir."
         )
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], keys: Iterable[str]) -> str:
+    return "; ".join(
+        f"{key} ({_OPAQUE.get(key) or f'{before.get(key)} before, {now.get(key)} now'})"
+        for key in keys
+        if before.get(key) != now.get(key)
+    )

@@ -1,6 +1,8 @@
 """Write a Hugging Face folder from a stream of trained tensors."""
 
 import json
+import math
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,15 +13,17 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_lite import files
+from nemo_lite import console, files
 from nemo_lite.config.schema import ModelSettings, PeftSettings
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, SCORE, Architecture
-from nemo_lite.model.source import WEIGHTS, WEIGHTS_INDEX, ModelSource
+from nemo_lite.model.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
 from nemo_lite.model.trained import adapted_projections
 from nemo_lite.model.weights import InitialWeights, fingerprint
 
 SHARD_BYTES = 2**30  # the most that waits in host memory, beside one tensor
+_WRITTEN = ["config.json", *SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, "model-*-of-*.safetensors", "adapter"]
+_ROUNDING_TO_REPORT = 0.25  # of the update's norm
 Tensors = Iterable[tuple[str, Tensor]]
 
 
@@ -36,18 +40,35 @@ class ExportPlan(BaseModel):
 
 
 def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) -> None:
-    files.check_replaceable(folder, "a model", (folder / "config.json").is_file())
+    folder, dtype = folder.expanduser().resolve(), getattr(torch, plan.dtype)
+    if Path.cwd().is_relative_to(folder):
+        raise NemoLiteError(f"An export replaces its folder, so it cannot go to the working one, {folder}.")
+    files.check_replaceable(
+        folder, "a model", (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
+    )
     try:
         with files.whole_folder(folder) as draft:
+            _keep_other_files(folder, draft, [*_WRITTEN, *plan.files])
             files.write_files(draft, plan.files)
             if plan.peft.name == "lora":
                 model, base = _open_base(plan, cache)
                 adapter = dict(trained)
                 _write_adapter(draft / "adapter", plan, model, adapter)
-                trained = _merged(base, adapter, plan.peft.alpha / plan.peft.rank)
-            _write_shards(draft, trained, getattr(torch, plan.dtype))
+                trained = _merged(base, adapter, plan.peft.alpha / plan.peft.rank, dtype)
+            _write_shards(draft, trained, dtype)
     except (OSError, SafetensorError) as error:
         raise NemoLiteError(f"Could not write {folder}: {error}.") from None
+
+
+def _keep_other_files(folder: Path, draft: Path, written: list[str]) -> None:
+    """Such as a model card that the user put beside an earlier export."""
+    ours = {path for pattern in written for path in folder.glob(pattern)}
+
+    def ignore(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name) in ours]
+
+    if folder.exists():
+        shutil.copytree(folder, draft, symlinks=True, ignore=ignore, dirs_exist_ok=True)
 
 
 def _write_shards(folder: Path, tensors: Tensors, dtype: torch.dtype) -> None:
@@ -92,13 +113,25 @@ def _open_base(plan: ExportPlan, cache: Path) -> tuple[Architecture, InitialWeig
     return model, InitialWeights.find(source, model, model.shapes(plan.head_size), False, plan.seed)
 
 
-def _merged(base: InitialWeights, adapter: dict[str, Tensor], scale: float) -> Iterator[tuple[str, Tensor]]:
+def _merged(
+    base: InitialWeights, adapter: dict[str, Tensor], scale: float, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    updates, errors = [], []
     for name in base.shapes:
         weight = adapter[name] if name in adapter else base.read(name)
         a, b = (adapter.get(name.replace(".weight", f".lora_{x}.weight")) for x in "AB")
         if name.endswith(".weight") and a is not None and b is not None:
-            weight = torch.addmm(weight.to(a), b, a, alpha=scale)
+            before = weight.to(a)
+            weight = torch.addmm(before, b, a, alpha=scale)
+            updates.append(torch.dist(weight, before).item())
+            # Against the base as the run rounded it.
+            errors.append(torch.dist(weight.to(dtype).to(a) - before.to(dtype), weight - before).item())
         yield name, weight
+    if (error := math.hypot(*errors)) > _ROUNDING_TO_REPORT * (update := math.hypot(*updates)):
+        console.warn(
+            f"The adapters' update is so small that merging it into bf16 weights makes an error of "
+            f"{error / update:.0%} of it. The export's adapter/ holds it exactly."
+        )
 
 
 def _write_adapter(folder: Path, plan: ExportPlan, model: Architecture, adapter: dict[str, Tensor]) -> None:
@@ -108,7 +141,7 @@ def _write_adapter(folder: Path, plan: ExportPlan, model: Architecture, adapter:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if plan.head_size is None else "SEQ_CLS",
-        "base_model_name_or_path": plan.base.path,
+        "base_model_name_or_path": None if plan.base.random_init else plan.base.path,
         "revision": plan.base.revision,
         "r": plan.peft.rank,
         "lora_alpha": plan.peft.alpha,

@@ -9,10 +9,10 @@ import re
 from typing import Any
 
 from nemo_lite.data.example import LabelSpace
-from nemo_lite.data.tokens.tokenizer import TEMPLATE_FILE, TOKENIZER_CONFIG, TokenizerChanges, as_id_list
-from nemo_lite.model.source import TOKENIZER_FILES, ModelSource, read_json
+from nemo_lite.data.tokens.tokenizer import TEMPLATE_FILE, TOKENIZER_CONFIG, TokenizerChanges
+from nemo_lite.model.source import GENERATION_CONFIG, ModelSource, eos_ids
 
-_GENERATION_CONFIG, _SPECIAL_TOKENS = "generation_config.json", "special_tokens_map.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
 _HEAD_KEYS = ("id2label", "label2id", "problem_type", "num_labels", "_num_labels")
 
 
@@ -21,16 +21,18 @@ def describe_export(
 ) -> dict[str, bytes]:
     """Each file's content by its name in the export. `label_space` is None for a language model."""
     files = _tokenizer_files(source, changes)
-    files["config.json"] = _dump(_config(source.config, label_space, changes, dtype))
+    files["config.json"] = _dump(_config(source, label_space, changes, dtype))
     if label_space is None:
-        files[_GENERATION_CONFIG] = _generation_config(source, changes)
+        files[GENERATION_CONFIG] = _generation_config(source, changes)
     return files
 
 
 def _config(
-    original: dict[str, Any], label_space: LabelSpace | None, changes: TokenizerChanges, dtype: str
+    source: ModelSource, label_space: LabelSpace | None, changes: TokenizerChanges, dtype: str
 ) -> dict[str, Any]:
-    config = {key: value for key, value in original.items() if key not in _HEAD_KEYS}
+    config = {key: value for key, value in source.config.items() if key not in _HEAD_KEYS}
+    if not source.trust_remote_code:  # it names code that is not exported
+        config.pop("auto_map", None)
     for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]:
         config[key] = dtype
     architecture = (config.get("architectures") or [config["model_type"].capitalize()])[0]
@@ -47,14 +49,14 @@ def _config(
 
 
 def _generation_config(source: ModelSource, changes: TokenizerChanges) -> bytes:
-    path = source.folder / _GENERATION_CONFIG
+    original = source.side_files.get(GENERATION_CONFIG)
     token_keys = ("bos_token_id", "eos_token_id", "pad_token_id")
     from_model = {key: source.config[key] for key in token_keys if source.config.get(key) is not None}
-    config = read_json(path) if path.exists() else from_model
-    known = as_id_list(config.get("eos_token_id"))
+    config = source.side_json(GENERATION_CONFIG) if original else from_model
+    known = eos_ids(config)
     if set(changes.stop_token_ids) <= set(known):
-        return path.read_bytes() if path.exists() else _dump(config)
-    known = known or as_id_list(from_model.get("eos_token_id"))
+        return original or _dump(config)
+    known = known or eos_ids(from_model)
     config["eos_token_id"] = list(dict.fromkeys([*known, *changes.stop_token_ids]))
     # With this flag transformers may rebuild the settings from config.json, which has the old EOS.
     config.pop("_from_model_config", None)
@@ -62,9 +64,7 @@ def _generation_config(source: ModelSource, changes: TokenizerChanges) -> bytes:
 
 
 def _tokenizer_files(source: ModelSource, changes: TokenizerChanges) -> dict[str, bytes]:
-    patterns = TOKENIZER_FILES + ["*.py"] * source.trust_remote_code
-    paths = [path for pattern in patterns for path in sorted(source.folder.glob(pattern))]
-    files = {path.relative_to(source.folder).as_posix(): path.read_bytes() for path in paths}
+    files = {name: content for name, content in source.side_files.items() if name != GENERATION_CONFIG}
     if changes.chat_template is not None:
         files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
         files[TEMPLATE_FILE] = changes.chat_template.encode()

@@ -4,7 +4,7 @@ Loading, checkpoints, export and `verify` all read this one map, so none of them
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -75,6 +75,12 @@ def load_weights(pieces: dict[Any, list[Piece]], weights: InitialWeights) -> Non
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as readers:
         list(readers.map(load, pieces))
+
+
+def checksums(parameters: Iterable[Tensor]) -> list[int]:
+    """Sums of the bits, which wrap around: a wider type would need a copy of each tensor."""
+    sums = [parameter.data.view(-1).view(torch.int16).sum(dtype=torch.int16) for parameter in parameters]
+    return torch.stack(sums).tolist()
 
 
 def _before_gtp(gpt: Any, model: Architecture) -> Iterator[tuple[Any, list[Piece]]]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from nemo_lite.quiet import NoHubBar
 
 TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER_FILES = [
+GENERATION_CONFIG = "generation_config.json"
+SIDE_FILES = [
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -41,27 +43,29 @@ class ModelSource:
     name: str  # as the user wrote it
     folder: Path
     config: dict[str, Any]  # config.json, as it is spelled there
+    side_files: dict[str, bytes] = field(repr=False)  # read now, as the folder may move before the export
+    is_on_hub: bool
     is_random: bool
-    trust_remote_code: bool = False
-    revision: str | None = None
+    trust_remote_code: bool
 
     @classmethod
     def open(cls, model: ModelSettings) -> "ModelSource":
         """Find the config and the tokenizer. A hub model's weights wait for `weight_files`."""
         name = model.path or str(TINY_MODEL)
-        wanted = ["config.json", "generation_config.json", WEIGHTS_INDEX, *TOKENIZER_FILES]
-        folder = locate("model.path", name, model.revision, wanted + ["*.py"] * model.trust_remote_code)
+        patterns = SIDE_FILES + ["*.py"] * model.trust_remote_code
+        folder = locate("model.path", name, model.revision, ["config.json", WEIGHTS_INDEX, *patterns])
         if not (folder / "config.json").is_file():
             advice = next((text for file, text in _NOT_A_MODEL.items() if (folder / file).exists()), "")
             raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
-        is_random = model.random_init or model.path is None
+        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
         return cls(
-            name,
-            folder,
-            read_json(folder / "config.json"),
-            is_random,
-            model.trust_remote_code,
-            model.revision,
+            name=name,
+            folder=folder,
+            config=read_json(folder / "config.json"),
+            side_files={path.relative_to(folder).as_posix(): path.read_bytes() for path in paths},
+            is_on_hub=not Path(name).expanduser().is_dir(),
+            is_random=model.random_init or model.path is None,
+            trust_remote_code=model.trust_remote_code,
         )
 
     @cached_property
@@ -69,11 +73,9 @@ class ModelSource:
         if self.is_random:
             return []
         index = self.folder / WEIGHTS_INDEX
-        names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]
-        if (
-            not all((self.folder / name).exists() for name in names)
-            and not Path(self.name).expanduser().is_dir()
-        ):
+        is_sharded = index.exists() and not (self.folder / WEIGHTS).exists()  # transformers' order
+        names = sorted(set(read_json(index)["weight_map"].values())) if is_sharded else [WEIGHTS]
+        if self.is_on_hub and not all((self.folder / name).exists() for name in names):
             # A snapshot's folder is named after its commit. The hub's file locks make one download a node.
             locate("model.path", self.name, self.folder.name, names)
         for name in names:
@@ -99,15 +101,10 @@ class ModelSource:
 
     @property
     def stop_token_ids(self) -> set[int]:
-        generation = self.folder / "generation_config.json"
-        configs = [self.config, read_json(generation) if generation.exists() else {}]
-        ids = [config.get("eos_token_id") for config in configs]
-        return {
-            token
-            for each in ids
-            for token in (each if isinstance(each, list) else [each])
-            if token is not None
-        }
+        return {*eos_ids(self.config), *eos_ids(self.side_json(GENERATION_CONFIG))}
+
+    def side_json(self, name: str) -> dict[str, Any]:
+        return _parse_json(self.side_files.get(name, b"{}"), self.folder / name)
 
     @property
     def head_size(self) -> int | None:
@@ -131,9 +128,18 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
 
 
+def eos_ids(config: dict[str, Any]) -> list[int]:
+    value = config.get("eos_token_id")
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    return _parse_json(path.read_bytes(), path)
+
+
+def _parse_json(content: bytes, path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(content)
     except ValueError as error:
         raise NemoLiteError(f"{path} is not valid JSON: {error}.") from None
 

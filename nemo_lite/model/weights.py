@@ -50,13 +50,12 @@ class InitialWeights:
                 f"model.path: {source.name} lacks {len(missing)} tensor(s), such as {missing[0]}."
             )
         weights = cls(shapes, {name: path for name, (path, _) in stored.items()}, seed, model.init_std)
-        if model.tied and LM_HEAD in stored and SCORE not in shapes:
-            rows = min(model.vocab_size, 1024)
-            if not torch.equal(weights.read(LM_HEAD, rows), weights.read(EMBEDDING, rows)):
-                raise NemoLiteError(
-                    f"model.path: {source.name} sets tie_word_embeddings, but its {LM_HEAD} differs from "
-                    "its embedding. Set tie_word_embeddings to false in its config.json."
-                )
+        has_both = model.tied and LM_HEAD in stored and SCORE not in shapes
+        if has_both and not torch.equal(weights.read(LM_HEAD), weights.read(EMBEDDING)):
+            raise NemoLiteError(
+                f"model.path: {source.name} sets tie_word_embeddings, but its {LM_HEAD} differs from "
+                "its embedding. Set tie_word_embeddings to false in its config.json."
+            )
         return weights
 
     @contextmanager
@@ -68,9 +67,9 @@ class InitialWeights:
         else:
             yield self._draw(name)
 
-    def read(self, name: str, rows: int | None = None) -> Tensor:
+    def read(self, name: str) -> Tensor:
         with self.open(name) as stored:
-            return stored[:rows]
+            return stored[:]
 
     def _draw(self, name: str) -> Tensor:
         """Seeded by the tensor's name, so that every layout draws the same model."""

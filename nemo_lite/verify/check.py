@@ -5,7 +5,7 @@ import math
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,12 @@ class Check:
         if hardware.launched is not None:
             raise NemoLiteError("verify starts its own ranks: run it without torchrun or srun.")
         recipe = Recipe.prepare(settings, datetime.date.today(), hardware.layout)
+        # The reference pass is checked too, so it may not come from the cache.
+        recipe = replace(recipe, settings=settings.model_copy(update={"cache_dir": str(scratch / "cache")}))
         weights = MovedWeights(**vars(recipe.weights), trained=tuple(recipe.trained))
         loss, gradients = expected_step(recipe, weights, hardware.devices[0], hardware.runtime.dtype)
+        if not any(gradient.any() for gradient in gradients.values()):
+            raise NemoLiteError("The first step's rows give no gradient, so there is nothing to compare.")
         save_file(gradients, path := scratch / f"{uuid.uuid4().hex}.safetensors")
         return cls(recipe, hardware, weights, loss, path)
 

@@ -1,12 +1,12 @@
 """A model with the same heads, RoPE and vocabulary, small enough for a laptop."""
 
 import json
-import shutil
 from pathlib import Path
 
+from nemo_lite import files
 from nemo_lite.config.schema import Settings
 from nemo_lite.model.architecture import Architecture
-from nemo_lite.model.source import TOKENIZER_FILES, ModelSource
+from nemo_lite.model.source import ModelSource
 from nemo_lite.parallel.layout import Layout
 
 
@@ -19,10 +19,6 @@ def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
     config = source.config | sizes | {"intermediate_size": 128 * layout.tp}
     if config.get("layer_types"):
         config["layer_types"] = source.config["layer_types"][-layers:]
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    for path in (path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)):
-        (folder / path.relative_to(source.folder)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / path.relative_to(source.folder))
+    files.write_files(folder, source.side_files | {"config.json": json.dumps(config).encode()})
     small = settings.model.model_copy(update={"path": str(folder), "revision": None, "random_init": True})
     return settings.model_copy(update={"model": small})

@@ -1,6 +1,7 @@
 """A checkpoint's export is the run's own."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,12 +32,34 @@ def test_it_has_the_bytes_of_the_runs_export_in_shards_too(tmp_path, monkeypatch
 def test_a_folder_of_something_else_is_never_replaced(tmp_path):
     mine = tmp_path / "mine"
     mine.mkdir()
-    (mine / "notes.txt").write_text("keep")
+    (mine / "config.json").write_text("keep")
     with pytest.raises(NemoLiteError, match="is not a model, so it is not replaced"):
         export_checkpoint(unbroken() / "checkpoints/step-000009", mine, tmp_path / "cache")
     with pytest.raises(NemoLiteError, match="is not a checkpoint, so it is not replaced"):
         train(tmp_path / "run", callbacks=[At(1, lambda module: module.trainer.save_checkpoint(mine))])
-    assert files_of(mine) == {"notes.txt": b"keep"}
+    assert files_of(mine) == {"config.json": b"keep"}
+
+
+def test_an_export_replaces_a_models_own_files_and_keeps_the_others(tmp_path, monkeypatch):
+    checkpoint, folder = unbroken() / "checkpoints/step-000009", tmp_path / "model"
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "SHARD_BYTES", 100_000)
+        export_checkpoint(checkpoint, folder, tmp_path / "cache")
+    (folder / "README.md").write_text("card")
+    (folder / "special_tokens_map.json").write_text("of another tokenizer")
+    export_checkpoint(checkpoint, folder, tmp_path / "cache")
+    assert files_of(folder) == files_of(unbroken() / "hf") | {"README.md": b"card"}
+
+    monkeypatch.chdir(folder)
+    with pytest.raises(NemoLiteError, match="cannot go to the working one"):
+        export_checkpoint(checkpoint, Path("."), tmp_path / "cache")
+
+
+def test_the_tokenizer_is_exported_though_the_source_moves_during_the_run(tmp_path):
+    source = make_model(tmp_path / "model")
+    names, move = files_of(source).keys(), At(1, lambda _: source.rename(tmp_path / "moved"))
+    hf = train(tmp_path / "run", f"model.path={source}", "trainer.max_steps=2", callbacks=[move]).hf_dir
+    assert not source.exists() and files_of(hf).keys() == names
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])

@@ -84,6 +84,14 @@ def test_a_classifier_scores_the_same_alone_and_padded(project):
     torch.testing.assert_close(padded, at_last_token)
 
 
+@pytest.mark.parametrize("trusted", [False, True])
+def test_the_config_names_code_only_if_that_is_exported(project, trusted):
+    (project.model(auto_map={"AutoModel": "own.Model"}) / "own.py").touch()
+    project.settings(model={"trust_remote_code": trusted})
+    files = describe_export(project.source, None, TokenizerChanges(), "float32")
+    assert ("own.py" in files) == ("auto_map" in json.loads(files["config.json"])) == trusted
+
+
 def test_a_former_head_leaves_nothing_behind(project):
     project.model(head=["a", "b"], problem_type="single_label_classification", num_labels=2)
     reward = read(export(project, LabelSpace(None, ("LABEL_0",)), TokenizerChanges()) / "config.json")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import httpx
 import pytest
@@ -107,6 +108,26 @@ def test_missing_or_damaged_weights(tmp_path):
     weights.unlink()
     with pytest.raises(NemoLiteError, match=r"has no model\.safetensors"):
         train(tmp_path / "run", f"model.path={weights.parent}")
+
+
+def test_a_whole_file_wins_over_the_shards_of_an_earlier_save_as_in_transformers(tmp_path):
+    folder = make_model(tmp_path / "model")
+    earlier = transformers.AutoModelForCausalLM.from_pretrained(make_model(tmp_path / "earlier", seed=1))
+    earlier.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
+    shutil.copytree(tmp_path / "shards", folder, dirs_exist_ok=True)
+    hf = train(tmp_path / "run", f"model.path={folder}", "optim.lr=0", "trainer.max_steps=1").hf_dir
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(load_file(hf / "model.safetensors"), dict(expected), rtol=0, atol=0)
+
+
+def test_a_tied_model_whose_head_differs_in_its_last_row_is_refused(tmp_path):
+    path = make_model(tmp_path / "model", tie_word_embeddings=True, vocab_size=2000) / "model.safetensors"
+    tensors = load_file(path)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1] += 1
+    save_file(tensors, path)
+    with pytest.raises(NemoLiteError, match="Set tie_word_embeddings to false"):
+        train(tmp_path / "run", f"model.path={path.parent}")
 
 
 def test_a_head_is_kept_unless_it_is_reset(tmp_path):

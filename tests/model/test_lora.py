@@ -61,6 +61,20 @@ def test_the_adapter_loads_in_peft_and_agrees_with_the_merged_export(task, overr
     assert (merged(ids).logits - before).abs().max() > 0.1
 
 
+def test_a_link_to_a_hub_snapshot_is_a_local_base(tmp_path):
+    snapshot = make_model(tmp_path / "snapshots" / "abc123")
+    (tmp_path / "link").symlink_to(snapshot)
+    result = train(tmp_path / "run", *LORA, f"model.path={tmp_path}/link", "trainer.max_steps=1")
+    assert peft.PeftConfig.from_pretrained(result.hf_dir / "adapter").base_model_name_or_path == str(snapshot)
+
+
+@pytest.mark.parametrize(("rate", "is_lost"), [(1e-2, False), (1e-5, True)])
+def test_an_update_that_the_merge_rounds_away_is_warned_of(tmp_path, capsys, rate, is_lost):
+    model = f"model.path={make_model(tmp_path / 'model')}"
+    train(tmp_path / "run", *LORA, model, "precision=bf16", "trainer.max_steps=2", f"optim.lr={rate}")
+    assert ("merging it into bf16" in capsys.readouterr().err) == is_lost
+
+
 def test_a_frozen_end_token_is_warned_of(tmp_path, capsys):
     recipe = [*LORA, f"model.path={make_model(tmp_path / 'model')}", "trainer.max_steps=1"]
     train(tmp_path / "frozen", *recipe)

@@ -25,9 +25,7 @@ class TokenizerChanges:
 
 
 def has_tokenizer(source: ModelSource) -> bool:
-    return any(
-        (source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    )
+    return not source.side_files.keys().isdisjoint(("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -72,14 +70,12 @@ def read_chat_template(name: str) -> str:
     return template
 
 
-def as_id_list(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else value if isinstance(value, list) else [value]
-
-
 class Vocabulary:
     """Text to ids. The tokenizer loads on first use, so rows of token ids never wait for it."""
 
     def __init__(self, source: ModelSource) -> None:
+        if "vocab_size" not in source.config:
+            raise NemoLiteError(f"model.path: the config.json of {source.name} has no vocab_size.")
         self.source = source
         self.size: int = source.config["vocab_size"]
 
@@ -105,10 +101,7 @@ class Vocabulary:
     @cached_property
     def stop_ids(self) -> set[int]:
         """The tokens at which the source already stops."""
-        path = self.source.folder / "generation_config.json"
-        configs = [self.source.config, read_json(path) if path.exists() else {}]
-        ids = [self.tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
-        return {id_ for value in ids for id_ in as_id_list(value)}
+        return self.source.stop_token_ids | {self.tokenizer.eos_token_id} - {None}
 
     @cached_property
     def eos(self) -> str:

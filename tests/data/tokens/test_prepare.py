@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +83,14 @@ def test_the_cache_is_reused_until_an_input_changes(project):
     template = folder / "chat_template.jinja"
     template.write_text("Hello" + template.read_text())
     assert project.texts(project.prepare(rows).train[0])[0].startswith("Hello")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_cache_entry_that_lost_a_file_is_built_again(project, damage):
+    before = project.prepare(ROWS).train
+    expected = project.texts(before[0])
+    damage(before.path.with_name("tokens.bin"))
+    assert project.texts(project.prepare(ROWS).train[0]) == expected
 
 
 def test_callers_at_the_same_time_tokenize_once(project, monkeypatch):
