@@ -56,6 +56,7 @@ def test_every_kernel_compiles_for_an_h100_and_once_for_all_lengths(compiled):
     launch_all(tokens=16)
     first = list(compiled)
     assert {binary.name for binary in first} == {name for _, name in every_kernel()} - {"_turn"}
+    assert [binary.metadata.shared for binary in first if binary.name == "_adam"] == [0]
     for tokens in (1, 23):
         compiled.clear()
         launch_all(tokens)

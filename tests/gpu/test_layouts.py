@@ -26,6 +26,7 @@ GROUPS = {
         [
             ("sft", "", QWEN2),
             ("dpo", "", QWEN3),
+            ("sft", "", {"pad_token_id": ord("a")}),
             ("dpo", "precision=fp32", {}),
             ("dpo", "model.recompute=full", {}),
             ("sft", "model.recompute=selective", {}),

@@ -1,12 +1,15 @@
 """Whole runs on the GPU, through `nemo_lite.train`."""
 
 import gc
+import math
 import statistics
 from pydoc_data.topics import topics
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from tests.backends.interpreter import kernels
 from tests.gpu.test_layouts import MODEL
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.parallel.test_custom_training import assert_custom_equals_native
@@ -30,6 +33,21 @@ def test_transformer_engine_agrees_with_the_torch_back_end(task, packed, tmp_pat
     assert losses["te"] == pytest.approx(losses["torch"], rel=1e-2)
     for name, expected in recorders["torch"].gradients.items():
         assert (recorders["te"].gradients[name] - expected).norm() < 5e-2 * expected.norm(), name
+
+
+def test_the_adam_kernel_ends_at_the_weights_of_torchs(tmp_path, monkeypatch):
+    model = make_model(tmp_path / "model", **MODEL)
+    recipe = [f"model.path={model}", "optim.lr=3e-2", "optim.eps=1e-3", "trainer.max_steps=3"]
+    ends = []
+    for name, threshold in {"torch": math.inf, "kernel": 0}.items():
+        monkeypatch.setattr(kernels.adam, "WORTH_A_LAUNCH", threshold)
+        ends.append(train(tmp_path / name, *ON_GPU, *recipe).hf_dir)
+    first, expected, found = (load_file(folder / "model.safetensors") for folder in (model, *ends))
+    error, moved = (
+        sum((other[name].float() - weight).square().sum() for name, weight in expected.items()).sqrt()
+        for other in (found, first)
+    )
+    assert error < 5e-2 * moved
 
 
 def test_200_fp8_steps_end_within_two_percent_of_bf16(tmp_path):

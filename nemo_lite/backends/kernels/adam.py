@@ -9,7 +9,7 @@ import triton.language as tl
 from nemo_lite.backends import torch_layers
 from nemo_lite.backends.base import AdamStep, AdamTensors
 
-_BLOCK = 1024
+_BLOCK = 512  # four values a thread in both types, so none is reordered through shared memory
 # A smaller tensor takes longer to launch than to update, so those share torch's launches.
 WORTH_A_LAUNCH = 2**20
 
