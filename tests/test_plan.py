@@ -257,3 +257,7 @@ def test_the_report_gives_the_remedies_or_says_that_there_is_none(shown, llama_8
     text = shown(*llama_8b, "trainer.devices=8")
     assert "It does NOT fit" in text and re.search(r"In another layout .*\n  parallel.tp=2", text)
     assert "No layout or setting fits on up to 64 such GPUs" in shown(*llama_8b, gpu_memory=0.1)
+
+
+def test_fp32_is_planned_with_the_back_end_that_trains_it():
+    assert [planned(f"precision={name}")[1].runtime.backend for name in ("fp32", "bf16")] == ["torch", "te"]

@@ -23,6 +23,7 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from nemo_lite.checkpoint.index import Chunk, read_index
 from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.collectives import gather_objects
 
 WEIGHT = "weight/"  # a key is one of these, or a moment's name and a slash, before the tensor's name
 
@@ -50,9 +51,7 @@ def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list
             os.fsync(file.fileno())
     except OSError as error:
         failure = error
-    failures: list[Any] = [None] * group.size()
-    dist.all_gather_object(failures, failure, group)
-    for met in filter(None, failures):
+    for met in filter(None, gather_objects(failure, group)):
         raise met
     everyones: list[Any] = [[]] * group.size()
     dist.gather_object(chunks, everyones if group.rank() == 0 else None, group=group, group_dst=0)

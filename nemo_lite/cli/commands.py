@@ -1,8 +1,7 @@
 """One function a command. Each returns its exit status, and imports what is slow only when it gets there."""
 
 from argparse import Namespace
-
-from omegaconf import DictConfig
+from functools import partial
 
 from nemo_lite import console
 from nemo_lite.cli.hydra_app import HydraApp
@@ -32,24 +31,16 @@ def predict(arguments: Namespace) -> int:
 
 
 def plan(arguments: Namespace) -> int:
-    def run(config: DictConfig) -> None:
-        parse(config)
-        from nemo_lite.plan import main
+    from nemo_lite.plan import main
 
-        main(config, gpu_memory=arguments.gpu_memory)
-
-    HydraApp(arguments).run(run)
+    HydraApp(arguments).run(partial(main, gpu_memory=arguments.gpu_memory))
     return 0
 
 
 def verify(arguments: Namespace) -> int:
-    def run(config: DictConfig) -> bool:
-        parse(config)
-        from nemo_lite.verify import main
+    from nemo_lite.verify import main
 
-        return main(config, shrink=arguments.shrink)
-
-    return int(HydraApp(arguments).run(run) is False)
+    return int(HydraApp(arguments).run(partial(main, shrink=arguments.shrink)) is False)
 
 
 def export(arguments: Namespace) -> int:

@@ -28,6 +28,12 @@ _FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-5, "seq_cls":
 _LORA_RATES = {"sft": 2e-4, "dpo": 1e-5, "kto": 1e-5, "reward": 1e-4, "seq_cls": 3e-4}
 _TINY_MODEL_RATE = 3e-3  # random weights would not move at a fine-tuning rate
 
+_ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
+_NAME_KEYS = re.compile(
+    r"\+*(output_dir|cache_dir|resume|model\.(path|revision)|data\.(train|val|test|chat_template|columns\..+))"
+)
+_NUMBER_IN_A_LIST = re.compile(r"(?<![^\[,])[-+\d.][-+\d._eE]*(?![^\],])")
+
 
 def _default_lr(task: str, peft: str, model_path: str | None) -> float:
     if model_path is None:
@@ -61,10 +67,10 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
 
 def quoted_if_needed(override: str) -> str:
     """Hydra's grammar wants quotes around a path such as `données (2).csv`, and a shell removes them."""
+    key, equals, value = override.partition("=")
     try:
         OverridesParser.create().parse_overrides([override])
     except OverrideParseException:
-        key, equals, value = override.partition("=")
         if not equals or not re.fullmatch(r"[+~]*[\w./@-]+", key, re.ASCII):
             raise NemoLiteError(f"{override} is not of the form KEY=VALUE.") from None
         if value.startswith(("[", "{")) or re.search(r"""[,"\\]|^'|\$\{""", value):  # perhaps no plain text
@@ -73,7 +79,15 @@ def quoted_if_needed(override: str) -> str:
                 f"""quotes that the shell keeps: '{key}="a, b"', or in a list '{key}=["é","ü"]'."""
             ) from None
         return f'{key}="{value}"'
+    if _NAME_KEYS.fullmatch(key) and not re.search("""['"(]""", value):
+        return key + equals + _NUMBER_IN_A_LIST.sub(_as_written, value)
     return override
+
+
+def _as_written(name: re.Match[str]) -> str:
+    """Hydra would read the folder `2026_01` as the number 202601, and the revision `1.10` as 1.1."""
+    read = OverridesParser.create().parse_override(f"key={name[0]}").value()
+    return name[0] if str(read) == name[0] else f"'{name[0]}'"
 
 
 @dataclass(frozen=True)
@@ -109,12 +123,9 @@ class ConfigSources:
                     f"{override.input_line} picks a config group, but a saved config has no groups. "
                     "Override its values (GROUP.KEY=...), or start from the packaged config."
                 )
-            choices = value.list if isinstance(value, ChoiceSweep) else [value]
-            if key == "loss" and any(isinstance(choice, list) for choice in choices):
-                raise NemoLiteError(
-                    f"{override.input_line} would keep only the last loss. "
-                    "For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'."
-                )
+            if (CONF_DIR / key).is_dir() and not override.is_delete():
+                for choice in value.list if isinstance(value, ChoiceSweep) else [value]:
+                    _check_choice(override, choice)
 
     def warn_if_unused(self, overrides: list[str]) -> None:
         if self.user_dir is None:
@@ -128,6 +139,16 @@ class ConfigSources:
                 f"This config uses no file of {self.user_dir}. Pick GROUP/NAME.yaml with GROUP=NAME, "
                 "as in experiment=mine, and a file at the top with --config-name."
             )
+
+
+def _check_choice(override: Override, choice: object) -> None:
+    group = override.key_or_group
+    if isinstance(choice, list) and group in _ONE_CHOICE_GROUPS:
+        advice = " For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'." * (group == "loss")
+        raise NemoLiteError(f"{override.input_line} would keep only the last {group}.{advice}")
+    if isinstance(choice, int | float | None):
+        choices = ", ".join(sorted(file.stem for file in (CONF_DIR / group).glob("*.yaml")))
+        raise NemoLiteError(f"{override.input_line} names no config. The choices are: {choices}.")
 
 
 def _absolute(folder: Path) -> Path:
@@ -160,6 +181,9 @@ def plain_config_errors() -> Iterator[None]:
         if key := {"model": "model.path", "data": "data.train"}.get(group):
             advice = f" Did you mean {key}={name}?"
         raise NemoLiteError(f"There is no config '{error.missing_cfg_file}'.{advice}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.end].splitlines()[-1].strip()
+        raise NemoLiteError(f"A config file is not UTF-8 text, at {line!r}. Save it as UTF-8.") from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise NemoLiteError(_reword(error)) from None
 

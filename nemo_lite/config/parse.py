@@ -53,6 +53,7 @@ def parse(config: DictConfig) -> Settings:
     except ValidationError as error:
         raise NemoLiteError(_describe(error)) from None
     _refuse_ignored_options(settings)
+    _check_validation_keys(settings)
     _check_callbacks(settings)
     _check_metric(settings, "sweep_metric", settings.sweep_metric)
     check_loss(settings)
@@ -112,7 +113,14 @@ def _refuse_ignored_options(settings: Settings) -> None:
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
     checkpoint, trainer = settings.checkpoint, settings.trainer
+    is_timed = checkpoint.every_minutes not in (
+        None,
+        OmegaConf.load(CONF_DIR / "config.yaml").checkpoint.every_minutes,
+    )
     conflicts = {
+        "resume=auto needs an explicit output_dir to look in.": (
+            settings.resume == "auto" and settings.output_dir is None
+        ),
         f"data.train_on has no effect on task={task}.": data.train_on != "assistant" and task != "sft",
         f"data.share_prompt has no effect on task={task}, which has no pairs.": (
             not data.share_prompt and task not in ("dpo", "reward")
@@ -148,9 +156,10 @@ def _refuse_ignored_options(settings: Settings) -> None:
         ),
         "checkpoint.keep_last=0 writes no checkpoint, so the other checkpoint.* keys have no effect.": (
             checkpoint.keep_last == 0
-            and bool(checkpoint.monitor or checkpoint.every_n_steps or checkpoint.background)
+            and bool(checkpoint.monitor or checkpoint.every_n_steps or is_timed or checkpoint.background)
         ),
         "checkpoint.mode needs checkpoint.monitor.": checkpoint.mode != "auto" and not checkpoint.monitor,
+        "trainer.limit_test_batches needs data.test.": bool(trainer.limit_test_batches and not data.test),
         "Set trainer.val_check_interval or trainer.check_val_every_n_epoch, not both.": bool(
             trainer.val_check_interval and trainer.check_val_every_n_epoch
         ),
@@ -160,11 +169,26 @@ def _refuse_ignored_options(settings: Settings) -> None:
             raise NemoLiteError(message)
 
 
+def _check_validation_keys(settings: Settings) -> None:
+    trainer = settings.trainer
+    keys = {
+        "checkpoint.monitor": settings.checkpoint.monitor,
+        "trainer.val_check_interval": trainer.val_check_interval,
+        "trainer.check_val_every_n_epoch": trainer.check_val_every_n_epoch,
+        "trainer.limit_val_batches": trainer.limit_val_batches,
+    }
+    for key, value in keys.items():
+        if value and not settings.data.has_validation:
+            raise NemoLiteError(f"{key} needs validation rows: set data.val or data.val_fraction.")
+        if value and trainer.limit_val_batches == 0:
+            raise NemoLiteError(f"{key} has no effect, as trainer.limit_val_batches=0 turns validation off.")
+
+
 def _check_callbacks(settings: Settings) -> None:
     """Lightning would pass over the first mistake in silence, and meet the second with a traceback."""
     for name, part in settings.callbacks.items():
         monitor, target = (str((part or {}).get(key)) for key in ("monitor", "_target_"))
-        if monitor.startswith("val_") and not _has_validation(settings):
+        if monitor.startswith("val_") and not settings.data.has_validation:
             raise NemoLiteError(
                 f"callbacks.{name}.monitor={monitor} needs validation rows: "
                 "set data.val or data.val_fraction."
@@ -183,14 +207,8 @@ def check_monitors(settings: Settings) -> None:
 
 
 def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
-    prefixes = ["", *["val_"] * _has_validation(settings), *["test_"] * bool(settings.data.test)]
+    prefixes = ["", *["val_"] * settings.data.has_validation, *["test_"] * bool(settings.data.test)]
     names = [prefix + name for prefix in prefixes for name in ("loss", *_METRICS[settings.task.name])]
     names += ["step", "grad_norm", "lr", "tokens_per_s"]
     if metric not in (None, *names):
         raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")
-
-
-def _has_validation(settings: Settings) -> bool:
-    data = settings.data
-    splits_the_sample = not data.train and data.val_fraction is None
-    return bool(data.val or data.val_fraction or splits_the_sample)

@@ -1,10 +1,11 @@
 """The type and range of every key. The defaults live in `conf/`."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 CONFIG_VERSION = 1
 
@@ -21,6 +22,12 @@ def _refuse_empty(value: Any) -> Any:
     return value
 
 
+def _count_or_share(value: Any) -> int | float:
+    if type(value) in (int, float) and value >= 0 and (value <= 1 or value % 1 == 0):
+        return value
+    raise ValueError("Input should be a number of batches, or a share of at most 1.0")
+
+
 Name = Annotated[str, BeforeValidator(_refuse_empty)]
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -28,6 +35,7 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
+Batches = Annotated[int | float, PlainValidator(_count_or_share)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Axis = Literal["tp", "cp", "gtp", "dp", "pp"]
 TaskName = Literal["sft", "dpo", "kto", "reward", "seq_cls"]
@@ -75,6 +83,15 @@ class DataSettings(Section):
     micro_batch_size: Count | None
     pad_seq_length_to_mult: Count | None
 
+    @property
+    def held_out_share(self) -> float:
+        splits_the_sample = not self.train and not self.val and self.val_fraction is None
+        return 0.2 if splits_the_sample else self.val_fraction or 0.0
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.val or self.held_out_share)
+
 
 class ParallelSettings(Section):
     tp: Count
@@ -91,6 +108,10 @@ class ParallelSettings(Section):
     overlap_grad_reduce: bool
     overlap_param_gather: bool
     timeout_minutes: Positive
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(minutes=self.timeout_minutes)
 
 
 class PrecisionSettings(Section):
@@ -128,8 +149,8 @@ class TrainerSettings(Section):
     log_every_n_steps: Count
     enable_progress_bar: bool
     check_val_every_n_epoch: Count | None = None
-    limit_val_batches: int | float | None = None
-    limit_test_batches: int | float | None = None
+    limit_val_batches: Batches | None = None
+    limit_test_batches: Batches | None = None
     num_sanity_val_steps: int | None = None
     min_steps: Count | None = None
     min_epochs: Count | None = None

@@ -29,7 +29,6 @@ __all__ = [
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 _SAMPLE_OF = {"sft": "sft", "dpo": "pairs", "reward": "pairs", "kto": "kto", "seq_cls": "seq_cls"}
-_SAMPLE_VAL_FRACTION = 0.2
 _KEYS_THAT_SHAPE_TOKENS = {
     "encoding",
     "columns",
@@ -73,9 +72,7 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
     sources = {
         name: files for name, files in [("train", train), ("val", data.val), ("test", data.test)] if files
     }
-    val_fraction = data.val_fraction or 0.0
-    if not data.train and not data.val and data.val_fraction is None:
-        val_fraction = _SAMPLE_VAL_FRACTION
+    val_fraction = data.held_out_share
     has_head = task in ("reward", "seq_cls")
     head = labels.head_of(source) if has_head and not settings.model.reset_head else None
 

@@ -27,6 +27,12 @@ def sum_over(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     return part if group.size() == 1 or part.numel() == 0 else _Sum.apply(part, group)
 
 
+def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
 def on_first_rank[T](action: Callable[[], T], group: dist.ProcessGroup) -> T:
     """Act once. Every rank gets the result, or the error."""
     outcome: list[Any] = [None]

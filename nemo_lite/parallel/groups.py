@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +11,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection, resolve_
 from nemo_lite import console
 from nemo_lite.config.schema import ParallelSettings
 from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.parallel.grid import AXES, Groups, RankGrid
 from nemo_lite.parallel.layout import Layout
 
@@ -88,7 +88,7 @@ def group_of(ranks: Sequence[int], backend: str, parallel: ParallelSettings, pur
     made = _made.setdefault(dist.group.WORLD, {})
     key = (tuple(ranks), backend, parallel.timeout_minutes, purpose)
     if key not in made:
-        made[key] = dist.new_group(list(ranks), timedelta(minutes=parallel.timeout_minutes), backend)
+        made[key] = dist.new_group(list(ranks), parallel.timeout, backend)
     return made[key]
 
 
@@ -101,7 +101,7 @@ def _users_groups(own: ProcessGroupCollection, layout: Layout, control: dist.Pro
         if groups["gtp_remat"] is not None:
             console.warn("The ProcessGroupCollection sets no gtp_remat, so Megatron's global group is used.")
     groups = {field: group for field, group in groups.items() if isinstance(group, dist.ProcessGroup)}
-    everyones = _gather(sorted(groups), control)
+    everyones = gather_objects(sorted(groups), control)
     if layout.gtp > 1 and not all("gtp_remat" in fields for fields in everyones):
         raise NemoLiteError(f"parallel.gtp={layout.gtp}, but the collection has no gtp_remat group.")
     if any(fields != everyones[0] for fields in everyones):
@@ -111,11 +111,6 @@ def _users_groups(own: ProcessGroupCollection, layout: Layout, control: dist.Pro
 
 def _members(group: dist.ProcessGroup, control: dist.ProcessGroup) -> Groups:
     return [
-        list(ranks) for ranks in sorted(set(_gather(tuple(dist.get_process_group_ranks(group)), control)))
+        list(ranks)
+        for ranks in sorted(set(gather_objects(tuple(dist.get_process_group_ranks(group)), control)))
     ]
-
-
-def _gather(value: Any, control: dist.ProcessGroup) -> list[Any]:
-    values = [None] * control.size()
-    dist.all_gather_object(values, value, group=control)
-    return values

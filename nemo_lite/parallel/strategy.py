@@ -5,7 +5,6 @@ import gc
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from datetime import timedelta
 from typing import Any
 
 import lightning
@@ -38,7 +37,7 @@ class MegatronStrategy(DDPStrategy):
         **placement: Any,
     ) -> None:
         parallel = self._parallel = settings.parallel
-        super().__init__(timeout=timedelta(minutes=parallel.timeout_minutes), **placement)
+        super().__init__(timeout=parallel.timeout, **placement)
         self.checkpoint_io = DistributedCheckpointIO(settings.checkpoint.background)
         self._own_groups = pg_collection
         self._quiet = ExitStack()

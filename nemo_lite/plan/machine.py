@@ -46,7 +46,9 @@ class Machine:
             assumptions.append(f"{gpu_memory:.0f} GiB on each GPU, as on {like} (--gpu-memory)")
 
         backend, precision = settings.model.backend, settings.precision.name
-        if backend == "auto":
+        if backend == "auto" and precision == "fp32":  # as `Runtime.resolve` chooses
+            backend = "torch"
+        elif backend == "auto":
             lacks_te = visible and importlib.util.find_spec("transformer_engine") is None
             backend = "torch" if lacks_te and precision != "fp8" else "te"
             state = "is installed" if backend == "te" else "is not installed, as here"

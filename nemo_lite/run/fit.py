@@ -118,6 +118,10 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         "val_check_interval": int(interval) if interval >= 1 else max(int(interval * epoch), 1),
     }
     arguments |= options.model_dump(include=_PASSED_ON, exclude_none=True)
+    data, rows = job.recipe.data, settings.data.global_batch_size
+    for key, split in {"limit_val_batches": data.val, "limit_test_batches": data.test}.items():
+        if split is not None and isinstance(share := arguments.get(key), float) and 0 < share <= 1:
+            arguments[key] = max(int(share * math.ceil(len(split) / rows)), 1)  # Lightning refuses less
     if isinstance(options.profiler, dict):
         arguments["profiler"] = instantiate("trainer.profiler", options.profiler)
     return arguments

@@ -63,11 +63,12 @@ class RunFolder:
     def has_results(self) -> bool:
         return any((self.path / name).exists() for name in _RESULTS)
 
-    def check_unused(self, advice: str = "") -> None:
+    def check_unused(self, can_resume: bool = False) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise NemoLiteError(f"output_dir {self.path} is a file.")
         # A run that failed before its first step left nothing to lose.
         if self.has_results() or ((self.path / "config.yaml").exists() and self.record() is None):
+            advice = ", or set resume=auto to go on with it" * can_resume
             raise NemoLiteError(f"output_dir {self.path} holds another run. Choose another folder{advice}.")
 
     @contextmanager

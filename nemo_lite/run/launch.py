@@ -52,7 +52,7 @@ def choose_folder(config: DictConfig, settings: Settings, name: str, once: Once)
 def launch(
     config: DictConfig, settings: Settings, callbacks: list[Any]
 ) -> tuple[RunFolder, dict[str, float]]:
-    hardware, timeout = Hardware.resolve(settings), timedelta(minutes=settings.parallel.timeout_minutes)
+    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
     with supervising(hardware, timeout) as once, ExitStack() as held, _plain_full_disk():
         folder = choose_folder(config, settings, settings.task.name, once)
         settings = parse(config)
@@ -65,7 +65,6 @@ def launch(
         start = once(look)
         recipe = Recipe.prepare(settings, start.date, hardware.layout)
         recipe.report()
-        _check_validation_keys(recipe)
         total_steps = recipe.order.total_steps(settings.trainer)
         _ = recipe.weights  # fetched once a node, and checked, before any rank starts
         maths = recipe.maths(hardware.runtime)
@@ -119,20 +118,6 @@ def _check_shared(folder: RunFolder, record: RunRecord) -> None:
             f"{blind.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
             "writes a part of a checkpoint, so the folder must be on a shared file system."
         )
-
-
-def _check_validation_keys(recipe: Recipe) -> None:
-    trainer = recipe.settings.trainer
-    keys = {
-        "checkpoint.monitor": recipe.settings.checkpoint.monitor,
-        "trainer.val_check_interval": trainer.val_check_interval,
-        "trainer.check_val_every_n_epoch": trainer.check_val_every_n_epoch,
-    }
-    for key, value in keys.items():
-        if value is not None and recipe.data.val is None:
-            raise NemoLiteError(f"{key} needs validation rows: set data.val or data.val_fraction.")
-        if value is not None and trainer.limit_val_batches == 0:
-            raise NemoLiteError(f"{key} has no effect, as trainer.limit_val_batches=0 turns validation off.")
 
 
 def _check_start(start: Start, maths: dict[str, Any], total_steps: int, folder: RunFolder) -> None:

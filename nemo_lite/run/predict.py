@@ -54,8 +54,7 @@ class _Scoring:
 
 
 def launch(config: DictConfig, settings: Settings) -> None:
-    hardware = Hardware.resolve(settings)
-    timeout = datetime.timedelta(minutes=settings.parallel.timeout_minutes)
+    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
     with supervising(hardware, timeout) as once, ExitStack() as held:
         folder = choose_folder(config, settings, "predict", once)
         once(folder.check_unused)

@@ -36,7 +36,7 @@ def goes_on_in(folder: RunFolder, resume: str | None) -> bool:
 def find_start(resume: str | None, folder: RunFolder) -> Start:
     """Nothing is written yet."""
     if resume is None:
-        folder.check_unused(", or set resume=auto to go on with it")
+        folder.check_unused(can_resume=True)
         return Start()
     checkpoint = None if resume == "auto" else open_checkpoint(Path(resume).expanduser())
     if not goes_on_in(folder, resume):

@@ -11,7 +11,6 @@ from omegaconf import DictConfig
 from nemo_lite import console
 from nemo_lite.config.parse import check_monitors, parse
 from nemo_lite.config.prediction import refuse_training_options
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.placement import Placement
 from nemo_lite.run.folder import RunFolder
 from nemo_lite.run.plot import save_plot
@@ -32,12 +31,8 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
     settings = parse(config)
     if not callbacks:
         check_monitors(settings)
-    if settings.resume == "auto" and settings.output_dir is None:
-        raise NemoLiteError("resume=auto needs an explicit output_dir to look in.")
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
-        RunFolder(Path(settings.output_dir).expanduser()).check_unused(
-            ", or set resume=auto to go on with it"
-        )
+        RunFolder(Path(settings.output_dir).expanduser()).check_unused(can_resume=True)
     from nemo_lite.run.launch import launch  # torch is imported only for a config that is sound
 
     folder, metrics = launch(config, settings, list(callbacks))

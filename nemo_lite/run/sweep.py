@@ -29,6 +29,7 @@ _LONGEST_NAME = 120
 class _Job:
     label: str
     folder: RunFolder | None = None  # once it has finished
+    steps: str = ""
     metric: str = ""
     value: float = math.nan
     failure: str | None = "stopped"
@@ -70,15 +71,13 @@ class Sweep:
         settings = parse(config)
         if settings.output_dir is not None:
             root = Path(settings.output_dir).expanduser()
-        elif settings.resume == "auto":
-            raise NemoLiteError("resume=auto needs an explicit output_dir to look in.")
         else:
             root = self._root or dated_folder("sweep")
         RunFolder(root).check_unused()
         self._root = self._root or root
         config.output_dir = escaped(str(root / name))
         result = train(config)
-        job.folder = RunFolder(result.output_dir)
+        job.folder, job.steps = RunFolder(result.output_dir), f"{result.metrics['step']:,}"
         job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in result.metrics else "loss")
         if job.metric not in result.metrics:
             raise NemoLiteError(
@@ -94,9 +93,8 @@ class Sweep:
         for heading in ("Job", "Steps", "Result", "Folder"):
             table.add_column(heading)
         for job in self._jobs.values():
-            steps = f"{job.folder.final_metrics()['step']:,}" if job.folder else ""
             result = job.failure or f"{job.metric} {job.value:.4g}"
-            cells = job.label, steps, result, str(job.folder.path) if job.folder else ""
+            cells = job.label, job.steps, result, str(job.folder.path) if job.folder else ""
             table.add_row(*(Text(console.printable(cell)) for cell in cells))
         # At its full width, as a folder's name is of no use when it is cut short.
         table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum

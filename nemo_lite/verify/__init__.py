@@ -1,7 +1,6 @@
 """`nemo-lite verify`: one step in a recipe's layout, against plain transformers on one device."""
 
 import copy
-import datetime
 import tempfile
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def main(config: DictConfig, shrink: bool) -> bool:
             settings = shrunken(settings, hardware.layout, Path(scratch) / "model")
         check = Check.prepare(settings, hardware, Path(scratch))
         check.recipe.report()
-        report = run_on_ranks(check, hardware, datetime.timedelta(minutes=settings.parallel.timeout_minutes))
+        report = run_on_ranks(check, hardware, settings.parallel.timeout)
 
     console.info(
         f"Loss: {report.loss:.8g} here, {report.expected_loss:.8g} in transformers ({report.loss_error:.1e})."

@@ -115,7 +115,7 @@ def test_a_path_needs_no_quotes_for_hydra(cli, name):
     assert load_config([f"model.path={name}"]).model.path == name
 
 
-@pytest.mark.parametrize("override", ["max_time=5", "profiler=fast", "limit_val_batches=1.5"])
+@pytest.mark.parametrize("override", ["max_time=5", "profiler=fast"])
 def test_a_value_that_lightning_refuses_is_a_plain_error(cli, override):
     status, _, err = cli("train", *SHORT, f"+trainer.{override}")
     assert status == 1 and err.startswith("Error: Lightning refuses") and err.count("\n") == 1

@@ -70,6 +70,17 @@ def test_unknown_keys_are_refused(plus, key, said):
         ("model.reset_head=true", "no effect on task=sft"),
         ("task=kto loss=ipo", "is for task=dpo"),
         ("task=dpo loss=[ipo,hinge]", "only the last loss"),
+        ("logger=[csv,tensorboard]", "only the last logger"),
+        ("precision=[bf16,fp32]", "only the last precision"),
+        ("logger=null", "The choices are: csv, none"),
+        ("peft=false", "The choices are: lora, none"),
+        ("precision=16", "The choices are: auto, bf16"),
+        ("resume=auto", "needs an explicit output_dir"),
+        ("checkpoint.keep_last=0 checkpoint.every_minutes=5", "no effect"),
+        ("+trainer.limit_test_batches=2", "needs data.test"),
+        ("+trainer.limit_val_batches=2 data.train=a", "needs validation rows"),
+        ("+trainer.limit_val_batches=1.5", "cannot be 1.5: it should be a number of batches"),
+        ("trainer.val_check_interval=2 data.train=a", "needs validation rows"),
         ("parallel.all_reduce=custom", "needs parallel.tp above 1"),
         ("checkpoint.keep_last=0 checkpoint.every_n_steps=5", "no effect"),
         ("data.val=a data.val_fraction=0.1", "not both"),
@@ -84,6 +95,19 @@ def test_unknown_keys_are_refused(plus, key, said):
 def test_ignored_and_impossible_options_are_refused(command, said):
     with pytest.raises(NemoLiteError, match=said):
         settings_for(*command.split())
+
+
+@pytest.mark.parametrize("name", ["20261225_2140", "1.10", "12e4567", "+1", "007", "42", "2026-12-25", "."])
+def test_a_name_that_looks_like_a_number_is_kept_as_written(name):
+    overrides = ["output_dir={}", "model.revision={}", "data.train=[a,{}]", "+data.columns.label={}"]
+    settings = settings_for("model.path=a/b", *(override.format(name) for override in overrides))
+    assert settings.output_dir == settings.model.revision == settings.data.columns["label"] == name
+    assert settings.data.train == ["a", name]
+
+
+def test_a_share_of_batches_and_a_count_stay_apart():
+    limits = [settings_for(f"+trainer.limit_val_batches={n}").trainer.limit_val_batches for n in ("1", "1.0")]
+    assert list(map(type, limits)) == [int, float]
 
 
 def test_the_rate_follows_the_task_and_peft():
@@ -110,6 +134,9 @@ def test_a_users_folder_is_used_or_warned_of(tmp_path, capsys):
     assert load_config([], tmp_path).seed == 42 and "uses no file of" in capsys.readouterr().err
     with pytest.raises(NemoLiteError, match=r"broken\.yaml"):
         load_config(["experiment=broken"], tmp_path)
+    (tmp_path / "experiment/windows.yaml").write_text("seed: 1  # café\n", "cp1252")
+    with pytest.raises(NemoLiteError, match=r"not UTF-8 text, at .*caf"):
+        load_config(["experiment=windows"], tmp_path)
 
 
 def test_it_composes_inside_a_callers_hydra_app():

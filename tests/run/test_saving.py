@@ -134,3 +134,11 @@ def test_a_monitor_that_cannot_work_is_refused_before_the_first_step(tmp_path):
         with pytest.raises(NemoLiteError, match=message):
             train(tmp_path / str(number), "checkpoint.monitor=val_los", *overrides, callbacks=[steps])
     assert not steps.rows
+
+
+def test_a_small_share_of_the_validation_batches_is_one_batch(tmp_path):
+    def val_loss(limit):
+        overrides = validated(), "trainer.max_steps=1", f"+trainer.limit_val_batches={limit}"
+        return train(tmp_path / limit, *overrides).metrics["val_loss"]
+
+    assert val_loss("0.1") == val_loss("1") != val_loss("1.0")

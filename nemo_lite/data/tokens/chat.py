@@ -5,7 +5,8 @@ import re
 from functools import cached_property
 from typing import Any
 
-from nemo_lite.data.tokens.markers import Markers, Message, Span, find_markers
+from nemo_lite.data.rows.conversations import Message
+from nemo_lite.data.tokens.markers import Markers, Span, find_markers
 from nemo_lite.data.tokens.report import Finding, RowFault
 from nemo_lite.data.tokens.tokenizer import Vocabulary
 from nemo_lite.errors import NemoLiteError

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
 
+from nemo_lite.data.rows.conversations import Message
 from nemo_lite.data.tokens.report import RowFault
 from nemo_lite.data.tokens.shapes import shared_length
 from nemo_lite.data.tokens.tokenizer import Vocabulary
 from nemo_lite.errors import NemoLiteError
 
-Message = dict[str, Any]
 Span = tuple[int, int]
 Render = Callable[[list[Message], bool], str]  # the flag asks for the generation prompt
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_lite.data.example import TokenSequence
-from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.tokens.chat import ChatTemplate, Options, dropped_parts
-from nemo_lite.data.tokens.markers import Message, Span
+from nemo_lite.data.tokens.markers import Span
 from nemo_lite.data.tokens.report import Finding, RowFault
 from nemo_lite.data.tokens.shapes import Part, is_ids, shared_length
 from nemo_lite.data.tokens.tokenizer import Vocabulary

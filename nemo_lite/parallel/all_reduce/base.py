@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_lite.errors import NemoLiteError
+from nemo_lite.parallel.collectives import gather_objects
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,12 +33,6 @@ class AllReduce(ABC):
 
     def teardown(self) -> None:  # noqa: B027
         """Release what `setup` took. It also runs after errors, so it must not wait for other ranks."""
-
-
-def gather_objects(value: Any, group: ProcessGroup) -> list[Any]:
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
 
 
 def self_check(

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite.parallel.all_reduce.base import gather_objects
 from nemo_lite.parallel.all_reduce.cpu_barrier import BARRIER_BYTES, Barrier
 from nemo_lite.parallel.all_reduce.slicing import Slice
 from nemo_lite.parallel.all_reduce.transport import DoubleBuffer, Unavailable, agree
+from nemo_lite.parallel.collectives import gather_objects
 
 
 class CpuTransport:

@@ -12,9 +12,9 @@ from torch.distributed import ProcessGroup
 
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce import kernels
-from nemo_lite.parallel.all_reduce.base import gather_objects
 from nemo_lite.parallel.all_reduce.slicing import Slice
 from nemo_lite.parallel.all_reduce.transport import DoubleBuffer, agree
+from nemo_lite.parallel.collectives import gather_objects
 
 FLAG_BYTES = kernels.BLOCKS.value * kernels.MAX_RANKS.value * 4
 FIRST_BARRIER = 1

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite.parallel.all_reduce.base import DTYPES, gather_objects
+from nemo_lite.parallel.all_reduce.base import DTYPES
 from nemo_lite.parallel.all_reduce.slicing import Slice
+from nemo_lite.parallel.collectives import gather_objects
 
 
 class Transport(Protocol):
