@@ -68,7 +68,7 @@ class DataSettings(Section):
     test: Names | None
     val_fraction: Share | None
     encoding: str
-    columns: dict[str, str]
+    columns: dict[str, str | None]
     max_length: Count | None
     overlong: Literal["drop", "truncate", "error"]
     chat_template: Name | None

@@ -13,7 +13,7 @@ from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
 from nemo_lite.data.tokens.build import Builder
 from nemo_lite.data.tokens.cache import cached, tokenizer_stamp
-from nemo_lite.data.tokens.encoder import resolve_max_length
+from nemo_lite.data.tokens.encoder import check_renames_are_read, resolve_max_length
 from nemo_lite.data.tokens.tokenizer import TokenizerChanges, load_tokenizer, read_chat_template
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.model.source import ModelSource
@@ -67,6 +67,7 @@ class PredictionData:
 def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -> PreparedData:
     """`date` is the day that a chat template sees, so that a resumed run gets the same tokens."""
     data, task = settings.data, settings.task.name
+    check_renames_are_read(data, task)
     max_length = resolve_max_length(data, source.config)
     train = data.train or [str(SAMPLES / f"{_SAMPLE_OF[task]}.jsonl")]
     sources = {
@@ -132,11 +133,11 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
             has_labels = shapes.is_pair(rows[0].fields)
             builder.add("test", rows, "reward" if has_labels else "score", None)
         else:
-            labelled = sum(row.fields.get("label", "") != "" for row in rows)
+            labelled = sum(labels.is_given(row.fields.get("label"), space) for row in rows)
             has_labels = labelled == len(rows)
-            if labelled and not has_labels:
+            if not has_labels and any(row.fields.get("label", "") != "" for row in rows):
                 builder.warnings.append(
-                    f"data.test: only {labelled:,} of {len(rows):,} rows have a label, "
+                    f"data.test: only {labelled:,} of {len(rows):,} rows have a label (-1 counts as none), "
                     "so no metric is computed."
                 )
             builder.add("test", rows, "seq_cls", labels.LabelEncoder(space, head) if has_labels else None)

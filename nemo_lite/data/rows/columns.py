@@ -30,20 +30,22 @@ def folded(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, renames: dict[str, str], present: Iterable[str] = ()) -> None:
-        """`present` are the columns of the whole source, once they are known."""
-        if unknown := [ours for ours in renames if ours not in _OURS]:
+    def __init__(self, entries: dict[str, str | None], present: Iterable[str] = ()) -> None:
+        """`entries` is `data.columns`. `present` are the columns of the whole source, once they are known."""
+        if unknown := [ours for ours in entries if ours not in _OURS]:
             raise NemoLiteError(
                 f"data.columns: {show(unknown[0])} is not a field. An entry is FIELD=YOUR_COLUMN, "
                 f"and the fields are {', '.join(FIELDS + PARTS)}."
             )
-        self.renames = {_OURS[ours]: theirs for ours, theirs in renames.items()}
-        if len(self.renames) < len(renames):
-            raise NemoLiteError(f"data.columns: two of {listed(renames)} are names of the same field.")
-        self._renamed = {folded(theirs) for theirs in renames.values()}
+        self.entries = {_OURS[ours]: theirs for ours, theirs in entries.items()}
+        if len(self.entries) < len(entries):
+            raise NemoLiteError(f"data.columns: two of {listed(entries)} are names of the same field.")
+        self.renames = {ours: theirs for ours, theirs in self.entries.items() if theirs is not None}
+        self._switched_off = self.entries.keys() - self.renames.keys()
+        self._renamed = set(map(folded, self.renames.values()))
         # A row that lacks a renamed column must not fall back to a column that has our name.
         in_source = set(map(folded, present))
-        self._pinned = {ours for ours, theirs in self.renames.items() if folded(theirs) in in_source}
+        self.pinned = {ours for ours, theirs in self.renames.items() if folded(theirs) in in_source}
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
 
     def knows(self, column: str) -> bool:
@@ -65,7 +67,7 @@ class Columns:
             if alike:
                 candidates[ours] = [theirs] if theirs in alike else alike
         taken = {column for found in candidates.values() for column in found}
-        settled = self._pinned | candidates.keys()
+        settled = self.pinned | self._switched_off | candidates.keys()
         for column in columns:
             if column not in taken and (field := _OURS.get(folded(column))) and field not in settled:
                 candidates.setdefault(field, []).append(column)

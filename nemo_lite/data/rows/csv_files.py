@@ -131,7 +131,8 @@ def _rows(lines: Iterator[str], name: str, header: _Header, is_literal: bool, re
         if cells is None:
             break
         stripped = [cell.strip() for cell in cells]
-        if not any(stripped):
+        is_empty_text = cells == [""] and len(names) == 1  # written as "", unlike a blank line
+        if not any(stripped) and not is_empty_text:
             continue
         # In a single column, the column's name may well be a row's text.
         if stripped == header.cells and len(names) > 1:

@@ -7,6 +7,12 @@ from nemo_lite.data.rows.conversations import Message, conversation, is_conversa
 from nemo_lite.data.rows.values import BadValue, show
 
 _ANSWERS = {"response", "completion", "chosen"}
+_RIVALS = {
+    "text": ("messages", "completion", "response"),
+    "messages": ("text", "completion", "response"),
+    "response": ("completion",),
+    "rejected_response": ("chosen", "rejected"),
+}
 
 
 def asks_query(values: Collection[str], renamed: Collection[str]) -> bool:
@@ -32,23 +38,29 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     return [part for part in parts if values.get(part)]
 
 
+def drop_rivals(values: dict[str, Any], named: Collection[str]) -> None:
+    """A field whose column the user `named` wins over those that a task would read before it."""
+    for field in [field for field in _RIVALS if field in named and field in values]:
+        is_prompt = field == "messages" and _is_open(values)
+        for rival in ("text", "prompt") if is_prompt else _RIVALS[field]:
+            if rival not in named:
+                values.pop(rival, None)
+
+
 def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
     """Fold the parts into `values`, whose conversations are in our form already."""
     if asks_query(values, renamed):
         _build_messages(values)
-    elif (
-        "prompt" in values and "response" in values and "completion" not in values and "chosen" not in values
-    ):
+    elif _completes_prompt(values, renamed):
         is_chat = is_conversation(values["prompt"])
         values["completion"] = (
             _answer(values["response"], "response") if is_chat else _text(values, "response")
         )
-    elif "messages" in values and "response" in values and values["messages"][-1]["role"] != "assistant":
+    elif "response" in values and _is_open(values):
         values["messages"] += _answer(values["response"], "response")
 
     # ShareGPT's pairs give the prompt as the conversation so far.
-    is_open = "messages" in values and values["messages"][-1]["role"] != "assistant"
-    if is_open and "chosen" in values and "prompt" not in values:
+    if _is_open(values) and "chosen" in values and "prompt" not in values:
         values["prompt"] = values.pop("messages")
         for field in ("chosen", "rejected"):
             if field in values:
@@ -58,6 +70,18 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
         for field in ("messages", "prompt"):
             if is_conversation(values.get(field)):
                 _add_system(values[field], _text(values, "system"))
+
+
+def _is_open(values: dict[str, Any]) -> bool:
+    """Whether the row has messages that wait for the assistant's answer."""
+    return "messages" in values and values["messages"][-1]["role"] != "assistant"
+
+
+def _completes_prompt(values: dict[str, Any], renamed: Collection[str]) -> bool:
+    if "prompt" not in values or "response" not in values or "completion" in values or "chosen" in values:
+        return False
+    # Chat data sets often repeat their last exchange in these two columns.
+    return "messages" not in values or "prompt" in renamed or "response" in renamed
 
 
 def _build_messages(values: dict[str, Any]) -> None:

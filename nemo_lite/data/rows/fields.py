@@ -26,6 +26,7 @@ class FieldReader:
         for ours, value in self.columns.pick(record).items():
             if (checked := self._checked(ours, value)) is not None:
                 values[ours] = checked
+        dialects.drop_rivals(values, self.columns.pinned)
         dialects.rebuild(values, self.columns.renames)
         return {ours: value for ours, value in values.items() if ours in FIELDS}
 
@@ -73,12 +74,18 @@ def _turns(value: Any, ours: str) -> Any:
 def _label(value: Any) -> Any:
     for item in value if isinstance(value, list) else [] if value is None else [value]:
         if not (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item))):
-            raise BadValue(f"label must be a name, a finite number or a list of those, but is {show(value)}")
+            raise BadValue(
+                f"label must be a name, a finite number or a list of those, but is {show(value)}. "
+                "+data.columns.label=null leaves the column unread"
+            )
     return value
 
 
 def _margin(value: Any) -> Any:
     # The bound is float32's, in which the loss reads it.
     if value is not None and not (type(value) in (int, float) and abs(value) < 3e38):
-        raise BadValue(f"margin must be a finite number, but is {show(value)}")
+        raise BadValue(
+            f"margin must be a finite number, but is {show(value)}. "
+            "+data.columns.margin=null leaves the column unread"
+        )
     return value

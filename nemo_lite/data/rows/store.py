@@ -21,7 +21,7 @@ from nemo_lite.data.rows.sources import Source
 from nemo_lite.data.rows.values import BadValue, encode
 from nemo_lite.errors import NemoLiteError
 
-FORMAT_VERSION = 2  # raise it when the same file gives other rows
+FORMAT_VERSION = 3  # raise it when the same file gives other rows
 BATCH_BYTES = 1 << 20
 MAX_LISTED_COLUMNS, MAX_LABEL_NAMES = 1000, 10_000
 _TEXT_FIELDS = {"text", "query", "response", *TURN_FIELDS}
@@ -83,7 +83,7 @@ class Stored:
 
 
 def store(source: Source, reading: Reading, cache_dir: Path) -> Stored:
-    identity = [FORMAT_VERSION, source.name, source.stamp(), reading.encoding, reading.columns.renames]
+    identity = [FORMAT_VERSION, source.name, source.stamp(), reading.encoding, reading.columns.entries]
     path = cache_dir / "rows" / f"{xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())}.arrow"
     survey_path = path.with_suffix(".json")
     try:

@@ -124,5 +124,5 @@ def _field_reader(survey: Survey, columns: Columns, labels: cells.LabelType, not
         if ours in TURN_FIELDS and cells.holds_conversations(ours, census, survey.is_json, notes)
     )
     return FieldReader(
-        Columns(columns.renames, survey.columns), labels if survey.has_cells else None, conversation_fields
+        Columns(columns.entries, survey.columns), labels if survey.has_cells else None, conversation_fields
     )

@@ -66,8 +66,7 @@ class Builder:
         if not goes_last:
             raise NemoLiteError(" ".join([f"{key} has no usable row.", *findings]))
         self.left_out = {row: why.value.format(max_length=max_length) for row, why in left_out.items()}
-        self.notes += rows.notes
-        self.warnings += [f"{key}: {finding}" for finding in findings]
+        self.warnings += [*rows.notes, *(f"{key}: {finding}" for finding in findings)]
 
         order = np.argsort(goes_last, kind="stable")
         parts = {split: order}
@@ -87,5 +86,5 @@ class Builder:
         return TokenizerChanges(self.chat_template, tuple(sorted(self._stop_ids)), *pad)
 
     def summary(self, label_space: LabelSpace | None, **more: Any) -> dict[str, Any]:
-        told = {"notes": list(dict.fromkeys(self.notes)), "warnings": self.warnings}
+        told = {"notes": self.notes, "warnings": list(dict.fromkeys(self.warnings))}
         return {"splits": self.splits, "label_space": label_space and asdict(label_space), **told, **more}

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections import Counter
 from functools import cached_property
 from typing import Any
 
@@ -106,14 +107,29 @@ def dropped_parts(
         reasoning = message.get("reasoning_content", inline)
         if reasoning.strip() not in text:
             found.add(Finding.REASONING_DROPPED)
-    if any(message["role"] == "system" and message["content"].strip() not in text for message in messages):
-        found.add(Finding.SYSTEM_DROPPED)
-    calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    for tool in [*(options.get("tools") or ()), *calls]:
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if isinstance(function, dict) and str(function.get("name", "")) not in text:
-            found.add(Finding.TOOLS_DROPPED)
+    for message in messages:
+        if message["role"] in ("system", "developer") and message["content"].strip() not in text:
+            found.add(Finding.SYSTEM_DROPPED)
+        if message.get("tool_calls") and message["content"].rpartition("</think>")[2].strip() not in text:
+            found.add(Finding.TEXT_DROPPED)
+    if _drops_tools(messages, options, text):
+        found.add(Finding.TOOLS_DROPPED)
     return found
+
+
+def _drops_tools(messages: list[Message], options: Options, text: str) -> bool:
+    """Each schema and each call writes its tool's name once more than the messages themselves do."""
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
+    tools = [*(options.get("tools") or ()), *calls]
+    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
+    names = Counter(str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each)
+    if not names:
+        return False
+    written = [content for message in messages if (content := message["content"].strip()) in text]
+    return any(
+        text.count(name) < count + sum(content.count(name) for content in written)
+        for name, count in names.items()
+    )
 
 
 def _with_date(template: str, date: datetime.date) -> str:

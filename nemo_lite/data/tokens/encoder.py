@@ -9,6 +9,7 @@ import xxhash
 from nemo_lite.config.schema import DataSettings, TaskName
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.rows import Row, Rows, as_bool
+from nemo_lite.data.rows.columns import Columns
 from nemo_lite.data.rows.conversations import is_conversation
 from nemo_lite.data.store import Chunk, record_type
 from nemo_lite.data.tokens import shapes
@@ -30,6 +31,13 @@ _NEEDS = {
     "kto": "task=kto needs prompt, completion and label; messages and label; or chosen and rejected",
     "seq_cls": "a classifier needs text or messages",
     "score": "a reward model scores prompt and completion, messages, or text (or pairs, if every row is one)",
+}
+_UNREAD = {
+    "sft": {"chosen", "rejected", "rejected_response", "label", "margin"},
+    "dpo": {"text", "label", "margin"},
+    "reward": {"text", "label"},
+    "kto": {"text", "margin"},
+    "seq_cls": {"prompt", "chosen", "rejected", "rejected_response", "margin"},
 }
 
 
@@ -103,23 +111,17 @@ class RowEncoder:
         options = fields.get("chat_template_kwargs", {})
         if "tools" in fields:
             options = options | {"tools": fields["tools"]}
-        drafts = []
+        drafts, renders = [], self.sequencer.renders
         if self.kind in ("dpo", "reward"):
             if shapes.is_pair(fields):
                 label = [fields.get("margin", 0.0)] if self.kind == "reward" else []
-                drafts = [self._answered(*shapes.read_pair(fields), options, label)]
+                drafts = [self._answered(*self._pair(fields), options, label)]
         elif self.kind == "kto":
             drafts = self._kto(fields, options, row.place)
         elif self.kind == "seq_cls":
             drafts = self._classified(fields, options)
-        elif completion := shapes.read_completion(fields):
-            drafts = [self._answered(*completion, options, [])]
-        elif "messages" in fields:
-            messages, last_turn = fields["messages"], self.data.train_on == "last_turn"
-            sequence = self.sequencer.conversation(messages, options, last_turn)
-            drafts = [_Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
-        elif "text" in fields:
-            drafts = [_Draft([self.sequencer.text(fields["text"])], 0, [], fields["text"])]
+        else:
+            drafts = self._single(fields, options)
         if not drafts:
             present = ", ".join(str(name) for name, value in row.original.items() if value is not None)
             raise RowFault(
@@ -127,7 +129,30 @@ class RowEncoder:
             )
         if self.kind == "sft" and "label" in fields:  # a forgotten task=kto would teach the bad answers
             self.sequencer.findings.add(Finding.LABEL_UNREAD)
+        if (options or self.data.chat_template_kwargs) and self.sequencer.renders == renders:
+            self.sequencer.findings.add(Finding.NO_TEMPLATE)
         return drafts
+
+    def _single(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
+        last_turn = self.data.train_on == "last_turn"
+        if completion := shapes.read_completion(fields):
+            prompt, [answer] = completion
+            answer = shapes.only_last_turn(answer) if last_turn else answer
+            return [self._answered(prompt, [answer], options, [])]
+        if messages := fields.get("messages"):
+            sequence = self.sequencer.conversation(messages, options, last_turn)
+            return [_Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
+        if "text" not in fields:
+            return []
+        if last_turn:
+            self.sequencer.findings.add(Finding.NO_TURNS)
+        return [_Draft([self.sequencer.text(fields["text"])], 0, [], fields["text"])]
+
+    def _pair(self, fields: shapes.Fields) -> tuple[Part, list[Part]]:
+        prompt, answers = shapes.read_pair(fields)
+        if shapes.lacks_prompt(fields, prompt, answers):
+            self.sequencer.findings.add(Finding.NO_PROMPT)
+        return prompt, answers
 
     def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> _Draft:
         return _Draft(*self.sequencer.answers(prompt, answers, options), label, prompt)
@@ -135,7 +160,7 @@ class RowEncoder:
     def _kto(self, fields: shapes.Fields, options: Options, place: str) -> list[_Draft]:
         completion = shapes.read_completion(fields)
         if shapes.is_pair(fields) and not (completion and "label" in fields):
-            prompt, answers = shapes.read_pair(fields)
+            prompt, answers = self._pair(fields)
             if answers[0] == answers[1]:
                 self.sequencer.findings.add(Finding.IDENTICAL)
             return [
@@ -201,6 +226,11 @@ def _way_out(fields: shapes.Fields) -> str:
     }
     task = next((f"It suits {task}; or rename" for task, suits in suited.items() if suits), "Rename")
     return f"{task} a column with +data.columns.OURS=THEIRS."
+
+
+def check_renames_are_read(data: DataSettings, task: TaskName) -> None:
+    if unread := [ours for ours in Columns(data.columns).renames if ours in _UNREAD[task]]:
+        raise NemoLiteError(f"data.columns.{unread[0]} has no effect on task={task}: {_NEEDS[task]}.")
 
 
 def resolve_max_length(data: DataSettings, config: dict) -> int:

@@ -38,6 +38,12 @@ def describe(space: LabelSpace) -> str:
     return f"The labels are read as {space.problem_type}, with the classes {_listed(space.names)}."
 
 
+def is_given(label: Any, space: LabelSpace) -> bool:
+    """Benchmarks hide the classes of their test rows behind -1."""
+    is_hidden = label == -1 and space.problem_type == SINGLE and "-1" not in space.names
+    return label not in (None, "") and not is_hidden
+
+
 def check_head_size(head: LabelSpace | None, size: int, what: str) -> None:
     if head and len(head.names) != size:
         raise NemoLiteError(f"model.path has a head of size {len(head.names)}, but {what} {size}. {_RESET}")
@@ -138,7 +144,7 @@ def _fit_head(head: LabelSpace, names: tuple[str, ...], survey: _Survey) -> tupl
     """A kept head keeps the meaning of each output."""
     if set(names) <= set(head.names):
         return head.names
-    if "a number" in survey.types and not _are_numbers(head.names):  # the labels count the head's outputs
+    if "a number" in survey.types and not _has_number(head.names):  # the labels count the head's outputs
         if max(survey.classes) < len(head.names):
             check_head_size(head, max(survey.classes) + 1, "the labels need")
         return head.names
@@ -156,9 +162,8 @@ class LabelEncoder:
         self.space = space
         self.width = 1 if space.problem_type == SINGLE else len(space.names)
         self._index_of = {name: index for index, name in enumerate(space.names)}
-        self._names_are_numbers = _are_numbers(space.names)
         # A number may count the outputs of a kept head, but not names that we have just sorted.
-        self._takes_indices = head is not None and head.names == space.names and not self._names_are_numbers
+        self._takes_indices = head is not None and head.names == space.names and not _has_number(space.names)
 
     def encode(self, label: Any) -> list[float]:
         values = _values(label)
@@ -207,8 +212,9 @@ def _values(label: Any) -> list[Any]:
     return values
 
 
-def _are_numbers(names: tuple[str, ...]) -> bool:
-    return all(re.fullmatch(r"-?\d+", name) for name in names)
+def _has_number(names: tuple[str, ...]) -> bool:
+    """If so, a label that is a number is a name too: as an index, it could mean another class."""
+    return any(re.fullmatch(r"-?\d+", name) for name in names)
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -35,12 +35,19 @@ class Finding(Enum):
     IDENTICAL_WHEN_CUT = "whose answers are identical once cut to data.max_length={max_length} tokens"
     LABEL_UNREAD = "with a label, which task=sft does not read (task=kto and task=seq_cls do)"
     FIRST_TOKEN = "whose answer's first token is no target, as neither a prompt nor a BOS comes before it"
+    NO_PROMPT = (
+        "whose chosen and rejected have no prompt, neither in a column nor at their start "
+        "(if a column holds it, set +data.columns.prompt=NAME, or +data.columns.query=NAME for a chat)"
+    )
+    NO_TURNS = "of plain text, which has no turns: all of it is trained, despite data.train_on=last_turn"
+    NO_TEMPLATE = "with tools or chat_template_kwargs that are not used, as the row is no conversation"
     REASONING_DROPPED = (
         "with reasoning that the chat template dropped (many keep it only after the last user turn: "
         "give each answer a row of its own, and set data.train_on=last_turn for SFT)"
     )
     SYSTEM_DROPPED = "with a system message that the chat template does not write (see data.chat_template)"
     TOOLS_DROPPED = "with tools or tool calls that the chat template does not write (see data.chat_template)"
+    TEXT_DROPPED = "with text beside a tool call that the chat template does not write"
     PROMPT_REWRITTEN = (
         "whose prompt the chat template writes differently once an answer follows, "
         "so that the prompt's end counts as answer"

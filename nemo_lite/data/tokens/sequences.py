@@ -22,6 +22,7 @@ class Sequencer:
         # The caller collects and clears these.
         self.findings: set[Finding] = set()
         self.stop_ids: set[int] = set()
+        self.renders = 0  # conversations that went through the template
 
     def text(self, text: str) -> TokenSequence:
         """Every token is a target."""
@@ -104,6 +105,7 @@ class Sequencer:
 
     def _render(self, messages: list[Message], options: Options, trained: list[int]) -> tuple[str, Any]:
         text = self.template.render(messages, options)
+        self.renders += 1
         if not text:
             raise RowFault("the chat template writes nothing for this conversation.")
         self.findings |= dropped_parts([messages[index] for index in trained], messages, options, text)

@@ -1,6 +1,7 @@
 """The many shapes of a row, each read as one prompt and its answers."""
 
-import string
+import unicodedata
+from itertools import takewhile
 from typing import Any
 
 from nemo_lite.data.rows.conversations import is_conversation
@@ -61,7 +62,8 @@ def split_shared_prompt(chosen: Part, rejected: Part) -> tuple[Part, list[Part]]
         if _ASSISTANT_LINE in shared:
             length = shared.rindex(_ASSISTANT_LINE) + len(_ASSISTANT_LINE)
         else:  # an answer starts with a whole word and the space before it, as a token does
-            length = len(shared.rstrip(string.ascii_letters + string.digits).rstrip(" "))
+            word = list(takewhile(_is_inside_word, reversed(shared)))
+            length = len(shared[: len(shared) - len(word)].rstrip(" "))
     elif isinstance(chosen, list) and isinstance(rejected, list) and is_ids(chosen) == is_ids(rejected):
         length = shared_length(chosen[:-1], rejected[:-1])
     else:
@@ -85,6 +87,30 @@ def first_prompt(messages: list[Any], last_turn: bool) -> list[Any]:
     return messages[: trained[0]] if trained else messages
 
 
+def only_last_turn(answer: Part) -> Part:
+    """The answer with all its turns but the assistant's last one kept as context."""
+    if not is_conversation(answer):
+        return answer
+    messages: list[Any] = list(answer)
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for index in turns[:-1]:
+        messages[index] = messages[index] | {"weight": 0}
+    return messages
+
+
+def lacks_prompt(fields: Fields, prompt: Part, answers: list[Part]) -> bool:
+    return not prompt and "prompt" not in fields and not _hold_prompt(answers)
+
+
+def _is_inside_word(character: str) -> bool:
+    """Chinese and Japanese put no space between words, so each of their characters stands alone."""
+    return unicodedata.category(character)[0] in "LMN" and unicodedata.east_asian_width(character) != "W"
+
+
+def _system_of(messages: list[Any]) -> list[Any]:
+    return [message for message in messages[:1] if message["role"] in ("system", "developer")]
+
+
 def _hold_prompt(answers: list[Any]) -> bool:
     return all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers)
 
@@ -97,11 +123,20 @@ def _join(prompt: Part, answers: list[Part]) -> tuple[Part, list[Part]]:
         prompt = [{"role": "user", "content": prompt}] if prompt and not _hold_prompt(answers) else []
     elif is_ids(prompt) and prompt:
         raise RowFault("a prompt of token ids cannot go with an answer that is a conversation.")
-    joined: list[Part] = []
-    for answer in answers:
-        if isinstance(answer, str):
-            answer = [{"role": "assistant", "content": answer}]
-        elif len(answer) > len(prompt) and answer[: len(prompt)] == prompt:
-            answer = answer[len(prompt) :]
-        joined.append(answer)
-    return prompt, joined
+    if prompt and not _system_of(prompt) and _hold_prompt(answers):
+        prompt = _system_of(list(answers[0])) + prompt
+    return prompt, [_after(prompt, answer) for answer in answers]
+
+
+def _after(prompt: list[Any], answer: Part) -> Part:
+    """The answer without its repeat of the prompt, which may leave out the system message."""
+    if isinstance(answer, str):
+        return [{"role": "assistant", "content": answer}]
+    for repeat in prompt, prompt[len(_system_of(prompt)) :]:
+        if len(answer) > len(repeat) and answer[: len(repeat)] == repeat:
+            return answer[len(repeat) :]
+    if prompt and is_conversation(answer) and _system_of(answer):
+        raise RowFault(
+            "an answer opens with a system message, but does not repeat the prompt. Keep one of them."
+        )
+    return answer

@@ -131,3 +131,7 @@ def test_empty_cells(files):
 def test_a_row_of_totals_is_pointed_out(files):
     rows = files.read(files.write("a.csv", "text,label\na,1\nb,2\nTotal,3\n"))
     assert rows.notes == ["a.csv, line 4 is read as a row. If it holds totals, delete it."]
+
+
+def test_an_empty_text_in_a_single_column_is_a_row_and_a_blank_line_is_not(files):
+    assert files.fields("a.csv", 'text\na\n""\n\n \nb\n') == [{"text": "a"}, {"text": ""}, {"text": "b"}]

@@ -5,6 +5,7 @@ import pytest
 
 from nemo_lite.data.rows import as_bool
 from nemo_lite.errors import NemoLiteError
+from tests.settings import settings_for
 
 
 def said(role, content, **more):
@@ -144,3 +145,50 @@ def test_as_bool():
     for value in (2, -1, 0.5, "maybe", "", [1]):
         with pytest.raises(NemoLiteError, match=r"^here: the label must be"):
             as_bool(value, "here")
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "fields"),
+    [
+        ({"mine": "t", "messages": [USER, ANSWER]}, {"text": "mine"}, {"text": "t"}),
+        ({"mine": "t", "prompt": "p", "response": "r"}, {"text": "mine"}, {"text": "t", "prompt": "p"}),
+        (
+            {"mine": [USER, ANSWER], "text": "t", "completion": "c"},
+            {"messages": "mine"},
+            {"messages": [USER, ANSWER]},
+        ),
+        ({"mine": [USER], "prompt": "p", "chosen": "a", "rejected": "b"}, {"messages": "mine"}, PAIR),
+        (
+            {"mine": "a", "prompt": "q", "completion": "c"},
+            {"response": "mine"},
+            {"prompt": "q", "completion": "a"},
+        ),
+        (
+            {"mine": "b", "messages": [USER, ANSWER], "chosen": "c", "rejected": "r"},
+            {"rejected_response": "mine"},
+            {"messages": [USER, ANSWER], "rejected_response": "b"},
+        ),
+        (
+            {"messages": [USER, ANSWER], "prompt": "q", "response": "a"},
+            {},
+            {"messages": [USER, ANSWER], "prompt": "q"},
+        ),
+    ],
+)
+def test_of_two_forms_in_a_row_the_named_one_is_read(files, row, columns, fields):
+    assert files.fields("a.jsonl", [row], columns=columns) == [fields]
+
+
+def test_a_rename_drops_nothing_from_a_source_without_that_column(files):
+    row = {"text": "t", "messages": [USER, ANSWER]}
+    rows = files.read(
+        files.write("a.jsonl", [{"body": "b"}]), files.write("b.jsonl", [row]), columns={"text": "body"}
+    )
+    assert [row.fields for row in rows] == [{"text": "b"}, row]
+
+
+def test_a_column_with_our_name_can_be_left_unread(files):
+    files.write("a.jsonl", [{"text": "t", "labels": {"spam": 0.1}}])
+    assert "+data.columns.label=null" in files.error("a.jsonl")
+    columns = settings_for("+data.columns.label=null").data.columns
+    assert files.fields("a.jsonl", columns=columns) == [{"text": "t"}]

@@ -222,3 +222,36 @@ def test_template_faults_name_their_cause(project, template, row, options, messa
     project.model(template)
     with pytest.raises(NemoLiteError, match=message):
         project.prepare([{"messages": [user("Q"), assistant("A")]} | row], **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "row", "expected"),
+    [
+        (
+            "qwen2_5",
+            {"messages": [{"role": "developer", "content": "Be kind."}, user("Hi"), assistant("Ho")]},
+            "a system message",
+        ),
+        (
+            "plain",
+            {"messages": [user("How is the weather?"), assistant("Fine.")], "tools": TOOLS},
+            "tools or tool calls",
+        ),
+        (
+            "mistral_tools",
+            {"messages": [user("Hi"), call({}) | {"content": "Let me look."}], "tools": TOOLS},
+            "text beside a tool call",
+        ),
+    ],
+)
+def test_what_a_template_leaves_out_is_counted(project, family, row, expected):
+    use(project, family)
+    [warning] = project.prepare([row]).warnings
+    assert f"1 of 1 rows with {expected}" in warning
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1", "mistral_tools"])
+def test_tools_that_a_template_writes_give_no_warning(project, family):
+    use(project, family)
+    turns = [user("The weather?"), call({"city": "Oslo"}), RESULT, assistant("Fine weather.")]
+    assert project.prepare([{"messages": turns * 2, "tools": TOOLS}]).warnings == []

@@ -133,3 +133,19 @@ def test_a_reward_model_scores_a_single_answer_as_it_does_in_a_pair(project):
 def test_prediction_needs_a_head(project):
     with pytest.raises(NemoLiteError, match="has no head"):
         project.predict(rows("a"))
+
+
+def test_minus_one_hides_a_class_unless_it_is_one(project):
+    project.model(head=["pos", "neg"])
+    hidden = project.predict(rows(-1, -1))
+    assert not hidden.has_labels and "only 0 of 2 rows have a label" in hidden.warnings[0]
+    project.model(head=["-1", "1"])
+    assert project.predict(rows(1, -1)).examples.labels.tolist() == [[1], [0]]
+
+
+def test_a_number_is_no_index_of_a_head_that_has_numbers_as_names(project):
+    project.model(head=["1", "2", "other"], problem_type=SINGLE)
+    with pytest.raises(NemoLiteError, match="line 1: the model's head has no class 0"):
+        project.prepare(rows(0, 1, 2), "seq_cls")
+    with pytest.raises(NemoLiteError, match="line 1: the label 0 is no class"):
+        project.predict(rows(0, 1))

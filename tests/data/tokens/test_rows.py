@@ -9,6 +9,7 @@ from nemo_lite.errors import NemoLiteError
 from tests.data.tokens.helpers import BOS, EOS, assistant, edit_json, user
 
 Q, YES, NO = user("Q"), assistant("Yes"), assistant("No")
+SYSTEM = {"role": "system", "content": "S"}
 HEADER = "<|bos|><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -84,6 +85,9 @@ def test_every_spelling_of_a_pair_gives_the_same_tokens(project, task):
         ("Q: pet? A:", " cat", " cow"),
         ("Q: pet? A:", " cat", " cat food"),
         ("\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Pet?\n\nAssistant:", " I like cats", " I like cows"),
+        ("Frage:", " Größe", " Größer"),
+        ("Вопрос:", " кошка", " корова"),
+        ("प्रश्न:", " किताब", " किसान"),
         ("猫が好き。犬も", "好き", "嫌い"),
     ],
 )
@@ -208,6 +212,7 @@ def test_identical_pairs_are_counted(project, task):
         ("sft", {"prompt": "Q", "score": 1}, "task=sft needs .* has prompt, score"),
         ("dpo", {"prompt": "Q", "chosen": "A"}, "task=dpo needs chosen and rejected"),
         ("dpo", {"chosen": "A", "rejected": [1]}, "with no prompt, chosen and rejected must both be"),
+        ("sft", {"prompt": [Q], "completion": [SYSTEM, user("R"), YES]}, "an answer opens with a system"),
         ("kto", {"prompt": "Q", "completion": "A"}, "task=kto needs prompt, completion and label"),
         ("kto", {"messages": [Q], "label": True}, "the last of the messages must be the assistant's"),
         ("sft", {"prompt": [1], "completion": [YES]}, "a prompt of token ids cannot go with"),
@@ -216,3 +221,58 @@ def test_identical_pairs_are_counted(project, task):
 def test_a_row_of_the_wrong_shape_is_named(project, task, row, message):
     with pytest.raises(NemoLiteError, match=f"train.jsonl, line 1: {message}"):
         project.prepare([row], task)
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward", "kto"])
+def test_pairs_whose_prompt_is_in_an_unknown_column_are_counted(project, task):
+    rows = [
+        {"question": "Q", "chosen": "Yes", "rejected": "No"},
+        {"chosen": [Q, YES], "rejected": [user("R"), NO]},
+    ]
+    [warning] = project.prepare(rows, task).warnings
+    assert "1 of 2 rows whose chosen and rejected have no prompt" in warning and "line 1" in warning
+    assert project.prepare(rows, task, columns={"prompt": "question"}).warnings == []
+
+
+def test_a_repeated_prompt_is_written_once_wherever_its_system_message_is(project):
+    rows = [
+        {"prompt": [SYSTEM, Q], "chosen": [YES], "rejected": [NO]},
+        {"prompt": [SYSTEM, Q], "chosen": [Q, YES], "rejected": [Q, NO]},
+        {"system": "S", "prompt": [Q], "chosen": [Q, YES], "rejected": [Q, NO]},
+        {"prompt": [Q], "chosen": [SYSTEM, Q, YES], "rejected": [SYSTEM, Q, NO]},
+    ]
+    first, *others = map(project.texts, project.prepare(rows, "dpo").train)
+    assert others == [first] * 3
+
+
+def test_last_turn_also_holds_within_a_completion(project):
+    rows = [{"prompt": [Q], "completion": [NO, Q, YES]}]
+    assert len(project.targets(project.prepare(rows).train[0])) == 2
+    assert project.targets(project.prepare(rows, train_on="last_turn").train[0]) == ["Yes<|im_end|>\n"]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"text": "t"}, {"train_on": "last_turn"}, "despite data.train_on=last_turn"),
+        ({"text": "t"}, {"chat_template_kwargs": {"bos_token": ""}}, "the row is no conversation"),
+        ({"prompt": "p", "completion": "c", "tools": [{"name": "f"}]}, {}, "the row is no conversation"),
+    ],
+)
+def test_options_for_conversations_are_not_dropped_in_silence(project, row, options, expected):
+    [warning] = project.prepare([{"messages": [Q, YES]}, row], **options).warnings
+    assert "1 of 2 rows" in warning and expected in warning and "line 2" in warning
+
+
+def test_a_rename_that_the_task_does_not_read_is_refused(project):
+    rows, columns = [{"prompt": "Q", "chosen": "a", "rejected": "b", "gap": 2}], {"margin": "gap"}
+    assert project.prepare(rows, "reward", columns=columns).train.labels.tolist() == [[2]]
+    with pytest.raises(NemoLiteError, match=r"data\.columns\.margin has no effect on task=dpo"):
+        project.prepare(rows, "dpo", columns=columns)
+
+
+def test_what_the_reader_noticed_is_a_warning_and_is_given_once(project):
+    path = project.write("rows.jsonl", [{"prompt": "p", "completion": "c", "system": "s"}])
+    data = project.prepare(path, val=path)
+    [warning] = data.warnings
+    assert "its system is not used" in warning and data.notes == []
