@@ -32,15 +32,22 @@ class Runtime:
                 raise NemoLiteError(f"{key} needs a CUDA GPU, and this run is on the CPU.")
             if asked and not has_te:
                 raise NemoLiteError(f"{key} needs Transformer Engine: install the `cuda` extra.")
+        runtime = cls.choose(settings, device_type, has_te)
+        if on_gpu:
+            runtime._check_gpu()
+        return runtime
+
+    @classmethod
+    def choose(cls, settings: Settings, device_type: str, has_te: bool) -> "Runtime":
+        """What `auto` means on a machine, which need not be this one."""
+        backend, precision = settings.model.backend, settings.precision.name
+        on_gpu = device_type == "cuda"
         if backend == "auto":
             # Transformer Engine multiplies fp32 as TF32, which keeps 10 bits.
             backend = "te" if on_gpu and has_te and precision != "fp32" else "torch"
         if precision == "auto":
             precision = "bf16" if on_gpu else "fp32"
-        runtime = cls(device_type, backend, precision, settings.precision.scaling)
-        if on_gpu:
-            runtime._check_gpu()
-        return runtime
+        return cls(device_type, backend, precision, settings.precision.scaling)
 
     @property
     def dtype(self) -> torch.dtype:

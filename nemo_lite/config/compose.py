@@ -28,7 +28,7 @@ _FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-5, "seq_cls":
 _LORA_RATES = {"sft": 2e-4, "dpo": 1e-5, "kto": 1e-5, "reward": 1e-4, "seq_cls": 3e-4}
 _TINY_MODEL_RATE = 3e-3  # random weights would not move at a fine-tuning rate
 
-_ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
+ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
 _NAME_KEYS = re.compile(
     r"\+*(output_dir|cache_dir|resume|model\.(path|revision)|data\.(train|val|test|chat_template|columns\..+))"
 )
@@ -143,7 +143,7 @@ class ConfigSources:
 
 def _check_choice(override: Override, choice: object) -> None:
     group = override.key_or_group
-    if isinstance(choice, list) and group in _ONE_CHOICE_GROUPS:
+    if isinstance(choice, list) and group in ONE_CHOICE_GROUPS:
         advice = " For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'." * (group == "loss")
         raise NemoLiteError(f"{override.input_line} would keep only the last {group}.{advice}")
     if isinstance(choice, int | float | None):

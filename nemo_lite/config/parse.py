@@ -6,9 +6,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
-from nemo_lite.config.compose import CONF_DIR, plain_config_errors
+from nemo_lite.config.compose import CONF_DIR, ONE_CHOICE_GROUPS, plain_config_errors
 from nemo_lite.config.loss_options import check_loss
-from nemo_lite.config.schema import CONFIG_VERSION, Section, Settings
+from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Section, Settings
 from nemo_lite.errors import NemoLiteError
 
 _OPEN_MAPS = ("data.columns.", "data.chat_template_kwargs.", "parallel.groups.", "callbacks.", "logger.")
@@ -42,7 +42,7 @@ def parse(config: DictConfig) -> Settings:
     version = values.get("config_version")
     if isinstance(version, int) and version > CONFIG_VERSION:
         raise NemoLiteError(f"This config has config_version {version}: it needs a newer nemo_lite.")
-    for group in ("task", "loss", "precision", "peft", "logger"):
+    for group in ONE_CHOICE_GROUPS:
         if isinstance(values.get(group), str):
             raise NemoLiteError(
                 f"{group}={values[group]} picks a config group, but a saved config has no groups. "
@@ -113,10 +113,6 @@ def _refuse_ignored_options(settings: Settings) -> None:
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
     checkpoint, trainer = settings.checkpoint, settings.trainer
-    is_timed = checkpoint.every_minutes not in (
-        None,
-        OmegaConf.load(CONF_DIR / "config.yaml").checkpoint.every_minutes,
-    )
     conflicts = {
         "resume=auto needs an explicit output_dir to look in.": (
             settings.resume == "auto" and settings.output_dir is None
@@ -155,8 +151,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
             settings.precision.name == "fp8" and model.backend == "torch"
         ),
         "checkpoint.keep_last=0 writes no checkpoint, so the other checkpoint.* keys have no effect.": (
-            checkpoint.keep_last == 0
-            and bool(checkpoint.monitor or checkpoint.every_n_steps or is_timed or checkpoint.background)
+            checkpoint.keep_last == 0 and _asks_for_saves(checkpoint)
         ),
         "checkpoint.mode needs checkpoint.monitor.": checkpoint.mode != "auto" and not checkpoint.monitor,
         "trainer.limit_test_batches needs data.test.": bool(trainer.limit_test_batches and not data.test),
@@ -167,6 +162,12 @@ def _refuse_ignored_options(settings: Settings) -> None:
     for message, applies in conflicts.items():
         if applies:
             raise NemoLiteError(message)
+
+
+def _asks_for_saves(checkpoint: CheckpointSettings) -> bool:
+    default_minutes = OmegaConf.load(CONF_DIR / "config.yaml").checkpoint.every_minutes
+    is_timed = checkpoint.every_minutes not in (None, default_minutes)
+    return bool(checkpoint.monitor or checkpoint.every_n_steps or is_timed or checkpoint.background)
 
 
 def _check_validation_keys(settings: Settings) -> None:

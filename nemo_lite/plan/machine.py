@@ -45,18 +45,14 @@ class Machine:
             like = torch.cuda.get_device_name(0) if visible else "an 80 GB H100"
             assumptions.append(f"{gpu_memory:.0f} GiB on each GPU, as on {like} (--gpu-memory)")
 
-        backend, precision = settings.model.backend, settings.precision.name
-        if backend == "auto" and precision == "fp32":  # as `Runtime.resolve` chooses
-            backend = "torch"
-        elif backend == "auto":
-            lacks_te = visible and importlib.util.find_spec("transformer_engine") is None
-            backend = "torch" if lacks_te and precision != "fp8" else "te"
-            state = "is installed" if backend == "te" else "is not installed, as here"
-            assumptions.append(f"that Transformer Engine {state} (model.backend)")
-        runtime = Runtime(
-            "cuda", backend, "bf16" if precision == "auto" else precision, settings.precision.scaling
+        precision = settings.precision.name
+        has_te = (
+            not visible or precision == "fp8" or importlib.util.find_spec("transformer_engine") is not None
         )
-        return cls(runtime, devices, gpu_memory * GIB, assumptions)
+        if settings.model.backend == "auto" and precision != "fp32":
+            state = "is installed" if has_te else "is not installed, as here"
+            assumptions.append(f"that Transformer Engine {state} (model.backend)")
+        return cls(Runtime.choose(settings, "cuda", has_te), devices, gpu_memory * GIB, assumptions)
 
     def holds(self, tensor_bytes: float) -> bool:
         return self.memory is None or tensor_bytes <= TENSOR_SHARE * self.memory

@@ -12,6 +12,7 @@ from nemo_lite.checkpoint.export import export_checkpoint
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.data.datamodule import DataModule
+from nemo_lite.data.order import RowOrder
 from nemo_lite.errors import NemoLiteError
 from nemo_lite.module import GPTModule
 from nemo_lite.parallel.collectives import on_first_rank
@@ -121,7 +122,8 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
     data, rows = job.recipe.data, settings.data.global_batch_size
     for key, split in {"limit_val_batches": data.val, "limit_test_batches": data.test}.items():
         if split is not None and isinstance(share := arguments.get(key), float) and 0 < share <= 1:
-            arguments[key] = max(int(share * math.ceil(len(split) / rows)), 1)  # Lightning refuses less
+            batches = RowOrder(len(split), rows).steps_per_epoch
+            arguments[key] = max(int(share * batches), 1)  # Lightning refuses less
     if isinstance(options.profiler, dict):
         arguments["profiler"] = instantiate("trainer.profiler", options.profiler)
     return arguments

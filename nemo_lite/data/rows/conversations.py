@@ -8,7 +8,8 @@ from nemo_lite.data.rows.values import BadValue, listed, parse_embedded, show
 
 type Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _OTHER_ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"], "assistant"),
@@ -37,6 +38,11 @@ def conversation(value: Any, field: str) -> list[Message]:
         except BadValue as error:
             raise BadValue(f"{field}, message {number}: {error}") from None
     return messages
+
+
+def awaits_answer(fields: dict[str, Any]) -> bool:
+    """Whether the row has messages, and the assistant has yet to answer them."""
+    return bool(fields.get("messages")) and fields["messages"][-1]["role"] != "assistant"
 
 
 def structure(value: Any, what: str) -> Any:

@@ -3,7 +3,14 @@
 from collections.abc import Collection
 from typing import Any
 
-from nemo_lite.data.rows.conversations import Message, conversation, is_conversation, structure
+from nemo_lite.data.rows.conversations import (
+    SYSTEM_ROLES,
+    Message,
+    awaits_answer,
+    conversation,
+    is_conversation,
+    structure,
+)
 from nemo_lite.data.rows.values import BadValue, show
 
 _ANSWERS = {"response", "completion", "chosen"}
@@ -41,7 +48,7 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
 def drop_rivals(values: dict[str, Any], named: Collection[str]) -> None:
     """A field whose column the user `named` wins over those that a task would read before it."""
     for field in [field for field in _RIVALS if field in named and field in values]:
-        is_prompt = field == "messages" and _is_open(values)
+        is_prompt = field == "messages" and awaits_answer(values)
         for rival in ("text", "prompt") if is_prompt else _RIVALS[field]:
             if rival not in named:
                 values.pop(rival, None)
@@ -56,11 +63,11 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
         values["completion"] = (
             _answer(values["response"], "response") if is_chat else _text(values, "response")
         )
-    elif "response" in values and _is_open(values):
+    elif "response" in values and awaits_answer(values):
         values["messages"] += _answer(values["response"], "response")
 
     # ShareGPT's pairs give the prompt as the conversation so far.
-    if _is_open(values) and "chosen" in values and "prompt" not in values:
+    if awaits_answer(values) and "chosen" in values and "prompt" not in values:
         values["prompt"] = values.pop("messages")
         for field in ("chosen", "rejected"):
             if field in values:
@@ -70,11 +77,6 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
         for field in ("messages", "prompt"):
             if is_conversation(values.get(field)):
                 _add_system(values[field], _text(values, "system"))
-
-
-def _is_open(values: dict[str, Any]) -> bool:
-    """Whether the row has messages that wait for the assistant's answer."""
-    return "messages" in values and values["messages"][-1]["role"] != "assistant"
 
 
 def _completes_prompt(values: dict[str, Any], renamed: Collection[str]) -> bool:
@@ -119,7 +121,7 @@ def _answer(value: Any, field: str) -> list[Message]:
 
 
 def _add_system(messages: list[Message], system: str) -> None:
-    if messages[0]["role"] not in ("system", "developer"):
+    if messages[0]["role"] not in SYSTEM_ROLES:
         messages.insert(0, {"role": "system", "content": system})
     elif messages[0]["content"] != system:
         raise BadValue("the system column and the conversation's system message differ. Keep one of them")

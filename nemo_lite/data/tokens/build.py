@@ -48,7 +48,8 @@ class Builder:
     ) -> None:
         key, data = f"data.{split}", self.settings.data
         max_length = resolve_max_length(data, self.source.config)
-        sequencer = Sequencer(self._vocabulary, self._template, needs_targets=kind in ("sft", "dpo", "kto"))
+        needs_targets, last_turn = kind in ("sft", "dpo", "kto"), data.train_on == "last_turn"
+        sequencer = Sequencer(self._vocabulary, self._template, needs_targets, last_turn)
         encoder = RowEncoder(kind, sequencer, data, max_length, labels)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
         prompt_hashes, goes_last = array("Q"), array("B")

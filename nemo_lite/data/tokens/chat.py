@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
-from nemo_lite.data.rows.conversations import Message
+from nemo_lite.data.rows.conversations import SYSTEM_ROLES, Message
 from nemo_lite.data.tokens.markers import Markers, Span, find_markers
 from nemo_lite.data.tokens.report import Finding, RowFault
 from nemo_lite.data.tokens.tokenizer import Vocabulary
@@ -108,7 +108,7 @@ def dropped_parts(
         if reasoning.strip() not in text:
             found.add(Finding.REASONING_DROPPED)
     for message in messages:
-        if message["role"] in ("system", "developer") and message["content"].strip() not in text:
+        if message["role"] in SYSTEM_ROLES and message["content"].strip() not in text:
             found.add(Finding.SYSTEM_DROPPED)
         if message.get("tool_calls") and message["content"].rpartition("</think>")[2].strip() not in text:
             found.add(Finding.TEXT_DROPPED)

@@ -134,13 +134,11 @@ class RowEncoder:
         return drafts
 
     def _single(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
-        last_turn = self.data.train_on == "last_turn"
+        last_turn = self.sequencer.last_turn
         if completion := shapes.read_completion(fields):
-            prompt, [answer] = completion
-            answer = shapes.only_last_turn(answer) if last_turn else answer
-            return [self._answered(prompt, [answer], options, [])]
+            return [self._answered(*completion, options, [])]
         if messages := fields.get("messages"):
-            sequence = self.sequencer.conversation(messages, options, last_turn)
+            sequence = self.sequencer.conversation(messages, options)
             return [_Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
         if "text" not in fields:
             return []

@@ -17,8 +17,11 @@ from nemo_lite.data.tokens.tokenizer import Vocabulary
 class Sequencer:
     """Without `needs_targets` (a model with a head) no token is a target, and no turn is looked for."""
 
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, needs_targets: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: ChatTemplate, needs_targets: bool, last_turn: bool
+    ) -> None:
         self.vocabulary, self.template, self.needs_targets = vocabulary, template, needs_targets
+        self.last_turn = last_turn
         # The caller collects and clears these.
         self.findings: set[Finding] = set()
         self.stop_ids: set[int] = set()
@@ -33,11 +36,8 @@ class Sequencer:
         ids = self.vocabulary.encode(text, add_special_tokens=True).ids
         return self._sequence(ids, np.zeros(len(ids), np.bool_))
 
-    def conversation(
-        self, messages: list[Message], options: Options, last_turn: bool = False
-    ) -> TokenSequence:
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        trained = _trained(messages, turns[-1:] if last_turn else turns)
+    def conversation(self, messages: list[Message], options: Options) -> TokenSequence:
+        trained = self._trained(messages, 0)
         text, encoding = self._render(messages, options, trained)
         spans = self._spans(messages, options, text, trained) if self.needs_targets else []
         return self._sequence(encoding.ids, _tokens_within(encoding, spans))
@@ -81,10 +81,7 @@ class Sequencer:
         self, prompt: list[Message], prompt_ids: list[int], answer: list[Message], options: Options
     ) -> tuple[list[int], NDArray[np.bool_]]:
         messages = prompt + answer
-        turns = [
-            index for index in range(len(prompt), len(messages)) if messages[index]["role"] == "assistant"
-        ]
-        trained = _trained(messages, turns)
+        trained = self._trained(messages, len(prompt))
         text, encoding = self._render(messages, options, trained)
         ids = encoding.ids
         if not self.needs_targets or not trained:
@@ -102,6 +99,12 @@ class Sequencer:
         if trained[-1] == len(messages) - 1:
             spans[-1] = (spans[-1][0], len(text))
         return ids, _tokens_within(encoding, spans)
+
+    def _trained(self, messages: list[Message], start: int) -> list[int]:
+        """The assistant's turns from `start` on that are targets."""
+        turns = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
+        turns = turns[-1:] if self.last_turn else turns
+        return [index for index in turns if messages[index].get("weight", 1) != 0]
 
     def _render(self, messages: list[Message], options: Options, trained: list[int]) -> tuple[str, Any]:
         text = self.template.render(messages, options)
@@ -134,10 +137,6 @@ class Sequencer:
     def _sequence(self, ids: list[int], is_target: NDArray[np.bool_]) -> TokenSequence:
         is_target[: 1 if self.needs_targets else None] = False
         return TokenSequence(self.vocabulary.checked(ids), is_target)
-
-
-def _trained(messages: list[Message], turns: list[int]) -> list[int]:
-    return [index for index in turns if messages[index].get("weight", 1) != 0]
 
 
 def _tokens_within(encoding: Any, spans: list[Span]) -> NDArray[np.bool_]:

@@ -4,7 +4,7 @@ import unicodedata
 from itertools import takewhile
 from typing import Any
 
-from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.conversations import SYSTEM_ROLES, awaits_answer, is_conversation
 from nemo_lite.data.tokens.report import RowFault
 
 # Text, a conversation, or token ids.
@@ -34,7 +34,7 @@ def read_pair(fields: Fields) -> tuple[Part, list[Part]]:
     if not _hold_prompt(answers):
         if "prompt" in fields:
             return _join(fields["prompt"], answers)
-        if fields.get("messages") and fields["messages"][-1]["role"] != "assistant":
+        if awaits_answer(fields):
             return _join(fields["messages"], answers)
     elif is_conversation(fields.get("prompt", "")):
         return _join(fields["prompt"], answers)
@@ -44,7 +44,7 @@ def read_pair(fields: Fields) -> tuple[Part, list[Part]]:
 def read_completion(fields: Fields) -> tuple[Part, list[Part]] | None:
     if "completion" in fields and "prompt" in fields:
         return _join(fields["prompt"], [fields["completion"]])
-    if "completion" in fields and fields.get("messages") and fields["messages"][-1]["role"] != "assistant":
+    if "completion" in fields and awaits_answer(fields):
         return _join(fields["messages"], [fields["completion"]])
     return None
 
@@ -87,17 +87,6 @@ def first_prompt(messages: list[Any], last_turn: bool) -> list[Any]:
     return messages[: trained[0]] if trained else messages
 
 
-def only_last_turn(answer: Part) -> Part:
-    """The answer with all its turns but the assistant's last one kept as context."""
-    if not is_conversation(answer):
-        return answer
-    messages: list[Any] = list(answer)
-    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    for index in turns[:-1]:
-        messages[index] = messages[index] | {"weight": 0}
-    return messages
-
-
 def lacks_prompt(fields: Fields, prompt: Part, answers: list[Part]) -> bool:
     return not prompt and "prompt" not in fields and not _hold_prompt(answers)
 
@@ -108,7 +97,7 @@ def _is_inside_word(character: str) -> bool:
 
 
 def _system_of(messages: list[Any]) -> list[Any]:
-    return [message for message in messages[:1] if message["role"] in ("system", "developer")]
+    return [message for message in messages[:1] if message["role"] in SYSTEM_ROLES]
 
 
 def _hold_prompt(answers: list[Any]) -> bool:
