@@ -133,9 +133,10 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
             has_labels = shapes.is_pair(rows[0].fields)
             builder.add("test", rows, "reward" if has_labels else "score", None)
         else:
-            labelled = sum(labels.is_given(row.fields.get("label"), space) for row in rows)
+            written = [label for row in rows if (label := row.fields.get("label", "")) != ""]
+            labelled = sum(not labels.is_hidden(label, space) for label in written)
             has_labels = labelled == len(rows)
-            if not has_labels and any(row.fields.get("label", "") != "" for row in rows):
+            if written and not has_labels:
                 builder.warnings.append(
                     f"data.test: only {labelled:,} of {len(rows):,} rows have a label (-1 counts as none), "
                     "so no metric is computed."

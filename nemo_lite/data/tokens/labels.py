@@ -38,10 +38,9 @@ def describe(space: LabelSpace) -> str:
     return f"The labels are read as {space.problem_type}, with the classes {_listed(space.names)}."
 
 
-def is_given(label: Any, space: LabelSpace) -> bool:
+def is_hidden(label: Any, space: LabelSpace) -> bool:
     """Benchmarks hide the classes of their test rows behind -1."""
-    is_hidden = label == -1 and space.problem_type == SINGLE and "-1" not in space.names
-    return label not in (None, "") and not is_hidden
+    return label == -1 and space.problem_type == SINGLE and "-1" not in space.names
 
 
 def check_head_size(head: LabelSpace | None, size: int, what: str) -> None:
