@@ -3,23 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 if TYPE_CHECKING:
     from nemo_lite.config.compose import load_config
-    from nemo_lite.data.datamodule import DataModule
-    from nemo_lite.module import GPTModule
-    from nemo_lite.parallel.strategy import MegatronStrategy
     from nemo_lite.run.supervisor import train
+    from nemo_lite.training.datamodule import DataModule
+    from nemo_lite.training.module import GPTModule
+    from nemo_lite.training.strategy import MegatronStrategy
 
 __all__ = ["DataModule", "GPTModule", "MegatronStrategy", "NemoLiteError", "load_config", "train"]
 
 # Megatron takes seconds to import, so each name is loaded at its first use.
 _LIGHT = {"load_config": "config.compose", "train": "run.supervisor"}
 _NEED_MEGATRON = {
-    "DataModule": "data.datamodule",
-    "GPTModule": "module",
-    "MegatronStrategy": "parallel.strategy",
+    "DataModule": "training.datamodule",
+    "GPTModule": "training.module",
+    "MegatronStrategy": "training.strategy",
 }
 
 

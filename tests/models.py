@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import nemo_lite
-from nemo_lite.model.source import TINY_MODEL
+from nemo_lite.hf.source import TINY_MODEL
 
 transformers.utils.logging.disable_progress_bar()
 

@@ -7,9 +7,9 @@ from datetime import timedelta
 import lightning
 import torch
 
-from nemo_lite import console
-from nemo_lite.run.hardware import Hardware
-from nemo_lite.run.ranks import run_on_ranks
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.support import console
 from nemo_lite.verify.check import Check
 from tests.models import make_model, write_rows
 from tests.rows import HEADS, make_rows
@@ -20,9 +20,9 @@ class GradientRecorder(lightning.Callback):
     """On one rank: the last step's gradients before clipping, by transformers' names."""
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        from nemo_lite.checkpoint.state import boxes
+        from nemo_lite.training.state import boxes
 
-        self.gradients = {name: torch.zeros(shape) for name, shape in module.recipe.trained.items()}
+        self.gradients = {name: torch.zeros(shape) for name, shape in module.prepared.trained.items()}
         for box in boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=True):
             box.within(self.gradients[box.key]).copy_(box.values)
 

@@ -12,7 +12,7 @@ import torch
 from nemo_lite import NemoLiteError, load_config, plan, train
 from nemo_lite.bench.cases import CASES
 from nemo_lite.bench.workload import SHAPES
-from nemo_lite.model import source
+from nemo_lite.hf import source
 from nemo_lite.plan.activations import Activations, Load
 from nemo_lite.plan.machine import GIB, Machine
 from nemo_lite.plan.remedies import Search
@@ -213,8 +213,8 @@ def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
         train(config, [counter])
 
     run, _ = planned(*overrides)
-    load = Load.of(counter.batch, run.recipe.task.has_head)
-    kept = Activations(run.recipe, run.runtime, run.layout, load).kept(is_last_stage=True)
+    load = Load.of(counter.batch, run.prepared.task.has_head)
+    kept = Activations(run.prepared, run.runtime, run.layout, load).kept(is_last_stage=True)
     assert kept == pytest.approx(counter.saved, rel=0.03)
     items = run.peak(run.largest_rows).items
     assert (items["Weights"], items["Optimizer state"]) == (counter.weights, counter.optimizer)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nemo_lite.data.micro_batch import Attending
+from nemo_lite.batching.micro_batch import AttentionSpans
 
 
 class AdamTensors(NamedTuple):
@@ -43,13 +43,13 @@ class Backend:
     norm_and_column_linear: Any | None
     norm: Any
     residual_norm: Any  # before a layer's attention or MLP, unless it is fused into the linear there
-    core_attention: Any  # forward(query, key, value, Attending) -> [T, heads·d]
+    core_attention: Any  # forward(query, key, value, AttentionSpans) -> [T, heads·d]
     # Products choose a kernel for each length; attention compiles one for each power of two of its sizes.
     tunes_for_each_size: bool
 
     # (qkv [T, G, heads per group + 2, d], cos and sin [T, d/2]) -> query, key and value, each [T, heads, d]
     # A shared prompt's keys and values come out once for each answer.
-    split_and_rotate: Callable[[Tensor, Tensor, Tensor, Attending], tuple[Tensor, Tensor, Tensor]]
+    split_and_rotate: Callable[[Tensor, Tensor, Tensor, AttentionSpans], tuple[Tensor, Tensor, Tensor]]
     swiglu: Callable[[Tensor], Tensor]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.

@@ -10,12 +10,12 @@ from typing import Literal
 
 import torch
 
+from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings, TrainerSettings
-from nemo_lite.data.packing import Packing
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.architecture import Architecture
+from nemo_lite.families.architecture import Architecture
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.quiet import quiet_libraries
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.quiet import quiet_libraries
 
 # A micro-batch's tokens x hidden size x MLP size. With less, the GPU waits for the host, and a separate
 # norm's launches cost more than its kernel saves.
@@ -71,7 +71,7 @@ class Runtime:
 
     def fuses_norms(self, settings: Settings, model: Architecture, layout: Layout) -> bool:
         """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""
-        if self.backend != "te" or settings.peft.name == "lora":  # an adapter reads the normed input
+        if self.backend != "te" or settings.peft.is_lora:  # an adapter reads the normed input
             return False
         if self.precision == "fp8":  # it casts as it writes, but under GTP it has no backward pass
             return layout.gtp == 1

@@ -12,12 +12,13 @@ from transformer_engine.pytorch.attention.dot_product_attention import dot_produ
 from transformer_engine.pytorch.cpp_extensions import fused_attn
 
 from nemo_lite.backends.kernels import attention as triton_attention
+from nemo_lite.batching.micro_batch import AttentionSpans, build_micro_batch
+from nemo_lite.batching.packing import Packing
 from nemo_lite.data.example import Example, TokenSequence
-from nemo_lite.data.micro_batch import Attending, build_micro_batch
-from nemo_lite.data.packing import Packing
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.architecture import Architecture
-from nemo_lite.parallel.layout import Layout, round_up
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.parallel.layout import Layout
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.numbers import round_up
 
 _CUDNN = "cuDNN fused attention"
 _TRITON_OR_CUDNN = f"a Triton kernel for short sequences, else {_CUDNN}"
@@ -30,7 +31,7 @@ class FusedAttention(TEDotProductAttention):
         has_cudnn = kernel in (_CUDNN, _TRITON_OR_CUDNN)
         self.calls_cudnn = has_cudnn and self.cp_group is None and not self.deterministic
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
         if self.calls_triton and attending.is_short:
             return triton_attention.attend(query, key, value, attending)
         if self.calls_cudnn:
@@ -43,7 +44,7 @@ class FusedAttention(TEDotProductAttention):
         return context
 
 
-def _mask_and_key_bounds(attending: Attending) -> tuple[str, Tensor]:
+def _mask_and_key_bounds(attending: AttentionSpans) -> tuple[str, Tensor]:
     if attending.key_places is not None:
         return "padding_causal_bottom_right", attending.key_bounds
     return "padding_causal", attending.slot_bounds
@@ -53,7 +54,7 @@ class _Cudnn(torch.autograd.Function):
     """The kernel itself. Choosing it again in every layer is a tenth of the host's work in a step."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
         (mask, key_bounds), longest = _mask_and_key_bounds(attending), round_up(attending.longest_slot, 64)
         ctx.sizes = longest, longest, attending.slot_bounds, key_bounds
         ctx.options = {
@@ -81,7 +82,7 @@ class _Cudnn(torch.autograd.Function):
         return *grads[:3], None
 
 
-def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
+def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
     """Under CP, Transformer Engine passes the keys round the ranks itself."""
     mask, key_bounds = _mask_and_key_bounds(attending)
     longest = attending.longest_slot if attention.cp_group else round_up(attending.longest_slot, 64)

@@ -10,14 +10,14 @@ import transformer_engine_torch as tex
 from megatron.core.extensions import transformer_engine as layers
 from torch import Tensor
 
-from nemo_lite import console
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.kernels import activation, with_kernels
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.te_attention import FusedAttention, find_kernel
 from nemo_lite.backends.torch_layers import TorchAttention, torch_backend
-from nemo_lite.data.packing import Packing
-from nemo_lite.model.architecture import Architecture
+from nemo_lite.batching.packing import Packing
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.support import console
 
 
 def _add_weight_gradient(total: Tensor, logit_grads: Tensor, hidden: Tensor) -> None:

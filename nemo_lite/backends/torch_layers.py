@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor, nn
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
-from nemo_lite.data.micro_batch import Attending
+from nemo_lite.batching.micro_batch import AttentionSpans
 
 
 class RMSNorm(nn.RMSNorm):
@@ -27,7 +27,7 @@ class TorchAttention(nn.Module):
         super().__init__()
         self.cp_group = pg_collection.cp
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
         if self.cp_group.size() > 1:  # backward: a reduce-scatter, as every rank's queries read these
             both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self.cp_group)
             key, value = both.index_select(0, attending.key_index).unbind(1)
@@ -60,7 +60,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def split_and_rotate(
-    qkv: Tensor, cos: Tensor, sin: Tensor, attending: Attending
+    qkv: Tensor, cos: Tensor, sin: Tensor, attending: AttentionSpans
 ) -> tuple[Tensor, Tensor, Tensor]:
     cos, sin = cos[:, None], sin[:, None]
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _BASELINES = Path(__file__).parents[2] / "tools" / "baselines"
 

@@ -12,10 +12,10 @@ from rich.table import Table
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite import console
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.launch.placement import schedule_for_gloo
 from nemo_lite.parallel.all_reduce import PeerAllReduce, RoutedGroup
-from nemo_lite.parallel.placement import schedule_for_gloo
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Inputs are restored between rounds. Four sums in place over 8 ranks stay finite in fp16.

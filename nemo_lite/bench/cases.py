@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_lite.bench import workload
-from nemo_lite.model.source import TINY_MODEL
+from nemo_lite.hf.source import TINY_MODEL
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 
 import nemo_lite
 from nemo_lite.bench.workload import STEPS, WARM_UP, result_line
-from nemo_lite.recipe import Recipe
+from nemo_lite.training.prepared_run import PreparedRun
 
 _PEAK_FLOPS = 989e12  # dense bf16, by the H100 SXM's and H200's data sheets
 _KERNELS_SHOWN = 32
@@ -58,13 +58,13 @@ class _Clock(lightning.Callback):
             raise _Measured
 
     def _report(self, module: Any) -> None:
-        recipe, seconds = module.recipe, _seconds_between(self._step_ends)
+        prepared, seconds = module.prepared, _seconds_between(self._step_ends)
         if self._score_ends:  # each step is charged the reference pass on its rows; KTO scores twice a step
             passes = len(self._score_ends) // STEPS
             seconds += _seconds_between(self._score_ends[passes - 1 :: passes])
-        batches = [recipe.order.batch(step) for step in range(WARM_UP, STEPS)]
-        tokens = np.array([recipe.data.train.lengths[rows].sum() for rows in batches])
-        flops = _model_flops(recipe, np.concatenate(batches), with_reference=bool(self._score_ends))
+        batches = [prepared.order.batch(step) for step in range(WARM_UP, STEPS)]
+        tokens = np.array([prepared.data.train.lengths[rows].sum() for rows in batches])
+        flops = _model_flops(prepared, np.concatenate(batches), with_reference=bool(self._score_ends))
         line = result_line(self._name, tokens, seconds, torch.cuda.max_memory_allocated())
         print(f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}")
         print("  steps:", *(f"{rate:.0f}" for rate in tokens / seconds), flush=True)
@@ -102,16 +102,16 @@ def measure(name: str, overrides: list[str], profile: bool) -> None:
         nemo_lite.train(config, callbacks=[_Clock(name, profile)])
 
 
-def _model_flops(recipe: Recipe, rows: np.ndarray, with_reference: bool) -> float:
+def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) -> float:
     """The least that these rows need: a shared prompt once, logits for targets only, nothing recomputed."""
-    model, examples, task = recipe.architecture, recipe.data.train, recipe.task
+    model, examples, task = prepared.architecture, prepared.data.train, prepared.task
     lengths, prompts = examples.lengths[rows].astype(float), examples.prompt_lengths[rows].astype(float)
-    shared = prompts * recipe.has_pairs
+    shared = prompts * prepared.has_pairs
     block = sum(outputs * inputs for outputs, inputs in model.projections().values())
     linear = 2 * model.layers * block * (lengths.sum() - shared.sum())
     if not task.has_head:
         linear += 2 * model.vocab_size * model.hidden_size * examples.target_counts[rows].sum()
     attention = 2 * model.layers * model.heads * model.head_dim * ((lengths**2).sum() - (shared**2).sum())
     scoring_passes = task.needs_kl + (1 + task.needs_kl) * (task.needs_reference and with_reference)
-    backward = linear * (1 if recipe.settings.peft.name == "lora" else 2) + 2 * attention
+    backward = linear * (1 if prepared.settings.peft.is_lora else 2) + 2 * attention
     return (linear + attention) * (1 + scoring_passes) + backward

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.io import CheckpointIO
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 
-from nemo_lite import console, files
 from nemo_lite.checkpoint.index import INDEX, write_index
 from nemo_lite.checkpoint.manifest import EXPORT_FILES, LIGHTNING_STATE, MANIFEST, Manifest, StoredCheckpoint
 from nemo_lite.checkpoint.tensors import Box, load_plain, reading, save_boxes
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.support import console, files
+from nemo_lite.support.errors import NemoLiteError
 
 OURS = "nemo_lite"  # in Lightning's checkpoint dict: a Snapshot to save, or a StoredCheckpoint to load
 _PARTS = (MANIFEST, LIGHTNING_STATE, EXPORT_FILES, INDEX, "metadata.json", "common.pt")

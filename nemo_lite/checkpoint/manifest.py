@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.export import ExportPlan
-from nemo_lite.model.source import read_json
+from nemo_lite.hf.export import ExportPlan
+from nemo_lite.hf.source import read_json
+from nemo_lite.support.errors import NemoLiteError
 
 FORMAT_VERSION = 1
 MANIFEST, LIGHTNING_STATE, EXPORT_FILES = "nemo_lite.json", "lightning.pt", "export_files"
@@ -66,7 +66,7 @@ class StoredCheckpoint:
     def check_resumable(self, maths: dict[str, Any]) -> None:
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
-        check_same_maths(self.manifest.maths, maths, self.folder)
+        check_same_invariants(self.manifest.maths, maths, self.folder)
 
     def check_loadable(self, maths: dict[str, Any]) -> None:
         """For scoring, only what gives the stored tensors their meaning must agree."""
@@ -89,7 +89,7 @@ def is_whole(folder: Path) -> bool:
     return True
 
 
-def check_same_maths(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+def check_same_invariants(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
     if changes := _changes(before, now, before | now):
         raise NemoLiteError(
             f"Cannot resume from {folder}, because this would change the maths: {changes}. "

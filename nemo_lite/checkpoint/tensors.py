@@ -22,8 +22,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.utils import _create_file_view
 
 from nemo_lite.checkpoint.index import Chunk, read_index
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.support.errors import NemoLiteError
 
 WEIGHT = "weight/"  # a key is one of these, or a moment's name and a slash, before the tensor's name
 

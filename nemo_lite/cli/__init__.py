@@ -5,10 +5,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from nemo_lite import console
 from nemo_lite.cli import commands
 from nemo_lite.cli.arguments import build_parser
-from nemo_lite.errors import NemoLiteError, Preempted
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError, Preempted
 
 _INTERRUPTED = 128 + signal.SIGINT
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_lite.config.compose import CONF_DIR
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _COMMANDS = {
     "train": "Train a model, or with -m a sweep of them.",

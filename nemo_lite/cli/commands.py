@@ -3,13 +3,13 @@
 from argparse import Namespace
 from functools import partial
 
-from nemo_lite import console
 from nemo_lite.cli.hydra_app import HydraApp
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.parse import parse
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.run import supervisor
 from nemo_lite.run.sweep import Sweep
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 
 def train(arguments: Namespace) -> int:
@@ -47,11 +47,11 @@ def export(arguments: Namespace) -> int:
     out = arguments.out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
-    from nemo_lite.checkpoint.export import export_checkpoint
+    from nemo_lite.checkpoint.to_hf import export_checkpoint
     from nemo_lite.run.resume import open_checkpoint
 
     checkpoint = open_checkpoint(arguments.checkpoint.expanduser())
-    if arguments.base_model is not None and checkpoint.manifest.export.peft.name != "lora":
+    if arguments.base_model is not None and not checkpoint.manifest.export.peft.is_lora:
         raise NemoLiteError(f"--base-model is for LoRA, and {checkpoint.folder} holds the whole model.")
     export_checkpoint(checkpoint.folder, out, parse(load_config()).cache_path, arguments.base_model)
     console.info(f"The model of step {checkpoint.manifest.step} is in {arguments.out}")

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from nemo_lite.config.compose import ConfigSources, plain_config_errors, quoted_if_needed
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 # Hydra writes before any check of ours has run, so it is told to write nothing. "." exists already.
 _NO_FILES = {

@@ -17,15 +17,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from nemo_lite import console
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import TASKS
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-5, "seq_cls": 5e-5}
-_LORA_RATES = {"sft": 2e-4, "dpo": 1e-5, "kto": 1e-5, "reward": 1e-4, "seq_cls": 3e-4}
 _TINY_MODEL_RATE = 3e-3  # random weights would not move at a fine-tuning rate
 
 ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
@@ -38,7 +37,9 @@ _NUMBER_IN_A_LIST = re.compile(r"(?<![^\[,])[-+\d.][-+\d._eE]*(?![^\],])")
 def _default_lr(task: str, peft: str, model_path: str | None) -> float:
     if model_path is None:
         return _TINY_MODEL_RATE
-    return (_LORA_RATES if peft == "lora" else _FULL_RATES).get(task, 0.0)
+    if (spec := TASKS.get(task)) is None:
+        return 0.0  # The schema refuses the task's name, with a better message than a resolver could give.
+    return spec.lora_learning_rate if peft == "lora" else spec.learning_rate
 
 
 OmegaConf.register_new_resolver("nemo_lite.default_lr", _default_lr, replace=True)

@@ -6,7 +6,7 @@ from typing import Any
 import hydra.utils
 from hydra.errors import InstantiationException
 
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 
 def instantiate(key: str, part: dict[str, Any], kind: Any = object) -> Any:

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from nemo_lite.config.compose import CONF_DIR
 from nemo_lite.config.schema import Settings
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _DEFAULT_LOSSES = {"dpo": "sigmoid", "kto": "kto", "reward": "bradley_terry", "seq_cls": "classification"}
 # Every other loss is DPO's.

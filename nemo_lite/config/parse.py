@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from nemo_lite.config.compose import CONF_DIR, ONE_CHOICE_GROUPS, plain_config_errors
 from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Section, Settings
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _OPEN_MAPS = ("data.columns.", "data.chat_template_kwargs.", "parallel.groups.", "callbacks.", "logger.")
 _REFUSED_TRAINER_ARGUMENTS = {
@@ -24,15 +24,6 @@ _REFUSED_TRAINER_ARGUMENTS = {
     "enable_checkpointing": "checkpoint.keep_last=0 turns checkpoints off",
     "logger": "use the top-level key logger",
     "callbacks": "use the top-level key callbacks",
-}
-_REWARDS = ("accuracy", "reward_chosen", "reward_rejected", "reward_margin")
-# All that a task can log, known here so that a misspelt name costs no training.
-_METRICS = {
-    "sft": ("perplexity",),
-    "dpo": (*_REWARDS, "log_prob_chosen", "log_prob_rejected", "nll_chosen"),
-    "kto": (*_REWARDS, "kl"),
-    "reward": _REWARDS,
-    "seq_cls": ("accuracy", "f1", "f1_micro", "mse", "mae", "pearson"),
 }
 
 
@@ -112,17 +103,18 @@ def _refuse_ignored_options(settings: Settings) -> None:
             raise NemoLiteError(unknown_key_message(f"{group}.{option}"))
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
-    checkpoint, trainer = settings.checkpoint, settings.trainer
+    checkpoint, trainer, spec = settings.checkpoint, settings.trainer, settings.task.spec
     conflicts = {
         "resume=auto needs an explicit output_dir to look in.": (
             settings.resume == "auto" and settings.output_dir is None
         ),
-        f"data.train_on has no effect on task={task}.": data.train_on != "assistant" and task != "sft",
+        f"data.train_on has no effect on task={task}.": data.train_on != "assistant"
+        and spec.rows != "answer",
         f"data.share_prompt has no effect on task={task}, which has no pairs.": (
-            not data.share_prompt and task not in ("dpo", "reward")
+            not data.share_prompt and not spec.has_pairs
         ),
         f"model.reset_head has no effect on task={task}, which has no head.": (
-            model.reset_head and task not in ("reward", "seq_cls")
+            model.reset_head and not spec.has_head
         ),
         "model.revision needs a hub id in model.path.": model.revision is not None and model.path is None,
         "Set data.val or data.val_fraction, not both.": bool(data.val and data.val_fraction),
@@ -130,7 +122,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
             data.micro_batch_tokens and data.micro_batch_size
         ),
         "task=kto needs data.global_batch_size of 2 or more: its KL term joins each row to another.": (
-            task == "kto" and data.global_batch_size == 1
+            spec.rows == "judged" and data.global_batch_size == 1
         ),
         "optim.warmup_steps is a whole number of steps, or a share below 1.": (
             settings.optim.warmup_steps > 1 and settings.optim.warmup_steps % 1 != 0
@@ -145,7 +137,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
             parallel.overlap_param_gather and not parallel.overlap_grad_reduce
         ),
         "peft=lora does not work with parallel.gtp: Megatron's GTP reuses the buffer of a frozen weight.": (
-            settings.peft.name == "lora" and parallel.gtp > 1
+            settings.peft.is_lora and parallel.gtp > 1
         ),
         "precision=fp8 needs Transformer Engine's layers, not model.backend=torch.": (
             settings.precision.name == "fp8" and model.backend == "torch"
@@ -206,7 +198,7 @@ def check_monitors(settings: Settings) -> None:
 
 def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
     prefixes = ["", *["val_"] * settings.data.has_validation, *["test_"] * bool(settings.data.test)]
-    names = [prefix + name for prefix in prefixes for name in ("loss", *_METRICS[settings.task.name])]
+    names = [prefix + name for prefix in prefixes for name in ("loss", *settings.task.spec.metrics)]
     names += ["step", "grad_norm", "lr", "tokens_per_s"]
     if metric not in (None, *names):
         raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")

@@ -7,7 +7,7 @@ from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import Settings
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 # A section is read whole, but for the keys named here; None means none of it.
 _UNREAD: dict[str, set[str] | None] = {

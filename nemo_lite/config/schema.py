@@ -5,7 +5,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from nemo_lite.task_specs import TASKS, TaskSpec
+from nemo_lite.task_specs.labels import ProblemType
 
 CONFIG_VERSION = 1
 
@@ -28,6 +31,12 @@ def _count_or_share(value: Any) -> int | float:
     raise ValueError("Input should be a number of batches, or a share of at most 1.0")
 
 
+def _registered_task(name: str) -> str:
+    if name not in TASKS:
+        raise ValueError(f"Input should be one of {', '.join(TASKS)}")
+    return name
+
+
 Name = Annotated[str, BeforeValidator(_refuse_empty)]
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -38,8 +47,7 @@ Count = Annotated[Whole, Field(gt=0)]
 Batches = Annotated[int | float, PlainValidator(_count_or_share)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Axis = Literal["tp", "cp", "gtp", "dp", "pp"]
-TaskName = Literal["sft", "dpo", "kto", "reward", "seq_cls"]
-ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+TaskName = Annotated[str, AfterValidator(_registered_task)]
 
 
 class Section(BaseModel):
@@ -50,6 +58,10 @@ class TaskSettings(Section):
     name: TaskName
     rpo_alpha: NonNegative | None = None
     problem_type: ProblemType | None = None
+
+    @property
+    def spec(self) -> TaskSpec:
+        return TASKS[self.name]
 
 
 class ModelSettings(Section):
@@ -135,6 +147,10 @@ class PeftSettings(Section):
     alpha: Positive = 32
     targets: Names = Field(default_factory=list)
     modules_to_save: Names = Field(default_factory=list)
+
+    @property
+    def is_lora(self) -> bool:
+        return self.name == "lora"
 
 
 class TrainerSettings(Section):

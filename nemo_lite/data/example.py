@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_lite.config.schema import ProblemType
-
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -27,11 +25,3 @@ class Example:
     # kto: [1 if desirable else 0]. reward: [margin]. seq_cls: [class], a multi-hot vector, or the values.
     # Empty for sft, dpo and unlabelled rows.
     label: NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class LabelSpace:
-    """What a head's outputs mean. A reward head has one output and no problem type."""
-
-    problem_type: ProblemType | None
-    names: tuple[str, ...]

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.example import LabelSpace
 from nemo_lite.data.rows import Rows, read_rows, source_stamp
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
 from nemo_lite.data.tokens.build import Builder
 from nemo_lite.data.tokens.cache import cached, tokenizer_stamp
 from nemo_lite.data.tokens.encoder import check_renames_are_read, resolve_max_length
-from nemo_lite.data.tokens.tokenizer import TokenizerChanges, load_tokenizer, read_chat_template
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.source import ModelSource
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import TokenizerChanges, load_tokenizer, read_chat_template
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs.labels import LabelSpace
 
 __all__ = [
     "PredictionData",

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.losses.base import Loss
 from nemo_lite.losses.inputs import PairLogProbs
+from nemo_lite.support.errors import NemoLiteError
 
 _MAX_EXPONENT = 80.0  # exp overflows fp32 just above 88
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.losses.base import Loss
 from nemo_lite.losses.inputs import UnpairedLogProbs
+from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass(eq=False, kw_only=True)

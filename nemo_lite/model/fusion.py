@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_lite.model.architecture import Architecture
+from nemo_lite.families.architecture import Architecture
 
 
 @dataclass(frozen=True)

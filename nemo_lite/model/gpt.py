@@ -17,7 +17,7 @@ from nemo_lite.model.lora import add_adapters
 from nemo_lite.model.readout import ScoreHead
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.recipe import Recipe
+from nemo_lite.training.prepared_run import PreparedRun
 
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
@@ -27,9 +27,9 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
 _FP8_RECIPES = {"current": "tensorwise", "delayed": "delayed", "blockwise": "blockwise"}
 
 
-def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: ProcessGroups) -> GPTModel:
-    model, settings, layout = recipe.architecture, recipe.settings, groups.layout
-    lora, stage = settings.peft.name == "lora", groups.collection.pp.rank()
+def build_gpt(prepared: PreparedRun, runtime: Runtime, backend: Backend, groups: ProcessGroups) -> GPTModel:
+    model, settings, layout = prepared.architecture, prepared.settings, groups.layout
+    lora, stage = settings.peft.is_lora, groups.collection.pp.rank()
     if layout.gtp > 1:
         gtp._destroy_gtp_state()  # its buffers and chains are global, and may be an earlier run's
         # A recomputed layer would prefetch a weight that is not used next, into a buffer that others share.
@@ -37,13 +37,13 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=prefetch)
     fuse_norms = runtime.fuses_norms(settings, model, layout)
     gpt = GPTModel(
-        _transformer_config(recipe, runtime, layout),
+        _transformer_config(prepared, runtime, layout),
         block_spec(model, backend, model.layers // layout.pp, stage == layout.pp - 1, fuse_norms),
         vocab_size=layout.padded_vocab(model.vocab_size),
         max_sequence_length=model.context_length,
         pre_process=stage == 0,
         post_process=stage == layout.pp - 1,
-        share_embeddings_and_output_weights=model.tied and recipe.head_size is None,
+        share_embeddings_and_output_weights=model.tied and prepared.head_size is None,
         position_embedding_type="none",  # RotaryAttention applies them
         pg_collection=groups.collection,
     )
@@ -57,9 +57,9 @@ def build_gpt(recipe: Recipe, runtime: Runtime, backend: Backend, groups: Proces
         )
     if lora:
         add_adapters(gpt, model, settings.peft, groups.collection.tp)
-    if gpt.post_process and recipe.head_size is not None:
+    if gpt.post_process and prepared.head_size is not None:
         gpt.output_layer.weight.data = torch.empty(0)  # GTP keeps a reference to it
-        gpt.output_layer = ScoreHead(model.hidden_size, recipe.head_size, runtime.dtype)
+        gpt.output_layer = ScoreHead(model.hidden_size, prepared.head_size, runtime.dtype)
     if layout.gtp > 1:
         gtp.classify_gtp_remat_chains([gpt])
     return gpt
@@ -82,8 +82,8 @@ def release_model(wrapped: Any) -> None:
     gtp._GTP_PARAMS[:] = [parameter for parameter in gtp._GTP_PARAMS if id(parameter) not in ours]
 
 
-def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> TransformerConfig:
-    model, uses_te = recipe.architecture, runtime.backend == "te"
+def _transformer_config(prepared: PreparedRun, runtime: Runtime, layout: Layout) -> TransformerConfig:
+    model, uses_te = prepared.architecture, runtime.backend == "te"
     fp8: dict[str, Any] = {}
     if runtime.scaling is not None:
         fp8 = {"fp8": "hybrid", "fp8_recipe": _FP8_RECIPES[runtime.scaling]}
@@ -125,5 +125,5 @@ def _transformer_config(recipe: Recipe, runtime: Runtime, layout: Layout) -> Tra
         use_cpu_initialization=runtime.device_type == "cpu",
         perform_initialization=False,
         **fp8,
-        **_RECOMPUTE[recipe.settings.model.recompute],
+        **_RECOMPUTE[prepared.settings.model.recompute],
     )

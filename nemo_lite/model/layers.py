@@ -18,16 +18,16 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.data.micro_batch import Attending
-from nemo_lite.data.packing import last_layer_rows
-from nemo_lite.model.architecture import Architecture
+from nemo_lite.batching.micro_batch import AttentionSpans
+from nemo_lite.batching.packing import last_layer_rows
+from nemo_lite.families.architecture import Architecture
 
 
 @dataclass
 class Positions(PackedSeqParams):
     """It travels with the call, not on a module, as a pipeline has several micro-batches in flight."""
 
-    attending: Attending | None = None
+    attending: AttentionSpans | None = None
     cos: Tensor | None = None
     sin: Tensor | None = None
     read: Tensor | None = None  # the tokens whose final hidden state is needed; None keeps all

@@ -7,9 +7,9 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_lite.config.schema import PeftSettings
-from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, Architecture
+from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, Architecture
+from nemo_lite.families.trained import adapted_projections, saved_tensors
 from nemo_lite.model.fusion import FusedLinear, fused_linears
-from nemo_lite.model.trained import adapted_projections, saved_tensors
 
 
 class Adapter(nn.Module):

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, SCORE, Architecture
+from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, SCORE, Architecture
+from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.fusion import FusedLinear, fused_linears
 from nemo_lite.model.readout import ScoreHead
-from nemo_lite.model.weights import InitialWeights
 
 
 @dataclass(frozen=True)

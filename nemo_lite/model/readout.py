@@ -10,7 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_lite.data.micro_batch import MicroBatch
+from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.model.log_probs import Vocabulary
 from nemo_lite.parallel.collectives import sum_over
 from nemo_lite.parallel.groups import ProcessGroups

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.support.errors import NemoLiteError
 
 AXES = ("tp", "cp", "gtp", "dp", "pp")
 Groups = list[list[int]]

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection, resolve_gtp_remat_group
 
-from nemo_lite import console
 from nemo_lite.config.schema import ParallelSettings
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.parallel.grid import AXES, Groups, RankGrid
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 GroupBuilder = Callable[[dict[str, int]], ProcessGroupCollection]
 

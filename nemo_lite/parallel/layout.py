@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from nemo_lite.config.schema import ParallelSettings, PrecisionSettings
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.architecture import Architecture
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.numbers import round_up
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,6 @@ class Layout:
                 f"precision={precision.name}: use a multiple of {needed}, or null."
             )
         return requested
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def _divisors(number: int) -> str:

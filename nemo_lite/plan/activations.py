@@ -7,11 +7,11 @@ such as a norm's scale, are left out.
 from dataclasses import dataclass
 
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.data.micro_batch import MicroBatch
-from nemo_lite.data.packing import last_layer_rows
-from nemo_lite.model.trained import adapted_projections
+from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.packing import last_layer_rows
+from nemo_lite.families.trained import adapted_projections
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.recipe import Recipe
+from nemo_lite.training.prepared_run import PreparedRun
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Load:
 
 
 class Activations:
-    def __init__(self, recipe: Recipe, runtime: Runtime, layout: Layout, load: Load) -> None:
-        model, peft = recipe.architecture, recipe.settings.peft
+    def __init__(self, prepared: PreparedRun, runtime: Runtime, layout: Layout, load: Load) -> None:
+        model, peft = prepared.architecture, prepared.settings.peft
         self._model, self._runtime, self._layout, self._load = model, runtime, layout, load
-        self._recompute, self._size = recipe.settings.model.recompute, runtime.dtype.itemsize
-        self._is_lora, self._rank = peft.name == "lora", peft.rank
+        self._recompute, self._size = prepared.settings.model.recompute, runtime.dtype.itemsize
+        self._is_lora, self._rank = peft.is_lora, peft.rank
         self._adapted = adapted_projections(model, peft) if self._is_lora else []
-        self._fuses_norms = runtime.fuses_norms(recipe.settings, model, layout)
+        self._fuses_norms = runtime.fuses_norms(prepared.settings, model, layout)
         self._split = layout.tp if layout.sequence_parallel else 1
         # Widths on this TP rank.
         self._query = model.heads * model.head_dim // layout.tp

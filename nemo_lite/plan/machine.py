@@ -7,7 +7,7 @@ import torch
 
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.config.schema import Settings
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 GIB = 2**30
 _H100_GIB = 79

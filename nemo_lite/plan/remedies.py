@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 from nemo_lite.config.compose import CONF_DIR
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import PeftSettings
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.plan.machine import Machine
 from nemo_lite.plan.run import PlannedRun
+from nemo_lite.support.errors import NemoLiteError
 
 Overrides = dict[str, Any]
 
@@ -35,8 +35,8 @@ class Remedy:
 
 class Search:
     def __init__(self, run: PlannedRun, machine: Machine) -> None:
-        self._run, self._machine, self._settings = run, machine, run.recipe.settings
-        order = run.recipe.order
+        self._run, self._machine, self._settings = run, machine, run.prepared.settings
+        order = run.prepared.order
         used = np.concatenate(list(order.batches(min(run.steps, order.steps_per_epoch))))
         self._longest_row = int(used[run.row_tokens[used].argmax()])
         self._lora = PeftSettings(**OmegaConf.load(CONF_DIR / "peft" / "lora.yaml"))  # type: ignore[arg-type]
@@ -50,7 +50,7 @@ class Search:
             "In another layout": filter(None, self._layouts([here])),
             "On more GPUs": self._layouts(larger),
         }
-        if self._settings.peft.name != "lora":
+        if not self._settings.peft.is_lora:
             kinds["With LoRA, which changes the maths"] = (
                 {"peft": "lora"} | layout for layout in chain([{}], self._layouts(self._sizes))
             )
@@ -64,7 +64,7 @@ class Search:
                 least = self._changed(start | {"model.recompute": "full"})
                 if not self._machine.holds(least.peak_on(0, [self._longest_row]).total):
                     continue
-                parse(OmegaConf.create(least.recipe.settings.model_dump(mode="json", exclude_unset=True)))
+                parse(OmegaConf.create(least.prepared.settings.model_dump(mode="json", exclude_unset=True)))
                 rows = {}  # by packing, as recomputing does not change them
                 for saving in self._savings():
                     run = self._changed(start | saving)

@@ -5,13 +5,13 @@ import math
 import numpy as np
 from rich.text import Text
 
-from nemo_lite import console
 from nemo_lite.config.schema import PrecisionSettings
 from nemo_lite.plan.machine import GIB, TENSOR_SHARE, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
 from nemo_lite.plan.samples import show_samples
 from nemo_lite.run.disk import DiskNeed
+from nemo_lite.support import console
 
 _GROUPS_SHOWN = 8
 
@@ -24,11 +24,11 @@ def show(run: PlannedRun, machine: Machine) -> None:
     _padding(run)
     _heading("Rows")
     _lengths(run)
-    run.recipe.report()
-    if not any("left out" in warning for warning in run.recipe.data.warnings):
+    run.prepared.report()
+    if not any("left out" in warning for warning in run.prepared.data.warnings):
         console.info("No row is left out.")
     _heading("Samples")
-    show_samples(run.recipe)
+    show_samples(run.prepared)
     _heading("Steps")
     _steps(run)
     _heading("Disk")
@@ -47,14 +47,14 @@ def _amount(size: float) -> str:
 
 
 def _summary(run: PlannedRun, machine: Machine) -> None:
-    recipe, runtime = run.recipe, run.runtime
-    weights = sum(map(math.prod, recipe.architecture.shapes(recipe.head_size).values()))
-    trained = sum(map(math.prod, recipe.trained.values()))
+    prepared, runtime = run.prepared, run.runtime
+    weights = sum(map(math.prod, prepared.architecture.shapes(prepared.head_size).values()))
+    trained = sum(map(math.prod, prepared.trained.values()))
     counts = f"{weights:,} weights, {trained:,} values trained"
-    console.info(f"{recipe.settings.task.name} on {recipe.source.name}: {counts}.")
+    console.info(f"{prepared.settings.task.name} on {prepared.source.name}: {counts}.")
     scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
     console.info(
-        f"{recipe.settings.trainer.num_nodes} node(s) of {machine.devices} "
+        f"{prepared.settings.trainer.num_nodes} node(s) of {machine.devices} "
         f"{'CPU rank(s)' if machine.memory is None else 'GPU(s)'}, in {runtime.precision}{scaling}, "
         f"with the {runtime.backend} back end."
     )
@@ -69,12 +69,12 @@ def _groups(run: PlannedRun) -> None:
             groups = run.grid.groups(axis)
             more = f" and {len(groups) - _GROUPS_SHOWN} more" * (len(groups) > _GROUPS_SHOWN)
             console.info(f"  {axis.upper():3} {' '.join(map(str, groups[:_GROUPS_SHOWN]))}{more}")
-    if run.recipe.settings.parallel.group_builder != "grid":
+    if run.prepared.settings.parallel.group_builder != "grid":
         console.info("These are the grid's groups: parallel.group_builder is not run, and may make others.")
 
 
 def _padding(run: PlannedRun) -> None:
-    layout, packing, data = run.layout, run.packing, run.recipe.settings.data
+    layout, packing, data = run.layout, run.packing, run.prepared.settings.data
     plain = layout.length_multiple(PrecisionSettings(name="bf16"))
     reason = f"lcm(16, 2 x CP x TP) = lcm(16, {2 * layout.cp * layout.tp}) = {plain}"
     if data.pad_seq_length_to_mult is not None:
@@ -88,12 +88,12 @@ def _padding(run: PlannedRun) -> None:
             f"Each sequence in it is padded to a multiple of {layout.sequence_multiple}, "
             "as CP cuts it into that many chunks."
         )
-    if run.recipe.has_pairs:
+    if run.prepared.has_pairs:
         console.info(f"A pair's prompt is computed {'once' if packing.share_prompt else 'twice'}.")
 
 
 def _lengths(run: PlannedRun) -> None:
-    data, has_targets = run.recipe.data, not run.recipe.task.has_head
+    data, has_targets = run.prepared.data, not run.prepared.task.has_head
     table = [
         ["", "rows", "tokens", *["targets"] * has_targets, "shortest", "median", "90%", "99%", "longest"]
     ]
@@ -109,7 +109,7 @@ def _lengths(run: PlannedRun) -> None:
 
 
 def _steps(run: PlannedRun) -> None:
-    order = run.recipe.order
+    order = run.prepared.order
     console.info(
         f"{run.steps:,} step(s) of up to {order.batch_size:,} rows: {run.steps / order.steps_per_epoch:.3g} "
         f"epoch(s) of {order.steps_per_epoch:,} step(s)."
@@ -122,7 +122,7 @@ def _steps(run: PlannedRun) -> None:
 
 
 def _disk(run: PlannedRun) -> None:
-    need = DiskNeed.of(run.recipe, run.runtime, run.steps)
+    need = DiskNeed.of(run.prepared, run.runtime, run.steps)
     checkpoints = (
         f"up to {need.checkpoints_at_once} checkpoint(s) at once, of {_amount(need.checkpoint)} each"
     )
@@ -155,5 +155,5 @@ def _memory(run: PlannedRun, machine: Machine) -> None:
             f"No layout or setting fits on up to {search.most_gpus} such GPUs, with LoRA or without. "
             "Lower data.max_length, or choose a smaller model."
         )
-    if run.recipe.settings.parallel.groups:
+    if run.prepared.settings.parallel.groups:
         console.info("Only layouts that keep parallel.groups were tried.")

@@ -7,17 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from nemo_lite.backends.runtime import Runtime
+from nemo_lite.batching.micro_batch import build_micro_batch
+from nemo_lite.batching.order import largest_micro_batch
+from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.micro_batch import build_micro_batch
-from nemo_lite.data.order import largest_micro_batch
-from nemo_lite.data.packing import Packing
-from nemo_lite.model.source import ModelSource
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.plan.activations import Load
 from nemo_lite.plan.machine import Machine
 from nemo_lite.plan.memory import Peak, worst_stage
-from nemo_lite.recipe import Recipe
+from nemo_lite.training.prepared_run import PreparedRun
 
 
 class _WithoutWeights(ModelSource):
@@ -33,7 +33,7 @@ class _WithoutWeights(ModelSource):
 
 @dataclass(frozen=True)
 class PlannedRun:
-    recipe: Recipe
+    prepared: PreparedRun
     runtime: Runtime
     grid: RankGrid
     packing: Packing
@@ -42,14 +42,14 @@ class PlannedRun:
     def prepare(cls, settings: Settings, machine: Machine) -> "PlannedRun":
         grid, packing = _lay_out(settings, machine.devices, machine.runtime)
         source = _WithoutWeights.open(settings.model)
-        recipe = Recipe.prepare(settings, datetime.date.today(), packing.layout, source)
-        return cls(recipe, machine.runtime, grid, packing)
+        prepared = PreparedRun.prepare(settings, datetime.date.today(), packing.layout, source)
+        return cls(prepared, machine.runtime, grid, packing)
 
     def with_settings(self, settings: Settings, devices: int) -> "PlannedRun":
         """For settings that give the same model and tokens."""
         grid, packing = _lay_out(settings, devices, self.runtime)
-        packing.layout.check_model(self.recipe.architecture)
-        return PlannedRun(replace(self.recipe, settings=settings), self.runtime, grid, packing)
+        packing.layout.check_model(self.prepared.architecture)
+        return PlannedRun(replace(self.prepared, settings=settings), self.runtime, grid, packing)
 
     @property
     def layout(self) -> Layout:
@@ -57,26 +57,28 @@ class PlannedRun:
 
     @property
     def steps(self) -> int:
-        return self.recipe.order.total_steps(self.recipe.settings.trainer)
+        return self.prepared.order.total_steps(self.prepared.settings.trainer)
 
     @cached_property
     def row_tokens(self) -> np.ndarray:
-        train = self.recipe.data.train
+        train = self.prepared.data.train
         return self.packing.row_tokens(train.lengths, train.prompt_lengths)
 
     @cached_property
     def largest_rows(self) -> list[int]:
         return largest_micro_batch(
-            self.recipe.data.train, self.recipe.order, self.steps, self.packing
+            self.prepared.data.train, self.prepared.order, self.steps, self.packing
         ).tolist()
 
     def peak_on(self, cp_rank: int, rows: list[int]) -> Peak:
         """With these rows as one micro-batch."""
-        examples = [self.recipe.data.train[row] for row in rows]
+        examples = [self.prepared.data.train[row] for row in rows]
         batch = build_micro_batch(
-            examples, list(range(len(rows))), self.packing, cp_rank, self.recipe.task.needs_prompt
+            examples, list(range(len(rows))), self.packing, cp_rank, self.prepared.task.needs_prompt
         )
-        return worst_stage(self.recipe, self.runtime, self.layout, Load.of(batch, self.recipe.task.has_head))
+        return worst_stage(
+            self.prepared, self.runtime, self.layout, Load.of(batch, self.prepared.task.has_head)
+        )
 
     def peak(self, rows: list[int]) -> Peak:
         """CP ranks hold as many tokens, but not as many targets."""

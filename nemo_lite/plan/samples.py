@@ -7,31 +7,31 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from nemo_lite import console
 from nemo_lite.data.example import Example
-from nemo_lite.data.tokens.tokenizer import load_tokenizer
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.recipe import Recipe
+from nemo_lite.hf.tokenizer import load_tokenizer
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.training.prepared_run import PreparedRun
 
 _ROWS = 3
 _TOKENS_AT_EACH_END = 40
 _CONTEXT = 4  # tokens: SentencePiece drops the space at the start of what it decodes
 
 
-def show_samples(recipe: Recipe) -> None:
+def show_samples(prepared: PreparedRun) -> None:
     try:
-        tokenizer = load_tokenizer(recipe.source)
+        tokenizer = load_tokenizer(prepared.source)
     except NemoLiteError as error:  # rows of token ids need none
         console.info(f"Token ids are shown. {error}")
         tokenizer = None
-    train = recipe.data.train
+    train = prepared.data.train
     for index in sorted(set(np.linspace(0, len(train) - 1, _ROWS).astype(int).tolist())):
         example = train[index]
-        names = [", chosen", ", rejected"] if recipe.has_pairs else [_label(recipe, example)]
+        names = [", chosen", ", rejected"] if prepared.has_pairs else [_label(prepared, example)]
         for name, sequence in zip(names, example.sequences, strict=True):
             console.info(f"Row {train.source_rows[index] + 1:,}{name}: {len(sequence):,} tokens")
             mark, marked = "TARGET", sequence.is_target
-            if recipe.task.has_head:
+            if prepared.task.has_head:
                 mark, marked = "SCORED", np.arange(len(sequence)) == len(sequence) - 1
             for start, stop in _runs(marked):
                 text = _shown(tokenizer, sequence.tokens.tolist(), start, stop)
@@ -39,8 +39,8 @@ def show_samples(recipe: Recipe) -> None:
                 console.out.print(line)
 
 
-def _label(recipe: Recipe, example: Example) -> str:
-    space, values = recipe.data.label_space, example.label.tolist()
+def _label(prepared: PreparedRun, example: Example) -> str:
+    space, values = prepared.data.label_space, example.label.tolist()
     if space is None:
         return "" if not values else ", desirable" if values[0] else ", undesirable"
     if space.problem_type == "regression":

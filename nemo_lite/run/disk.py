@@ -4,11 +4,11 @@ import math
 import shutil
 from dataclasses import dataclass
 
-from nemo_lite import console
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.recipe import Recipe
-from nemo_lite.run.folder import RunFolder
+from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.training.prepared_run import PreparedRun
 
 _CHECKPOINT_BYTES = 12  # for each trained value: the fp32 weight and Adam's two moments
 
@@ -20,10 +20,10 @@ class DiskNeed:
     checkpoints_at_once: int  # the oldest is removed only after the next is whole
 
     @classmethod
-    def of(cls, recipe: Recipe, runtime: Runtime, steps: int) -> "DiskNeed":
-        settings = recipe.settings.checkpoint
-        weights = sum(map(math.prod, recipe.architecture.shapes(recipe.head_size).values()))
-        trained = sum(map(math.prod, recipe.trained.values()))
+    def of(cls, prepared: PreparedRun, runtime: Runtime, steps: int) -> "DiskNeed":
+        settings = prepared.settings.checkpoint
+        weights = sum(map(math.prod, prepared.architecture.shapes(prepared.head_size).values()))
+        trained = sum(map(math.prod, prepared.trained.values()))
         at_once = min(settings.keep_last + 1 + bool(settings.monitor), steps) if settings.keep_last else 0
         return cls(weights * runtime.dtype.itemsize, trained * _CHECKPOINT_BYTES, at_once)
 
@@ -36,8 +36,8 @@ class DiskNeed:
         return self.export + self.checkpoint * self.checkpoints_at_once
 
 
-def check_disk(recipe: Recipe, runtime: Runtime, folder: RunFolder, steps: int) -> None:
-    need, free = DiskNeed.of(recipe, runtime, steps), shutil.disk_usage(folder.path).free
+def check_disk(prepared: PreparedRun, runtime: Runtime, folder: RunFolder, steps: int) -> None:
+    need, free = DiskNeed.of(prepared, runtime, steps), shutil.disk_usage(folder.path).free
     facts = (
         f"{folder.path} has {free / 2**30:.2f} GiB of disk free. "
         f"The export takes {need.export / 2**30:.2f} GiB, "
@@ -45,7 +45,7 @@ def check_disk(recipe: Recipe, runtime: Runtime, folder: RunFolder, steps: int) 
         "Free some space, choose another output_dir, or lower checkpoint.keep_last."
     )
     reusable = len(folder.checkpoints()) * need.checkpoint
-    settings = recipe.settings.checkpoint
+    settings = prepared.settings.checkpoint
     # How many saves the clock or the monitor will ask for is not known yet.
     certain = min(math.ceil(steps / (settings.every_n_steps or math.inf)), settings.keep_last + 1)
     if free < need.least or free + reusable < need.export + need.checkpoint * certain:

@@ -6,24 +6,24 @@ from typing import Any
 import lightning
 from lightning.pytorch.callbacks import ProgressBar
 
-from nemo_lite import console
-from nemo_lite.checkpoint import state
-from nemo_lite.checkpoint.export import export_checkpoint
+from nemo_lite.batching.order import RowOrder
+from nemo_lite.callbacks.checkpoints import Checkpoints, stopped_early
+from nemo_lite.callbacks.loggers import run_logger
+from nemo_lite.callbacks.reporting import MetricsFile, Progress
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
+from nemo_lite.checkpoint.run_folder import Ending
+from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.config.instantiate import instantiate
-from nemo_lite.data.datamodule import DataModule
-from nemo_lite.data.order import RowOrder
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.module import GPTModule
+from nemo_lite.launch.signals import STOP_SIGNALS, StopRequest, handling
 from nemo_lite.parallel.collectives import on_first_rank
-from nemo_lite.parallel.strategy import strategy_of
-from nemo_lite.run.checkpoints import Checkpoints, stopped_early
-from nemo_lite.run.folder import Ending
 from nemo_lite.run.job import Job
-from nemo_lite.run.loggers import run_logger
-from nemo_lite.run.reporting import MetricsFile, Progress
-from nemo_lite.run.signals import STOP_SIGNALS, StopRequest, handling
-from nemo_lite.run.trainer import build_trainer
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.training import state
+from nemo_lite.training.datamodule import DataModule
+from nemo_lite.training.module import GPTModule
+from nemo_lite.training.strategy import strategy_of
+from nemo_lite.training.trainer import build_trainer
 
 _PASSED_ON = {
     "log_every_n_steps",
@@ -41,18 +41,18 @@ _PASSED_ON = {
 
 
 def fit(job: Job) -> None:
-    recipe, settings = job.recipe, job.recipe.settings
+    prepared, settings = job.prepared, job.prepared.settings
     lightning.seed_everything(settings.seed, verbose=False)  # for callbacks and losses
     stop = StopRequest()
     checkpoints = Checkpoints(job, stop)
-    module, data = GPTModule(recipe), DataModule(recipe)
+    module, data = GPTModule(prepared), DataModule(prepared)
     with handling(STOP_SIGNALS, stop), run_logger(job) as logger:
         trainer = build_trainer(settings, job.hardware, logger=logger, **_trainer_arguments(job, checkpoints))
         trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
         exported = _export_and_save(job, trainer, module, checkpoints)
         stop.deferred = False
         checkpoints.stop_if_asked(trainer)
-        if recipe.data.test is not None:
+        if prepared.data.test is not None:
             trainer.test(module, datamodule=data, verbose=False)
     strategy_of(trainer).close()
 
@@ -71,7 +71,7 @@ def _export_and_save(
     checkpoints.adopt_best(trainer)
     step = checkpoints.best_step or trainer.global_step
     best = None if step == trainer.global_step else job.folder.checkpoint(step)
-    settings, strategy, failure = job.recipe.settings, strategy_of(trainer), None
+    settings, strategy, failure = job.prepared.settings, strategy_of(trainer), None
     if best is not None:
         console.info(f"Exporting step {step}, which has the best {settings.checkpoint.monitor}.")
     elif settings.checkpoint.monitor and checkpoints.best_step is None:
@@ -89,13 +89,13 @@ def _export_and_save(
     if failure is not None:
         advice = " The last step is saved: resume=auto tries the export again."
         raise NemoLiteError(f"{failure}{advice * bool(settings.checkpoint.keep_last)}")
-    if best is not None and job.recipe.data.test is not None:
+    if best is not None and job.prepared.data.test is not None:
         state.restore(module.engine, StoredCheckpoint.open(best), with_moments=False)
     return step
 
 
 def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
-    settings, epoch = job.recipe.settings, job.recipe.order.steps_per_epoch
+    settings, epoch = job.prepared.settings, job.prepared.order.steps_per_epoch
     options = settings.trainer
     configured = [
         instantiate(f"callbacks.{name}", part, lightning.Callback)
@@ -119,7 +119,7 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         "val_check_interval": int(interval) if interval >= 1 else max(int(interval * epoch), 1),
     }
     arguments |= options.model_dump(include=_PASSED_ON, exclude_none=True)
-    data, rows = job.recipe.data, settings.data.global_batch_size
+    data, rows = job.prepared.data, settings.data.global_batch_size
     for key, split in {"limit_val_batches": data.val, "limit_test_batches": data.test}.items():
         if split is not None and isinstance(share := arguments.get(key), float) and 0 < share <= 1:
             batches = RowOrder(len(split), rows).steps_per_epoch

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_lite.recipe import Recipe
-from nemo_lite.run.folder import RunFolder, RunRecord
-from nemo_lite.run.hardware import Hardware
+from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.training.prepared_run import PreparedRun
 
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe
+    prepared: PreparedRun
     hardware: Hardware
     folder: RunFolder
     record: RunRecord

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nemo_lite import console, files
-from nemo_lite.run.folder import RunFolder
+from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.support import console, files
 
 _PANELS = {"loss": "Training loss", "val_loss": "Validation loss"}
 _LINE_STYLES = ("-", "--", ":", "-.")

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from nemo_lite import console, files
+from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PredictionData, PreparedData, TokenizerChanges, prepare_prediction
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.architecture import Architecture
-from nemo_lite.model.source import ModelSource
-from nemo_lite.recipe import Recipe
-from nemo_lite.run.folder import RunFolder
-from nemo_lite.run.hardware import Hardware
-from nemo_lite.run.launch import choose_folder, supervising
-from nemo_lite.run.ranks import run_on_ranks
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.run.train import choose_folder, supervising
+from nemo_lite.support import console, files
+from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_prediction_task
+from nemo_lite.training.prepared_run import PreparedRun
 
 _OUR_COLUMNS = ("prediction", "scores", "left_out")
 _ROWS_AT_ONCE = 1024  # as Python objects, of which a row has one for each class
@@ -32,21 +32,21 @@ _ROWS_AT_ONCE = 1024  # as Python objects, of which a row has one for each class
 class _Scoring:
     """What every rank runs. It gives the head's outputs for all examples, and the metrics."""
 
-    recipe: Recipe
+    prepared: PreparedRun
     hardware: Hardware
     has_labels: bool
 
     def __call__(self) -> tuple[torch.Tensor, dict[str, float]]:
-        from nemo_lite.data.datamodule import DataModule
-        from nemo_lite.module import GPTModule
-        from nemo_lite.parallel.strategy import strategy_of
-        from nemo_lite.run.reporting import PredictionProgress
-        from nemo_lite.run.trainer import build_trainer
+        from nemo_lite.callbacks.reporting import PredictionProgress
+        from nemo_lite.training.datamodule import DataModule
+        from nemo_lite.training.module import GPTModule
+        from nemo_lite.training.strategy import strategy_of
+        from nemo_lite.training.trainer import build_trainer
 
-        settings, module = self.recipe.settings, GPTModule(self.recipe)
+        settings, module = self.prepared.settings, GPTModule(self.prepared)
         callbacks = [PredictionProgress()] * settings.trainer.enable_progress_bar
         trainer = build_trainer(settings, self.hardware, callbacks=callbacks)
-        parts: Any = trainer.predict(module, datamodule=DataModule(self.recipe))
+        parts: Any = trainer.predict(module, datamodule=DataModule(self.prepared))
         strategy_of(trainer).check_collectives()
         metrics = module.evaluate(parts, "test") if self.has_labels else {}
         strategy_of(trainer).close()
@@ -58,21 +58,21 @@ def launch(config: DictConfig, settings: Settings) -> None:
     with supervising(hardware, timeout) as once, ExitStack() as held:
         folder = choose_folder(config, settings, "predict", once)
         once(folder.check_unused)
-        recipe, data = _prepare(settings, hardware)
+        prepared, data = _prepare(settings, hardware)
 
         def claim() -> None:
             held.enter_context(folder.locked())
             folder.check_unused()  # again: another run may have taken it while the data was read
 
         once(claim)
-        outputs, metrics = run_on_ranks(_Scoring(recipe, hardware, data.has_labels), hardware, timeout)
+        outputs, metrics = run_on_ranks(_Scoring(prepared, hardware, data.has_labels), hardware, timeout)
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             row = data.rows[data.examples.source_rows[int(is_finite.int().argmin())]]
             raise NemoLiteError(f"{row.place}: the model's scores are not finite. Check its weights.")
-        once(lambda: _write(folder, as_yaml(config), _lines(recipe, data, outputs), metrics))
+        once(lambda: _write(folder, as_yaml(config), _lines(prepared, data, outputs), metrics))
 
 
-def _prepare(settings: Settings, hardware: Hardware) -> tuple[Recipe, PredictionData]:
+def _prepare(settings: Settings, hardware: Hardware) -> tuple[PreparedRun, PredictionData]:
     source, today = ModelSource.open(settings.model), datetime.date.today()
     architecture = Architecture.read(source)
     hardware.layout.check_model(architecture)
@@ -91,15 +91,15 @@ def _prepare(settings: Settings, hardware: Hardware) -> tuple[Recipe, Prediction
         warnings=data.warnings,
     )
     task = build_prediction_task(data.task, data.label_space)
-    recipe = Recipe(settings, source, architecture, prepared, task, today)
-    recipe.report()
-    _ = recipe.weights  # fetched once a node, and checked, before any rank starts
-    return recipe, data
+    prepared = PreparedRun(settings, source, architecture, prepared, task, today)
+    prepared.report()
+    _ = prepared.weights  # fetched once a node, and checked, before any rank starts
+    return prepared, data
 
 
-def _lines(recipe: Recipe, data: PredictionData, outputs: torch.Tensor) -> Iterator[dict[str, Any]]:
+def _lines(prepared: PreparedRun, data: PredictionData, outputs: torch.Tensor) -> Iterator[dict[str, Any]]:
     """The examples are in the rows' order, so the two are read side by side."""
-    predictions = (each for part in outputs.split(_ROWS_AT_ONCE) for each in recipe.task.predict(part))
+    predictions = (each for part in outputs.split(_ROWS_AT_ONCE) for each in prepared.task.predict(part))
     renamed: dict[str, str] = {}
     for index, row in enumerate(data.rows):
         line = {}

@@ -4,10 +4,10 @@ import datetime
 from dataclasses import dataclass
 from pathlib import Path
 
-from nemo_lite import console
 from nemo_lite.checkpoint.manifest import MANIFEST, NotWhole, StoredCheckpoint
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.run.folder import RunFolder, RunRecord
+from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from nemo_lite import console
+from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.config.parse import check_monitors, parse
 from nemo_lite.config.prediction import refuse_training_options
-from nemo_lite.parallel.placement import Placement
-from nemo_lite.run.folder import RunFolder
+from nemo_lite.launch.placement import Placement
 from nemo_lite.run.plot import save_plot
+from nemo_lite.support import console
 
 _PLOT = "loss.png"
 
@@ -33,7 +33,7 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
         check_monitors(settings)
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
         RunFolder(Path(settings.output_dir).expanduser()).check_unused(can_resume=True)
-    from nemo_lite.run.launch import launch  # torch is imported only for a config that is sound
+    from nemo_lite.run.train import launch  # torch is imported only for a config that is sound
 
     folder, metrics = launch(config, settings, list(callbacks))
     if console.is_first_rank() and not _has_current_plot(folder):

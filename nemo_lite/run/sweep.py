@@ -13,14 +13,14 @@ from omegaconf import DictConfig
 from rich.table import Table
 from rich.text import Text
 
-from nemo_lite import console
+from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
-from nemo_lite.errors import NemoLiteError, Preempted
-from nemo_lite.parallel.placement import Placement
-from nemo_lite.run.folder import RunFolder, dated_folder
+from nemo_lite.launch.placement import Placement
 from nemo_lite.run.plot import save_plot
 from nemo_lite.run.supervisor import train
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError, Preempted
 
 _LONGEST_NAME = 120
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.example import LabelSpace
 from nemo_lite.losses import BradleyTerryLoss, ClassificationLoss
+from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import Scored, Task, Totals
 from nemo_lite.tasks.build_loss import build_loss
 from nemo_lite.tasks.dpo import DPOTask

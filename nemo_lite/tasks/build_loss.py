@@ -10,7 +10,7 @@ from torch import nn
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.loss_options import inherited_options
 from nemo_lite.config.schema import Settings
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 
 def build_loss(settings: Settings) -> nn.Module:

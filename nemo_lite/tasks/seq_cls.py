@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nemo_lite.config.schema import ProblemType
 from nemo_lite.losses import LabelledOutputs
+from nemo_lite.task_specs.labels import ProblemType
 from nemo_lite.tasks.base import Scored, Task, Totals, row_losses
 
 

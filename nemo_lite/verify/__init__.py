@@ -6,8 +6,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from nemo_lite import console
 from nemo_lite.config.parse import parse
+from nemo_lite.support import console
 
 _WORST_SHOWN = 8
 
@@ -16,8 +16,8 @@ def main(config: DictConfig, shrink: bool) -> bool:
     config = copy.deepcopy(config)
     config.output_dir = "."  # for interpolations only: nothing is written there
     settings = parse(config)
-    from nemo_lite.run.hardware import Hardware
-    from nemo_lite.run.ranks import run_on_ranks
+    from nemo_lite.launch.hardware import Hardware
+    from nemo_lite.launch.ranks import run_on_ranks
     from nemo_lite.verify.check import Check
     from nemo_lite.verify.shrink import shrunken
 
@@ -26,7 +26,7 @@ def main(config: DictConfig, shrink: bool) -> bool:
         if shrink:
             settings = shrunken(settings, hardware.layout, Path(scratch) / "model")
         check = Check.prepare(settings, hardware, Path(scratch))
-        check.recipe.report()
+        check.prepared.report()
         report = run_on_ranks(check, hardware, settings.parallel.timeout)
 
     console.info(

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from nemo_lite.config.schema import Settings
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.weights import InitialWeights
-from nemo_lite.recipe import Recipe
-from nemo_lite.run.hardware import Hardware
+from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.verify.expected import expected_step
 
 # fp32 leaves room for the order of sums only. bf16 keeps 8 bits a value, and FP8 3 or 4.
@@ -69,7 +69,7 @@ class MovedWeights(InitialWeights):
 
 @dataclass(frozen=True)
 class Check:
-    recipe: Recipe
+    prepared: PreparedRun
     hardware: Hardware
     weights: MovedWeights
     expected_loss: float
@@ -79,31 +79,33 @@ class Check:
     def prepare(cls, settings: Settings, hardware: Hardware, scratch: Path) -> "Check":
         if hardware.launched is not None:
             raise NemoLiteError("verify starts its own ranks: run it without torchrun or srun.")
-        recipe = Recipe.prepare(settings, datetime.date.today(), hardware.layout)
+        prepared = PreparedRun.prepare(settings, datetime.date.today(), hardware.layout)
         # The reference pass is checked too, so it may not come from the cache.
-        recipe = replace(recipe, settings=settings.model_copy(update={"cache_dir": str(scratch / "cache")}))
-        weights = MovedWeights(**vars(recipe.weights), trained=tuple(recipe.trained))
-        loss, gradients = expected_step(recipe, weights, hardware.devices[0], hardware.runtime.dtype)
+        prepared = replace(
+            prepared, settings=settings.model_copy(update={"cache_dir": str(scratch / "cache")})
+        )
+        weights = MovedWeights(**vars(prepared.weights), trained=tuple(prepared.trained))
+        loss, gradients = expected_step(prepared, weights, hardware.devices[0], hardware.runtime.dtype)
         if not any(gradient.any() for gradient in gradients.values()):
             raise NemoLiteError("The first step's rows give no gradient, so there is nothing to compare.")
         save_file(gradients, path := scratch / f"{uuid.uuid4().hex}.safetensors")
-        return cls(recipe, hardware, weights, loss, path)
+        return cls(prepared, hardware, weights, loss, path)
 
     def __call__(self, *callbacks: lightning.Callback) -> Report:
-        from nemo_lite.data.datamodule import DataModule
-        from nemo_lite.module import GPTModule
-        from nemo_lite.parallel.strategy import strategy_of
-        from nemo_lite.run.trainer import build_trainer
+        from nemo_lite.training.datamodule import DataModule
+        from nemo_lite.training.module import GPTModule
+        from nemo_lite.training.strategy import strategy_of
+        from nemo_lite.training.trainer import build_trainer
 
         compare = _Compare(self)
         trainer = build_trainer(
-            self.recipe.settings,
+            self.prepared.settings,
             self.hardware,
             max_steps=1,
             limit_val_batches=0,
             callbacks=[*callbacks, compare],
         )
-        trainer.fit(GPTModule(self.recipe), datamodule=DataModule(self.recipe))
+        trainer.fit(GPTModule(self.prepared), datamodule=DataModule(self.prepared))
         strategy_of(trainer).close()
         return compare.report
 
@@ -120,7 +122,7 @@ class _Compare(lightning.Callback):
         load_weights(module.engine.pieces, self._check.weights)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        from nemo_lite.checkpoint.state import boxes
+        from nemo_lite.training.state import boxes
 
         expected = load_file(self._check.expected_gradients)
         numbers = {name: number for number, name in enumerate(expected)}

@@ -7,22 +7,22 @@ import torch
 import transformers
 from torch import Tensor
 
+from nemo_lite.batching.step import mismatched_rows
 from nemo_lite.data.example import Example
-from nemo_lite.data.step import mismatched_rows
-from nemo_lite.model.architecture import EMBEDDING, LM_HEAD, SCORE
-from nemo_lite.model.weights import InitialWeights
-from nemo_lite.recipe import Recipe
+from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
+from nemo_lite.training.prepared_run import PreparedRun
 
 
 class _Model:
     def __init__(
-        self, recipe: Recipe, weights: InitialWeights, device: torch.device, dtype: torch.dtype
+        self, prepared: PreparedRun, weights: InitialWeights, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.recipe, self.device = recipe, device
+        self.prepared, self.device = prepared, device
         # Rounded as the run rounds them, so that only the arithmetic differs.
         self.tensors = {name: weights.read(name).to(device, dtype).float() for name in weights.shapes}
-        config = transformers.AutoConfig.from_pretrained(recipe.source.folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(prepared.source.folder, trust_remote_code=False)
         with torch.device("meta"):
             self.trunk: Any = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
         self.trunk.rotary_emb = type(self.trunk.rotary_emb)(config).to(device)
@@ -44,7 +44,7 @@ class _Model:
             output_layer = weights.get(LM_HEAD, weights[EMBEDDING])
             targets = np.flatnonzero(sequence.is_target)
             parts = [targets[:shortest], targets[shortest:]]
-            if self.recipe.task.needs_prompt:
+            if self.prepared.task.needs_prompt:
                 parts.append(np.arange(1, example.prompt_length if not rows else 0))
             rows.append(torch.stack([_log_prob_sum(hidden, output_layer, tokens, part) for part in parts]))
         return torch.stack(rows)
@@ -54,7 +54,7 @@ class _Model:
         return torch.stack([self.outputs(example) for example in examples])
 
     def _merged(self) -> dict[str, Tensor]:
-        peft = self.recipe.settings.peft
+        peft = self.prepared.settings.peft
         weights = {name: value for name, value in self.tensors.items() if ".lora_" not in name}
         for name in filter(lambda name: ".lora_A." in name, self.tensors):
             update = self.tensors[name.replace("lora_A", "lora_B")] @ self.tensors[name]
@@ -70,19 +70,19 @@ def _log_prob_sum(hidden: Tensor, output_layer: Tensor, tokens: Tensor, position
 
 
 def expected_step(
-    recipe: Recipe, policy_weights: InitialWeights, device: torch.device, dtype: torch.dtype
+    prepared: PreparedRun, policy_weights: InitialWeights, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, dict[str, Tensor]]:
     task, examples = (
-        recipe.task.to(device),
-        [recipe.data.train[row] for row in recipe.order.batch(0).tolist()],
+        prepared.task.to(device),
+        [prepared.data.train[row] for row in prepared.order.batch(0).tolist()],
     )
-    joined = mismatched_rows(examples, recipe.data.max_length) if task.needs_kl else []
+    joined = mismatched_rows(examples, prepared.data.max_length) if task.needs_kl else []
     reference = joined_reference = kl = None
     if task.needs_reference:
-        initial = _Model(recipe, recipe.weights, device, dtype)
+        initial = _Model(prepared, prepared.weights, device, dtype)
         reference, joined_reference = initial.score(examples), initial.score(joined) if joined else None
         del initial
-    policy = _Model(recipe, policy_weights, device, dtype)
+    policy = _Model(prepared, policy_weights, device, dtype)
     if task.needs_kl:
         kl = torch.zeros(len(examples), device=device)
         if joined_reference is not None:
@@ -97,7 +97,7 @@ def expected_step(
 
     # The loss sees the whole batch at once; its gradient then goes back through one row at a time.
     (output_grads,) = torch.autograd.grad(loss, scored.outputs)
-    trained = {name: policy.tensors[name].requires_grad_() for name in recipe.trained}
+    trained = {name: policy.tensors[name].requires_grad_() for name in prepared.trained}
     for example, output_grad in zip(examples, output_grads, strict=True):
         policy.outputs(example).backward(output_grad)
     task.cpu()

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from nemo_lite import files
 from nemo_lite.config.schema import Settings
-from nemo_lite.model.architecture import Architecture
-from nemo_lite.model.source import ModelSource
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.support import files
 
 
 def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:

@@ -11,9 +11,9 @@ from triton.runtime.interpreter import InterpretedFunction, _patch_lang
 from nemo_lite.backends.runtime import import_megatron
 
 import_megatron()
-from nemo_lite import engine  # noqa: E402
 from nemo_lite.backends import kernels, torch_layers  # noqa: E402
 from nemo_lite.backends.kernels import attention  # noqa: E402
+from nemo_lite.engine import engine  # noqa: E402
 
 CALLED_BY_KERNELS = [
     (kernels.rope, "_turn"),

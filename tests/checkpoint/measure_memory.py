@@ -25,7 +25,7 @@ class Measure(lightning.Callback):
         self.folder = folder
 
     def on_train_end(self, trainer, module):
-        from nemo_lite.checkpoint import state, tensors
+        from nemo_lite.training import state, tensors
 
         def save(**options):
             trainer.save_checkpoint(self.folder / f"dp{trainer.world_size}", False, options)

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from nemo_lite import NemoLiteError
-from nemo_lite.checkpoint.export import export_checkpoint
-from nemo_lite.model import export
+from nemo_lite.checkpoint.to_hf import export_checkpoint
+from nemo_lite.hf import export
 from tests.models import make_model
 from tests.run.runs import ROWS, At, train, unbroken, weights
 

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_lite import NemoLiteError
-from nemo_lite.checkpoint.export import export_checkpoint
 from nemo_lite.checkpoint.index import read_index, write_index
+from nemo_lite.checkpoint.to_hf import export_checkpoint
 from tests.models import metric_lines
 from tests.run import runs
 from tests.run.runs import train, unbroken, weights

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from nemo_lite.checkpoint.export import export_checkpoint
 from nemo_lite.checkpoint.index import read_index
 from nemo_lite.checkpoint.tensors import stored_weights
+from nemo_lite.checkpoint.to_hf import export_checkpoint
 from tests.models import make_model, metric_lines
 from tests.run.runs import assert_same_run, preempt, train, unbroken, weights
 

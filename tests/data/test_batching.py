@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_lite.batching.micro_batch import build_micro_batch
+from nemo_lite.batching.order import RowOrder
+from nemo_lite.batching.packing import Packing
 from nemo_lite.data.example import Example, TokenSequence
-from nemo_lite.data.micro_batch import build_micro_batch
-from nemo_lite.data.order import RowOrder
-from nemo_lite.data.packing import Packing
 from nemo_lite.parallel.layout import Layout
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_lite import losses
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.tasks.helpers import MULTI, REGRESSION, SINGLE, scored, task_for, whole_loss
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from nemo_lite import losses
 from nemo_lite.config.loss_options import check_loss, packaged_losses
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.losses.test_by_hand import LONG_PAIR
 from tests.settings import settings_for
 from tests.tasks.helpers import settings_with, task_for, whole_loss

@@ -8,8 +8,8 @@ from torch import nn
 
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.parse import parse
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.losses import SigmoidLoss
+from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_task
 from tests.losses.test_by_hand import PAIR
 from tests.settings import settings_for

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError
-from nemo_lite.model import source
+from nemo_lite.hf import source
 from tests.models import make_model, train, write_rows
 from tests.parity import assert_matches, prepare, run_checks
 

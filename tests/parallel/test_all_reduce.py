@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 
 from nemo_lite.bench import all_reduce as bench
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce import AllReduce, PeerAllReduce, RoutedGroup, peer
 from nemo_lite.parallel.all_reduce.base import DTYPES
 from nemo_lite.parallel.all_reduce.slicing import slices
 from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.support.errors import NemoLiteError
 
 THRESHOLD, BUFFER = 8 << 10, 64 << 10
 SMALL = {"one_shot_max_bytes": THRESHOLD, "buffer_bytes": BUFFER, "timeout_seconds": 60}

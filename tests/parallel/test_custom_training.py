@@ -5,8 +5,8 @@ from datetime import timedelta
 import lightning
 import pytest
 
-from nemo_lite.run.hardware import Hardware
-from nemo_lite.run.ranks import run_on_ranks
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.ranks import run_on_ranks
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.rows import make_rows
 from tests.settings import settings_for

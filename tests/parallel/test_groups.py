@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from nemo_lite import NemoLiteError
-from nemo_lite.run.ranks import run_on_ranks
+from nemo_lite.launch.ranks import run_on_ranks
 from tests.parity import assert_matches, prepare
 
 NEIGHBOURS, STRIDED = [[0, 1], [2, 3]], [[0, 2], [1, 3]]

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from nemo_lite import cli
-from nemo_lite.errors import Preempted
+from nemo_lite.support.errors import Preempted
 from tests import models
 
 WORDS = ["ant", "bee", "camel", "dog", "eagle", "fox", "giraffe", "hen", "ibis", "jay", "koala", "lynx"]
@@ -119,7 +119,7 @@ def _is_running(pid):
 def start_process(function, *arguments):
     """Forked from the ranks' server, so it need not import anything."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["nemo_lite.run.preload"])
+    context.set_forkserver_preload(["nemo_lite.launch.preload"])
     process = context.Process(target=_process_main, args=(dict(os.environ), function, *arguments))
     process.start()
     return process

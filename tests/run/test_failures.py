@@ -8,10 +8,11 @@ import lightning
 import pytest
 import torch
 
-from nemo_lite import NemoLiteError, files
+from nemo_lite import NemoLiteError
 from nemo_lite.checkpoint import tensors
-from nemo_lite.errors import Preempted
-from nemo_lite.module import GPTModule
+from nemo_lite.support import files
+from nemo_lite.support.errors import Preempted
+from nemo_lite.training.module import GPTModule
 from tests.models import metric_lines
 from tests.run import runs
 from tests.run.runs import At, Pids, Signal, Steps, assert_same_run, saved_steps, train, unbroken

@@ -8,8 +8,8 @@ import types
 import pytest
 
 from nemo_lite import NemoLiteError
+from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.run import disk
-from nemo_lite.run.folder import RunFolder
 from tests.models import make_model, metric_lines
 from tests.run.runs import At, Steps, assert_same_run, contents, saved_steps, train, unbroken
 

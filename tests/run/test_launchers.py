@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nemo_lite import NemoLiteError
-from nemo_lite.parallel.placement import Placement
+from nemo_lite.launch.placement import Placement
 from tests.run import runs
 from tests.run.runs import assert_same_run, train, unbroken
 

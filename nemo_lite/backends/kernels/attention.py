@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_lite.data.micro_batch import Attending, send
-from nemo_lite.parallel.layout import round_up
+from nemo_lite.batching.micro_batch import AttentionSpans, send
+from nemo_lite.support.numbers import round_up
 
 _TILE = 64  # the rows, or the keys, that one program owns
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -195,7 +195,7 @@ def _list_tiles(spans: tuple[tuple[int, int], ...], per_group: int, device: torc
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
         (tokens, heads, size), groups = query.shape, key.shape[1]
         per_group, context = heads // groups, torch.empty_like(query)
         stride = round_up(tokens * per_group, 16)  # Triton would compile again for any other
@@ -222,6 +222,6 @@ class _Attention(torch.autograd.Function):
         return grad_query, grad_key, grad_value, None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, attending: Attending) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
     """Each [tokens, heads, d] in, [T, heads·d] out. d is a power of two, from 16."""
     return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), attending).flatten(1)

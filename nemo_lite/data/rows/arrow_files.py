@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from nemo_lite.data.rows.reading import Reading, Records
 from nemo_lite.data.rows.values import BadValue, parse_embedded
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 BATCH_ROWS = 256
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from nemo_lite.data.rows.columns import TURN_FIELDS
 from nemo_lite.data.rows.values import BadValue, parse_embedded, show
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 type LabelType = Literal["int", "float", "list", "str"]
 

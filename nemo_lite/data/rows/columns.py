@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from nemo_lite.data.rows.values import BadValue, listed, show
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 TURN_FIELDS = ("prompt", "completion", "chosen", "rejected", "rejected_response")
 FIELDS = ("messages", *TURN_FIELDS, "text", "label", "margin", "tools", "chat_template_kwargs")

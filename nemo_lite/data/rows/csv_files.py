@@ -12,7 +12,7 @@ from typing import TextIO
 from nemo_lite.data.rows.columns import Columns
 from nemo_lite.data.rows.reading import Reading, Records
 from nemo_lite.data.rows.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, show
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 30

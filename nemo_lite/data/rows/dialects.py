@@ -45,7 +45,7 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     return [part for part in parts if values.get(part)]
 
 
-def drop_rivals(values: dict[str, Any], named: Collection[str]) -> None:
+def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
     """A field whose column the user `named` wins over those that a task would read before it."""
     for field in [field for field in _RIVALS if field in named and field in values]:
         is_prompt = field == "messages" and awaits_answer(values)

@@ -8,7 +8,7 @@ from nemo_lite.data.rows import cells, dialects
 from nemo_lite.data.rows.columns import FIELDS, TURN_FIELDS, Columns
 from nemo_lite.data.rows.conversations import conversation, objects, structure
 from nemo_lite.data.rows.values import BadValue, show
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _TRUE, _FALSE = {"true", "t", "yes", "y", "1", "1.0"}, {"false", "f", "no", "n", "0", "0.0"}
 
@@ -26,7 +26,7 @@ class FieldReader:
         for ours, value in self.columns.pick(record).items():
             if (checked := self._checked(ours, value)) is not None:
                 values[ours] = checked
-        dialects.drop_rivals(values, self.columns.pinned)
+        dialects.drop_other_formats(values, self.columns.pinned)
         dialects.rebuild(values, self.columns.renames)
         return {ours: value for ours, value in values.items() if ours in FIELDS}
 

@@ -7,7 +7,7 @@ from nemo_lite.data.rows.arrow_files import read_arrow, read_parquet
 from nemo_lite.data.rows.csv_files import read_csv, read_tsv
 from nemo_lite.data.rows.json_files import read_json
 from nemo_lite.data.rows.reading import COMPRESSIONS, Reading, Records
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 type Reader = Callable[[Path, str, Reading], Records]
 

@@ -16,8 +16,8 @@ from huggingface_hub import errors as hub_errors
 from nemo_lite.data.rows.formats import reader_for
 from nemo_lite.data.rows.reading import Reading, Records
 from nemo_lite.data.rows.splits import choose_split
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.quiet import NoHubBar
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.quiet import NoHubBar
 
 HUB_NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?:(?::(?P<config>[^:]+))?:(?P<split>[\w.-]*))?"

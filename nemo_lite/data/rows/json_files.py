@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from nemo_lite.data.rows.reading import Reading, Records
 from nemo_lite.data.rows.values import DECODER, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadValue, show
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 CHUNK_CHARACTERS = 1 << 18
 # Files that were joined with `cat` have byte-order marks between their rows.

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from nemo_lite.data.rows.columns import Columns
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 

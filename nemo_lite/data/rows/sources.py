@@ -15,7 +15,7 @@ from nemo_lite.data.rows.formats import READERS, Reader, reader_for, suffix_of
 from nemo_lite.data.rows.hub import HUB_NAME, HubSource
 from nemo_lite.data.rows.reading import Reading, Records
 from nemo_lite.data.rows.splits import choose_split
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
 _UNREAD_SUFFIXES = {".txt", ".xlsx", ".xls", ".zip", ".gz", ".xz"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from nemo_lite.data.rows.values import listed
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 _USUAL_SPLITS = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
 

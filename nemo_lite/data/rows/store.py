@@ -19,7 +19,7 @@ from nemo_lite.data.rows.columns import TURN_FIELDS
 from nemo_lite.data.rows.reading import Reading
 from nemo_lite.data.rows.sources import Source
 from nemo_lite.data.rows.values import BadValue, encode
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 FORMAT_VERSION = 3  # raise it when the same file gives other rows
 BATCH_BYTES = 1 << 20

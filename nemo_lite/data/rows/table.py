@@ -21,7 +21,7 @@ from nemo_lite.data.rows.reading import Reading
 from nemo_lite.data.rows.sources import find_sources
 from nemo_lite.data.rows.store import FORMAT_VERSION, Stored, Survey, store
 from nemo_lite.data.rows.values import BadValue, listed
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.example import LabelSpace
 from nemo_lite.data.rows import Rows
 from nemo_lite.data.store import StoreWriter
 from nemo_lite.data.tokens.chat import ChatTemplate
@@ -18,10 +17,12 @@ from nemo_lite.data.tokens.labels import LabelEncoder
 from nemo_lite.data.tokens.report import Tally
 from nemo_lite.data.tokens.sequences import Sequencer
 from nemo_lite.data.tokens.split import hold_out
-from nemo_lite.data.tokens.tokenizer import TokenizerChanges, Vocabulary, has_tokenizer
+from nemo_lite.data.tokens.tokenizer import Vocabulary
 from nemo_lite.data.tokens.workers import encode_all
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.source import ModelSource
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import TokenizerChanges, has_tokenizer
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs.labels import LabelSpace
 
 
 @dataclass

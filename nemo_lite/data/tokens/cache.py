@@ -11,9 +11,9 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from nemo_lite.data.tokens.tokenizer import TOKENIZER_CONFIG
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.source import ModelSource
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import TOKENIZER_CONFIG
+from nemo_lite.support.errors import NemoLiteError
 
 _SUMMARY, _SIZES = "summary.json", "sizes.json"
 _DATA_PACKAGE = Path(__file__).parents[1]

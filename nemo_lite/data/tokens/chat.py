@@ -10,7 +10,7 @@ from nemo_lite.data.rows.conversations import SYSTEM_ROLES, Message
 from nemo_lite.data.tokens.markers import Markers, Span, find_markers
 from nemo_lite.data.tokens.report import Finding, RowFault
 from nemo_lite.data.tokens.tokenizer import Vocabulary
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 Options = dict[str, Any]  # a row's tools and chat_template_kwargs
 

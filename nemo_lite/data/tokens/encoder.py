@@ -18,7 +18,7 @@ from nemo_lite.data.tokens.labels import LabelEncoder
 from nemo_lite.data.tokens.report import Finding, LeftOut, RowFault, Tally, at
 from nemo_lite.data.tokens.sequences import Sequencer
 from nemo_lite.data.tokens.shapes import Part
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 # `score` is a reward model reading single answers.
 Kind = TaskName | Literal["score"]

@@ -5,12 +5,11 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_lite.config.schema import ProblemType
-from nemo_lite.data.example import LabelSpace
 from nemo_lite.data.rows import Rows
 from nemo_lite.data.tokens.report import RowFault, at
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.source import ModelSource
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs.labels import LabelSpace, ProblemType
 
 SINGLE: ProblemType = "single_label_classification"
 MULTI: ProblemType = "multi_label_classification"

@@ -14,7 +14,7 @@ from nemo_lite.data.rows.conversations import Message
 from nemo_lite.data.tokens.report import RowFault
 from nemo_lite.data.tokens.shapes import shared_length
 from nemo_lite.data.tokens.tokenizer import Vocabulary
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 Span = tuple[int, int]
 Render = Callable[[list[Message], bool], str]  # the flag asks for the generation prompt

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 
 def hold_out(prompt_hashes: NDArray[np.uint64], fraction: float, seed: int) -> NDArray[np.bool_]:

@@ -1,73 +1,16 @@
-"""The model's tokenizer and chat template, and what a run changes about them."""
+"""Text to token ids, with the model's tokenizer."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_lite.data.tokens.report import RowFault
-from nemo_lite.errors import NemoLiteError
-from nemo_lite.model.source import ModelSource, locate, read_json
-
-TEMPLATE_FILE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
-
-
-@dataclass(frozen=True)
-class TokenizerChanges:
-    chat_template: str | None = None  # replaces the source's
-    stop_token_ids: tuple[int, ...] = ()  # the tokens that ended the trained answers
-    pad_token: str | None = None  # for a model with a head
-    pad_token_id: int | None = None
-
-
-def has_tokenizer(source: ModelSource) -> bool:
-    return not source.side_files.keys().isdisjoint(("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
-def load_tokenizer(source: ModelSource) -> Any:
-    if not has_tokenizer(source):
-        raise NemoLiteError(
-            f"model.path: {source.name} has no tokenizer, so only rows of token ids can be read."
-        )
-    from transformers import AutoTokenizer  # takes seconds, and a cached run never needs it
-
-    try:
-        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
-    except Exception as error:  # the tokenizers library raises plain `Exception`s
-        if "trust_remote_code" in str(error):
-            raise NemoLiteError(
-                f"model.path: the tokenizer of {source.name} needs the code in its folder. "
-                "If you trust that code, set model.trust_remote_code=true."
-            ) from None
-        reason = " ".join(str(error).split())
-        raise NemoLiteError(f"model.path: the tokenizer of {source.name} does not load ({reason}).") from None
-
-
-def read_chat_template(name: str) -> str:
-    """`data.chat_template`: a Jinja file, a `tokenizer_config.json`, or another model."""
-    path = Path(name).expanduser()
-    if not path.exists() and path.suffix in (".jinja", ".jinja2", ".j2", ".txt", ".json"):
-        raise NemoLiteError(f"data.chat_template: the file {name} does not exist.")
-    if not path.is_file():
-        folder = locate("data.chat_template", name, None, [TEMPLATE_FILE, TOKENIZER_CONFIG])
-        path = folder / (TEMPLATE_FILE if (folder / TEMPLATE_FILE).exists() else TOKENIZER_CONFIG)
-    template = None
-    if path.suffix != ".json":
-        try:
-            template = path.read_text("utf-8-sig")
-        except UnicodeError:
-            raise NemoLiteError(f"data.chat_template: {path} is not UTF-8 text.") from None
-    elif path.exists():
-        template = read_json(path).get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if not template:
-        raise NemoLiteError(f"data.chat_template: {name} has no chat template.")
-    return template
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import load_tokenizer
+from nemo_lite.support.errors import NemoLiteError
 
 
 class Vocabulary:

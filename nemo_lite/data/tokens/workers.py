@@ -12,10 +12,10 @@ from concurrent.futures.process import BrokenProcessPool
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from nemo_lite import console
 from nemo_lite.data.rows import Rows
 from nemo_lite.data.tokens.encoder import EncodedRows, RowEncoder
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 CHUNK_ROWS = 256
 _ROWS_PER_WORKER, _MOST_WORKERS = 4096, 16

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.support.errors import NemoLiteError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

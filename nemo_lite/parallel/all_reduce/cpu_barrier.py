@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 SEMAPHORE_BYTES = 64  # a cache line each
 BARRIER_BYTES = 8 * 8 * SEMAPHORE_BYTES

@@ -10,11 +10,11 @@ import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce import kernels
 from nemo_lite.parallel.all_reduce.slicing import Slice
 from nemo_lite.parallel.all_reduce.transport import DoubleBuffer, agree
 from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.support.errors import NemoLiteError
 
 FLAG_BYTES = kernels.BLOCKS.value * kernels.MAX_RANKS.value * 4
 FIRST_BARRIER = 1

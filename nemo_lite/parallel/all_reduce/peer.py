@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_lite import console
-from nemo_lite.errors import NemoLiteError
 from nemo_lite.parallel.all_reduce.base import DTYPES, AllReduce, self_check
 from nemo_lite.parallel.all_reduce.cpu import CpuTransport
 from nemo_lite.parallel.all_reduce.slicing import slices
 from nemo_lite.parallel.all_reduce.transport import Transport, Unavailable
 from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 MAX_RANKS = 8
 MAX_BUFFER_BYTES = 1 << 30  # the kernels index with 32 bits

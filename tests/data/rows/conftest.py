@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nemo_lite.data.rows import read_rows
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.settings import settings_for
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from nemo_lite.data.rows import as_bool
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.settings import settings_for
 
 

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from nemo_lite.data.rows import source_stamp, sources, store
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 
 
 def texts(rows):

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import prepare_data, prepare_prediction
-from nemo_lite.model.source import TINY_MODEL, ModelSource
+from nemo_lite.hf.source import TINY_MODEL, ModelSource
 from tests.settings import settings_for
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

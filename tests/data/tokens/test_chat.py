@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.data.tokens.helpers import BOS, IM_END, LLAMA3_TOKENS, assistant, trl_template, user
 
 # TRL ships neither Llama 2's template nor Mistral v0.3's with tools. These stand-ins write the same formats.

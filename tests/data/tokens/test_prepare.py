@@ -11,7 +11,7 @@ import pytest
 
 from nemo_lite.data.prepare import prepare_data
 from nemo_lite.data.tokens.build import Builder
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.data.tokens.helpers import DAY, Project, assistant, edit_json, user
 
 ROWS = [{"prompt": f"Q{index}", "completion": "A" * (index % 7)} for index in range(1000)]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nemo_lite.data.tokens.shapes import split_shared_prompt
-from nemo_lite.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError
 from tests.data.tokens.helpers import BOS, EOS, assistant, edit_json, user
 
 Q, YES, NO = user("Q"), assistant("Yes"), assistant("No")

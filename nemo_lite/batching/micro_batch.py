@@ -1,0 +1,206 @@
+"""A micro-batch that describes itself. Nothing about it is ever inferred from a pad id.
+
+Its tokens are one flat line of slots, a slot for each sequence. Padded slots are equally long;
+packed ones are as short as they can be. Padding only follows real tokens, so causal attention hides it.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_lite.batching.packing import Packing
+from nemo_lite.data.example import Example
+from nemo_lite.support.numbers import round_up
+
+# A sequence's log-probability is kept as two sums: as many targets as its row's shortest answer has, and
+# the rest. `ld_alpha` weights the second. ORPO asks for one more, over the first sequence's prompt.
+SUMS = 2
+_FEW_KEYS = 3072  # up to here backends/kernels/attention.py beats cuDNN; at 4,096 they are level
+
+
+@dataclass(frozen=True)
+class AttentionSpans:
+    """Query span i sees key span i, and its last query sees the last key."""
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    spans: list[tuple[int, int]]  # the same on the host, as (queries, keys)
+    # Picks the spans' keys from the CP ranks' tokens, joined in rank order. None: they lie as the queries do.
+    key_index: Tensor | None
+    # Set if prompts are shared: [2, tokens], the one or two places of each token among the keys, else -1.
+    key_places: Tensor | None
+    slot_bounds: Tensor  # over the whole line, before CP splits it
+    longest_slot: int
+    is_short: bool  # the average query lies in a span of few keys
+    padded_rows: int | None  # set if the slots are equally long
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """How many spans, queries and keys there are."""
+        return len(self.spans), sum(span[0] for span in self.spans), sum(span[1] for span in self.spans)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Indices count this CP rank's tokens."""
+
+    rows: Tensor  # which of the step's rows these are
+    sequences_per_row: int
+    sums_per_sequence: int
+    tokens: Tensor
+    positions: Tensor
+    attending: AttentionSpans
+    target_sources: Tensor  # the token that predicts each target
+    target_tokens: Tensor
+    target_sums: Tensor  # into [rows, sequences, sums], flattened
+    last_tokens: Tensor  # of each sequence; -1 where another CP rank holds it
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return _moved(self, device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without making the host wait for it."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: _moved(field, device) for name, field in vars(value).items()})  # type: ignore[misc]
+    return send(value, device) if isinstance(value, Tensor) else value
+
+
+@dataclass
+class _Slot:
+    start: int
+    size: int
+    tokens: np.ndarray
+    prefix: np.ndarray  # where an earlier slot holds the prompt that this one continues
+
+
+def build_micro_batch(
+    examples: Sequence[Example], rows: list[int], packing: Packing, cp_rank: int, with_prompts: bool = False
+) -> MicroBatch:
+    """Lay out `rows` of a step's `examples`. With no rows it is a filler, which has no target."""
+    slots, places = _lay_out([examples[row] for row in rows], packing)
+    length = slots[-1].start + slots[-1].size
+    tokens, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
+    for slot in slots:
+        tokens[slot.start : slot.start + len(slot.tokens)] = slot.tokens
+        positions[slot.start : slot.start + slot.size] = len(slot.prefix) + np.arange(slot.size)
+
+    width = SUMS + with_prompts
+    sources, targets, sums = [_NONE], [_NONE], [_NONE]
+    sequences = [(examples[row], sequence) for row in rows for sequence in examples[row].sequences]
+    for number, ((example, sequence), place) in enumerate(zip(sequences, places, strict=True)):
+        shortest = min(int(other.is_target.sum()) for other in example.sequences)
+        where = np.flatnonzero(sequence.is_target)
+        which = (np.arange(len(where)) >= shortest).astype(np.int64)
+        if with_prompts and number % len(example.sequences) == 0:
+            prompt = np.arange(1, example.prompt_length)
+            where, which = (
+                np.concatenate([prompt, where]),
+                np.concatenate([np.full_like(prompt, SUMS), which]),
+            )
+        sources.append(place[where - 1])
+        targets.append(sequence.tokens[where])
+        sums.append(width * number + which)
+
+    holdings = [_held_by(rank, slots, packing.layout.cp) for rank in range(packing.layout.cp)]
+    held = holdings[cp_rank]
+    local = np.full(length, -1)
+    local[held] = np.arange(len(held))
+    local_sources = local[np.concatenate(sources)]
+    is_mine = local_sources >= 0
+    return MicroBatch(
+        rows=_long(rows),
+        sequences_per_row=len(examples[0].sequences),
+        sums_per_sequence=width,
+        tokens=_long(tokens[held]),
+        positions=_long(positions[held]),
+        attending=_attending(slots, holdings, cp_rank, packing),
+        target_sources=_long(local_sources[is_mine]),
+        target_tokens=_long(np.concatenate(targets)[is_mine]),
+        target_sums=_long(np.concatenate(sums)[is_mine]),
+        last_tokens=_long([local[place[-1]] for place in places]),
+    )
+
+
+_NONE: np.ndarray = np.zeros(0, np.int64)
+
+
+def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], list[np.ndarray]]:
+    """The slots, and for each sequence the place of each of its tokens."""
+    longest = max((len(sequence) for example in examples for sequence in example.sequences), default=1)
+    slots, places, end = [], [], 0
+    for example in examples:
+        prefix = _NONE
+        for sequence in example.sequences:
+            own = sequence.tokens[len(prefix) :]
+            places.append(np.concatenate([prefix, end + np.arange(len(own))]))
+            if packing.packed:
+                size = round_up(len(own), packing.layout.sequence_multiple)
+            else:
+                size = round_up(longest, packing.multiple)
+            if size:
+                slots.append(_Slot(end, size, own, prefix))
+                end += size
+            if packing.share_prompt:
+                prefix = places[-1][: example.prompt_length]
+    if (packing.packed or not slots) and (tail := packing.pack_length(end) - end):
+        slots.append(_Slot(end, tail, _NONE, _NONE))
+    return slots, places
+
+
+def _chunks(rank: int, slot: _Slot, cp: int) -> list[tuple[int, int]]:
+    """An early and a late chunk, so that the CP ranks have equal attention work."""
+    if cp == 1:
+        return [(slot.start, slot.start + slot.size)]
+    edges = list(pairwise(range(slot.start, slot.start + slot.size + 1, slot.size // (2 * cp))))
+    return [edges[rank], edges[-1 - rank]]
+
+
+def _held_by(rank: int, slots: list[_Slot], cp: int) -> np.ndarray:
+    return np.concatenate([np.arange(*chunk) for slot in slots for chunk in _chunks(rank, slot, cp)])
+
+
+def _attending(
+    slots: list[_Slot], holdings: list[np.ndarray], cp_rank: int, packing: Packing
+) -> AttentionSpans:
+    spans, keys = [], []
+    for slot in slots:
+        for start, stop in _chunks(cp_rank, slot, len(holdings)):
+            keys.append(np.concatenate([slot.prefix, np.arange(slot.start, stop)]))
+            spans.append((stop - start, len(keys[-1])))
+    key_index = key_places = None
+    if any(queries != seen for queries, seen in spans):
+        key_index = _long(np.argsort(np.concatenate(holdings), kind="stable")[np.concatenate(keys)])
+        if len(holdings) == 1:
+            is_copy = np.concatenate([np.arange(len(s.prefix) + s.size) < len(s.prefix) for s in slots])
+            key_places = torch.full((2, len(holdings[0])), -1)
+            key_places.numpy()[is_copy.astype(int), key_index.numpy()] = np.arange(len(key_index))
+    return AttentionSpans(
+        query_bounds=_bounds([queries for queries, _ in spans]),
+        key_bounds=_bounds([seen for _, seen in spans]),
+        spans=spans,
+        key_index=key_index,
+        key_places=key_places,
+        slot_bounds=_bounds([slot.size for slot in slots]),
+        longest_slot=max(len(slot.prefix) + slot.size for slot in slots),
+        is_short=sum(queries * seen for queries, seen in spans) <= _FEW_KEYS * len(holdings[cp_rank]),
+        padded_rows=None if packing.packed else len(slots),
+    )
+
+
+def _bounds(sizes: list[int]) -> Tensor:
+    return torch.from_numpy(np.cumsum([0, *sizes], dtype=np.int32))
+
+
+def _long(values: Any) -> Tensor:
+    return torch.from_numpy(np.asarray(values, dtype=np.int64))

@@ -1,0 +1,59 @@
+"""Which rows each step holds. It follows from the step's number, so a resumed run needs no other state."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from nemo_lite.batching.packing import Packing
+from nemo_lite.config.schema import TrainerSettings
+from nemo_lite.data.store import Examples
+
+_DEFAULT_EPOCHS = 3
+_STEPS_TO_INSPECT = 64
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    rows: int
+    batch_size: int
+    seed: int | None = None  # None: file order
+    # KTO joins each row to its neighbour, and those sequences are scored by the reference only once.
+    fixed_batches: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.batch_size)
+
+    def total_steps(self, trainer: TrainerSettings) -> int:
+        max_steps = None if trainer.max_steps == -1 else trainer.max_steps
+        epochs = trainer.max_epochs or (None if max_steps else _DEFAULT_EPOCHS)
+        return min(limit for limit in (max_steps, epochs and epochs * self.steps_per_epoch) if limit)
+
+    def batch(self, step: int) -> np.ndarray:
+        """The rows of a step, counted from 0."""
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if self.fixed_batches and epoch > 0:
+            epoch, index = 0, int(_permutation(self.steps_per_epoch, self.seed, epoch)[index])
+        return _permutation(self.rows, self.seed, epoch)[index * self.batch_size :][: self.batch_size]
+
+    def batches(self, steps: int) -> Iterator[np.ndarray]:
+        return map(self.batch, range(steps))
+
+
+@lru_cache(maxsize=4)
+def _permutation(size: int, seed: int | None, epoch: int) -> np.ndarray:
+    # Unlike Generator's, RandomState's stream never changes between NumPy releases; checkpoints rely on it.
+    return np.arange(size) if seed is None else np.random.RandomState([seed, epoch]).permutation(size)
+
+
+def largest_micro_batch(examples: Examples, order: RowOrder, steps: int, packing: Packing) -> np.ndarray:
+    """Its rows. It is sought in the steps that hold the most tokens or the longest rows."""
+    tokens = packing.row_tokens(examples.lengths, examples.prompt_lengths)
+    sizes = np.array([(tokens[rows].sum(), tokens[rows].max()) for rows in order.batches(steps)])
+    suspects = np.unique(np.argsort(-sizes, axis=0, kind="stable")[:_STEPS_TO_INSPECT])
+    batches = [order.batch(int(step)) for step in suspects]
+    micro_batches = [rows[part] for rows in batches for rank in packing.deal(tokens[rows]) for part in rank]
+    return max(micro_batches, key=lambda rows: (packing.micro_batch_tokens(tokens[rows]), len(rows)))

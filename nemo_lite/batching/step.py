@@ -1,0 +1,83 @@
+"""One optimizer step's rows, planned globally: this rank's micro-batches and everyone's counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from nemo_lite.batching.micro_batch import MicroBatch, build_micro_batch
+from nemo_lite.batching.packing import Packing
+from nemo_lite.data.example import Example, TokenSequence
+
+
+@dataclass(frozen=True)
+class Step:
+    micro_batches: list[MicroBatch]
+    # These cover the global batch.
+    keys: np.ndarray  # a hash of each row's tokens and targets, which finds its reference numbers
+    target_counts: Tensor  # [rows, sequences]
+    labels: Tensor  # [rows, label width]
+    prompt_counts: Tensor  # [rows]: the prompt's tokens that can be predicted
+    tokens: int  # real ones; a pair's prompt counts once for each answer
+    mismatched: "Step | None" = None  # KTO: each prompt with its neighbour's answer
+
+
+@dataclass(frozen=True)
+class StepBuilder:
+    packing: Packing
+    data_rank: int
+    cp_rank: int
+    max_length: int
+    with_mismatched: bool
+    with_prompts: bool
+
+    def __call__(self, examples: Sequence[Example]) -> Step:
+        joined = mismatched_rows(examples, self.max_length) if self.with_mismatched else []
+        return self._build(examples, mismatched=self._build(joined) if joined else None)
+
+    def repeated(self, examples: Sequence[Example], times: int) -> Step:
+        """All the rows as one micro-batch, which every rank runs several times."""
+        whole = self._micro_batch(examples, list(range(len(examples))))
+        return replace(self._build(examples), micro_batches=[whole] * times)
+
+    def _micro_batch(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
+        return build_micro_batch(examples, rows, self.packing, self.cp_rank, self.with_prompts)
+
+    def _build(self, examples: Sequence[Example], mismatched: Step | None = None) -> Step:
+        lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
+        prompt_lengths = np.array([row.prompt_length for row in examples])
+        mine = self.packing.deal(self.packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
+        counts = [[int(sequence.is_target.sum()) for sequence in row.sequences] for row in examples]
+        return Step(
+            micro_batches=[self._micro_batch(examples, rows) for rows in mine],
+            keys=np.array([_key(row) for row in examples], dtype=np.uint64),
+            target_counts=torch.tensor(counts, dtype=torch.float32),
+            labels=torch.from_numpy(np.stack([row.label for row in examples])),
+            prompt_counts=torch.from_numpy(prompt_lengths - 1).clamp(min=0).float(),
+            tokens=int(lengths.sum()),
+            mismatched=mismatched,
+        )
+
+
+def mismatched_rows(examples: Sequence[Example], max_length: int) -> list[Example]:
+    """Row i's prompt with row i - 1's answer. A lone row has no other to be joined to."""
+    rows = []
+    for index, asking in enumerate(examples if len(examples) > 1 else []):
+        prompt = asking.sequences[0].tokens[: asking.prompt_length]
+        (other,), answer = examples[index - 1].sequences, slice(examples[index - 1].prompt_length, None)
+        tokens = np.concatenate([prompt, other.tokens[answer]])
+        is_target = np.concatenate([np.zeros(len(prompt), bool), other.is_target[answer]])
+        is_target[0] = False
+        sequence = TokenSequence(tokens[:max_length], is_target[:max_length])
+        rows.append(Example((sequence,), len(prompt), asking.label))
+    return rows
+
+
+def _key(example: Example) -> int:
+    digest = xxhash.xxh3_64()
+    for sequence in example.sequences:
+        digest.update(len(sequence).to_bytes(8) + sequence.tokens.tobytes() + sequence.is_target.tobytes())
+    return digest.intdigest()

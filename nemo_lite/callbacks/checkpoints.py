@@ -1,0 +1,167 @@
+"""The callback that decides when a run saves, which checkpoints it keeps, and when a signal ends it."""
+
+import math
+import shutil
+import signal
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+
+from nemo_lite.checkpoint.manifest import is_whole
+from nemo_lite.launch.signals import StopRequest, restore_handlers
+from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.run.job import Job
+from nemo_lite.support import console, files
+from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.training.strategy import strategy_of
+
+_LOWER_IS_BETTER = ("loss", "mse", "mae", "perplexity", "kl")
+
+
+class Checkpoints(Checkpoint):
+    """A step is saved after its validation, so that a resumed run repeats nothing and skips nothing."""
+
+    def __init__(self, job: Job, stop: StopRequest) -> None:
+        self._settings, self._folder = job.prepared.settings.checkpoint, job.folder
+        self._total_steps, self._resumed, self._stop = job.total_steps, job.resume_from, stop
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self.best_step: int | None = None
+        self._best_value = math.inf  # negated, where higher is better
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_step": self.best_step, "best_value": self._best_value}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best_step, self._best_value = state["best_step"], state["best_value"]
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        # A time limit is one job's: with the time used so far, each resumed job would stop after one step.
+        checkpoint["callbacks"].pop("Timer", None)
+        checkpoint["stopped_early_of"] = self._total_steps if stopped_early(trainer) else None
+
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved_step = checkpoint["global_step"]
+        trainer.should_stop = checkpoint.get("stopped_early_of") == self._total_steps
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        for stopper in trainer.early_stopping_callbacks:  # a run that was given more steps
+            stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        self._saved_at = time.monotonic()
+        self.adopt_best(trainer)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._stop.deferred = True
+        restore_handlers()
+
+    def on_validation_start(self, *_: Any) -> None:
+        restore_handlers()
+
+    def on_sanity_check_end(self, trainer: Trainer, module: Any) -> None:
+        self._monitored(module)  # a misspelt name is told before the first step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        loop = trainer.fit_loop
+        if trainer.global_step == self._total_steps:
+            trainer.should_stop = True  # Lightning then validates, also in the middle of an epoch
+            loop.min_epochs = loop.epoch_loop.min_steps = None
+        is_val_step = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
+        if not is_val_step or loop.epoch_loop.val_loop.skip:  # with no rows, no validation hook is called
+            self._after_step(trainer, is_best=False)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking:
+            return
+        is_best = (value := trainer.strategy.broadcast(self._monitored(module))) < self._best_value
+        if is_best:
+            self.best_step, self._best_value = trainer.global_step, value
+        self._after_step(trainer, is_best)
+
+    def _monitored(self, module: Any) -> float:
+        name, mode = self._settings.monitor, self._settings.mode
+        if name is None:
+            return math.inf
+        metrics = module.trainer.callback_metrics | module.evaluation_metrics
+        if name not in metrics and name != "val_pearson":  # which constant scores do not have
+            known = ", ".join(module.evaluation_metrics)
+            raise NemoLiteError(f"checkpoint.monitor={name} is not a validation metric. These are: {known}.")
+        lower_is_better = mode == "min" or (mode == "auto" and name.endswith(_LOWER_IS_BETTER))
+        return float(metrics.get(name, math.nan)) * (1 if lower_is_better else -1)
+
+    def _after_step(self, trainer: Trainer, is_best: bool) -> None:
+        settings, step = self._settings, trainer.global_step
+        strategy_of(trainer).checkpoint_io.wait(only_if_done=True)
+        minutes = (time.monotonic() - self._saved_at) / 60
+        signal_number, is_time = _vote(
+            trainer, self._stop.number, minutes >= (settings.every_minutes or math.inf)
+        )
+        is_due = is_best or is_time or (settings.every_n_steps and step % settings.every_n_steps == 0)
+        if signal_number or (is_due and step < self._total_steps):  # the last step's follows the export
+            self.save(trainer)
+        if signal_number:
+            self.stop_if_asked(trainer)
+
+    def stop_if_asked(self, trainer: Trainer) -> None:
+        """This step's save has begun."""
+        strategy_of(trainer).checkpoint_io.wait()
+        (number,) = _vote(trainer, self._stop.number)
+        if number:
+            saved = "resume=auto goes on from its checkpoint"
+            outcome = saved if self._settings.keep_last else "nothing is saved, as checkpoint.keep_last is 0"
+            name = signal.Signals(number).name
+            raise Preempted(f"{name} stopped the run after step {trainer.global_step}; {outcome}.", number)
+
+    def save(self, trainer: Trainer) -> None:
+        step, best = trainer.global_step, self.best_step
+        path = self._folder.checkpoint(step)
+        is_stored = step == self._saved_step and trainer.strategy.broadcast(path.exists())
+        if self._settings.keep_last and not is_stored:
+            trainer.save_checkpoint(
+                path, weights_only=False, storage_options={"then": lambda: self._prune(step, best)}
+            )
+            self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _prune(self, step: int, best: int | None) -> None:
+        found = self._folder.checkpoints()
+        # One of a later step is what is left of a save that the resumed run passed over.
+        whole = [path for path in found[found.index(self._folder.checkpoint(step)) :] if is_whole(path)]
+        for path in set(found) - {*whole[: self._settings.keep_last], self._folder.checkpoint(best or step)}:
+            files.remove_folder(path)
+
+    def adopt_best(self, trainer: Trainer) -> None:
+        """A run that goes on in a new folder needs the best checkpoint so far."""
+        resumed, self._resumed = self._resumed, None
+        if resumed is None or self.best_step is None:
+            return
+        best = self._folder.checkpoint(self.best_step)
+        earlier = resumed.with_name(best.name)
+
+        def adopt() -> bool:
+            if not is_whole(best) and is_whole(earlier):
+                with files.whole_folder(best) as draft:
+                    shutil.copytree(earlier, draft, dirs_exist_ok=True)
+            return is_whole(best)
+
+        if not on_first_rank(adopt, strategy_of(trainer).groups.control):
+            console.warn(
+                f"The best checkpoint so far, {earlier}, is gone. The search for the best starts again."
+            )
+            self.best_step, self._best_value = None, math.inf
+
+
+def stopped_early(trainer: Trainer) -> bool:
+    return any(
+        stopper.stopping_reason != EarlyStoppingReason.NOT_STOPPED
+        for stopper in trainer.early_stopping_callbacks
+    )
+
+
+def _vote(trainer: Trainer, *values: int) -> list[int]:
+    """The largest of each over the ranks, whose clocks and signals differ."""
+    votes = torch.tensor(values, dtype=torch.int)
+    dist.all_reduce(votes, dist.ReduceOp.MAX, strategy_of(trainer).groups.control)
+    return votes.tolist()

@@ -1,0 +1,95 @@
+"""The callbacks that tell of a run: `metrics.jsonl` and the progress bar."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from rich import progress
+
+from nemo_lite.support import console
+from nemo_lite.support.errors import Preempted
+
+_SECONDS_BETWEEN_LINES = 10  # where there is no terminal to redraw
+
+
+class MetricsFile(Callback):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        self._last_step = outputs["metrics"]
+        self._append(trainer, self._last_step)
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if isinstance(exception, Preempted) and trainer.training:  # it came before Lightning logged the step
+            for logger in trainer.loggers:
+                logger.log_metrics(self._last_step, step=trainer.global_step)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking:
+            if trainer.num_sanity_val_batches != trainer.num_val_batches or trainer.global_step > 0:
+                return
+            for logger in trainer.loggers:  # Lightning logs nothing from before the first step
+                logger.log_metrics(module.evaluation_metrics, step=0)
+        self.on_test_end(trainer, module)
+
+    def on_test_end(self, trainer: Trainer, module: Any) -> None:
+        self._append(trainer, module.evaluation_metrics)
+        console.info(f"Step {trainer.global_step}: {console.describe(module.evaluation_metrics)}")
+
+    def _append(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if trainer.is_global_zero:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": trainer.global_step, **metrics}) + "\n")
+
+
+class Progress(Callback):
+    def __init__(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._bar: progress.Progress | None = None
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._first_step, self._started, self._printed = trainer.global_step, time.monotonic(), 0.0
+        if trainer.is_global_zero and console.out.is_terminal:
+            columns = (
+                progress.BarColumn(bar_width=24),
+                progress.TextColumn("{task.description}", markup=False),
+            )
+            self._bar = progress.Progress(*columns, console=console.out, refresh_per_second=2)
+            self._task = self._bar.add_task(
+                "Starting", total=self._total_steps, completed=trainer.global_step
+            )
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        step, now, metrics = trainer.global_step, time.monotonic(), outputs["metrics"]
+        left = round((now - self._started) / (step - self._first_step) * (self._total_steps - step))
+        line = (
+            f"Step {step}/{self._total_steps}: loss {metrics['loss']:.4f}, "
+            f"{metrics['tokens_per_s']:,.0f} tokens/s, "
+            f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        )
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step, description=line)
+        elif now - self._printed >= _SECONDS_BETWEEN_LINES or step == self._total_steps:
+            console.info(line)
+            self._printed = now
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+
+class PredictionProgress(Callback):
+    def on_predict_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        total = int(trainer.num_predict_batches[0])
+        self._ticks = iter(console.track(range(total), total, "Scoring"))
+        next(self._ticks)
+
+    def on_predict_batch_end(self, *_: Any) -> None:
+        next(self._ticks, None)

@@ -1,0 +1,128 @@
+"""A run's `output_dir`: whose it is, how far the run got, and what is in it."""
+
+import datetime
+import itertools
+import json
+import math
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from nemo_lite.support import files
+from nemo_lite.support.errors import NemoLiteError
+
+_RESULTS = ("metrics.jsonl", "checkpoints", "hf", "predictions.jsonl")
+
+
+class Ending(BaseModel):
+    step: int
+    planned_steps: int
+    is_final: bool  # false if a callback other than EarlyStopping, or a time limit, stopped it
+    exported_step: int
+
+
+class RunRecord(BaseModel):
+    """`run.json`."""
+
+    format_version: int = 1
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])  # loggers resume by it
+    date: datetime.date
+    maths: dict[str, Any]
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def hf(self) -> Path:
+        return self.path / "hf"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06}"
+
+    def checkpoints(self) -> list[Path]:
+        """Ours, newest first. A user's ModelCheckpoint may keep others beside them."""
+        found = [
+            path for path in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)
+        ]
+        return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+    def has_results(self) -> bool:
+        return any((self.path / name).exists() for name in _RESULTS)
+
+    def check_unused(self, can_resume: bool = False) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise NemoLiteError(f"output_dir {self.path} is a file.")
+        # A run that failed before its first step left nothing to lose.
+        if self.has_results() or ((self.path / "config.yaml").exists() and self.record() is None):
+            advice = ", or set resume=auto to go on with it" * can_resume
+            raise NemoLiteError(f"output_dir {self.path} holds another run. Choose another folder{advice}.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise NemoLiteError(f"output_dir {self.path} is in use by a run that is still going.") from None
+        except OSError as error:
+            raise NemoLiteError(f"output_dir {self.path} cannot be written: {error.strerror}.") from None
+        with lock:
+            yield
+
+    def record(self) -> RunRecord | None:
+        path = self.path / "run.json"
+        try:
+            return RunRecord.model_validate_json(path.read_bytes()) if path.is_file() else None
+        except ValidationError:
+            raise NemoLiteError(
+                f"{path} is not the record of a nemo_lite run. Choose another output_dir."
+            ) from None
+
+    def write_record(self, record: RunRecord) -> None:
+        files.write_text(self.path / "run.json", record.model_dump_json(indent=2))
+
+    def metric_lines(self) -> list[dict[str, Any]]:
+        lines = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with suppress(ValueError):  # a kill may cut the last line short
+                lines.append(json.loads(line))
+        return lines
+
+    def final_metrics(self) -> dict[str, float]:
+        return {name: value for line in self.metric_lines() for name, value in line.items()}
+
+    def inherit_metrics(self, earlier: "RunFolder", step: int) -> None:
+        """Keep the lines up to a checkpoint's step; the run writes the later ones again."""
+        kept = [
+            line
+            for line in earlier.metric_lines()
+            if 0 < step >= line.get("step", math.inf) and "test_loss" not in line
+        ]
+        if kept:
+            files.write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        else:
+            self.metrics.unlink(missing_ok=True)
+
+    def link_adapter(self) -> None:
+        if (self.hf / "adapter").is_dir() and not (self.path / "adapter").exists():
+            (self.path / "adapter").symlink_to("hf/adapter")
+
+
+def dated_folder(name: str) -> Path:
+    stem = f"runs/{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    candidates = (Path(stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
+    return next(path for path in candidates if not path.exists())

@@ -1,0 +1,16 @@
+"""A checkpoint in, a Hugging Face folder out, in one CPU process."""
+
+from pathlib import Path
+
+from nemo_lite.checkpoint.manifest import StoredCheckpoint
+from nemo_lite.checkpoint.tensors import stored_weights
+from nemo_lite.hf.export import write_export
+from nemo_lite.support.quiet import quiet_libraries
+
+
+def export_checkpoint(checkpoint: Path, folder: Path, cache: Path, base_model: str | None = None) -> None:
+    plan = StoredCheckpoint.open(checkpoint).export_plan()
+    if base_model is not None:
+        plan.base = plan.base.model_copy(update={"path": base_model, "revision": None})
+    with quiet_libraries():
+        write_export(folder, plan, stored_weights(checkpoint), cache)

@@ -1,0 +1,159 @@
+"""Write a Hugging Face folder from a stream of trained tensors."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nemo_lite.config.schema import ModelSettings, PeftSettings
+from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, SCORE, Architecture
+from nemo_lite.families.trained import adapted_projections
+from nemo_lite.hf.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
+from nemo_lite.hf.weights import InitialWeights, fingerprint
+from nemo_lite.support import console, files
+from nemo_lite.support.errors import NemoLiteError
+
+SHARD_BYTES = 2**30  # the most that waits in host memory, beside one tensor
+_WRITTEN = ["config.json", *SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, "model-*-of-*.safetensors", "adapter"]
+_ROUNDING_TO_REPORT = 0.25  # of the update's norm
+Tensors = Iterable[tuple[str, Tensor]]
+
+
+class ExportPlan(BaseModel):
+    """All that an export needs beside the trained tensors. A checkpoint keeps it."""
+
+    files: dict[str, bytes] = Field(default_factory=dict, exclude=True)  # config and tokenizer
+    dtype: Literal["float32", "bfloat16"]
+    base: ModelSettings
+    base_fingerprint: str
+    seed: int
+    head_size: int | None
+    peft: PeftSettings
+
+
+def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) -> None:
+    folder, dtype = folder.expanduser().resolve(), getattr(torch, plan.dtype)
+    if Path.cwd().is_relative_to(folder):
+        raise NemoLiteError(f"An export replaces its folder, so it cannot go to the working one, {folder}.")
+    files.check_replaceable(
+        folder, "a model", (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
+    )
+    try:
+        with files.whole_folder(folder) as draft:
+            _keep_other_files(folder, draft, [*_WRITTEN, *plan.files])
+            files.write_files(draft, plan.files)
+            if plan.peft.is_lora:
+                model, base = _open_base(plan, cache)
+                adapter = dict(trained)
+                _write_adapter(draft / "adapter", plan, model, adapter)
+                trained = _merged(base, adapter, plan.peft.alpha / plan.peft.rank, dtype)
+            _write_shards(draft, trained, dtype)
+    except (OSError, SafetensorError) as error:
+        raise NemoLiteError(f"Could not write {folder}: {error}.") from None
+
+
+def _keep_other_files(folder: Path, draft: Path, written: list[str]) -> None:
+    """Such as a model card that the user put beside an earlier export."""
+    ours = {path for pattern in written for path in folder.glob(pattern)}
+
+    def ignore(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name) in ours]
+
+    if folder.exists():
+        shutil.copytree(folder, draft, symlinks=True, ignore=ignore, dirs_exist_ok=True)
+
+
+def _write_shards(folder: Path, tensors: Tensors, dtype: torch.dtype) -> None:
+    shards: list[list[str]] = []
+    waiting: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        _save(waiting, folder / str(len(shards)))
+        shards.append(list(waiting))
+        waiting.clear()
+
+    for name, tensor in tensors:
+        stored = tensor.to(dtype).cpu().contiguous()
+        if waiting and stored.nbytes + sum(other.nbytes for other in waiting.values()) > SHARD_BYTES:
+            flush()
+        waiting[name] = stored
+        total += stored.nbytes
+    flush()
+    if len(shards) == 1:
+        (folder / "0").rename(folder / WEIGHTS)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would leave it to its owner alone
+
+
+def _open_base(plan: ExportPlan, cache: Path) -> tuple[Architecture, InitialWeights]:
+    source = ModelSource.open(plan.base)
+    model = Architecture.read(source)
+    if fingerprint(source, model, plan.seed, cache) != plan.base_fingerprint:
+        raise NemoLiteError(f"{source.name} is not the model that these adapters were trained on.")
+    return model, InitialWeights.find(source, model, model.shapes(plan.head_size), False, plan.seed)
+
+
+def _merged(
+    base: InitialWeights, adapter: dict[str, Tensor], scale: float, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    updates, errors = [], []
+    for name in base.shapes:
+        weight = adapter[name] if name in adapter else base.read(name)
+        a, b = (adapter.get(name.replace(".weight", f".lora_{x}.weight")) for x in "AB")
+        if name.endswith(".weight") and a is not None and b is not None:
+            before = weight.to(a)
+            weight = torch.addmm(before, b, a, alpha=scale)
+            updates.append(torch.dist(weight, before).item())
+            # Against the base as the run rounded it.
+            errors.append(torch.dist(weight.to(dtype).to(a) - before.to(dtype), weight - before).item())
+        yield name, weight
+    if (error := math.hypot(*errors)) > _ROUNDING_TO_REPORT * (update := math.hypot(*updates)):
+        console.warn(
+            f"The adapters' update is so small that merging it into bf16 weights makes an error of "
+            f"{error / update:.0%} of it. The export's adapter/ holds it exactly."
+        )
+
+
+def _write_adapter(folder: Path, plan: ExportPlan, model: Architecture, adapter: dict[str, Tensor]) -> None:
+    tensors = dict(adapter)
+    if model.tied and EMBEDDING in tensors and SCORE not in tensors:
+        tensors[LM_HEAD] = tensors[EMBEDDING].clone()  # PEFT keeps a copy for each module
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if plan.head_size is None else "SEQ_CLS",
+        "base_model_name_or_path": None if plan.base.random_init else plan.base.path,
+        "revision": plan.base.revision,
+        "r": plan.peft.rank,
+        "lora_alpha": plan.peft.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": [name.split(".")[1] for name in adapted_projections(model, plan.peft)],
+        "modules_to_save": [name.split(".")[-2] for name in tensors if ".lora_" not in name] or None,
+    }
+    # A head's labels and pad token, and a new chat template, are in these.
+    files.write_files(
+        folder, {name: content for name, content in plan.files.items() if name != "config.json"}
+    )
+    files.write_files(folder, {"adapter_config.json": json.dumps(config, indent=2).encode()})
+    named = {f"base_model.model.{name}": tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    _save(named, folder / "adapter_model.safetensors")

@@ -1,0 +1,85 @@
+"""The files of an export other than its weights.
+
+They are the source's own, edited only where the run changed something. Saving them through transformers 5
+would respell them, and transformers 4 would then lose `rope_theta` and fail on the tokenizer.
+"""
+
+import json
+import re
+from typing import Any
+
+from nemo_lite.hf.source import GENERATION_CONFIG, ModelSource, eos_ids
+from nemo_lite.hf.tokenizer import TEMPLATE_FILE, TOKENIZER_CONFIG, TokenizerChanges
+from nemo_lite.task_specs.labels import LabelSpace
+
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_HEAD_KEYS = ("id2label", "label2id", "problem_type", "num_labels", "_num_labels")
+
+
+def describe_export(
+    source: ModelSource, label_space: LabelSpace | None, changes: TokenizerChanges, dtype: str
+) -> dict[str, bytes]:
+    """Each file's content by its name in the export. `label_space` is None for a language model."""
+    files = _tokenizer_files(source, changes)
+    files["config.json"] = _dump(_config(source, label_space, changes, dtype))
+    if label_space is None:
+        files[GENERATION_CONFIG] = _generation_config(source, changes)
+    return files
+
+
+def _config(
+    source: ModelSource, label_space: LabelSpace | None, changes: TokenizerChanges, dtype: str
+) -> dict[str, Any]:
+    config = {key: value for key, value in source.config.items() if key not in _HEAD_KEYS}
+    if not source.trust_remote_code:  # it names code that is not exported
+        config.pop("auto_map", None)
+    for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]:
+        config[key] = dtype
+    architecture = (config.get("architectures") or [config["model_type"].capitalize()])[0]
+    family = re.sub(r"(For[A-Z]\w+|Model)$", "", architecture)
+    config["architectures"] = [family + ("ForSequenceClassification" if label_space else "ForCausalLM")]
+    if label_space:
+        config["id2label"] = {str(index): name for index, name in enumerate(label_space.names)}
+        config["label2id"] = {name: index for index, name in enumerate(label_space.names)}
+        if label_space.problem_type:
+            config["problem_type"] = label_space.problem_type
+    if changes.pad_token_id is not None:
+        config["pad_token_id"] = changes.pad_token_id
+    return config
+
+
+def _generation_config(source: ModelSource, changes: TokenizerChanges) -> bytes:
+    original = source.side_files.get(GENERATION_CONFIG)
+    token_keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    from_model = {key: source.config[key] for key in token_keys if source.config.get(key) is not None}
+    config = source.side_json(GENERATION_CONFIG) if original else from_model
+    known = eos_ids(config)
+    if set(changes.stop_token_ids) <= set(known):
+        return original or _dump(config)
+    known = known or eos_ids(from_model)
+    config["eos_token_id"] = list(dict.fromkeys([*known, *changes.stop_token_ids]))
+    # With this flag transformers may rebuild the settings from config.json, which has the old EOS.
+    config.pop("_from_model_config", None)
+    return _dump(config)
+
+
+def _tokenizer_files(source: ModelSource, changes: TokenizerChanges) -> dict[str, bytes]:
+    files = {name: content for name, content in source.side_files.items() if name != GENERATION_CONFIG}
+    if changes.chat_template is not None:
+        files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
+        files[TEMPLATE_FILE] = changes.chat_template.encode()
+        config = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+        if "chat_template" in config:
+            files[TOKENIZER_CONFIG] = _dump(config | {"chat_template": changes.chat_template})
+    if changes.pad_token is not None:
+        # Where both files name a pad token, either may win, depending on the version of transformers.
+        for name in {TOKENIZER_CONFIG} | ({_SPECIAL_TOKENS} & files.keys()):
+            config = json.loads(files.get(name, b"{}"))
+            pad = config.get("pad_token")
+            if (pad["content"] if isinstance(pad, dict) else pad) != changes.pad_token:
+                files[name] = _dump(config | {"pad_token": changes.pad_token})
+    return files
+
+
+def _dump(config: dict[str, Any]) -> bytes:
+    return (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()

@@ -1,0 +1,63 @@
+"""The devices and ranks that `trainer.*` asks for, checked against those that there are."""
+
+from dataclasses import dataclass
+
+import torch
+
+from nemo_lite.backends.runtime import Runtime, device_type_for
+from nemo_lite.config.schema import Settings
+from nemo_lite.launch.placement import Placement
+from nemo_lite.parallel.grid import RankGrid
+from nemo_lite.parallel.layout import Layout
+from nemo_lite.support.errors import NemoLiteError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    runtime: Runtime
+    layout: Layout
+    devices: list[torch.device]  # of this node's ranks
+    launched: Placement | None  # set if torchrun or srun started the ranks
+
+    @classmethod
+    def resolve(cls, settings: Settings) -> "Hardware":
+        trainer, launched = settings.trainer, Placement.from_launcher()
+        device_type = device_type_for(trainer)
+        runtime = Runtime.resolve(settings, device_type)
+        available = torch.cuda.device_count() if device_type == "cuda" else 1
+        if isinstance(trainer.devices, list):
+            if device_type == "cpu":
+                raise NemoLiteError(
+                    "trainer.devices lists GPUs, and this run is on the CPU: give a number of ranks."
+                )
+            indices = trainer.devices
+        elif isinstance(trainer.devices, int) and trainer.devices > 0:
+            indices = list(range(trainer.devices))
+        else:
+            indices = list(range(launched.local_size if launched else available))
+        if device_type == "cuda" and max(indices) >= available:
+            raise NemoLiteError(
+                f"trainer.devices needs GPU {max(indices)}, but {available} GPU(s) are visible."
+                + " Each rank must see all its node's GPUs: ask srun for --gpus-per-node." * bool(launched)
+            )
+
+        if launched is None and trainer.num_nodes > 1:
+            raise NemoLiteError(
+                f"trainer.num_nodes={trainer.num_nodes} needs torchrun or srun to start the ranks."
+            )
+        if launched and (len(indices) != launched.local_size or trainer.num_nodes not in (1, launched.nodes)):
+            raise NemoLiteError(
+                f"The launcher started {launched.local_size} rank(s) on each of {launched.nodes} node(s), "
+                f"but trainer.devices={trainer.devices} and trainer.num_nodes={trainer.num_nodes}."
+            )
+        layout = Layout.resolve(settings.parallel, launched.world_size if launched else len(indices))
+        RankGrid.build(layout, settings.parallel.order, settings.parallel.groups)
+        layout.length_multiple(settings.precision, settings.data.pad_seq_length_to_mult)
+        devices = [
+            torch.device("cpu") if device_type == "cpu" else torch.device("cuda", index) for index in indices
+        ]
+        return cls(runtime, layout, devices, launched)
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.runtime.device_type == "cuda" and len(set(self.devices)) < len(self.devices)

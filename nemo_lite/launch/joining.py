@@ -1,0 +1,94 @@
+"""A rank's entry into the default process group, and what it says when a peer is lost."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.placement import Placement
+from nemo_lite.support.errors import NemoLiteError
+
+_TIMED_OUT = re.compile(r"Timed out waiting|Timed out after|wait timeout after|socket has timed out")
+_HUNG_UP = re.compile(r"Connection (closed|reset) by peer|timeout caused pair closure|gloo.*Broken pipe")
+
+
+class PeerLost(NemoLiteError):
+    """It only follows from what happened to another rank."""
+
+
+@contextmanager
+def joined(
+    hardware: Hardware, timeout: timedelta, store: Any = None, place: Placement | None = None
+) -> Iterator[None]:
+    """Be in a default process group, unless the caller is in one already."""
+    if dist.is_initialized():
+        yield
+        return
+    place = place or hardware.launched or Placement()
+    if place.world_size == 1:
+        _join(hardware, timeout, dist.HashStore(), place)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+        return
+    with _plain_peer_errors(place.rank, timeout):
+        _join(hardware, timeout, store, place)
+        yield
+    dist.destroy_process_group()  # not after an error: it could wait for a peer that is stuck in a collective
+
+
+def _join(hardware: Hardware, timeout: timedelta, store: Any, place: Placement) -> None:
+    if hardware.shares_gpus:  # NCCL refuses two ranks on a GPU, unless they seem to be on two hosts
+        os.environ.update(NCCL_HOSTID=f"rank{place.rank}", NCCL_IB_DISABLE="1")
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"  # for the custom all-reduce
+        if place.nodes == 1:
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if store is None:
+        _name_meeting_place()
+    backend = "gloo"
+    if (device := hardware.devices[place.local_rank]).type == "cuda":
+        torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(
+        backend, timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
+    )
+
+
+def _name_meeting_place() -> None:
+    env = os.environ
+    if nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST"):
+        # Making an instance would refuse a job that was started with --ntasks.
+        from lightning.fabric.plugins.environments import SLURMEnvironment
+
+        env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
+        env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+    if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
+        raise NemoLiteError(
+            "The environment makes this process one rank of several, but MASTER_ADDR and MASTER_PORT do not "
+            "say where they meet. Set both, or unset RANK and WORLD_SIZE."
+        )
+
+
+@contextmanager
+def _plain_peer_errors(rank: int, timeout: timedelta) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _TIMED_OUT.search(str(error)):
+            raise PeerLost(
+                f"Rank {rank} waited {timeout.total_seconds() / 60:g} minutes for another rank, which is "
+                "hung or gone, so the run stops. If that rank is only slow, raise parallel.timeout_minutes."
+            ) from None
+        if _HUNG_UP.search(str(error)):
+            raise PeerLost(
+                f"Rank {rank} lost its connection to another rank, which failed or waited longer than "
+                "parallel.timeout_minutes, so the run stops."
+            ) from None
+        raise

@@ -1,0 +1,11 @@
+"""Imported once by the process that CPU ranks are forked from, so that no rank waits for these libraries."""
+
+import importlib
+from contextlib import suppress
+
+from nemo_lite.backends.runtime import import_megatron
+from nemo_lite.support.errors import NemoLiteError
+
+with suppress(NemoLiteError):  # Each rank then meets the error again, and reports it.
+    import_megatron()
+    importlib.import_module("lightning")

@@ -1,0 +1,169 @@
+"""From a sound config to a finished run: what the supervising process, or the first rank, does."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from omegaconf import DictConfig
+
+from nemo_lite.checkpoint.manifest import check_same_invariants, is_whole
+from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, dated_folder
+from nemo_lite.checkpoint.to_hf import export_checkpoint
+from nemo_lite.config.instantiate import escaped
+from nemo_lite.config.parse import parse
+from nemo_lite.config.saved import as_yaml
+from nemo_lite.config.schema import Settings
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.joining import joined
+from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.run.disk import check_disk
+from nemo_lite.run.job import Job, main_objects
+from nemo_lite.run.resume import Start, find_start, goes_on_in
+from nemo_lite.support import console, files
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.training.prepared_run import PreparedRun
+
+Once = Callable[[Callable[[], Any]], Any]
+
+
+@contextmanager
+def supervising(hardware: Hardware, timeout: timedelta) -> Iterator[Once]:
+    """Gives a way to do a thing once. Under a launcher every rank is here, and the first acts for all."""
+    if hardware.launched is None:
+        yield lambda action: action()
+        return
+    with joined(hardware, timeout):
+        group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        yield lambda action: on_first_rank(action, group)
+
+
+def choose_folder(config: DictConfig, settings: Settings, name: str, once: Once) -> RunFolder:
+    path = once(lambda: Path(settings.output_dir).expanduser() if settings.output_dir else dated_folder(name))
+    config.output_dir = escaped(str(path))
+    return RunFolder(path)
+
+
+def launch(
+    config: DictConfig, settings: Settings, callbacks: list[Any]
+) -> tuple[RunFolder, dict[str, float]]:
+    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
+    with supervising(hardware, timeout) as once, ExitStack() as held, _plain_full_disk():
+        folder = choose_folder(config, settings, settings.task.name, once)
+        settings = parse(config)
+
+        def look() -> Start:
+            if goes_on_in(folder, settings.resume):
+                held.enter_context(folder.locked())  # first, or the run could move on after it is read
+            return find_start(settings.resume, folder)
+
+        start = once(look)
+        prepared = PreparedRun.prepare(settings, start.date, hardware.layout)
+        prepared.report()
+        total_steps = prepared.order.total_steps(settings.trainer)
+        _ = prepared.weights  # fetched once a node, and checked, before any rank starts
+        maths = prepared.resume_invariants(hardware.runtime)
+        _check_start(start, maths, total_steps, folder)
+
+        def claim() -> RunRecord | None:
+            if start.record is None:  # another run may have taken the folder while the data was read
+                held.enter_context(folder.locked())
+                folder.check_unused()
+            elif _finish_ended_run(start, folder, total_steps, settings):
+                return None
+            files.discard_leftovers(folder.path / "checkpoints")
+            files.discard_draft(folder.hf)
+            check_disk(prepared, hardware.runtime, folder, total_steps - start.step)
+            return _begin(start, folder, RunRecord(date=start.date, maths=maths), as_yaml(config))
+
+        if (record := once(claim)) is not None:
+            if hardware.launched is not None and settings.checkpoint.keep_last:
+                _check_shared(folder, record)
+            rows = len(prepared.data.train)
+            console.info(f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps.")
+            checkpoint = start.checkpoint.folder if start.checkpoint else None
+            named = main_objects(settings.model_dump())
+            job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, named)
+            states = run_on_ranks(job, hardware, timeout)
+            if hardware.launched is None and hardware.layout.world_size > 1:
+                for callback, state in zip(callbacks, states, strict=True):
+                    if state:
+                        callback.load_state_dict(state)
+        return folder, once(lambda: _close(folder))
+
+
+@contextmanager
+def _plain_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise NemoLiteError(
+            f"The run cannot write its files: {error}. Free some space; resume=auto then goes on."
+        ) from None
+
+
+def _check_shared(folder: RunFolder, record: RunRecord) -> None:
+    blind = torch.tensor(int(folder.record() != record))
+    dist.all_reduce(blind)
+    if blind:
+        raise NemoLiteError(
+            f"{blind.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
+            "writes a part of a checkpoint, so the folder must be on a shared file system."
+        )
+
+
+def _check_start(start: Start, maths: dict[str, Any], total_steps: int, folder: RunFolder) -> None:
+    if start.checkpoint is not None:
+        start.checkpoint.check_resumable(maths)
+    elif start.record is not None:
+        check_same_invariants(start.record.maths, maths, folder.path)
+    if start.step > total_steps:
+        raise NemoLiteError(f"The checkpoint is of step {start.step}, past this run's {total_steps} steps.")
+
+
+def _finish_ended_run(start: Start, folder: RunFolder, total_steps: int, settings: Settings) -> bool:
+    """Whether the folder's run is over. If only its export is missing, that is written."""
+    ending = start.record and start.record.ending
+    if not ending or not ending.is_final or ending.planned_steps != total_steps:
+        if start.checkpoint is None and folder.hf.exists() and ending:
+            raise NemoLiteError(
+                f"{folder.path} holds a model, but no checkpoint to go on from. Choose another output_dir."
+            )
+        return False
+    if not folder.hf.exists():
+        if not is_whole(checkpoint := folder.checkpoint(ending.exported_step)):
+            return False
+        export_checkpoint(checkpoint, folder.hf, settings.cache_path)
+    console.info(f"The run in {folder.path} is finished already.")
+    return True
+
+
+def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str) -> RunRecord:
+    if start.record is not None:
+        record = start.record.model_copy(update={"ending": None})
+    folder.write_record(record)
+    files.write_text(folder.path / "config.yaml", config_yaml)
+    folder.inherit_metrics(
+        RunFolder(start.checkpoint.folder.resolve().parent.parent) if start.checkpoint else folder, start.step
+    )
+    if start.checkpoint is not None:
+        console.info(f"Resuming from {start.checkpoint.folder}, after step {start.step}.")
+    elif start.record is not None:
+        console.info(f"{folder.path} has no whole checkpoint, so the run starts again.")
+    return record
+
+
+def _close(folder: RunFolder) -> dict[str, float]:
+    folder.link_adapter()
+    metrics = folder.final_metrics()
+    shown = {name: value for name, value in metrics.items() if name.endswith(("loss", "accuracy"))}
+    console.info(f"Done after {metrics.get('step', 0):,} steps: {console.describe(shown)}.")
+    console.info(f"The model is in {folder.hf}")
+    return metrics

@@ -1,0 +1,5 @@
+"""Small arithmetic that several packages share."""
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

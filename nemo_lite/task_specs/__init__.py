@@ -1,0 +1,93 @@
+"""Each task's one description. It needs no torch, so the config and the data are checked against it at once.
+
+The task's maths is a class in `nemo_lite.tasks`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Direction = Literal["min", "max"]
+# What a task reads from a row: answers to imitate, a chosen and a rejected answer, one answer that is
+# judged as good or bad, or a text with a label.
+RowKind = Literal["answer", "pair", "judged", "labelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    name: str
+    rows: RowKind
+    has_head: bool = False  # Otherwise the task reads log-probabilities from the language head.
+    losses: tuple[str, ...] = ()  # These are files of conf/loss. The default one comes first.
+    # Every metric but the loss, and whether lower or higher is better. The main one comes first.
+    metrics: Mapping[str, Direction]
+    learning_rate: float
+    lora_learning_rate: float
+    sample: str  # The bundled rows that a run without data.train uses.
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.rows == "pair"
+
+    def direction(self, metric: str) -> Direction | None:
+        """None if the metric, which may start with `val_` or `test_`, is not one of this task's."""
+        name = metric.removeprefix("val_").removeprefix("test_")
+        return "min" if name == "loss" else self.metrics.get(name)
+
+
+_REWARDS: dict[str, Direction] = {
+    "accuracy": "max",
+    "reward_chosen": "max",
+    "reward_rejected": "min",
+    "reward_margin": "max",
+}
+SFT = TaskSpec(
+    name="sft",
+    rows="answer",
+    metrics={"perplexity": "min"},
+    learning_rate=2e-5,
+    lora_learning_rate=2e-4,
+    sample="sft.jsonl",
+)
+DPO = TaskSpec(
+    name="dpo",
+    rows="pair",
+    losses=(
+        *("sigmoid", "apo_down", "apo_zero", "bco_pair", "discopop", "exo_pair", "hinge", "ipo", "mix"),
+        *("nca_pair", "orpo", "robust", "sigmoid_norm", "simpo", "sppo_hard", "udpo"),
+    ),
+    metrics=_REWARDS | {"log_prob_chosen": "max", "log_prob_rejected": "min", "nll_chosen": "min"},
+    learning_rate=1e-6,
+    lora_learning_rate=1e-5,
+    sample="pairs.jsonl",
+)
+KTO = TaskSpec(
+    name="kto",
+    rows="judged",
+    losses=("kto", "apo_zero_unpaired"),
+    metrics=_REWARDS | {"kl": "min"},
+    learning_rate=1e-6,
+    lora_learning_rate=1e-5,
+    sample="kto.jsonl",
+)
+REWARD = TaskSpec(
+    name="reward",
+    rows="pair",
+    has_head=True,
+    losses=("bradley_terry",),
+    metrics=_REWARDS,
+    learning_rate=1e-5,
+    lora_learning_rate=1e-4,
+    sample="pairs.jsonl",
+)
+SEQ_CLS = TaskSpec(
+    name="seq_cls",
+    rows="labelled",
+    has_head=True,
+    losses=("classification",),
+    metrics={"accuracy": "max", "f1": "max", "f1_micro": "max", "mse": "min", "mae": "min", "pearson": "max"},
+    learning_rate=5e-5,
+    lora_learning_rate=3e-4,
+    sample="seq_cls.jsonl",
+)
+TASKS = {spec.name: spec for spec in (SFT, DPO, KTO, REWARD, SEQ_CLS)}

@@ -1,0 +1,120 @@
+"""The LightningDataModule. One of its batches is a whole optimizer step."""
+
+import datetime
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import lightning
+from omegaconf import DictConfig
+
+from nemo_lite.batching.order import RowOrder, largest_micro_batch
+from nemo_lite.batching.packing import Packing
+from nemo_lite.batching.step import Step, StepBuilder
+from nemo_lite.config.parse import parse
+from nemo_lite.data.store import Examples
+from nemo_lite.support import console
+from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.strategy import strategy_of
+
+
+@dataclass
+class StepLoader:
+    examples: Examples
+    order: RowOrder
+    build: StepBuilder
+    next_step: Callable[[], int] = lambda: 0
+    _latest: tuple[int, Step] | None = None
+
+    def __len__(self) -> int:
+        return self.order.steps_per_epoch
+
+    def __iter__(self) -> Iterator[Step]:
+        first = self.next_step()
+        yield from map(self.step, range(first, (first // len(self) + 1) * len(self)))
+
+    def step(self, number: int) -> Step:
+        """The latest is kept, so it can be asked for ahead of time."""
+        if self._latest is None or self._latest[0] != number:
+            rows = self.order.batch(number).tolist()
+            self._latest = number, self.build([self.examples[row] for row in rows])
+        return self._latest[1]
+
+    # Lightning warns of a loader without these, though the position follows from the restored step.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class DataModule(lightning.LightningDataModule):
+    """The data of a config, split over the ranks of the trainer's `MegatronStrategy`."""
+
+    def __init__(self, prepared: PreparedRun) -> None:
+        super().__init__()
+        self.prepared = prepared
+
+    @classmethod
+    def from_config(cls, config: DictConfig) -> "DataModule":
+        prepared = PreparedRun.prepare(parse(config), datetime.date.today())
+        prepared.report()
+        return cls(prepared)
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        strategy, prepared = strategy_of(self.trainer), self.prepared
+        groups = strategy.groups
+        packing = Packing.resolve(prepared.settings, groups.layout, strategy.root_device.type)
+        if (
+            stage == "fit"
+            and prepared.has_pairs
+            and prepared.settings.data.share_prompt != packing.share_prompt
+        ):
+            reason = "parallel.cp splits each sequence" if packing.packed else "data.padding_free is false"
+            console.info(f"A pair's prompt is computed twice, because {reason}.")
+        self._build = StepBuilder(
+            packing,
+            groups.data_rank,
+            groups.collection.cp.rank(),
+            prepared.data.max_length,
+            prepared.task.needs_kl,
+            prepared.task.needs_prompt,
+        )
+
+    def train_dataloader(self) -> StepLoader:
+        trainer = self.trainer
+        assert trainer is not None
+        return StepLoader(
+            self.prepared.data.train, self.prepared.order, self._build, lambda: trainer.global_step
+        )
+
+    def val_dataloader(self) -> Any:
+        return self._in_file_order(self.prepared.data.val)
+
+    def test_dataloader(self) -> Any:
+        return self._in_file_order(self.prepared.data.test)
+
+    predict_dataloader = test_dataloader
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch  # each micro-batch moves as it runs
+
+    def _in_file_order(self, examples: Examples | None) -> Any:
+        if examples is None:
+            return []
+        order = RowOrder(len(examples), self.prepared.settings.data.global_batch_size)
+        return StepLoader(examples, order, self._build)
+
+    def steps_in_use(self, total_steps: int) -> tuple[Iterator[Step], int]:
+        """Steps that between them hold every sequence that the run will score, and how many they are."""
+        train, val, test = self.train_dataloader(), self.val_dataloader(), self.test_dataloader()
+        first_epoch = range(min(total_steps, len(train)))
+        return chain(map(train.step, first_epoch), val, test), len(first_epoch) + len(val) + len(test)
+
+    def largest_step(self, total_steps: int) -> Step:
+        """The run's largest micro-batch, on every rank, and as often as a pipeline holds one at once."""
+        examples, packing = self.prepared.data.train, self._build.packing
+        rows = largest_micro_batch(examples, self.prepared.order, total_steps, packing)
+        return self._build.repeated([examples[row] for row in rows.tolist()], packing.layout.pp)

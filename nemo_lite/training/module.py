@@ -1,0 +1,238 @@
+"""The one LightningModule. Its step is one optimizer step, for every task."""
+
+import datetime
+import math
+import time
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from nemo_lite.batching.micro_batch import send
+from nemo_lite.batching.step import Step
+from nemo_lite.checkpoint.io import OURS
+from nemo_lite.config.parse import parse
+from nemo_lite.engine.engine import Engine
+from nemo_lite.engine.reference import Reference
+from nemo_lite.hf.export import write_export
+from nemo_lite.optim.adamw import Schedule
+from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.tasks import Scored, Totals
+from nemo_lite.training import state
+from nemo_lite.training.datamodule import DataModule
+from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.strategy import strategy_of
+
+_STEPS_TO_WARM_UP_FOR = 32
+
+
+class GPTModule(lightning.LightningModule):
+    """Megatron's GPT with a task. It needs a `MegatronStrategy` and a `DataModule` of the same config."""
+
+    engine: Engine
+
+    def __init__(self, prepared: PreparedRun) -> None:
+        super().__init__()
+        self.prepared, self.task = prepared, prepared.task
+        self.reference: Reference | None = None
+        self.evaluation_metrics: dict[str, float] = {}
+        self._evaluated: list[Scored] = []
+
+    @classmethod
+    def from_config(cls, config: DictConfig) -> "GPTModule":
+        return cls(PreparedRun.prepare(parse(config), datetime.date.today()))
+
+    def export_hf(self, folder: str | Path) -> None:
+        """Write the current weights as a Hugging Face folder. Every rank must call it."""
+        trained = state.gather_weights(self.engine)
+
+        def write() -> None:
+            try:
+                plan = self.prepared.export_plan(self.engine.runtime)
+                write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
+            finally:
+                deque(trained, maxlen=0)  # after a failure too, as the other ranks are still sending
+
+        if not self.trainer.is_global_zero:
+            deque(trained, maxlen=0)
+        on_first_rank(write, self.engine.groups.control)
+
+    # The step
+
+    def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
+        started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
+        known = self._known_beforehand(step)
+        on_device, totals = self._on_device(known), known.totals
+
+        def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
+            theirs = on_device.map(lambda field: field[rows])
+            return self.task.loss(replace(theirs, outputs=outputs), totals)
+
+        build_next_step = partial(self.trainer.train_dataloader.step, self.global_step + 1)  # type: ignore[union-attr]
+        result = self.engine.forward_backward(
+            step, loss_of, self.task.token_gradient(totals), build_next_step
+        )
+        strategy_of(self.trainer).check_collectives()
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            raise NemoLiteError(
+                f"Step {self.global_step + 1} has a loss of {result.loss} and a gradient norm of "
+                f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
+            )
+        optimizer.clip(result.grad_norm)
+        self._trained = replace(known, outputs=result.outputs).map(Tensor.cpu)
+        self._step_metrics = {
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": optimizer.param_groups[0]["lr"],
+            "tokens_per_s": step.tokens / (time.perf_counter() - started),
+        }
+        return {"loss": torch.tensor(result.loss), "metrics": self._step_metrics}
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Runs `training_step` and the update. The host completes the metrics while the device updates."""
+        step = self.global_step + 1
+        super().optimizer_step(*args, **kwargs)
+        self._step_metrics.update(self.task.metrics(self._trained))
+        self._log(self._step_metrics, step)
+
+    def _known_beforehand(self, step: Step) -> Scored:
+        """All that the task reads of a step's rows, but for their outputs."""
+        rows, reference, kl = len(step.keys), None, None
+        if self.reference is not None:
+            reference = self.reference[step]
+            kl = torch.zeros(rows) if self.task.needs_kl else None
+            if step.mismatched is not None:
+                before = send(self.reference[step.mismatched], self.engine.device)
+                log_ratios = (self.engine.score(step.mismatched) - before).sum((1, 2))
+                kl = log_ratios.mean().clamp(min=0).expand(rows)
+        return Scored(
+            torch.empty(rows, 0), reference, step.target_counts, step.labels, kl, step.prompt_counts
+        )
+
+    def backward(self, *_: Any, **__: Any) -> None:
+        """Megatron's schedule has run it already, a micro-batch at a time."""
+
+    # Validation, testing and prediction
+
+    def _score(self, step: Step) -> Scored:
+        return replace(self._known_beforehand(step), outputs=self.engine.score(step))
+
+    def predict_step(self, step: Step, batch_idx: int) -> Scored:
+        return self._score(step).map(Tensor.cpu)
+
+    def validation_step(self, step: Step, batch_idx: int) -> None:
+        self._evaluated.append(self._score(step))
+
+    test_step = validation_step
+
+    def evaluate(self, parts: list[Scored], prefix: str) -> dict[str, float]:
+        """Over all rows at once, so that the result does not depend on how they were batched."""
+        whole = Scored.join([part.map(Tensor.cpu) for part in parts])
+        strategy_of(self.trainer).check_collectives()
+        loss = self.task.loss(self._on_device(whole), whole.totals)
+        metrics = {"loss": loss.item(), **self.task.metrics(whole)}
+        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+    def on_validation_epoch_end(self) -> None:
+        self._end_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._end_evaluation("test")
+
+    def _end_evaluation(self, prefix: str) -> None:
+        parts, self._evaluated = self._evaluated, []
+        self.evaluation_metrics = self.evaluate(parts, prefix)
+        self._log(self.evaluation_metrics, self.global_step)
+
+    # Setting up and restoring
+
+    def setup(self, stage: str) -> None:
+        strategy = strategy_of(self.trainer)
+        groups, device = strategy.groups, strategy.root_device
+        if self._data.prepared.data_identity != self.prepared.data_identity:
+            raise NemoLiteError("The GPTModule and the DataModule must be made from the same config.")
+        if not hasattr(self, "engine"):
+            self.engine = Engine(self.prepared, groups, device)
+            self.engine.report()
+            self.model, self._device = self.engine.gpt, device
+            self.task.to(device)
+        elif (self.engine.groups.layout, self.engine.device) != (groups.layout, device):
+            raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.engine.prepare_to_train()
+        schedule = Schedule(optimizer, self.prepared.settings.optim, self._total_steps())
+        schedule.load_state_dict({"step": self.global_step})  # a Trainer that fits again goes on
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_fit_start(self) -> None:
+        """Try the largest micro-batch first, so that a long row cannot end the run hours in.
+
+        Its gradients are dropped. They also give delayed FP8 scaling its first scales, after a resume too.
+        """
+        upcoming = range(min(self._total_steps(), _STEPS_TO_WARM_UP_FOR))
+        self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
+        step = self._data.largest_step(self._total_steps())
+        rows = len(step.keys)
+        gradient = self.task.token_gradient(Totals(rows, int(step.target_counts[:, 0].sum())))
+        self.engine.forward_backward(
+            step, lambda outputs, _: outputs.sum() * (gradient or 0.1 / rows), gradient
+        )
+
+    def score_reference(self) -> None:
+        """Once, and before a checkpoint or a step replaces the initial weights."""
+        if self.task.needs_reference and self.reference is None:
+            with self.engine.initial_weights():
+                self.reference = Reference(self.engine, *self._data.steps_in_use(self._total_steps()))
+
+    on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[OURS] = state.snapshot(self.engine, self.global_step, "optimizer_states" in checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint[OURS]
+        if stored.manifest.date != self.prepared.date:  # a chat template may print the date
+            self.prepared = PreparedRun.prepare(self.prepared.settings, stored.manifest.date)
+            self.engine.prepared = self._data.prepared = self.prepared
+        resuming, maths = self.trainer.state.fn == "fit", self.prepared.resume_invariants(self.engine.runtime)
+        if not resuming:
+            stored.check_loadable(maths)
+        else:
+            stored.check_resumable(maths)
+            checkpoint["loops"]["fit_loop"] = state.loop_progress(
+                self.trainer.fit_loop.state_dict(), stored.manifest.step, self.prepared.order.steps_per_epoch
+            )
+        self.score_reference()
+        state.restore(self.engine, stored, with_moments=resuming)
+
+    @property
+    def _data(self) -> DataModule:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DataModule):
+            raise NemoLiteError("GPTModule needs datamodule=nemo_lite.DataModule.from_config(config).")
+        return data
+
+    def _total_steps(self) -> int:
+        trainer, epoch = self.trainer, self.prepared.order.steps_per_epoch
+        limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * epoch) if limit > 0]
+        if not limits and trainer.state.fn == "fit":
+            raise NemoLiteError(
+                "Set the Trainer's max_steps or max_epochs: the schedule needs the run's length."
+            )
+        return min(limits, default=epoch)
+
+    def _on_device(self, scored: Scored) -> Scored:
+        return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        # As tensors, which stay on the host. All ranks hold the same values; "step" is the loggers' x axis.
+        values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
+        self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)
