@@ -5,3 +5,4 @@ reset_head: false
 trust_remote_code: false
 backend: auto
 recompute: none
+router_aux_loss_coef: 0.0

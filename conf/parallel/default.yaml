@@ -2,6 +2,8 @@ tp: 1
 cp: 1
 pp: 1
 gtp: 1
+ep: 1
+expert_tp: 1
 sequence_parallel: null  # on when tp > 1
 order: [tp, cp, gtp, dp, pp]  # neighbouring ranks differ in the first axis
 groups: {}

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nemo_lite.config.compose import CONF_DIR, ONE_CHOICE_GROUPS, plain_config_errors
 from nemo_lite.config.loss_options import check_loss
-from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Section, Settings
+from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings, config_keys
 from nemo_lite.support.errors import NemoLiteError
 
 _OPEN_MAPS = ("data.columns.", "data.chat_template_kwargs.", "parallel.groups.", "callbacks.", "logger.")
@@ -62,22 +62,13 @@ def unknown_key_message(key: str) -> str:
     ]
     if owners and group in ("task", "loss", "precision", "peft"):
         return f"{key} is not an option of the chosen {group}. It belongs to {group}={', '.join(owners)}."
-    if key in _known_keys():
+    if key in config_keys():
         return f"{key} is not in the config yet: add it with +{key}=..."
-    close = difflib.get_close_matches(key, _known_keys(), n=1, cutoff=0.75)
-    close = [known for known in _known_keys() if known.endswith("." + key.split(".")[-1])] or close
+    close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.75)
+    close = [known for known in config_keys() if known.endswith("." + key.split(".")[-1])] or close
     return f"Unknown key {key}." + (
         f" Did you mean {close[0]}?" if close else " docs/config.md lists the keys."
     )
-
-
-def _known_keys() -> list[str]:
-    keys = []
-    for name, field in Settings.model_fields.items():
-        section = field.annotation
-        is_section = isinstance(section, type) and issubclass(section, Section)
-        keys += [f"{name}.{key}" for key in section.model_fields] if is_section else [name]  # type: ignore[union-attr]
-    return keys
 
 
 def _describe(error: ValidationError) -> str:

@@ -1,4 +1,8 @@
-"""The type and range of every key. The defaults live in `conf/`."""
+"""The type and range of every key.
+
+A new run's defaults live in `conf/`. A default here is for stored configs and checkpoints that lack the key,
+so every key that is added needs one, and it must mean what the product did before the key existed.
+"""
 
 import os
 from datetime import timedelta
@@ -6,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic.fields import FieldInfo
 
 from nemo_lite.task_specs import TASKS, TaskSpec
 from nemo_lite.task_specs.labels import ProblemType
@@ -72,6 +77,7 @@ class ModelSettings(Section):
     trust_remote_code: bool
     backend: Literal["auto", "te", "torch"]
     recompute: Literal["none", "selective", "full"]
+    router_aux_loss_coef: NonNegative = 0.0
 
 
 class DataSettings(Section):
@@ -110,6 +116,8 @@ class ParallelSettings(Section):
     cp: Count
     pp: Count
     gtp: Count
+    ep: Count = 1
+    expert_tp: Count = 1
     sequence_parallel: bool | None
     order: Annotated[
         list[Axis], BeforeValidator(lambda value: value.split("-") if isinstance(value, str) else value)
@@ -210,3 +218,15 @@ class Settings(Section):
     def cache_path(self) -> Path:
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo_lite"
         return Path(self.cache_dir or os.environ.get("NEMO_LITE_CACHE") or user_cache).expanduser()
+
+
+def config_keys() -> dict[str, FieldInfo]:
+    """Every key by its dotted name. An open map, such as `loss`, is one key."""
+    keys = {}
+    for name, field in Settings.model_fields.items():
+        section = field.annotation
+        if isinstance(section, type) and issubclass(section, Section):
+            keys |= {f"{name}.{key}": value for key, value in section.model_fields.items()}
+        else:
+            keys[name] = field
+    return keys

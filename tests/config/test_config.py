@@ -8,8 +8,9 @@ from omegaconf import OmegaConf
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.config.compose import CONF_DIR
 from nemo_lite.config.instantiate import instantiate
-from nemo_lite.config.parse import _known_keys, parse
+from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml
+from nemo_lite.config.schema import config_keys
 from tests.settings import settings_for
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -155,7 +156,7 @@ def test_resolved_text_is_not_resolved_again(monkeypatch, text):
 
 def test_the_reference_lists_every_key_and_choice():
     written = set(re.findall(r"`([^`\n]+)`", (DOCS / "config.md").read_text()))
-    keys = {key for key in _known_keys() if not key.endswith(".name")}
+    keys = {key for key in config_keys() if not key.endswith(".name")}
     groups = ("task", "precision", "peft", "logger", "callbacks", "experiment")
     choices = {file.stem for group in groups for file in CONF_DIR.glob(f"{group}/*.yaml")}
     assert not (keys | choices) - written
