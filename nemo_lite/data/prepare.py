@@ -2,33 +2,28 @@
 
 import datetime
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.rows import Rows, read_rows, source_stamp
+from nemo_lite.data.code_stamp import code_stamp
+from nemo_lite.data.readers.sources import Source, find_sources
+from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
-from nemo_lite.data.tokens.build import Builder
-from nemo_lite.data.tokens.cache import cached, tokenizer_stamp
+from nemo_lite.data.tokens.build import Builder, Summary
 from nemo_lite.data.tokens.encoder import check_renames_are_read, resolve_max_length
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.tokenizer import TokenizerChanges, load_tokenizer, read_chat_template
+from nemo_lite.hf.tokenizer import TokenizerChanges, read_chat_template, tokenizer_stamp
+from nemo_lite.support.cache import cached
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import REWARD, SEQ_CLS
 from nemo_lite.task_specs.labels import LabelSpace
 
-__all__ = [
-    "PredictionData",
-    "PreparedData",
-    "TokenizerChanges",
-    "load_tokenizer",
-    "prepare_data",
-    "prepare_prediction",
-]
-
 SAMPLES = Path(__file__).parents[1] / "samples"
-_SAMPLE_OF = {"sft": "sft", "dpo": "pairs", "reward": "pairs", "kto": "kto", "seq_cls": "seq_cls"}
 _KEYS_THAT_SHAPE_TOKENS = {
     "encoding",
     "columns",
@@ -66,51 +61,45 @@ class PredictionData:
 
 def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -> PreparedData:
     """`date` is the day that a chat template sees, so that a resumed run gets the same tokens."""
-    data, task = settings.data, settings.task.name
+    data, task, val_fraction = settings.data, settings.task.spec, settings.data.held_out_share
     check_renames_are_read(data, task)
     max_length = resolve_max_length(data, source.config)
-    train = data.train or [str(SAMPLES / f"{_SAMPLE_OF[task]}.jsonl")]
-    sources = {
-        name: files for name, files in [("train", train), ("val", data.val), ("test", data.test)] if files
-    }
-    val_fraction = data.held_out_share
-    has_head = task in ("reward", "seq_cls")
-    head = labels.head_of(source) if has_head and not settings.model.reset_head else None
+    names = {"train": data.train or [str(SAMPLES / task.sample)], "val": data.val, "test": data.test}
+    sources = {split: find_sources(f"data.{split}", given) for split, given in names.items() if given}
+    head = labels.head_of(source) if task.has_head and not settings.model.reset_head else None
 
-    def build(builder: Builder) -> dict[str, Any]:
-        rows = {
-            name: read_rows(f"data.{name}", files, data, settings.cache_path)
-            for name, files in sources.items()
-        }
-        space, encoder = None, None
-        if task == "reward":
+    def build(builder: Builder, summary: Summary) -> None:
+        rows = {split: read_rows(found, data, settings.cache_path) for split, found in sources.items()}
+        encoder = None
+        if task.rows == "labelled":
+            summary.label_space = labels.infer_label_space(rows["train"], settings.task.problem_type, head)
+            encoder = labels.LabelEncoder(summary.label_space, head)
+            summary.notes.append(labels.describe(summary.label_space))
+        elif task.has_head:
             labels.check_head_size(head, 1, "a reward model needs")
-            space = LabelSpace(None, labels.numbered(1))
-        elif task == "seq_cls":
-            space = labels.infer_label_space(rows["train"], settings.task.problem_type, head)
-            encoder = labels.LabelEncoder(space, head)
-            builder.notes.append(labels.describe(space))
-        for name in rows:
-            builder.add(name, rows[name], task, encoder, val_fraction if name == "train" else 0)
-        return builder.summary(space, changes=asdict(builder.changes(has_head)))
+            summary.label_space = LabelSpace(None, labels.numbered(1))
+        for split in rows:
+            builder.add(split, rows[split], task, encoder, val_fraction if split == "train" else 0)
+        summary.changes = builder.changes(task.has_head)
 
-    split = [val_fraction, settings.seed] if val_fraction else None
-    identity = [task, settings.task.problem_type, head and asdict(head), split]
+    held_out = [val_fraction, settings.seed] if val_fraction else None
+    identity = [task.name, settings.task.problem_type, head and asdict(head), held_out]
     examples, summary = _cached_examples(settings, source, date, sources, identity, build)
-    notes, warnings, changes = summary["notes"], summary["warnings"], summary["changes"]
     if not data.train:
-        notes.insert(0, f"data.train is not set, so the run uses the bundled sample {train[0]}.")
-    if task == "kto":
-        warnings += _kto_balance(examples["train"], settings.loss)
+        summary.notes.insert(
+            0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."
+        )
+    if task.rows == "judged":
+        summary.warnings += _kto_balance(examples["train"], settings.loss)
     return PreparedData(
         train=examples["train"],
         val=examples.get("val"),
         test=examples.get("test"),
         max_length=max_length,
-        label_space=_label_space(summary["label_space"]) if has_head else None,
-        tokenizer_changes=TokenizerChanges(**changes | {"stop_token_ids": tuple(changes["stop_token_ids"])}),
-        notes=notes,
-        warnings=warnings,
+        label_space=summary.label_space,
+        tokenizer_changes=summary.changes,
+        notes=summary.notes,
+        warnings=summary.warnings,
     )
 
 
@@ -126,37 +115,35 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
     is_reward = head.problem_type is None and len(head.names) == 1
     space = head if is_reward else LabelSpace(head.problem_type or labels.SINGLE, head.names)
     max_length = resolve_max_length(data, source.config)
-    rows = read_rows("data.test", data.test, data, settings.cache_path)
+    sources = {"test": find_sources("data.test", data.test)}
+    rows = read_rows(sources["test"], data, settings.cache_path)
 
-    def build(builder: Builder) -> dict[str, Any]:
+    def build(builder: Builder, summary: Summary) -> None:
         if is_reward:
-            has_labels = shapes.is_pair(rows[0].fields)
-            builder.add("test", rows, "reward" if has_labels else "score", None)
-        else:
-            written = [label for row in rows if (label := row.fields.get("label", "")) != ""]
-            labelled = sum(not labels.is_hidden(label, space) for label in written)
-            has_labels = labelled == len(rows)
-            if written and not has_labels:
-                builder.warnings.append(
-                    f"data.test: only {labelled:,} of {len(rows):,} rows have a label (-1 counts as none), "
-                    "so no metric is computed."
-                )
-            builder.add("test", rows, "seq_cls", labels.LabelEncoder(space, head) if has_labels else None)
-        return builder.summary(space, has_labels=has_labels, left_out=list(builder.left_out.items()))
+            summary.has_labels = shapes.is_pair(rows[0].fields)
+            builder.add("test", rows, REWARD if summary.has_labels else replace(REWARD, rows="answer"), None)
+            return
+        written = [label for row in rows if (label := row.fields.get("label", "")) != ""]
+        labelled = sum(not labels.is_hidden(label, space) for label in written)
+        summary.has_labels = labelled == len(rows)
+        if written and not summary.has_labels:
+            summary.warnings.append(
+                f"data.test: only {labelled:,} of {len(rows):,} rows have a label (-1 counts as none), "
+                "so no metric is computed."
+            )
+        builder.add("test", rows, SEQ_CLS, labels.LabelEncoder(space, head) if summary.has_labels else None)
 
-    examples, summary = _cached_examples(
-        settings, source, date, {"test": data.test}, ["predict", asdict(head)], build
-    )
+    examples, summary = _cached_examples(settings, source, date, sources, ["predict", asdict(head)], build)
     return PredictionData(
         rows=rows,
         examples=examples["test"],
-        left_out=dict(summary["left_out"]),
+        left_out=summary.left_out,
         task="reward" if is_reward else "seq_cls",
         label_space=space,
-        has_labels=summary["has_labels"],
+        has_labels=summary.has_labels,
         max_length=max_length,
-        notes=summary["notes"],
-        warnings=summary["warnings"],
+        notes=summary.notes,
+        warnings=summary.warnings,
     )
 
 
@@ -164,28 +151,28 @@ def _cached_examples(
     settings: Settings,
     source: ModelSource,
     date: datetime.date,
-    sources: dict[str, list[str]],
+    sources: dict[str, list[Source]],
     purpose: list[Any],
-    build: Callable[[Builder], dict[str, Any]],
-) -> tuple[dict[str, Examples], dict[str, Any]]:
-    data = settings.data
-    template = read_chat_template(data.chat_template) if data.chat_template else None
+    build: Callable[[Builder, Summary], None],
+) -> tuple[dict[str, Examples], Summary]:
+    def fill(folder: Path) -> dict[str, Any]:
+        builder = Builder(folder, settings, source, template, date)
+        build(builder, builder.summary)
+        return asdict(builder.summary)
+
+    template = read_chat_template(settings.data.chat_template) if settings.data.chat_template else None
     identity = [
         purpose,
-        sources,  # the warnings name them
-        [source_stamp(f"data.{name}", files, data) for name, files in sources.items()],
-        data.model_dump(include=_KEYS_THAT_SHAPE_TOKENS),
+        # The names count too, because the warnings quote them.
+        {split: [(each.name, each.stamp) for each in found] for split, found in sources.items()},
+        settings.data.model_dump(include=_KEYS_THAT_SHAPE_TOKENS),
         source.config,
         tokenizer_stamp(source, template, date),
+        code_stamp(),
     ]
-    folder, summary = cached(
-        settings.cache_path, identity, lambda draft: build(Builder(draft, settings, source, template, date))
-    )
-    return {name: Examples(folder / path) for name, path in summary["splits"].items()}, summary
-
-
-def _label_space(stored: dict[str, Any]) -> LabelSpace:
-    return LabelSpace(stored["problem_type"], tuple(stored["names"]))
+    entry = cached(settings.cache_path / "tokens", identity, fill)
+    summary = TypeAdapter(Summary).validate_python(entry.summary)
+    return {split: Examples(entry.folder / path) for split, path in summary.splits.items()}, summary
 
 
 def _kto_balance(train: Examples, loss: dict[str, Any]) -> list[str]:

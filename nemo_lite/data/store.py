@@ -15,7 +15,6 @@ from nemo_lite.data.example import Example, TokenSequence
 # The examples of a split are records that point into a shared file of tokens, so that choosing and
 # ordering examples moves no token.
 TOKENS, TARGETS, RECORDS = "tokens.bin", "targets.bin", "records.bin"
-_BLOCK = 16384
 
 
 def record_type(sequences: int, label_width: int) -> np.dtype:
@@ -34,15 +33,15 @@ def record_type(sequences: int, label_width: int) -> np.dtype:
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Some examples as arrays. Each `start` counts from the chunk's first token."""
+class ExampleArrays:
+    """Some examples as arrays. Each `start` counts from the first of these tokens."""
 
     tokens: NDArray[np.int32]
     is_target: NDArray[np.bool_]
     records: NDArray[np.void]
 
     @classmethod
-    def of(cls, examples: Sequence[Example], source_rows: Sequence[int], record: np.dtype) -> "Chunk":
+    def of(cls, examples: Sequence[Example], source_rows: Sequence[int], record: np.dtype) -> "ExampleArrays":
         records, start = [], 0
         for example, source_row in zip(examples, source_rows, strict=True):
             lengths = [len(sequence) for sequence in example.sequences]
@@ -63,17 +62,17 @@ class Chunk:
 
 
 class StoreWriter:
-    """Appends chunks to a folder, then names selections of their examples as splits."""
+    """Appends examples to a folder, then names selections of their examples as splits."""
 
     def __init__(self, folder: Path, record: np.dtype) -> None:
         folder.mkdir()
         self.folder, self.record, self.token_count = folder, record, 0
 
-    def append(self, chunk: Chunk) -> None:
-        records = chunk.records.copy()
+    def append(self, arrays: ExampleArrays) -> None:
+        records = arrays.records.copy()
         records["start"] += self.token_count
-        self.token_count += len(chunk.tokens)
-        for name, array in (TOKENS, chunk.tokens), (TARGETS, chunk.is_target), (RECORDS, records):
+        self.token_count += len(arrays.tokens)
+        for name, array in (TOKENS, arrays.tokens), (TARGETS, arrays.is_target), (RECORDS, records):
             with open(self.folder / name, "ab") as file:
                 file.write(array.tobytes())
 
@@ -81,11 +80,7 @@ class StoreWriter:
         """Write each split, given as the numbers of its examples in the order of `append`."""
         records = np.memmap(self.folder / RECORDS, self.record, "r")
         for name, chosen in splits.items():
-            header = {"descr": np.lib.format.dtype_to_descr(self.record), "fortran_order": False}
-            with open(self.folder / f"{name}.npy", "wb") as file:
-                np.lib.format.write_array_header_1_0(file, header | {"shape": (len(chosen),)})
-                for start in range(0, len(chosen), _BLOCK):
-                    file.write(records[chosen[start : start + _BLOCK]].tobytes())
+            np.save(self.folder / f"{name}.npy", records[chosen])
         (self.folder / RECORDS).unlink()
 
 

@@ -1,19 +1,17 @@
 """The Hugging Face folder that a run starts from."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.hub import plain_hub_errors
 from nemo_lite.support.quiet import NoHubBar
 
 TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
@@ -31,7 +29,8 @@ SIDE_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
-_NOT_A_MODEL = {  # by the file that tells
+# A folder without config.json is recognized by one of these files.
+_NOT_A_MODEL = {
     "adapter_config.json": " It is an adapter: use the merged model.",
     "hf/config.json": " It is a run's folder: the model is its hf/.",
     "nemo_lite.json": " It is a checkpoint: `nemo-lite export` makes a model of it.",
@@ -76,7 +75,7 @@ class ModelSource:
         is_sharded = index.exists() and not (self.folder / WEIGHTS).exists()  # transformers' order
         names = sorted(set(read_json(index)["weight_map"].values())) if is_sharded else [WEIGHTS]
         if self.is_on_hub and not all((self.folder / name).exists() for name in names):
-            # A snapshot's folder is named after its commit. The hub's file locks make one download a node.
+            # A snapshot's folder is named after its commit. The hub's locks let one rank of a node download.
             locate("model.path", self.name, self.folder.name, names)
         for name in names:
             if not (self.folder / name).is_file():
@@ -124,7 +123,7 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
     if local.exists():
         raise NemoLiteError(f"{key}: {name} is a file. Name the folder that holds it.")
     bar = None if any(file.endswith(".safetensors") for file in files) else NoHubBar
-    with _plain_hub_errors(key, name, revision):
+    with plain_hub_errors(key, name):
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
 
 
@@ -142,24 +141,3 @@ def _parse_json(content: bytes, path: Path) -> dict[str, Any]:
         return json.loads(content)
     except ValueError as error:
         raise NemoLiteError(f"{path} is not valid JSON: {error}.") from None
-
-
-@contextmanager
-def _plain_hub_errors(key: str, name: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise NemoLiteError(
-            f"{key}: {name} is gated. Accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise NemoLiteError(f"model.revision: {name} has no revision {revision}.") from None
-    except hub_errors.HFValidationError:
-        raise NemoLiteError(f"{key}: the folder {name} does not exist.") from None
-    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise NemoLiteError(
-            f"{key}: {name} is no local folder, and the hub did not serve it. "
-            f"If it is private, run `hf auth login`. ({reason})"
-        ) from None

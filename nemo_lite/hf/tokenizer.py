@@ -1,8 +1,11 @@
 """The model's tokenizer and chat template, and what a run changes about them."""
 
+import datetime
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from nemo_lite.hf.source import ModelSource, locate, read_json
 from nemo_lite.support.errors import NemoLiteError
@@ -39,6 +42,16 @@ def load_tokenizer(source: ModelSource) -> Any:
             ) from None
         reason = " ".join(str(error).split())
         raise NemoLiteError(f"model.path: the tokenizer of {source.name} does not load ({reason}).") from None
+
+
+def tokenizer_stamp(source: ModelSource, chat_template: str | None, date: datetime.date) -> list[Any]:
+    """The identity of the files that turn text into ids. It loads no tokenizer."""
+    templates = [
+        text for name, text in source.side_files.items() if name.endswith((".jinja", TOKENIZER_CONFIG))
+    ]
+    uses_date = b"strftime_now" in (chat_template.encode() if chat_template else b"".join(templates))
+    hashes = {name: xxhash.xxh3_128_hexdigest(content) for name, content in source.side_files.items()}
+    return [hashes, chat_template, date.isoformat() if uses_date else None]
 
 
 def read_chat_template(name: str) -> str:

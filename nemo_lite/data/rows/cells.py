@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nemo_lite.data.rows.columns import TURN_FIELDS
-from nemo_lite.data.rows.values import BadValue, parse_embedded, show
+from nemo_lite.data.values import RowFault, parse_embedded, show
 from nemo_lite.support.errors import NemoLiteError
 
 type LabelType = Literal["int", "float", "list", "str"]
@@ -23,7 +23,7 @@ _CONVERSATION = re.compile(r"""\s*\[\s*\{.{0,200}?["'](?:role|from|content|value
 
 
 @dataclass
-class Census:
+class CellKinds:
     """How many cells of each kind a column has, and the first of each with its place."""
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -48,30 +48,30 @@ def kind_of(ours: str, value: Any, delimiter: str | None) -> str | None:
     if cell.startswith("["):
         try:
             return "list" if isinstance(parse_embedded(cell, ours), list) else "text"
-        except BadValue:
+        except RowFault:
             return "formatted"
     return "formatted" if len(cell) < 40 and _FORMATTED_NUMBER.fullmatch(cell) else "text"
 
 
-def check_decimal_marks(ours: str, census: Census) -> None:
-    if not census.counts.keys() <= {*_NUMBER.groupindex, "unsure comma"} and ours == "label":
+def check_decimal_marks(ours: str, kinds: CellKinds) -> None:
+    if not kinds.counts.keys() <= {*_NUMBER.groupindex, "unsure comma"} and ours == "label":
         return
-    if "unsure comma" in census.counts:
+    if "unsure comma" in kinds.counts:
         raise NemoLiteError(
-            f"{census.first['unsure comma']} as its {ours}. Outside a file with semicolons, that comma may "
+            f"{kinds.first['unsure comma']} as its {ours}. Outside a file with semicolons, that comma may "
             "mark decimals, thousands or a list. Write a number as 1.5 and a list as [1, 5]."
         )
-    if {"point", "comma"} <= census.counts.keys():
+    if {"point", "comma"} <= kinds.counts.keys():
         raise NemoLiteError(
-            f"{census.first['point']} as its {ours}, but {census.first['comma']}. "
+            f"{kinds.first['point']} as its {ours}, but {kinds.first['comma']}. "
             "Use one decimal mark, and none for thousands."
         )
 
 
-def label_type(censuses: list[Census], notes: list[str]) -> LabelType:
+def label_type(cell_kinds: list[CellKinds], notes: list[str]) -> LabelType:
     """One type for the label cells of all sources."""
-    counts: Counter[str] = sum((Counter(census.counts) for census in censuses), Counter())
-    first = {kind: example for census in reversed(censuses) for kind, example in census.first.items()}
+    counts: Counter[str] = sum((Counter(kinds.counts) for kinds in cell_kinds), Counter())
+    first = {kind: example for kinds in reversed(cell_kinds) for kind, example in kinds.first.items()}
     if counts.keys() <= {"int"}:
         return "int"
     if counts.keys() <= {"int", "whole"}:
@@ -89,13 +89,13 @@ def label_type(censuses: list[Census], notes: list[str]) -> LabelType:
     return "str"
 
 
-def holds_conversations(ours: str, census: Census, is_json: bool, notes: list[str]) -> bool:
-    if "conversation" not in census.counts:
+def holds_conversations(ours: str, kinds: CellKinds, is_json: bool, notes: list[str]) -> bool:
+    if "conversation" not in kinds.counts:
         return False
-    if "text" not in census.counts and not is_json:
+    if "text" not in kinds.counts and not is_json:
         return True
-    reason = "a JSON file gives a conversation as a list" if is_json else census.first["text"]
-    notes.append(f"{census.first['conversation']} as its {ours}. That is read as plain text, as {reason}.")
+    reason = "a JSON file gives a conversation as a list" if is_json else kinds.first["text"]
+    notes.append(f"{kinds.first['conversation']} as its {ours}. That is read as plain text, as {reason}.")
     return False
 
 

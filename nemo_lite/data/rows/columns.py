@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from nemo_lite.data.rows.values import BadValue, listed, show
+from nemo_lite.data.values import RowFault, listed, show
 from nemo_lite.support.errors import NemoLiteError
 
 TURN_FIELDS = ("prompt", "completion", "chosen", "rejected", "rejected_response")
@@ -45,8 +45,10 @@ class Columns:
         self._renamed = set(map(folded, self.renames.values()))
         # A row that lacks a renamed column must not fall back to a column that has our name.
         in_source = set(map(folded, present))
-        self.pinned = {ours for ours, theirs in self.renames.items() if folded(theirs) in in_source}
-        self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+        self.renamed_in_source = {
+            ours for ours, theirs in self.renames.items() if folded(theirs) in in_source
+        }
+        self._matches: dict[tuple[str, ...], dict[str, str]] = {}
 
     def knows(self, column: str) -> bool:
         return folded(column) in _OURS or folded(column) in self._renamed
@@ -56,24 +58,24 @@ class Columns:
         columns = tuple(
             column for column, value in record.items() if value is not None and self.knows(column)
         )
-        if columns not in self._layouts:
-            self._layouts[columns] = self._layout(columns)
-        return {ours: record[theirs] for ours, theirs in self._layouts[columns].items()}
+        if columns not in self._matches:
+            self._matches[columns] = self._match(columns)
+        return {ours: record[theirs] for ours, theirs in self._matches[columns].items()}
 
-    def _layout(self, columns: tuple[str, ...]) -> dict[str, str]:
+    def _match(self, columns: tuple[str, ...]) -> dict[str, str]:
         candidates: dict[str, list[str]] = {}
         for ours, theirs in self.renames.items():
             alike = [column for column in columns if folded(column) == folded(theirs)]
             if alike:
                 candidates[ours] = [theirs] if theirs in alike else alike
         taken = {column for found in candidates.values() for column in found}
-        settled = self.pinned | self._switched_off | candidates.keys()
+        settled = self.renamed_in_source | self._switched_off | candidates.keys()
         for column in columns:
             if column not in taken and (field := _OURS.get(folded(column))) and field not in settled:
                 candidates.setdefault(field, []).append(column)
         for ours, found in candidates.items():
             if len(found) > 1:
-                raise BadValue(
+                raise RowFault(
                     f"the columns {listed(found)} could each be the {ours}. "
                     f"Choose one with +data.columns.{ours}={found[0]}"
                 )

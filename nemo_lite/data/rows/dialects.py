@@ -11,10 +11,11 @@ from nemo_lite.data.rows.conversations import (
     is_conversation,
     structure,
 )
-from nemo_lite.data.rows.values import BadValue, show
+from nemo_lite.data.values import RowFault, show
 
 _ANSWERS = {"response", "completion", "chosen"}
-_RIVALS = {
+# For each field, the fields that a task would read in its place.
+_COMPETING = {
     "text": ("messages", "completion", "response"),
     "messages": ("text", "completion", "response"),
     "response": ("completion",),
@@ -22,7 +23,7 @@ _RIVALS = {
 }
 
 
-def asks_query(values: Collection[str], renamed: Collection[str]) -> bool:
+def is_built_from_query(values: Collection[str], renamed: Collection[str]) -> bool:
     """Whether the row's conversation is built from its query or instruction."""
     if "query" not in values:
         return False
@@ -36,7 +37,7 @@ def asks_query(values: Collection[str], renamed: Collection[str]) -> bool:
 
 def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     """The parts of a prompt that this row has, but that have no place in its form."""
-    if asks_query(values, renamed):
+    if is_built_from_query(values, renamed):
         return []
     if "messages" in values or is_conversation(values.get("prompt")):
         parts = ["history"]
@@ -47,16 +48,16 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
 
 def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
     """A field whose column the user `named` wins over those that a task would read before it."""
-    for field in [field for field in _RIVALS if field in named and field in values]:
+    for field in [field for field in _COMPETING if field in named and field in values]:
         is_prompt = field == "messages" and awaits_answer(values)
-        for rival in ("text", "prompt") if is_prompt else _RIVALS[field]:
-            if rival not in named:
-                values.pop(rival, None)
+        for other in ("text", "prompt") if is_prompt else _COMPETING[field]:
+            if other not in named:
+                values.pop(other, None)
 
 
 def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
     """Fold the parts into `values`, whose conversations are in our form already."""
-    if asks_query(values, renamed):
+    if is_built_from_query(values, renamed):
         _build_messages(values)
     elif _completes_prompt(values, renamed):
         is_chat = is_conversation(values["prompt"])
@@ -103,7 +104,7 @@ def _history(value: Any) -> list[Message]:
     if isinstance(pairs, list) and pairs and all(isinstance(pair, dict) for pair in pairs):
         return conversation(pairs, "history")
     if not isinstance(pairs, list) or not all(_is_exchange(pair) for pair in pairs):
-        raise BadValue(f"history must be a list of [query, response] pairs, but is {show(pairs)}")
+        raise RowFault(f"history must be a list of [query, response] pairs, but is {show(pairs)}")
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
@@ -116,7 +117,7 @@ def _answer(value: Any, field: str) -> list[Message]:
     if isinstance(value, str):
         return [{"role": "assistant", "content": value}]
     if not isinstance(value, list | dict):
-        raise BadValue(f"{field} must be text, but is {show(value)}")
+        raise RowFault(f"{field} must be text, but is {show(value)}")
     return conversation(value, field)
 
 
@@ -124,10 +125,10 @@ def _add_system(messages: list[Message], system: str) -> None:
     if messages[0]["role"] not in SYSTEM_ROLES:
         messages.insert(0, {"role": "system", "content": system})
     elif messages[0]["content"] != system:
-        raise BadValue("the system column and the conversation's system message differ. Keep one of them")
+        raise RowFault("the system column and the conversation's system message differ. Keep one of them")
 
 
 def _text(values: dict[str, Any], part: str) -> str:
     if not isinstance(values[part], str):
-        raise BadValue(f"{part} must be text, but is {show(values[part])}")
+        raise RowFault(f"{part} must be text, but is {show(values[part])}")
     return values[part]

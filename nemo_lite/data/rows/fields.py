@@ -1,4 +1,4 @@
-"""From a row as its file has it to checked fields."""
+"""Check a record's values, and give them our field names."""
 
 import math
 from dataclasses import dataclass
@@ -7,15 +7,14 @@ from typing import Any
 from nemo_lite.data.rows import cells, dialects
 from nemo_lite.data.rows.columns import FIELDS, TURN_FIELDS, Columns
 from nemo_lite.data.rows.conversations import conversation, objects, structure
-from nemo_lite.data.rows.values import BadValue, show
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.data.values import RowFault, show
 
 _TRUE, _FALSE = {"true", "t", "yes", "y", "1", "1.0"}, {"false", "f", "no", "n", "0", "0.0"}
 
 
 @dataclass(frozen=True)
 class FieldReader:
-    """Reads the rows of one source, with what its whole columns have shown."""
+    """Reads the rows of one source, with the types that were found for its columns as a whole."""
 
     columns: Columns
     label_type: cells.LabelType | None  # None where the file has types of its own
@@ -26,7 +25,7 @@ class FieldReader:
         for ours, value in self.columns.pick(record).items():
             if (checked := self._checked(ours, value)) is not None:
                 values[ours] = checked
-        dialects.drop_other_formats(values, self.columns.pinned)
+        dialects.drop_other_formats(values, self.columns.renamed_in_source)
         dialects.rebuild(values, self.columns.renames)
         return {ours: value for ours, value in values.items() if ours in FIELDS}
 
@@ -46,18 +45,18 @@ class FieldReader:
             return objects(value, ours) or None
         if ours == "chat_template_kwargs":
             if not isinstance(options := structure(value, ours), dict | None):
-                raise BadValue(f"chat_template_kwargs must be an object, but is {show(value)}")
+                raise RowFault(f"chat_template_kwargs must be an object, but is {show(value)}")
             return {name: option for name, option in (options or {}).items() if option is not None} or None
         if ours == "text" and not isinstance(value, str):
-            raise BadValue(f"text must be a string, but is {show(value)}")
+            raise RowFault(f"text must be a string, but is {show(value)}")
         return value
 
 
-def as_bool(value: Any, place: str) -> bool:
+def as_bool(value: Any) -> bool:
     """A label that says whether an answer is desirable."""
     word = str(value).strip().casefold()
     if word not in _TRUE and word not in _FALSE:
-        raise NemoLiteError(f"{place}: the label must be true/false, yes/no or 1/0, but is {show(value)}.")
+        raise RowFault(f"the label must be true/false, yes/no or 1/0, but is {show(value)}")
     return word in _TRUE
 
 
@@ -68,13 +67,13 @@ def _turns(value: Any, ours: str) -> Any:
         return value
     if isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)):
         return conversation(value, ours)
-    raise BadValue(f"{ours} must be text, a list of messages or a list of token ids, but is {show(value)}")
+    raise RowFault(f"{ours} must be text, a list of messages or a list of token ids, but is {show(value)}")
 
 
 def _label(value: Any) -> Any:
     for item in value if isinstance(value, list) else [] if value is None else [value]:
         if not (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item))):
-            raise BadValue(
+            raise RowFault(
                 f"label must be a name, a finite number or a list of those, but is {show(value)}. "
                 "+data.columns.label=null leaves the column unread"
             )
@@ -84,7 +83,7 @@ def _label(value: Any) -> Any:
 def _margin(value: Any) -> Any:
     # The bound is float32's, in which the loss reads it.
     if value is not None and not (type(value) in (int, float) and abs(value) < 3e38):
-        raise BadValue(
+        raise RowFault(
             f"margin must be a finite number, but is {show(value)}. "
             "+data.columns.margin=null leaves the column unread"
         )

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from nemo_lite.data.rows.values import show
+from nemo_lite.data.values import show
 
 _TRUTH_WORDS = {"true", "false", "yes", "no"}
 

@@ -1,26 +1,21 @@
 """The rows of all sources of one key, in order."""
 
-import json
 import operator
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.readers.sources import Source
 from nemo_lite.data.rows import cells
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns
 from nemo_lite.data.rows.fields import FieldReader
 from nemo_lite.data.rows.label_names import spelling_notes
-from nemo_lite.data.rows.reading import Reading
-from nemo_lite.data.rows.sources import find_sources
-from nemo_lite.data.rows.store import FORMAT_VERSION, Stored, Survey, store
-from nemo_lite.data.rows.values import BadValue, listed
+from nemo_lite.data.rows.records import Survey, cache_records, read_batch
+from nemo_lite.data.values import at, listed
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -34,10 +29,15 @@ class Row:
 class Rows:
     """Holds paths, not rows, so it is cheap to send to a worker. A row is checked when it is read."""
 
-    def __init__(self, parts: list[tuple[Stored, FieldReader]], notes: list[str]) -> None:
+    def __init__(self, notes: list[str]) -> None:
         self.notes = notes
-        self._parts = parts
-        self._starts = [0, *accumulate(len(stored) for stored, _ in parts)]
+        self._batches: list[tuple[Path, int, FieldReader]] = []  # each with its file and its number there
+        self._starts = [0]  # the first row of each batch, and then the number of rows
+
+    def append(self, path: Path, batch_sizes: list[int], reader: FieldReader) -> None:
+        for index, size in enumerate(batch_sizes):
+            self._batches.append((path, index, reader))
+            self._starts.append(len(self) + size)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -54,47 +54,43 @@ class Rows:
         start, stop = wanted.start, wanted.stop
         while start < stop:
             index = bisect_right(self._starts, start) - 1
-            (stored, reader), offset = self._parts[index], self._starts[index]
-            for place, record in stored.records(start - offset, min(stop - offset, len(stored))):
-                try:
-                    yield Row(place, record, reader.read(record))
-                except BadValue as error:
-                    raise NemoLiteError(f"{place}: {error}.") from None
+            (path, batch, reader), offset = self._batches[index], self._starts[index]
+            for place, record in read_batch(path, batch, start - offset, stop - offset):
+                with at(place):
+                    fields = reader.read(record)
+                yield Row(place, record, fields)
             start = self._starts[index + 1]
 
 
-def source_stamp(key: str, sources: list[str], data: DataSettings) -> str:
-    """Changes when the rows may have changed, and not when a file is only moved or touched."""
-    stamps = [source.stamp() for source in find_sources(key, sources)]
-    identity = json.dumps([FORMAT_VERSION, stamps, data.encoding, data.columns], sort_keys=True)
-    return xxhash.xxh3_128_hexdigest(identity.encode())
-
-
-def read_rows(key: str, sources: list[str], data: DataSettings, cache_dir: Path) -> Rows:
-    columns = Columns(data.columns)
-    found = find_sources(key, sources)
-    repeats = Counter(source.name for source in found)
+def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Rows:
+    key, repeats = sources[0].key, Counter(source.name for source in sources)
     notes = [f"{key} names {name} {n} times, so its rows repeat." for name, n in repeats.items() if n > 1]
-    parts = []
-    for source in found:
-        if len(stored := store(source, Reading(data.encoding, columns), cache_dir)):
-            parts.append((source.name, stored))
-        else:
-            notes.append(f"{source.name} has no rows.")
-    names = ", ".join(list(repeats)[:3]) + ", ..." * (len(repeats) > 3)
+    parts = [(source.name, *cache_records(source, data, cache_dir)) for source in sources]
+    notes += [f"{name} has no rows." for name, _, survey in parts if not survey.batch_sizes]
+    parts = [(name, path, survey) for name, path, survey in parts if survey.batch_sizes]
+    surveys = [survey for *_, survey in parts]
+    names = ", ".join(list(repeats)[:3]) + (", ..." if len(repeats) > 3 else "")
     if not parts:
         raise NemoLiteError(f"{key}: there are no rows in {names}.")
 
     # One rename serves all keys and sources, of which some may have our name already.
-    all_columns = list({column: None for _, stored in parts for column in stored.survey.columns})
-    columns.check_renames(key, names, all_columns, may_be_ours=key != "data.train")
-    for name, stored in parts:
-        _check(key, name, stored.survey, notes)
-    surveys = [stored.survey for _, stored in parts]
-    label_type = cells.label_type([s.censuses["label"] for s in surveys if "label" in s.censuses], notes)
+    all_columns = list({column: None for survey in surveys for column in survey.columns})
+    Columns(data.columns).check_renames(key, names, all_columns, may_be_ours=key != "data.train")
+    for name, _, survey in parts:
+        _check(key, name, survey, notes)
+    label_type = cells.label_type([s.cell_kinds["label"] for s in surveys if "label" in s.cell_kinds], notes)
     notes += spelling_notes({name: place for s in surveys for name, place in s.label_names.items()})
-    readers = [_field_reader(survey, columns, label_type, notes) for survey in surveys]
-    return Rows([(stored, reader) for (_, stored), reader in zip(parts, readers, strict=True)], notes)
+    rows = Rows(notes)
+    for _, path, survey in parts:
+        conversation_fields = frozenset(
+            ours
+            for ours, kinds in survey.cell_kinds.items()
+            if ours in TURN_FIELDS and cells.holds_conversations(ours, kinds, survey.is_json, notes)
+        )
+        columns = Columns(data.columns, survey.columns)
+        reader = FieldReader(columns, label_type if survey.has_cells else None, conversation_fields)
+        rows.append(path, survey.batch_sizes, reader)
+    return rows
 
 
 def _check(key: str, name: str, survey: Survey, notes: list[str]) -> None:
@@ -104,8 +100,8 @@ def _check(key: str, name: str, survey: Survey, notes: list[str]) -> None:
             f"{listed(survey.columns)}. Name yours as in +data.columns.text=YOUR_COLUMN."
         )
     for ours in ("label", "margin"):
-        if ours in survey.censuses:
-            cells.check_decimal_marks(ours, survey.censuses[ours])
+        if ours in survey.cell_kinds:
+            cells.check_decimal_marks(ours, survey.cell_kinds[ours])
     notes += survey.notes
     notes += [
         f"{name}: {ours} is empty in every row." for ours, filled in survey.filled.items() if not filled
@@ -115,14 +111,3 @@ def _check(key: str, name: str, survey: Survey, notes: list[str]) -> None:
         "instruction; +data.columns.query=YOUR_COLUMN asks for that."
         for part, place in survey.unused_parts.items()
     ]
-
-
-def _field_reader(survey: Survey, columns: Columns, labels: cells.LabelType, notes: list[str]) -> FieldReader:
-    conversation_fields = frozenset(
-        ours
-        for ours, census in survey.censuses.items()
-        if ours in TURN_FIELDS and cells.holds_conversations(ours, census, survey.is_json, notes)
-    )
-    return FieldReader(
-        Columns(columns.entries, survey.columns), labels if survey.has_cells else None, conversation_fields
-    )

@@ -8,13 +8,14 @@ from typing import Any
 
 from nemo_lite.data.rows.conversations import SYSTEM_ROLES, Message
 from nemo_lite.data.tokens.markers import Markers, Span, find_markers
-from nemo_lite.data.tokens.report import Finding, RowFault
-from nemo_lite.data.tokens.tokenizer import Vocabulary
+from nemo_lite.data.tokens.report import Finding
+from nemo_lite.data.tokens.tokenizer import TextTokenizer
+from nemo_lite.data.values import RowFault
 from nemo_lite.support.errors import NemoLiteError
 
 Options = dict[str, Any]  # a row's tools and chat_template_kwargs
 
-# These would steer transformers, where a user means a variable of the template.
+# These are arguments of `apply_chat_template`, so they cannot be passed on as variables of the template.
 _RESERVED = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
     *("max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
@@ -24,9 +25,9 @@ _RESERVED = {
 
 class ChatTemplate:
     def __init__(
-        self, vocabulary: Vocabulary, text: str | None, options: Options, date: datetime.date
+        self, tokenizer: TextTokenizer, text: str | None, options: Options, date: datetime.date
     ) -> None:
-        self.vocabulary, self.text, self.options, self.date = vocabulary, text, options, date
+        self.tokenizer, self.text, self.options, self.date = tokenizer, text, options, date
 
     def render(self, messages: list[Message], options: Options, generation_prompt: bool = False) -> str:
         if reserved := _RESERVED.intersection(options):
@@ -35,7 +36,7 @@ class ChatTemplate:
         template = templates.get("tool_use" if options.get("tools") else "default") or templates["default"]
         messages = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
         try:
-            return self.vocabulary.tokenizer.apply_chat_template(
+            return self.tokenizer.pretrained.apply_chat_template(
                 messages,
                 chat_template=template,
                 tokenize=False,
@@ -53,10 +54,11 @@ class ChatTemplate:
                 "the chat template marks no start or no end of an assistant's turn. Choose another "
                 "with data.chat_template, or give the row as prompt and completion."
             )
-        # A marker that somebody typed must open or close nothing, so search a twin in which it is defaced.
+        # A marker that was typed inside a message must open or close nothing. So the search runs on a second
+        # rendering of the same length, in which such markers are masked.
         inputs = [messages, self.options | options]
-        twin = markers.deface(inputs)
-        searched = text if twin == inputs else self.render(*twin)
+        masked = markers.mask(inputs)
+        searched = text if masked == inputs else self.render(*masked)
         spans = markers.turns_in(searched)
         turns = sum(message["role"] == "assistant" for message in messages)
         if len(spans) != turns or len(searched) != len(text):
@@ -69,18 +71,18 @@ class ChatTemplate:
 
     @cached_property
     def markers(self) -> Markers:
-        return find_markers(lambda messages, prompt: self.render(messages, {}, prompt), self.vocabulary)
+        return find_markers(lambda messages, prompt: self.render(messages, {}, prompt), self.tokenizer)
 
     @cached_property
     def _templates(self) -> dict[str, str]:
         import jinja2
 
-        tokenizer = self.vocabulary.tokenizer
+        tokenizer = self.tokenizer.pretrained
         found = self.text or tokenizer.chat_template
         templates = found if isinstance(found, dict) else {"default": found}
         if not templates.get("default"):
             raise NemoLiteError(
-                f"The rows are conversations, but {self.vocabulary.source.name} has no chat template. "
+                f"The rows are conversations, but {self.tokenizer.source.name} has no chat template. "
                 "Set data.chat_template to a Jinja file or to a model that has one."
             )
         for key in self.options:

@@ -1,48 +1,45 @@
 """Which examples a row gives for each task, and what happens to a row that is too long."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import xxhash
 
-from nemo_lite.config.schema import DataSettings, TaskName
+from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.example import Example, TokenSequence
-from nemo_lite.data.rows import Row, Rows, as_bool
 from nemo_lite.data.rows.columns import Columns
 from nemo_lite.data.rows.conversations import is_conversation
-from nemo_lite.data.store import Chunk, record_type
+from nemo_lite.data.rows.fields import as_bool
+from nemo_lite.data.rows.table import Row, Rows
+from nemo_lite.data.store import ExampleArrays, record_type
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import Options
 from nemo_lite.data.tokens.labels import LabelEncoder
-from nemo_lite.data.tokens.report import Finding, LeftOut, RowFault, Tally, at
-from nemo_lite.data.tokens.sequences import Sequencer
+from nemo_lite.data.tokens.report import Finding, Tally
+from nemo_lite.data.tokens.sequences import SequenceBuilder
 from nemo_lite.data.tokens.shapes import Part
+from nemo_lite.data.values import RowFault, at
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import TASKS, TaskSpec
 
-# `score` is a reward model reading single answers.
-Kind = TaskName | Literal["score"]
-
-_PAIRS = "chosen and rejected (with or without a prompt), or messages and rejected_response"
 _NEEDS = {
-    "sft": "task=sft needs messages, prompt and completion, or text",
-    "dpo": f"task=dpo needs {_PAIRS}",
-    "reward": f"a reward model's pairs need {_PAIRS}",
-    "kto": "task=kto needs prompt, completion and label; messages and label; or chosen and rejected",
-    "seq_cls": "a classifier needs text or messages",
-    "score": "a reward model scores prompt and completion, messages, or text (or pairs, if every row is one)",
+    "answer": "messages, prompt and completion, or text",
+    "pair": "chosen and rejected (with or without a prompt), or messages and rejected_response",
+    "judged": "prompt, completion and label; messages and label; or chosen and rejected",
+    "labelled": "text or messages",
 }
 _UNREAD = {
-    "sft": {"chosen", "rejected", "rejected_response", "label", "margin"},
-    "dpo": {"text", "label", "margin"},
-    "reward": {"text", "label"},
-    "kto": {"text", "margin"},
-    "seq_cls": {"prompt", "chosen", "rejected", "rejected_response", "margin"},
+    "answer": {"chosen", "rejected", "rejected_response", "label", "margin"},
+    "pair": {"text", "label"},
+    "judged": {"text", "margin"},
+    "labelled": {"prompt", "chosen", "rejected", "rejected_response", "margin"},
 }
 
 
 @dataclass(frozen=True)
 class _Draft:
+    """An example before its length is checked."""
+
     sequences: list[TokenSequence]
     prompt_length: int
     label: list[float]
@@ -58,11 +55,11 @@ class _Draft:
 
 @dataclass
 class EncodedRows:
-    chunk: Chunk
+    arrays: ExampleArrays
     prompt_hashes: list[int] = field(default_factory=list)  # for each example, as is `goes_last`
     goes_last: list[bool] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
-    left_out: dict[int, Finding] = field(default_factory=dict)  # by source row
+    left_out: dict[int, str] = field(default_factory=dict)  # the reasons, by source row
     stop_ids: set[int] = field(default_factory=set)
     last_ids: set[int] = field(default_factory=set)
 
@@ -70,30 +67,28 @@ class EncodedRows:
 class RowEncoder:
     def __init__(
         self,
-        kind: Kind,
-        sequencer: Sequencer,
+        task: TaskSpec,
+        sequencer: SequenceBuilder,
         data: DataSettings,
         max_length: int,
         labels: LabelEncoder | None,
     ) -> None:
         """`labels` reads a classifier's labels, if the rows have them."""
-        self.kind, self.sequencer, self.data, self.max_length = kind, sequencer, data, max_length
+        self.task, self.sequencer, self.data, self.max_length = task, sequencer, data, max_length
         self.labels = labels
-        label_width = self.labels.width if self.labels else int(kind in ("kto", "reward"))
-        self.record = record_type(2 if kind in ("dpo", "reward") else 1, label_width)
+        label_width = labels.width if labels else int(task.rows == "judged" or _reads_margin(task))
+        self.record = record_type(2 if task.has_pairs else 1, label_width)
 
     def encode(self, rows: Rows, start: int, stop: int) -> EncodedRows:
         examples, source_rows = [], []
-        result = EncodedRows(Chunk.of([], [], self.record))
+        result = EncodedRows(ExampleArrays.of([], [], self.record))
         findings = self.sequencer.findings
         for index, row in enumerate(rows.slice(start, stop), start):
             with at(row.place):
                 for draft in self._drafts(row):
-                    try:
-                        example = self._fit(draft)
-                    except LeftOut as left_out:
-                        findings.add(left_out.finding)
-                        result.left_out[index] = left_out.finding
+                    if isinstance(example := self._fit(draft), Finding):
+                        findings.add(example)
+                        result.left_out[index] = example.value.format(max_length=self.max_length)
                         continue
                     examples.append(example)
                     source_rows.append(index)
@@ -102,7 +97,7 @@ class RowEncoder:
                     result.last_ids.update(int(sequence.tokens[-1]) for sequence in example.sequences)
             while findings:
                 result.tally.add(findings.pop(), [row.place])
-        result.chunk = Chunk.of(examples, source_rows, self.record)
+        result.arrays = ExampleArrays.of(examples, source_rows, self.record)
         result.stop_ids, self.sequencer.stop_ids = self.sequencer.stop_ids, set()
         return result
 
@@ -111,23 +106,21 @@ class RowEncoder:
         options = fields.get("chat_template_kwargs", {})
         if "tools" in fields:
             options = options | {"tools": fields["tools"]}
-        drafts, renders = [], self.sequencer.renders
-        if self.kind in ("dpo", "reward"):
-            if shapes.is_pair(fields):
-                label = [fields.get("margin", 0.0)] if self.kind == "reward" else []
-                drafts = [self._answered(*self._pair(fields), options, label)]
-        elif self.kind == "kto":
-            drafts = self._kto(fields, options, row.place)
-        elif self.kind == "seq_cls":
-            drafts = self._classified(fields, options)
-        else:
-            drafts = self._single(fields, options)
+        renders = self.sequencer.renders
+        read = {
+            "answer": self._single,
+            "pair": self._paired,
+            "judged": self._judged,
+            "labelled": self._classified,
+        }
+        drafts = read[self.task.rows](fields, options)
         if not drafts:
             present = ", ".join(str(name) for name, value in row.original.items() if value is not None)
             raise RowFault(
-                f"{_NEEDS[self.kind]}, but the row has {present or 'no values'}. {_way_out(fields)}"
+                f"{_needs(self.task)}, but the row has {present or 'no values'}. {_advice(fields)}"
             )
-        if self.kind == "sft" and "label" in fields:  # a forgotten task=kto would teach the bad answers
+        # A user who forgot task=kto would teach the bad answers too.
+        if self.task.rows == "answer" and not self.task.has_head and "label" in fields:
             self.sequencer.findings.add(Finding.LABEL_UNREAD)
         if (options or self.data.chat_template_kwargs) and self.sequencer.renders == renders:
             self.sequencer.findings.add(Finding.NO_TEMPLATE)
@@ -146,6 +139,10 @@ class RowEncoder:
             self.sequencer.findings.add(Finding.NO_TURNS)
         return [_Draft([self.sequencer.text(fields["text"])], 0, [], fields["text"])]
 
+    def _paired(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
+        label = [fields.get("margin", 0.0)] if _reads_margin(self.task) else []
+        return [self._answered(*self._pair(fields), options, label)] if shapes.is_pair(fields) else []
+
     def _pair(self, fields: shapes.Fields) -> tuple[Part, list[Part]]:
         prompt, answers = shapes.read_pair(fields)
         if shapes.lacks_prompt(fields, prompt, answers):
@@ -155,7 +152,7 @@ class RowEncoder:
     def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> _Draft:
         return _Draft(*self.sequencer.answers(prompt, answers, options), label, prompt)
 
-    def _kto(self, fields: shapes.Fields, options: Options, place: str) -> list[_Draft]:
+    def _judged(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
         completion = shapes.read_completion(fields)
         if shapes.is_pair(fields) and not (completion and "label" in fields):
             prompt, answers = self._pair(fields)
@@ -172,7 +169,7 @@ class RowEncoder:
         if completion is None:
             prompt, answer = shapes.split_last_turn(fields["messages"])
             completion = prompt, [answer]
-        return [self._answered(*completion, options, [float(as_bool(fields["label"], place))])]
+        return [self._answered(*completion, options, [float(as_bool(fields["label"]))])]
 
     def _classified(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
         part = fields.get("text", fields.get("messages"))
@@ -184,12 +181,13 @@ class RowEncoder:
             sequence = self.sequencer.classifier_text(part)
         return [_Draft([sequence], 0, self.labels.encode(fields.get("label")) if self.labels else [], part)]
 
-    def _fit(self, draft: _Draft) -> Example:
+    def _fit(self, draft: _Draft) -> Example | Finding:
+        """The example within the length limit, or the reason why it is left out."""
         sequences, findings, limit = draft.sequences, self.sequencer.findings, self.max_length
         if not all(sequences):
-            raise LeftOut(Finding.NO_TOKENS)
+            return Finding.NO_TOKENS
         if self._lacks_targets(sequences):
-            raise LeftOut(Finding.NO_TARGET)
+            return Finding.NO_TARGET
         identical = Finding.IDENTICAL if _are_identical(sequences) else None
         if (longest := max(map(len, sequences))) > limit:
             if self.data.overlong == "error":
@@ -198,37 +196,49 @@ class RowEncoder:
                     "Raise that, or set data.overlong to drop or truncate."
                 )
             if self.data.overlong == "drop":
-                raise LeftOut(Finding.OVERLONG)
+                return Finding.OVERLONG
             sequences = [TokenSequence(whole.tokens[:limit], whole.is_target[:limit]) for whole in sequences]
             if draft.prompt_length >= limit or self._lacks_targets(sequences):
-                raise LeftOut(Finding.ANSWER_CUT_OFF)
+                return Finding.ANSWER_CUT_OFF
             findings.add(Finding.TRUNCATED)
             identical = identical or (Finding.IDENTICAL_WHEN_CUT if _are_identical(sequences) else None)
         if identical:
             findings.add(identical)
         # KTO joins this prompt to another row's answer, whose first token needs one before it.
-        prompt_length = max(draft.prompt_length, self.kind == "kto")
+        prompt_length = max(draft.prompt_length, self.task.rows == "judged")
         return Example(tuple(sequences), int(prompt_length), np.array(draft.label, np.float32))
 
     def _lacks_targets(self, sequences: list[TokenSequence]) -> bool:
         return self.sequencer.needs_targets and not all(sequence.is_target.any() for sequence in sequences)
 
 
-def _way_out(fields: shapes.Fields) -> str:
+def _reads_margin(task: TaskSpec) -> bool:
+    return task.has_pairs and task.has_head
+
+
+def _needs(task: TaskSpec) -> str:
+    return f"task={task.name} needs {_NEEDS[task.rows]}"
+
+
+def _advice(fields: shapes.Fields) -> str:
     has_answer = "messages" in fields or {"prompt", "completion"} <= fields.keys()
-    suited = {
-        "task=dpo or task=reward": shapes.is_pair(fields),
-        "task=kto": has_answer and "label" in fields,
-        "task=seq_cls": "text" in fields and "label" in fields,
-        "task=sft": has_answer,
+    suits = {
+        "pair": shapes.is_pair(fields),
+        "judged": has_answer and "label" in fields,
+        "labelled": "text" in fields and "label" in fields,
+        "answer": has_answer,
     }
-    task = next((f"It suits {task}; or rename" for task, suits in suited.items() if suits), "Rename")
-    return f"{task} a column with +data.columns.OURS=THEIRS."
+    kind = next((kind for kind in suits if suits[kind]), None)
+    tasks = " or ".join(f"task={task.name}" for task in TASKS.values() if task.rows == kind)
+    return (
+        f"It suits {tasks}; or rename" if tasks else "Rename"
+    ) + " a column with +data.columns.OURS=THEIRS."
 
 
-def check_renames_are_read(data: DataSettings, task: TaskName) -> None:
-    if unread := [ours for ours in Columns(data.columns).renames if ours in _UNREAD[task]]:
-        raise NemoLiteError(f"data.columns.{unread[0]} has no effect on task={task}: {_NEEDS[task]}.")
+def check_renames_are_read(data: DataSettings, task: TaskSpec) -> None:
+    for ours in Columns(data.columns).renames:
+        if ours in _UNREAD[task.rows] or (ours == "margin" and not _reads_margin(task)):
+            raise NemoLiteError(f"data.columns.{ours} has no effect on task={task.name}: {_needs(task)}.")
 
 
 def resolve_max_length(data: DataSettings, config: dict) -> int:

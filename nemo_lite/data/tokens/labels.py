@@ -1,12 +1,11 @@
 """A classifier's labels: what they are, how a head's outputs stand for them, and each row's numbers."""
 
 import re
-import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_lite.data.rows import Rows
-from nemo_lite.data.tokens.report import RowFault, at
+from nemo_lite.data.rows.table import Rows
+from nemo_lite.data.values import RowFault, at, listed, show
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs.labels import LabelSpace, ProblemType
@@ -15,6 +14,7 @@ SINGLE: ProblemType = "single_label_classification"
 MULTI: ProblemType = "multi_label_classification"
 REGRESSION: ProblemType = "regression"
 _FLOAT32_MAX = 3.4e38
+_TYPE_NAMES = {str: "text", bool: "true or false"}
 _NO_LABEL = "the row has no label. If its column has another name, set +data.columns.label=NAME."
 _RESET = "Set model.reset_head=true to train a new head."
 
@@ -34,7 +34,7 @@ def head_of(source: ModelSource) -> LabelSpace | None:
 def describe(space: LabelSpace) -> str:
     if space.problem_type == REGRESSION:
         return f"The labels are read as regression, {len(space.names)} for each row."
-    return f"The labels are read as {space.problem_type}, with the classes {_listed(space.names)}."
+    return f"The labels are read as {space.problem_type}, with the classes {listed(space.names)}."
 
 
 def is_hidden(label: Any, space: LabelSpace) -> bool:
@@ -48,7 +48,7 @@ def check_head_size(head: LabelSpace | None, size: int, what: str) -> None:
 
 
 @dataclass
-class _Survey:
+class _LabelFacts:
     """What the training labels hold, each fact with the place where it was first seen."""
 
     forms: dict[str, str] = field(default_factory=dict)  # one value, or a list
@@ -63,14 +63,7 @@ class _Survey:
         self.forms.setdefault("a list" if isinstance(label, list) else "one value", place)
         self.widths.setdefault(len(values), place)
         for value in values:
-            kind = (
-                "text"
-                if isinstance(value, str)
-                else "true or false"
-                if isinstance(value, bool)
-                else "a number"
-            )
-            self.types.setdefault(kind, place)
+            self.types.setdefault(_TYPE_NAMES.get(type(value), "a number"), place)
             self.has_floats |= isinstance(value, float)
             if isinstance(value, float) and not value.is_integer():
                 self.fraction = self.fraction or place
@@ -80,7 +73,7 @@ class _Survey:
             if len(seen) > 1:
                 (first, first_place), (second, _) = list(seen.items())[:2]
                 raise RowFault(
-                    f"the label {reprlib.repr(label)} is {second}, but that of {first_place} is {first}. "
+                    f"the label {show(label)} is {second}, but that of {first_place} is {first}. "
                     "Labels must be of one type."
                 )
 
@@ -103,55 +96,55 @@ class _Survey:
 
 def infer_label_space(rows: Rows, asked: ProblemType | None, head: LabelSpace | None) -> LabelSpace:
     """From the training rows. `head` is the one that the run keeps, if any."""
-    survey = _Survey()
+    facts = _LabelFacts()
     for row in rows:
         with at(row.place):
-            survey.add(row.place, row.fields.get("label"))
-    problem = asked or survey.problem_type()
+            facts.add(row.place, row.fields.get("label"))
+    problem = asked or facts.problem_type()
     if not asked and head and head.problem_type in (REGRESSION, MULTI) and problem == SINGLE:
-        problem = head.problem_type if "a number" in survey.types or head.problem_type == MULTI else problem
+        problem = head.problem_type if "a number" in facts.types or head.problem_type == MULTI else problem
 
-    if problem == REGRESSION or (problem == MULTI and survey.is_multi_hot):
-        if "text" in survey.types:
-            raise NemoLiteError(f"{survey.types['text']}: the label is text, but regression needs numbers.")
-        width, *others = survey.widths
+    if problem == REGRESSION or (problem == MULTI and facts.is_multi_hot):
+        if "text" in facts.types:
+            raise NemoLiteError(f"{facts.types['text']}: the label is text, but regression needs numbers.")
+        width, *others = facts.widths
         if others or not width:
-            place = survey.widths[others[0] if others else 0]
+            place = facts.widths[others[0] if others else 0]
             raise NemoLiteError(
                 f"{place}: regression needs the same number of values, at least one, in every label."
             )
         check_head_size(head, width, "the labels need")
         return LabelSpace(problem, head.names if head else numbered(width))
 
-    if survey.fraction:
-        raise NemoLiteError(f"{survey.fraction}: the label is a fraction, but {problem} needs classes.")
-    if problem == SINGLE and (lists := survey.widths.keys() - {1}):
+    if facts.fraction:
+        raise NemoLiteError(f"{facts.fraction}: the label is a fraction, but {problem} needs classes.")
+    if problem == SINGLE and (lists := facts.widths.keys() - {1}):
         raise NemoLiteError(
-            f"{survey.widths[min(lists)]}: the label is a list, but {problem} needs one class."
+            f"{facts.widths[min(lists)]}: the label is a list, but {problem} needs one class."
         )
-    names = tuple(map(str, sorted(survey.classes)))
+    names = tuple(map(str, sorted(facts.classes)))
     if head:
-        names = _fit_head(head, names, survey)
+        names = _fit_head(head, names, facts)
     if len(names) < (2 if problem == SINGLE else 1):
         found = f"only the class {names[0]!r}" if names else "no class"
         raise NemoLiteError(f"data.train has {found}, so a classifier has nothing to tell apart.")
     return LabelSpace(problem, names)
 
 
-def _fit_head(head: LabelSpace, names: tuple[str, ...], survey: _Survey) -> tuple[str, ...]:
+def _fit_head(head: LabelSpace, names: tuple[str, ...], facts: _LabelFacts) -> tuple[str, ...]:
     """A kept head keeps the meaning of each output."""
     if set(names) <= set(head.names):
         return head.names
-    if "a number" in survey.types and not _has_number(head.names):  # the labels count the head's outputs
-        if max(survey.classes) < len(head.names):
-            check_head_size(head, max(survey.classes) + 1, "the labels need")
+    if "a number" in facts.types and not _has_number(head.names):  # the labels count the head's outputs
+        if max(facts.classes) < len(head.names):
+            check_head_size(head, max(facts.classes) + 1, "the labels need")
         return head.names
     check_head_size(head, len(names), "the labels need")
     if head.names == numbered(len(names)):
         return names
-    label, place = next(item for item in survey.classes.items() if str(item[0]) not in head.names)
+    label, place = next(item for item in facts.classes.items() if str(item[0]) not in head.names)
     raise NemoLiteError(
-        f"{place}: the model's head has no class {label!r} (it has {_listed(head.names)}). {_RESET}"
+        f"{place}: the model's head has no class {label!r} (it has {listed(head.names)}). {_RESET}"
     )
 
 
@@ -177,7 +170,7 @@ class LabelEncoder:
         if self.space.problem_type == SINGLE:
             return [self._class_index(values[0])]
         if any(isinstance(value, str) for value in values):
-            raise RowFault(f"the label {reprlib.repr(label)} is text, but regression needs numbers.")
+            raise RowFault(f"the label {show(label)} is text, but regression needs numbers.")
         return values
 
     def _is_multi_hot(self, values: list[Any]) -> bool:
@@ -197,7 +190,7 @@ class LabelEncoder:
             if 0 <= value < len(names):
                 return int(value)
             raise RowFault(f"the label {value} is outside the head's range, 0 to {len(names) - 1}. {_RESET}")
-        raise RowFault(f"the label {reprlib.repr(value)} is no class seen in training ({_listed(names)}).")
+        raise RowFault(f"the label {show(value)} is no class seen in training ({listed(names)}).")
 
 
 def _values(label: Any) -> list[Any]:
@@ -206,14 +199,10 @@ def _values(label: Any) -> list[Any]:
     values = label if isinstance(label, list) else [label]
     for value in values:
         if not isinstance(value, str) and not abs(value) < _FLOAT32_MAX:
-            raise RowFault(f"the label {reprlib.repr(label)} is too large for float32.")
+            raise RowFault(f"the label {show(label)} is too large for float32.")
     return values
 
 
 def _has_number(names: tuple[str, ...]) -> bool:
-    """If so, a label that is a number is a name too: as an index, it could mean another class."""
+    """Where a class is named by a number, a numeric label is read as a name and never as an index."""
     return any(re.fullmatch(r"-?\d+", name) for name in names)
-
-
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -11,9 +11,9 @@ from functools import cached_property, reduce
 from typing import Any
 
 from nemo_lite.data.rows.conversations import Message
-from nemo_lite.data.tokens.report import RowFault
 from nemo_lite.data.tokens.shapes import shared_length
-from nemo_lite.data.tokens.tokenizer import Vocabulary
+from nemo_lite.data.tokens.tokenizer import TextTokenizer
+from nemo_lite.data.values import RowFault
 from nemo_lite.support.errors import NemoLiteError
 
 Span = tuple[int, int]
@@ -44,17 +44,15 @@ class Markers:
             start = end.end()
         return spans
 
-    def deface(self, value: Any) -> Any:
-        """Spoil the markers in every string of `value`, and keep each string's length."""
+    def mask(self, value: Any) -> Any:
+        """Overwrite the first character of the markers in every string of `value`."""
         if isinstance(value, str):
             for marker in map(str.strip, self.headers + self.ends):
                 value = value.replace(marker, "~" + marker[1:])
         elif isinstance(value, list):
-            return [self.deface(item) for item in value]
+            return [self.mask(item) for item in value]
         elif isinstance(value, dict):
-            return {
-                self.deface(key): item if key == "role" else self.deface(item) for key, item in value.items()
-            }
+            return {self.mask(key): item if key == "role" else self.mask(item) for key, item in value.items()}
         return value
 
     @cached_property
@@ -62,18 +60,18 @@ class Markers:
         return re.compile("|".join(map(re.escape, self.ends)))
 
 
-def find_markers(render: Render, vocabulary: Vocabulary) -> Markers:
+def find_markers(render: Render, tokenizer: TextTokenizer) -> Markers:
     whole = render(_PROBE, False)
     pieces = re.split(r"Probe\d", whole)
     if re.findall(r"Probe(\d)", whole)[-3:] != ["1", "2", "3"]:
         raise NemoLiteError("The chat template does not write the messages in order. See data.chat_template.")
     before_first, after_first, before_last, after_last = pieces[-4:]
 
-    ends = _tokens_in(after_last, vocabulary)[:1] or after_last.strip().splitlines()[:1]
+    ends = _tokens_in(after_last, tokenizer)[:1] or after_last.strip().splitlines()[:1]
     if ends:  # an earlier turn or a tool call may end in another token
         after_call = _tail(render, _TOOL_PROBE[:2], "probe").rstrip()
-        for token, id_ in vocabulary.added_tokens.items():
-            if after_first.startswith(token) or after_call.endswith(token) or id_ in vocabulary.stop_ids:
+        for token, id_ in tokenizer.added_tokens.items():
+            if after_first.startswith(token) or after_call.endswith(token) or id_ in tokenizer.stop_ids:
                 ends.append(token)
 
     def header_in(*leads: str) -> str:
@@ -88,7 +86,7 @@ def find_markers(render: Render, vocabulary: Vocabulary) -> Markers:
     elif header_in(bare).strip():
         # Llama 2 and Mistral have no header: the answer follows what closes a user's or a tool's turn.
         after_result = _tail(render, _TOOL_PROBE, "Probe2")
-        closers = _tokens_in(after_result, vocabulary) or re.findall(r"\[/\w+\]", after_result)
+        closers = _tokens_in(after_result, tokenizer) or re.findall(r"\[/\w+\]", after_result)
         headers = [header_in(bare, before_first, before_last), *closers[-1:]]
     else:  # the template has headers, but no generation prompt
         headers = [header_in(before_first, before_last)]
@@ -102,6 +100,6 @@ def _tail(render: Render, messages: list[Message], word: str) -> str:
         return ""
 
 
-def _tokens_in(text: str, vocabulary: Vocabulary) -> list[str]:
-    found = [token for token in vocabulary.added_tokens if token in text]
+def _tokens_in(text: str, tokenizer: TextTokenizer) -> list[str]:
+    found = [token for token in tokenizer.added_tokens if token in text]
     return sorted(found, key=lambda token: (text.index(token), -len(token)))

@@ -1,25 +1,9 @@
-"""What can be wrong with a row: faults end the run, and findings are counted into warnings."""
+"""Findings about rows. Unlike a fault, a finding does not end the run: it is counted into a warning."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 
-from nemo_lite.support.errors import NemoLiteError
-
 _PLACES_SHOWN = 3
-
-
-class RowFault(Exception):
-    """Raised by code that does not know the row's place. `at` adds it."""
-
-
-@contextmanager
-def at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except RowFault as fault:
-        raise NemoLiteError(f"{place}: {fault}") from None
 
 
 class Finding(Enum):
@@ -56,13 +40,6 @@ class Finding(Enum):
         "whose turns do not end in a special token of this tokenizer, so `generate` will not stop there "
         "(choose a data.chat_template made for this tokenizer)"
     )
-
-
-class LeftOut(Exception):
-    """The row gives no example."""
-
-    def __init__(self, finding: Finding) -> None:
-        self.finding = finding
 
 
 @dataclass

@@ -9,18 +9,19 @@ from nemo_lite.data.example import TokenSequence
 from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.tokens.chat import ChatTemplate, Options, dropped_parts
 from nemo_lite.data.tokens.markers import Span
-from nemo_lite.data.tokens.report import Finding, RowFault
+from nemo_lite.data.tokens.report import Finding
 from nemo_lite.data.tokens.shapes import Part, is_ids, shared_length
-from nemo_lite.data.tokens.tokenizer import Vocabulary
+from nemo_lite.data.tokens.tokenizer import TextTokenizer
+from nemo_lite.data.values import RowFault
 
 
-class Sequencer:
+class SequenceBuilder:
     """Without `needs_targets` (a model with a head) no token is a target, and no turn is looked for."""
 
     def __init__(
-        self, vocabulary: Vocabulary, template: ChatTemplate, needs_targets: bool, last_turn: bool
+        self, tokenizer: TextTokenizer, template: ChatTemplate, needs_targets: bool, last_turn: bool
     ) -> None:
-        self.vocabulary, self.template, self.needs_targets = vocabulary, template, needs_targets
+        self.tokenizer, self.template, self.needs_targets = tokenizer, template, needs_targets
         self.last_turn = last_turn
         # The caller collects and clears these.
         self.findings: set[Finding] = set()
@@ -33,7 +34,7 @@ class Sequencer:
         return self._sequence(ids, np.ones(len(ids), np.bool_))
 
     def classifier_text(self, text: str) -> TokenSequence:
-        ids = self.vocabulary.encode(text, add_special_tokens=True).ids
+        ids = self.tokenizer.encode(text, add_special_tokens=True).ids
         return self._sequence(ids, np.zeros(len(ids), np.bool_))
 
     def conversation(self, messages: list[Message], options: Options) -> TokenSequence:
@@ -45,9 +46,9 @@ class Sequencer:
     def answers(self, prompt: Part, answers: list[Part], options: Options) -> tuple[list[TokenSequence], int]:
         """The prompt joined to each answer, and the number of tokens before the answers start."""
         if isinstance(prompt, str):
-            prompt_ids = self.vocabulary.plain_ids(prompt)
+            prompt_ids = self.tokenizer.plain_ids(prompt)
         elif is_conversation(prompt):
-            prompt_ids = self.vocabulary.encode(
+            prompt_ids = self.tokenizer.encode(
                 self.template.render(prompt, options, generation_prompt=True)
             ).ids
         else:
@@ -73,7 +74,7 @@ class Sequencer:
         elif isinstance(prompt, str):
             ids = self._plain_with_eos(prompt, answer)
         else:
-            ids = prompt_ids + self.vocabulary.encode(self.vocabulary.with_eos(answer)).ids
+            ids = prompt_ids + self.tokenizer.encode(self.tokenizer.with_eos(answer)).ids
             self.stop_ids.add(ids[-1])
         return ids, np.ones(len(ids), np.bool_)
 
@@ -90,7 +91,7 @@ class Sequencer:
         if prompt and len(answer) == 1:
             self._note_end(markers.ends[0] if markers.ends else "")
             lost = prompt_ids[shared_length(prompt_ids, ids) :]
-            lost_text = self.vocabulary.backend.decode(lost, skip_special_tokens=False)
+            lost_text = self.tokenizer.backend.decode(lost, skip_special_tokens=False)
             if any(header in lost_text for header in markers.headers):
                 self.findings.add(Finding.PROMPT_REWRITTEN)
             return ids, np.ones(len(ids), np.bool_)
@@ -112,7 +113,7 @@ class Sequencer:
         if not text:
             raise RowFault("the chat template writes nothing for this conversation.")
         self.findings |= dropped_parts([messages[index] for index in trained], messages, options, text)
-        return text, self.vocabulary.encode(text)
+        return text, self.tokenizer.encode(text)
 
     def _spans(self, messages: list[Message], options: Options, text: str, trained: list[int]) -> list[Span]:
         if not trained:
@@ -124,19 +125,19 @@ class Sequencer:
         return [span_of[index] for index in trained]
 
     def _note_end(self, marker: str) -> None:
-        if marker in self.vocabulary.added_tokens:
-            self.stop_ids.add(self.vocabulary.added_tokens[marker])
+        if marker in self.tokenizer.added_tokens:
+            self.stop_ids.add(self.tokenizer.added_tokens[marker])
         else:
             self.findings.add(Finding.END_IS_NO_TOKEN)
 
     def _plain_with_eos(self, prompt: str, answer: str) -> list[int]:
-        ids = self.vocabulary.plain_ids(prompt + self.vocabulary.with_eos(answer))
+        ids = self.tokenizer.plain_ids(prompt + self.tokenizer.with_eos(answer))
         self.stop_ids.add(ids[-1])
         return ids
 
     def _sequence(self, ids: list[int], is_target: NDArray[np.bool_]) -> TokenSequence:
         is_target[: 1 if self.needs_targets else None] = False
-        return TokenSequence(self.vocabulary.checked(ids), is_target)
+        return TokenSequence(self.tokenizer.to_array(ids), is_target)
 
 
 def _tokens_within(encoding: Any, spans: list[Span]) -> NDArray[np.bool_]:

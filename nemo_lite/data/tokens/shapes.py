@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from nemo_lite.data.rows.conversations import SYSTEM_ROLES, awaits_answer, is_conversation
-from nemo_lite.data.tokens.report import RowFault
+from nemo_lite.data.values import RowFault
 
 # Text, a conversation, or token ids.
 Part = str | list[Any]

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_lite.data.tokens.report import RowFault
+from nemo_lite.data.values import RowFault
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import load_tokenizer
 from nemo_lite.support.errors import NemoLiteError
 
 
-class Vocabulary:
+class TextTokenizer:
     """Text to ids. The tokenizer loads on first use, so rows of token ids never wait for it."""
 
     def __init__(self, source: ModelSource) -> None:
@@ -23,13 +23,13 @@ class Vocabulary:
         self.size: int = source.config["vocab_size"]
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def pretrained(self) -> Any:
         return load_tokenizer(self.source)
 
     @cached_property
     def backend(self) -> Any:
         """The `tokenizers` object: it gives offsets, and a call costs far less than through transformers."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        backend = getattr(self.pretrained, "backend_tokenizer", None)
         if backend is None:
             raise NemoLiteError(f"model.path: {self.source.name} needs a tokenizer.json (a fast tokenizer).")
         backend.no_padding()
@@ -44,15 +44,15 @@ class Vocabulary:
     @cached_property
     def stop_ids(self) -> set[int]:
         """The tokens at which the source already stops."""
-        return self.source.stop_token_ids | {self.tokenizer.eos_token_id} - {None}
+        return self.source.stop_token_ids | {self.pretrained.eos_token_id} - {None}
 
     @cached_property
     def eos(self) -> str:
-        if self.tokenizer.eos_token is None:
+        if self.pretrained.eos_token is None:
             raise NemoLiteError(
                 f"model.path: the tokenizer of {self.source.name} has no eos_token to end a text."
             )
-        return self.tokenizer.eos_token
+        return self.pretrained.eos_token
 
     @cached_property
     def _bos_ids(self) -> list[int]:
@@ -73,7 +73,7 @@ class Vocabulary:
     def with_eos(self, text: str) -> str:
         return text if text.endswith(self.eos) else text + self.eos
 
-    def checked(self, ids: list[int]) -> NDArray[np.int32]:
+    def to_array(self, ids: list[int]) -> NDArray[np.int32]:
         try:
             tokens = np.array(ids, np.int32)
             if not ids or tokens.view(np.uint32).max() < self.size:  # a negative id wraps around
@@ -90,7 +90,7 @@ class Vocabulary:
 
     def pad_for_head(self, last_ids: set[int]) -> tuple[str, int]:
         """transformers pools the last token that is not padding, so no sequence may end in the pad token."""
-        tokenizer, added = self.tokenizer, self.added_tokens
+        tokenizer, added = self.pretrained, self.added_tokens
         candidates = [
             tokenizer.pad_token_id,
             self.source.config.get("pad_token_id"),

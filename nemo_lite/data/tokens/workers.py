@@ -5,14 +5,13 @@ import os
 import signal
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import track
 
-from nemo_lite.data.rows import Rows
+from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.tokens.encoder import EncodedRows, RowEncoder
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -23,7 +22,7 @@ _ROWS_PER_WORKER, _MOST_WORKERS = 4096, 16
 _worker_job: Callable[[int], EncodedRows]
 
 
-def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | None) -> Iterator[EncodedRows]:
+def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | None) -> Iterable[EncodedRows]:
     def job(start: int) -> EncodedRows:
         return encoder.encode(rows, start, min(start + CHUNK_ROWS, len(rows)))
 
@@ -31,37 +30,27 @@ def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | Non
     workers = num_workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(rows) // _ROWS_PER_WORKER)
     workers = min(workers, len(starts) - 1)
     results = _forked(job, starts, workers) if workers > 1 else map(job, starts)
-    # No refresh thread: it could hold a lock at the moment of the fork.
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns,
-        console=console.err,
+    # The bar has no refresh thread, as that could hold a lock at the moment of the fork.
+    return track(
+        results,
+        f"Tokenizing {key}",
+        len(starts),
         auto_refresh=False,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=len(rows) <= 4 * CHUNK_ROWS,
-    ) as progress:
-        bar = progress.add_task(f"Tokenizing {key}", total=len(rows))
-        for index, result in enumerate(results):
-            progress.update(bar, completed=min(starts[index] + CHUNK_ROWS, len(rows)), refresh=index % 4 == 0)
-            yield result
+        console=console.err,
+        disable=len(starts) <= 4,
+    )
 
 
 def _forked(job: Callable[[int], EncodedRows], starts: range, workers: int) -> Iterator[EncodedRows]:
     """Forked workers inherit the loaded tokenizer, and never import the caller's script again."""
-    yield job(starts[0])  # loads it
+    yield job(starts[0])  # The first chunk runs here, so that the tokenizer is loaded before the fork.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
-    pending: deque[Future[EncodedRows]] = deque()
     try:
-        for start in starts[1:]:
-            with warnings.catch_warnings():
-                # The workers touch nothing that the caller's other threads may have locked.
-                warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-                pending.append(pool.submit(_run_job, start))
-            if len(pending) > 4 * workers:  # keeps memory flat
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        with warnings.catch_warnings():
+            # The workers touch nothing that the caller's other threads may have locked.
+            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+            results = pool.map(_run_job, starts[1:])
+        yield from results
     except BrokenProcessPool:
         raise NemoLiteError(
             "A tokenizing process was killed, perhaps for memory. Lower data.num_workers."

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from nemo_lite.data.rows import read_rows
+from nemo_lite.data.readers.sources import find_sources
+from nemo_lite.data.rows.table import read_rows
 from nemo_lite.support.errors import NemoLiteError
 from tests.settings import settings_for
 
@@ -22,7 +23,7 @@ class Files:
         return name
 
     def read(self, *sources, key="data.train", **settings):
-        return read_rows(key, list(sources), self.data.model_copy(update=settings), self.cache)
+        return read_rows(find_sources(key, list(sources)), self.data.model_copy(update=settings), self.cache)
 
     def fields(self, name, content=None, **settings):
         if content is not None:

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from nemo_lite.data.rows import as_bool
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.data.rows.fields import as_bool
+from nemo_lite.data.values import RowFault
 from tests.settings import settings_for
 
 
@@ -140,11 +140,11 @@ def test_bad_renames_list_what_there_is(files):
 
 
 def test_as_bool():
-    assert all(as_bool(value, "here") is True for value in (True, 1, 1.0, "1", "TRUE", " Yes"))
-    assert all(as_bool(value, "here") is False for value in (False, 0, 0.0, "0", "False", "no"))
+    assert all(as_bool(value) is True for value in (True, 1, 1.0, "1", "TRUE", " Yes"))
+    assert all(as_bool(value) is False for value in (False, 0, 0.0, "0", "False", "no"))
     for value in (2, -1, 0.5, "maybe", "", [1]):
-        with pytest.raises(NemoLiteError, match=r"^here: the label must be"):
-            as_bool(value, "here")
+        with pytest.raises(RowFault, match="the label must be"):
+            as_bool(value)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from nemo_lite.data.rows import source_stamp
+from nemo_lite.data.readers.sources import find_sources
 
 FILES = {
     None: {"train": ["train-0.csv", "train-1.csv"], "test": ["test.csv"]},
@@ -58,7 +58,7 @@ def test_config_and_split(files, hub, name, key, labels):
 def test_a_commit_is_fetched_once_and_is_the_stamp(files, hub):
     def stamp(name):
         assert files.read(name)[0].place == "acme/set/test.csv, line 2"
-        return source_stamp("data.train", [name], files.data)
+        return find_sources("data.train", [name])[0].stamp
 
     first, old = stamp("acme/set:test"), hub.commit
     assert (stamp("acme/set:test"), len(hub.downloads)) == (first, 1)

@@ -3,8 +3,6 @@ import json
 
 import pytest
 
-from nemo_lite.data.rows import json_files
-
 ROWS = [
     {"text": "2024-01-02", "label": 1},
     {"text": "a\u2028b ${x} \U0001f600", "label": 0.5},
@@ -13,25 +11,26 @@ ROWS = [
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
-@pytest.mark.parametrize("chunk", [3, 1 << 18])
 @pytest.mark.parametrize(
     "content",
     [
         "\n".join(LINES),
         "\ufeff" + "\r\n\r\n\ufeff".join(LINES) + "\r\n",
         json.dumps(ROWS),
+        "[" + "".join(line + ",\n" for line in LINES) + "]",
+        " ".join(LINES),
+        json.dumps(ROWS).replace('"NA"', '"NA", "label": NaN'),
+        json.dumps({"data": ROWS}, indent=2),
         json.dumps(ROWS, indent=2),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
         json.dumps({"version": 1, "data": ROWS}),
         "\n".join(LINES).replace('"NA"', '"NA", "label": NaN, "margin": null'),
     ],
 )
-def test_spellings_keep_values_and_types(files, monkeypatch, content, chunk):
-    monkeypatch.setattr(json_files, "CHUNK_CHARACTERS", chunk)
+def test_spellings_keep_values_and_types(files, content):
     assert repr(files.fields("a.json", content)) == repr(ROWS)
 
 
-@pytest.mark.parametrize("chunk", [3, 1 << 18])
 @pytest.mark.parametrize(
     ("broken", "expected"),
     [
@@ -46,8 +45,7 @@ def test_spellings_keep_values_and_types(files, monkeypatch, content, chunk):
     ],
     ids=range(8),
 )
-def test_a_broken_line_is_named(files, monkeypatch, broken, expected, chunk):
-    monkeypatch.setattr(json_files, "CHUNK_CHARACTERS", chunk)
+def test_a_broken_line_is_named(files, broken, expected):
     message = files.error("a.jsonl", f"{LINES[0]}\n\n{broken}\n{LINES[1]}\n")
     assert message.startswith("a.jsonl, line 3: ")
     assert expected in message
@@ -56,11 +54,13 @@ def test_a_broken_line_is_named(files, monkeypatch, broken, expected, chunk):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('[\n{"text": "a"},\n7]', "a.json, row 2 (line 3): a row must be"),
-        ('[{"text": "a"} {"text": "b"}]', "a comma or ] must follow"),
-        ('[{"text": "a"},', "ends before its closing ]"),
-        ('[{"text": "a"}]\n[{"text": "b"}]', "line 2: there is more after"),
+        ('[\n{"text": "a"},\n7]', "a.json, row 2: a row must be"),
+        ('[{"text": "a"}, {"text": "b]', "a.json, row 2: not valid JSON"),
+        ('[{"text": "a"},', "a.json, row 2: not valid JSON"),
+        ('[{"text": "a", "text": "b"}]', "row 1: the key 'text' stands twice"),
+        (b"[\n" + b'{"text": "a"},\n' * 9000 + b'{"text": "\xe9"}]', "Set data.encoding"),
     ],
+    ids=range(5),
 )
 def test_broken_arrays(files, content, expected):
     assert expected in files.error("a.json", content)

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from nemo_lite.data.rows import source_stamp, sources, store
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.data.readers import sources
+from nemo_lite.data.rows import records
 
 
 def texts(rows):
@@ -29,7 +29,7 @@ def test_globs_and_several_sources_in_order(files):
 
 
 def test_slices_cross_batches_and_files_and_survive_pickling(files, monkeypatch):
-    monkeypatch.setattr(store, "BATCH_BYTES", 40)
+    monkeypatch.setattr(records, "BATCH_BYTES", 40)
     expected = [str(number) for number in range(14)]
     files.write("a.jsonl", [{"text": text} for text in expected[:8]])
     files.write("b.jsonl", [{"text": text} for text in expected[8:]])
@@ -56,20 +56,20 @@ def test_slices_cross_batches_and_files_and_survive_pickling(files, monkeypatch)
 def test_bad_sources(files, name, expected):
     files.write("parts/a.xlsx", "x")
     assert expected in files.error(name)
-    with pytest.raises(NemoLiteError) as caught:
-        source_stamp("data.train", [name], files.data)
-    assert expected in str(caught.value)
 
 
-def test_the_stamp_follows_content_and_settings(files):
-    def stamp(name, text, **settings):
-        files.write(name, [{"text": text}])
-        return source_stamp("data.train", [name], files.data.model_copy(update=settings))
+def test_the_stamp_follows_the_content(files):
+    def stamp(name, text):
+        return sources.find_sources("data.train", [files.write(name, [{"text": text}])])[0].stamp
 
-    first = stamp("a.jsonl", "a")
-    assert stamp("moved.jsonl", "a") == first
-    others = [stamp("a.jsonl", "b"), stamp("a.jsonl", "a", encoding="cp1252")]
-    assert len({first, *others, stamp("a.jsonl", "a", columns={"prompt": "text"})}) == 4
+    assert stamp("a.jsonl", "a") == stamp("moved.jsonl", "a") != stamp("a.jsonl", "b")
+
+
+def test_the_cache_follows_the_settings(files):
+    files.write("a.csv", "text,other\né,b\n")
+    assert texts(files.read("a.csv")) == ["é"]
+    assert texts(files.read("a.csv", encoding="cp1252")) == ["Ã©"]
+    assert texts(files.read("a.csv", columns={"text": "other"})) == ["b"]
 
 
 def test_the_cache_is_reused_renewed_and_mended(files, monkeypatch):

@@ -7,8 +7,8 @@ import datasets
 import pytest
 import trl
 
-from nemo_lite.data.prepare import load_tokenizer
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import load_tokenizer
 from tests.data.tokens.helpers import SMOLLM2, assistant, trl_template, user
 from tests.settings import settings_for
 

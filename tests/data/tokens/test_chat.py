@@ -4,6 +4,8 @@ import datetime
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from nemo_lite.support.errors import NemoLiteError
 from tests.data.tokens.helpers import BOS, IM_END, LLAMA3_TOKENS, assistant, trl_template, user
@@ -255,3 +257,35 @@ def test_tools_that_a_template_writes_give_no_warning(project, family):
     use(project, family)
     turns = [user("The weather?"), call({"city": "Oslo"}), RESULT, assistant("Fine weather.")]
     assert project.prepare([{"messages": turns * 2, "tools": TOOLS}]).warnings == []
+
+
+FRAGMENTS = [
+    "a",
+    "ü",
+    "字",
+    " b",
+    "\nc",
+    "assistant",
+    "<|im_end|>",
+    "<|im_start|>assistant\n",
+    "<|eot_id|>",
+    "[/INST]",
+]
+TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=4).map(lambda parts: f"({''.join(parts)})")
+EXCHANGES = st.lists(st.tuples(TEXTS, TEXTS, st.booleans()), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("family", ["llama2", "llama3_1", "mistral_v3", "qwen3"])
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(EXCHANGES, min_size=8, max_size=8))
+def test_any_conversation_trains_exactly_its_weighted_answers(project, family, conversations):
+    use(project, family)
+    earlier, last = FAMILIES[family]
+    rows, expected = [], []
+    for exchanges in conversations:
+        turns = [(user(query), assistant(answer, weight=int(weight))) for query, answer, weight in exchanges]
+        messages = [message for pair in turns for message in pair]
+        rows.append({"messages": [*messages, user("Last?"), assistant("Last.")]})
+        answers = [earlier.format(answer) for _, answer, weight in exchanges if weight]
+        expected.append([*answers, last.format("Last.")])
+    assert [project.targets(example) for example in project.prepare(rows).train] == expected

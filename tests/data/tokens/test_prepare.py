@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from nemo_lite.data import code_stamp
 from nemo_lite.data.prepare import prepare_data
 from nemo_lite.data.tokens.build import Builder
 from nemo_lite.support.errors import NemoLiteError
@@ -131,7 +132,7 @@ def test_a_script_needs_no_main_guard_and_a_cache_hit_no_tokenizer(project):
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert result.stdout == "[1000, 2000]\nset()\n"
-    assert result.stderr.startswith("Tokenizing data.train") and "2000/2000" in result.stderr
+    assert result.stderr.startswith("Tokenizing data.train") and "100%" in result.stderr
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # about the made-up model type's config
@@ -157,3 +158,11 @@ def test_rows_of_another_task_name_that_task(project):
             project.prepare([row], task)
     (warning,) = project.prepare([answer | {"label": False}, answer], "sft").warnings
     assert "1 of 2 rows with a label, which task=sft does not read" in warning
+
+
+def test_the_caches_follow_the_code_that_fills_them(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(code_stamp, "file_hash", lambda path: hashed.append(path.as_posix()))
+    code_stamp.code_stamp.__wrapped__()
+    for name in "hf/tokenizer.py", "data/tokens/chat.py", "data/rows/fields.py", "data/readers/hub.py":
+        assert any(path.endswith(name) for path in hashed)

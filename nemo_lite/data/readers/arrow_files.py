@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from nemo_lite.data.rows.reading import Reading, Records
-from nemo_lite.data.rows.values import BadValue, parse_embedded
+from nemo_lite.data.readers.reading import Reading, Records
+from nemo_lite.data.values import at, parse_embedded
 from nemo_lite.support.errors import NemoLiteError
 
 BATCH_ROWS = 256
@@ -53,11 +53,9 @@ def _records(batches: Iterable[pa.RecordBatch], name: str) -> Records:
         for start in range(0, len(batch), BATCH_ROWS):
             for row in batch.slice(start, BATCH_ROWS).to_pylist():
                 number += 1
-                place = f"{name}, row {number}"
-                try:
-                    yield place, {key: _plain(value, kinds[key]) for key, value in row.items()}
-                except BadValue as error:
-                    raise NemoLiteError(f"{place}: {error}.") from None
+                with at(place := f"{name}, row {number}"):
+                    record = {key: _plain(value, kinds[key]) for key, value in row.items()}
+                yield place, record
 
 
 def _plain(value: Any, kind: pa.DataType) -> Any:

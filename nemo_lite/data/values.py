@@ -1,11 +1,14 @@
-"""Strict JSON, the limits on a row, and values in messages."""
+"""Strict JSON, the limits on a row, and how a row's faults and values appear in messages."""
 
 import ast
 import json
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from nemo_lite.support.errors import NemoLiteError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -16,8 +19,18 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _brief = reprlib.Repr(maxlevel=2, maxstring=60, maxlist=4, maxdict=4)
 
 
-class BadValue(Exception):
-    """What is wrong with a row. Whoever knows the row's place adds it."""
+class RowFault(Exception):
+    """What is wrong with a row, raised by code that does not know the row's place. `at` adds the place."""
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RowFault as fault:
+        raise NemoLiteError(f"{place}: {str(fault).removesuffix('.')}.") from None
+    except RecursionError:
+        raise NemoLiteError(f"{place}: {TOO_DEEP}.") from None
 
 
 def show(value: Any) -> str:
@@ -29,34 +42,32 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(show(name) for name in names[:30]) + ", ..." * (len(names) > 30)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         repeated = next(key for (key, _), kept in zip(pairs, [*found, None], strict=False) if key != kept)
-        raise BadValue(f"the key {show(repeated)} stands twice in one object")
+        raise RowFault(f"the key {show(repeated)} stands twice in one object")
     return found
 
 
 # Python and pandas write NaN for a missing value.
 DECODER = json.JSONDecoder(
-    object_pairs_hook=_without_repeats, parse_constant=lambda name: None if name == "NaN" else float(name)
+    object_pairs_hook=without_repeated_keys,
+    parse_constant=lambda name: None if name == "NaN" else float(name),
 )
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
 
 def encode(value: Any) -> bytes:
     """`value` as JSON, if it is within the limits."""
-    try:
-        text = _ENCODER.encode(value)
-    except RecursionError:
-        raise BadValue(TOO_DEEP) from None
+    text = _ENCODER.encode(value)
     if len(text) > MAX_ROW_CHARACTERS:
-        raise BadValue(TOO_LONG)
+        raise RowFault(TOO_LONG)
     _check_depth(value, text)
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        raise BadValue(f"the text holds {show(text[error.start])}, which is half of a character") from None
+        raise RowFault(f"the text holds {show(text[error.start])}, which is half of a character") from None
 
 
 def parse_embedded(text: str, what: str) -> Any:
@@ -64,10 +75,10 @@ def parse_embedded(text: str, what: str) -> Any:
     try:
         value = DECODER.decode(text)
     except RecursionError:
-        raise BadValue(TOO_DEEP) from None
+        raise RowFault(TOO_DEEP) from None
     except ValueError as error:
         if (value := _python_literal(text.strip())) is None:
-            raise BadValue(f"{what} is not valid JSON ({error}): {show(text)}") from None
+            raise RowFault(f"{what} is not valid JSON ({error}): {show(text)}") from None
     _check_depth(value, text)
     if _SURROGATE_ESCAPE.search(text):
         encode(value)
@@ -94,4 +105,4 @@ def _check_depth(value: Any, text: str) -> None:
         level = [child for child in children if isinstance(child, dict | list)]
         if not level:
             return
-    raise BadValue(TOO_DEEP)
+    raise RowFault(TOO_DEEP)

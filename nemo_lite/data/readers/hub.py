@@ -5,18 +5,15 @@ guess types: they would turn the text `007` into 7 and `NA` into nothing.
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors as hub_errors
 
-from nemo_lite.data.rows.formats import reader_for
-from nemo_lite.data.rows.reading import Reading, Records
-from nemo_lite.data.rows.splits import choose_split
+from nemo_lite.data.readers.formats import reader_for
+from nemo_lite.data.readers.reading import Reading, Records, choose_split
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.hub import plain_hub_errors
 from nemo_lite.support.quiet import NoHubBar
 
 HUB_NAME = re.compile(
@@ -35,7 +32,7 @@ class HubSource:
 
     @classmethod
     def open(cls, key: str, match: re.Match[str]) -> "HubSource":
-        with _plain_errors(key, match[0]):
+        with plain_hub_errors(key, match[0]):
             # A snapshot's folder is named after its commit. Offline, this finds the last one fetched.
             snapshot = huggingface_hub.snapshot_download(
                 match["repo"],
@@ -46,6 +43,7 @@ class HubSource:
             )
         return cls(key, match[0], match["repo"], Path(snapshot).name, match["config"], match["split"] or None)
 
+    @property
     def stamp(self) -> str:
         return f"{self.repo}@{self.commit}:{self.config}:{self.split or self.key}"
 
@@ -53,7 +51,7 @@ class HubSource:
         files = self._files()
         readers = [reader_for(self.key, f"{self.repo}/{file}") for file in files]
         for file, reader in zip(files, readers, strict=True):
-            with _plain_errors(self.key, self.name):
+            with plain_hub_errors(self.key, self.name):
                 path = huggingface_hub.hf_hub_download(
                     self.repo, file, repo_type="dataset", revision=self.commit
                 )
@@ -63,7 +61,7 @@ class HubSource:
         import datasets
 
         try:
-            with _plain_errors(self.key, self.name):
+            with plain_hub_errors(self.key, self.name):
                 builder = datasets.load_dataset_builder(self.repo, self.config, revision=self.commit)
         except (ValueError, RuntimeError) as error:  # an unknown config, or a loading script
             raise NemoLiteError(
@@ -77,21 +75,3 @@ class HubSource:
         if foreign := [url for url, match in matches if not match]:
             raise NemoLiteError(f"{self.key}: {self.name} keeps {foreign[0]} outside its repository.")
         return [match[1] for _, match in matches if match]
-
-
-@contextmanager
-def _plain_errors(key: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise NemoLiteError(
-            f"{key}: {name} is gated. Accept its terms on its page, then run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise NemoLiteError(f"{key}: {name} names a revision that the data set does not have.") from None
-    except (OSError, hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise NemoLiteError(
-            f"{key}: {name} is no local file or folder, and the hub did not serve it. "
-            f"If it is private, run `hf auth login`. ({reason})"
-        ) from None

@@ -1,25 +1,21 @@
-"""From the names in `data.train` and its like to the things that they stand for."""
+"""Find the files and data sets that `data.train`, `data.val` and `data.test` name."""
 
 import glob
-import hashlib
 import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import xxhash
-
-from nemo_lite.data.rows.arrow_files import read_saved
-from nemo_lite.data.rows.formats import READERS, Reader, reader_for, suffix_of
-from nemo_lite.data.rows.hub import HUB_NAME, HubSource
-from nemo_lite.data.rows.reading import Reading, Records
-from nemo_lite.data.rows.splits import choose_split
+from nemo_lite.data.readers.arrow_files import read_saved
+from nemo_lite.data.readers.formats import READERS, Reader, reader_for, suffix_of
+from nemo_lite.data.readers.hub import HUB_NAME, HubSource
+from nemo_lite.data.readers.reading import Reading, Records, choose_split
+from nemo_lite.support.cache import file_hash
 from nemo_lite.support.errors import NemoLiteError
 
 _SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
 _UNREAD_SUFFIXES = {".txt", ".xlsx", ".xls", ".zip", ".gz", ".xz"}
-_HASH: Any = xxhash.xxh3_128
 
 
 @dataclass(frozen=True)
@@ -29,13 +25,15 @@ class LocalSource:
     path: Path
     reader: Reader
 
+    @cached_property
     def stamp(self) -> str:
+        """Changes with the content, and not when a file is only moved or touched."""
         files = [self.path]
         if self.path.is_dir():
             # `datasets` leaves cache-*.arrow files beside the data when it is mapped or shuffled.
             files = sorted(file for file in self.path.glob("*.arrow") if not file.name.startswith("cache-"))
         try:
-            return " ".join(suffix_of(file.name) + _content_hash(file) for file in files)
+            return " ".join(suffix_of(file.name) + file_hash(file) for file in files)
         except OSError as error:
             raise NemoLiteError(f"{self.key}: {self.name} cannot be read ({error.strerror}).") from None
 
@@ -92,8 +90,3 @@ def _local(key: str, name: str, split: str | None = None) -> LocalSource:
     raise NemoLiteError(
         f"{key}: {name} is a folder, but no saved data set. Name its files, as in {path / '*.jsonl'}."
     )
-
-
-def _content_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, _HASH).hexdigest()

@@ -3,15 +3,13 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
-from nemo_lite.data.rows.columns import Columns
-from nemo_lite.data.rows.reading import Reading, Records
-from nemo_lite.data.rows.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, show
+from nemo_lite.data.readers.reading import Reading, Records
+from nemo_lite.data.values import MAX_ROW_CHARACTERS, TOO_LONG, listed, show
 from nemo_lite.support.errors import NemoLiteError
 
 DELIMITERS = ",;\t|"
@@ -25,25 +23,20 @@ class _Header:
     line: int
     delimiter: str
     cells: list[str]
-    is_spaced: bool  # "text, label": the space belongs to the delimiter
+    is_spaced: bool  # In "text, label" the space belongs to the delimiter.
 
 
 def read_csv(path: Path, name: str, reading: Reading, delimiters: str = DELIMITERS) -> Records:
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
-        with reading.open_text(path, name) as file:
-            top = list(islice(_lines(file, name), HEADER_WITHIN_LINES))
-        if any("\0" in line for line in top[:1]):
-            raise reading.undecodable(name, "it holds NUL characters")
-        if (header := _find_header(top, delimiters, reading.columns)) is None:
+        top = [line[:MAX_ROW_CHARACTERS] for line in islice(reading.lines(path, name), HEADER_WITHIN_LINES)]
+        if (header := _find_header(top, delimiters, reading.is_known)) is None:
             return
         reading.delimiter = header.delimiter
         if title := "".join(top[: header.line - 1]).strip(header.delimiter + " \n"):
             reading.notes.append(f"{name}: the header is on line {header.line}; skipped {show(title)}.")
-        with reading.open_text(path, name) as file:
-            is_literal = _quotes_are_text(islice(_lines(file, name), header.line, None), header)
-        with reading.open_text(path, name) as file:
-            yield from _rows(islice(_lines(file, name), header.line, None), name, header, is_literal, reading)
+        is_literal = _quotes_are_text(_lines_below(header, path, name, reading), header)
+        yield from _rows(_lines_below(header, path, name, reading), name, header, is_literal, reading)
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -52,18 +45,18 @@ def read_tsv(path: Path, name: str, reading: Reading) -> Records:
     return read_csv(path, name, reading, "\t,;|")
 
 
-def _lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+def _lines_below(header: _Header, path: Path, name: str, reading: Reading) -> Iterator[str]:
+    for number, line in islice(enumerate(reading.lines(path, name), 1), header.line, None):
         if len(line) > MAX_ROW_CHARACTERS:
             raise NemoLiteError(f"{name}, line {number}: {TOO_LONG}.")
-        yield line.removeprefix("\ufeff")
+        yield line
 
 
-def _find_header(lines: list[str], delimiters: str, columns: Columns) -> _Header | None:
+def _find_header(lines: list[str], delimiters: str, is_known: Callable[[str], bool]) -> _Header | None:
     """The first line that names a column we know, split by the delimiter that gives the most of them."""
 
     def known(header: _Header) -> int:
-        return sum(map(columns.knows, header.cells))
+        return sum(map(is_known, header.cells))
 
     def filled(header: _Header) -> int:
         return sum(map(bool, header.cells))
@@ -71,12 +64,13 @@ def _find_header(lines: list[str], delimiters: str, columns: Columns) -> _Header
     above: list[_Header] = []
     for number, line in enumerate(lines, 1):
         header = max((_split(number, line, each) for each in delimiters), key=lambda h: (known(h), filled(h)))
-        # One known word under a line that is as wide is a value, such as the label "text".
+        # A line with one known word is a row, not the header, if a line above it has as many cells.
+        # The word is then a value, such as the label "text".
         if known(header) > 1 or (known(header) and all(filled(h) < max(2, filled(header)) for h in above)):
             return header
         if line.strip(delimiters + " \n"):
             above.append(header)
-    # With no known column, the likeliest header serves the message that lists the columns.
+    # No column is known. The likeliest header is returned, so that the error can list its columns.
     return next((header for header in above if filled(header) > 1), above[0] if above else None)
 
 

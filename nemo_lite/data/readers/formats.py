@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from nemo_lite.data.rows.arrow_files import read_arrow, read_parquet
-from nemo_lite.data.rows.csv_files import read_csv, read_tsv
-from nemo_lite.data.rows.json_files import read_json
-from nemo_lite.data.rows.reading import COMPRESSIONS, Reading, Records
+from nemo_lite.data.readers.arrow_files import read_arrow, read_parquet
+from nemo_lite.data.readers.csv_files import read_csv, read_tsv
+from nemo_lite.data.readers.json_files import read_json
+from nemo_lite.data.readers.reading import COMPRESSIONS, Reading, Records
 from nemo_lite.support.errors import NemoLiteError
 
 type Reader = Callable[[Path, str, Reading], Records]

@@ -1,0 +1,108 @@
+"""The cache: each source is read once into an Arrow file that holds every row as JSON.
+
+A row as one string keeps its own keys and types, which typed Arrow columns would merge across rows.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.code_stamp import code_stamp
+from nemo_lite.data.readers.reading import Reading
+from nemo_lite.data.readers.sources import Source
+from nemo_lite.data.rows import cells, dialects
+from nemo_lite.data.rows.columns import TURN_FIELDS, Columns
+from nemo_lite.data.values import at, encode
+from nemo_lite.support.cache import cached
+from nemo_lite.support.errors import NemoLiteError
+
+BATCH_BYTES = 1 << 20
+MAX_LISTED_COLUMNS, MAX_LABEL_NAMES = 1000, 10_000
+_TEXT_FIELDS = {"text", "query", "response", *TURN_FIELDS}
+_FILE = "rows.arrow"
+_SCHEMA = pa.schema({"place": pa.string(), "record": pa.binary()})
+
+
+@dataclass
+class Survey:
+    """What one pass over a source found."""
+
+    batch_sizes: list[int] = field(default_factory=list)
+    columns: dict[str, None] = field(default_factory=dict)  # an ordered set
+    has_content: bool = False
+    unused_parts: dict[str, str] = field(default_factory=dict)  # each with its first place
+    filled: dict[str, bool] = field(default_factory=dict)  # whether a text field is ever not empty
+    label_names: dict[str, str] = field(default_factory=dict)  # each with its first place
+    cell_kinds: dict[str, cells.CellKinds] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    has_cells: bool = False
+    is_json: bool = False
+
+    def add(self, place: str, record: dict[str, Any], columns: Columns, delimiter: str | None) -> None:
+        if not record.keys() <= self.columns.keys():
+            has_room = len(self.columns) < MAX_LISTED_COLUMNS
+            self.columns |= {column: None for column in record if has_room or columns.knows(column)}
+        values = columns.pick(record)
+        self.has_content |= not values.keys().isdisjoint(("messages", "prompt", "chosen", "text", "query"))
+        for part in dialects.unused_parts(values, columns.renames):
+            self.unused_parts.setdefault(part, place)
+        if isinstance(label := values.get("label"), str) and len(self.label_names) < MAX_LABEL_NAMES:
+            self.label_names.setdefault((label.strip() if delimiter else label)[:200], place)
+        for ours, value in values.items():
+            if ours in _TEXT_FIELDS and not self.filled.get(ours):
+                self.filled[ours] = value != ""
+            if kind := cells.kind_of(ours, value, delimiter):
+                self.cell_kinds.setdefault(ours, cells.CellKinds()).add(kind, value, place)
+
+
+def read_batch(path: Path, index: int, start: int, stop: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The places and records of some rows of one batch."""
+    # The file is mapped anew for each batch, so that pages which were read do not add up in the process.
+    with pa.memory_map(str(path)) as file:
+        batch = pa.ipc.open_file(file).get_batch(index)[start:stop]
+        return zip(batch["place"].to_pylist(), map(json.loads, batch["record"].to_pylist()), strict=True)
+
+
+def cache_records(source: Source, data: DataSettings, cache_dir: Path) -> tuple[Path, Survey]:
+    identity = [code_stamp(), source.name, source.stamp, data.encoding, data.columns]
+    entry = cached(cache_dir / "rows", identity, lambda folder: asdict(_write(source, data, folder / _FILE)))
+    return entry.folder / _FILE, TypeAdapter(Survey).validate_python(entry.summary)
+
+
+def _write(source: Source, data: DataSettings, path: Path) -> Survey:
+    survey, columns = Survey(), Columns(data.columns)
+    reading = Reading(data.encoding, columns.knows)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+        for places, records in _batches(source, reading, columns, survey):
+            writer.write_batch(pa.record_batch([places, records], schema=_SCHEMA))
+            survey.batch_sizes.append(len(places))
+    survey.notes, survey.has_cells, survey.is_json = reading.notes, bool(reading.delimiter), reading.is_json
+    return survey
+
+
+def _batches(
+    source: Source, reading: Reading, columns: Columns, survey: Survey
+) -> Iterator[tuple[list, list]]:
+    places, records, size = [], [], 0
+    try:
+        for place, record in source.records(reading):
+            with at(place):
+                records.append(encode(record))
+                survey.add(place, record, columns, reading.delimiter)
+            places.append(place)
+            size += len(records[-1])
+            if size >= BATCH_BYTES:
+                yield places, records
+                places, records, size = [], [], 0
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise NemoLiteError(
+            f"{source.key}: {source.name} is damaged, cut short or not what its name says ({error})."
+        ) from None
+    if places:
+        yield places, records
