@@ -3,20 +3,33 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.errors import NemoLiteError, Preempted
 
 if TYPE_CHECKING:
     from nemo_lite.config.compose import load_config
-    from nemo_lite.run.supervisor import train
+    from nemo_lite.run.supervisor import RunResult, train
     from nemo_lite.training.datamodule import DataModule
     from nemo_lite.training.module import GPTModule
     from nemo_lite.training.strategy import MegatronStrategy
 
-__all__ = ["DataModule", "GPTModule", "MegatronStrategy", "NemoLiteError", "load_config", "train"]
+__all__ = [
+    "DataModule",
+    "GPTModule",
+    "MegatronStrategy",
+    "NemoLiteError",
+    "Preempted",
+    "RunResult",
+    "load_config",
+    "train",
+]
 
 # Megatron takes seconds to import, so each name is loaded at its first use.
-_LIGHT = {"load_config": "config.compose", "train": "run.supervisor"}
-_NEED_MEGATRON = {
+_WITHOUT_MEGATRON = {
+    "load_config": "config.compose",
+    "train": "run.supervisor",
+    "RunResult": "run.supervisor",
+}
+_WITH_MEGATRON = {
     "DataModule": "training.datamodule",
     "GPTModule": "training.module",
     "MegatronStrategy": "training.strategy",
@@ -24,8 +37,8 @@ _NEED_MEGATRON = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _NEED_MEGATRON:
+    if name in _WITH_MEGATRON:
         importlib.import_module("nemo_lite.backends.runtime").import_megatron()
-    elif name not in _LIGHT:
+    elif name not in _WITHOUT_MEGATRON:
         raise AttributeError(f"module 'nemo_lite' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"nemo_lite.{(_LIGHT | _NEED_MEGATRON)[name]}"), name)
+    return getattr(importlib.import_module(f"nemo_lite.{(_WITHOUT_MEGATRON | _WITH_MEGATRON)[name]}"), name)

@@ -15,7 +15,7 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    # So that `_target_` finds the user's modules. Last, so that none of them hides a library.
+    # A `_target_` may name a module in the working directory. It comes last, so that it hides no library.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
@@ -17,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import TASKS
@@ -25,11 +27,12 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_TINY_MODEL_RATE = 3e-3  # random weights would not move at a fine-tuning rate
+_TINY_MODEL_RATE = 3e-3  # Random weights would hardly move at a fine-tuning rate.
 
 ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
+# The values of these keys are names, even when they look like numbers.
 _NAME_KEYS = re.compile(
-    r"\+*(output_dir|cache_dir|resume|model\.(path|revision)|data\.(train|val|test|chat_template|columns\..+))"
+    r"\+*(output_dir|cache_dir|resume|model\.(path|revision|reference)|data\.(train|val|test|chat_template|columns\..+))"
 )
 _NUMBER_IN_A_LIST = re.compile(r"(?<![^\[,])[-+\d.][-+\d._eE]*(?![^\],])")
 
@@ -74,7 +77,8 @@ def quoted_if_needed(override: str) -> str:
     except OverrideParseException:
         if not equals or not re.fullmatch(r"[+~]*[\w./@-]+", key, re.ASCII):
             raise NemoLiteError(f"{override} is not of the form KEY=VALUE.") from None
-        if value.startswith(("[", "{")) or re.search(r"""[,"\\]|^'|\$\{""", value):  # perhaps no plain text
+        # Such a value may be meant as a list, a sweep or an interpolation, which quotes would hide.
+        if value.startswith(("[", "{")) or re.search(r"""[,"\\]|^'|\$\{""", value):
             raise NemoLiteError(
                 f"{override} cannot be read. Close each bracket, and put text with unusual characters in "
                 f"""quotes that the shell keeps: '{key}="a, b"', or in a list '{key}=["é","ü"]'."""
@@ -91,6 +95,15 @@ def _as_written(name: re.Match[str]) -> str:
     return name[0] if str(read) == name[0] else f"'{name[0]}'"
 
 
+class _StoredConfigLoader(ConfigLoaderImpl):
+    """Gives an older config the keys that it lacks before the overrides apply, so that they need no `+`."""
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        config = super()._compose_config_from_defaults_list(defaults, repo)
+        add_missing_keys(config, CONF_DIR)
+        return config
+
+
 @dataclass(frozen=True)
 class ConfigSources:
     """Where configs are looked for, in this order: `path`, the packaged ones, `user_dir`."""
@@ -104,7 +117,7 @@ class ConfigSources:
         for folder in (self.path and CONF_DIR, self.user_dir):
             if folder is not None:
                 search_path.prepend("command-line", f"file://{_absolute(folder)}", anchor="schema")
-        return ConfigLoaderImpl(search_path)
+        return ConfigLoaderImpl(search_path) if self.path is None else _StoredConfigLoader(search_path)
 
     def check(self, overrides: list[Override]) -> None:
         folders = [_absolute(folder) for folder in (self.path, CONF_DIR, self.user_dir) if folder]
@@ -114,7 +127,7 @@ class ConfigSources:
         if self.path is not None:
             primary = folders[0] / f"{self.name.removesuffix('.yaml')}.yaml"
             if not primary.is_file():
-                advice = " --config-path takes the file's folder." * folders[0].is_file()
+                advice = " --config-path takes the file's folder." if folders[0].is_file() else ""
                 raise NemoLiteError(f"There is no config {primary}.{advice}")
             is_saved = "defaults" not in OmegaConf.load(primary)
         for override in overrides:
@@ -145,7 +158,9 @@ class ConfigSources:
 def _check_choice(override: Override, choice: object) -> None:
     group = override.key_or_group
     if isinstance(choice, list) and group in ONE_CHOICE_GROUPS:
-        advice = " For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'." * (group == "loss")
+        advice = (
+            " For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'." if group == "loss" else ""
+        )
         raise NemoLiteError(f"{override.input_line} would keep only the last {group}.{advice}")
     if isinstance(choice, int | float | None):
         choices = ", ".join(sorted(file.stem for file in (CONF_DIR / group).glob("*.yaml")))

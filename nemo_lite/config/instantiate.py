@@ -13,7 +13,8 @@ def instantiate(key: str, part: dict[str, Any], kind: Any = object) -> Any:
     if "_target_" not in part:
         raise NemoLiteError(f"{key} needs a _target_: the import path of a class.")
     try:
-        built = hydra.utils.instantiate(escaped(escaped(part)), _convert_="all")  # it resolves twice
+        # Hydra resolves interpolations twice more, so the resolved values are escaped twice.
+        built = hydra.utils.instantiate(escaped(escaped(part)), _convert_="all")
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from nemo_lite.config.compose import CONF_DIR, ONE_CHOICE_GROUPS, plain_config_errors
 from nemo_lite.config.loss_options import check_loss
+from nemo_lite.config.problems import bad_value_message
 from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings, config_keys
 from nemo_lite.support.errors import NemoLiteError
 
@@ -72,17 +73,13 @@ def unknown_key_message(key: str) -> str:
 
 
 def _describe(error: ValidationError) -> str:
-    problems = error.errors()
-    first = problems[0]
+    first = error.errors()[0]
     key = ".".join(str(part) for part in first["loc"][:2])
     if first["type"] == "extra_forbidden":
         return unknown_key_message(key)
     if first["type"] == "missing":
         return f"The config lacks {key}."
-    # A union reports once for each of its members.
-    reasons = [p["msg"].removeprefix("Value error, ") for p in problems if p["loc"][:2] == first["loc"][:2]]
-    wanted = ", or ".join(dict.fromkeys(reason.removeprefix("Input should be ") for reason in reasons))
-    return f"{key} cannot be {first['input']!r}: it should be {wanted}."
+    return bad_value_message(error)
 
 
 def _refuse_ignored_options(settings: Settings) -> None:
@@ -161,7 +158,7 @@ def _check_validation_keys(settings: Settings) -> None:
         "trainer.check_val_every_n_epoch": trainer.check_val_every_n_epoch,
         "trainer.limit_val_batches": trainer.limit_val_batches,
     }
-    for name, part in settings.callbacks.items():  # Lightning would pass over these in silence
+    for name, part in settings.callbacks.items():  # Lightning would skip these without a word.
         if (monitor := str((part or {}).get("monitor"))).startswith("val_"):
             keys[f"callbacks.{name}.monitor={monitor}"] = monitor
     for key, value in keys.items():
@@ -172,23 +169,24 @@ def _check_validation_keys(settings: Settings) -> None:
 
 
 def _check_callbacks(settings: Settings) -> None:
-    """Lightning would meet this with a traceback."""
+    """Lightning refuses this too, but with a traceback."""
     for name, part in settings.callbacks.items():
         if str((part or {}).get("_target_")).endswith(".LearningRateMonitor") and not settings.logger:
             raise NemoLiteError(f"callbacks.{name} needs a logger.")
 
 
 def check_monitors(settings: Settings) -> None:
-    """For a run with no other callbacks than its config's. A user's own may log any name."""
+    """Refuse a monitor that names no metric. A user's own callback may log any name, so it ends the check."""
     parts = {name: part for name, part in settings.callbacks.items() if part}
     if all(str(part.get("_target_")).startswith("lightning.") for part in parts.values()):
         for name, part in parts.items():
-            if not str(part.get("monitor")).startswith(("lr-", "epoch")):  # Lightning's own names
+            if not str(part.get("monitor")).startswith(("lr-", "epoch")):  # Lightning logs these.
                 _check_metric(settings, f"callbacks.{name}.monitor", part.get("monitor"))
 
 
 def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
-    prefixes = ["", *["val_"] * settings.data.has_validation, *["test_"] * bool(settings.data.test)]
+    splits = {"": True, "val_": settings.data.has_validation, "test_": settings.data.test}
+    prefixes = [prefix for prefix, is_present in splits.items() if is_present]
     names = [prefix + name for prefix in prefixes for name in ("loss", *settings.task.spec.metrics)]
     names += ["step", "grad_norm", "lr", "tokens_per_s"]
     if metric not in (None, *names):

@@ -16,7 +16,7 @@ def as_yaml(config: DictConfig) -> str:
 def _merge(written: Any, resolved: Any) -> Any:
     if isinstance(written, dict):
         return {key: _merge(value, resolved[key]) for key, value in written.items()}
-    # Left to follow output_dir, or a rerun in another folder would log into this one.
+    # This stays an interpolation. Resolved, it would make a rerun in another folder log into this one.
     if isinstance(written, str) and "${output_dir}" in written:
         return written
     return escaped(resolved)

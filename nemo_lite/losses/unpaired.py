@@ -18,7 +18,7 @@ class _UnpairedLoss(Loss):
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
 
-    def missed_value(self, gain: Tensor, desirable: Tensor) -> Tensor:
+    def weighted_loss(self, gain: Tensor, desirable: Tensor) -> Tensor:
         return torch.where(
             desirable,
             self.desirable_weight * torch.sigmoid(-self.beta * gain),
@@ -34,7 +34,7 @@ class KTOLoss(_UnpairedLoss):
     def forward(self, rows: UnpairedLogProbs) -> Tensor:
         if rows.kl is None:
             raise NemoLiteError("A loss that calls KTOLoss must have needs_kl = True.")
-        return self.missed_value(rows.log_ratio - rows.kl, rows.desirable)
+        return self.weighted_loss(rows.log_ratio - rows.kl, rows.desirable)
 
 
 class APOZeroUnpairedLoss(_UnpairedLoss):
@@ -43,4 +43,4 @@ class APOZeroUnpairedLoss(_UnpairedLoss):
     needs_kl = False
 
     def forward(self, rows: UnpairedLogProbs) -> Tensor:
-        return self.missed_value(rows.log_ratio, rows.desirable)
+        return self.weighted_loss(rows.log_ratio, rows.desirable)

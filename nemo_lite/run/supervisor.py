@@ -22,7 +22,7 @@ _PLOT = "loss.png"
 class RunResult:
     output_dir: Path
     hf_dir: Path
-    metrics: dict[str, float]  # the last value of each, as in metrics.jsonl
+    metrics: dict[str, float]  # By their names in metrics.jsonl.
 
 
 def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
