@@ -104,6 +104,9 @@ def _refuse_ignored_options(settings: Settings) -> None:
         f"model.reset_head has no effect on task={task}, which has no head.": (
             model.reset_head and not spec.has_head
         ),
+        f"model.reference has no effect on task={task}, which has no reference model.": (
+            model.reference is not None and (spec.has_head or spec.rows == "answer")
+        ),
         "model.revision needs a hub id in model.path.": model.revision is not None and model.path is None,
         "Set data.val or data.val_fraction, not both.": bool(data.val and data.val_fraction),
         "Set data.micro_batch_tokens or data.micro_batch_size, not both.": bool(

@@ -12,7 +12,7 @@ from nemo_lite.support.errors import NemoLiteError
 # A section is read whole, but for the keys named here; None means none of it.
 _UNREAD: dict[str, set[str] | None] = {
     "task": {"rpo_alpha", "problem_type"},
-    "model": {"random_init", "reset_head", "recompute", "router_aux_loss_coef"},
+    "model": {"random_init", "reset_head", "recompute", "reference", "router_aux_loss_coef"},
     "data": {"train", "val", "val_fraction", "train_on"},
     "parallel": {"overlap_grad_reduce", "overlap_param_gather"},
     **dict.fromkeys(("peft", "loss", "optim", "callbacks", "checkpoint", "resume", "sweep_metric")),

@@ -25,7 +25,7 @@ def _refuse_bool(value: Any) -> Any:
 
 
 def _refuse_empty(value: Any) -> Any:
-    if value == "":  # mostly a shell variable that is not set
+    if value == "":  # This is mostly a shell variable that was not set.
         raise ValueError("Input should be a name, or null")
     return value
 
@@ -34,6 +34,12 @@ def _count_or_share(value: Any) -> int | float:
     if type(value) in (int, float) and value >= 0 and (value <= 1 or value % 1 == 0):
         return value
     raise ValueError("Input should be a number of batches, or a share of at most 1.0")
+
+
+def _two_values(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("Input should be a list of two numbers, such as [0.9,0.999]")
+    return value
 
 
 def _registered_task(name: str) -> str:
@@ -77,6 +83,7 @@ class ModelSettings(Section):
     trust_remote_code: bool
     backend: Literal["auto", "te", "torch"]
     recompute: Literal["none", "selective", "full"]
+    reference: Name | None = None
     router_aux_loss_coef: NonNegative = 0.0
 
 
@@ -127,11 +134,12 @@ class ParallelSettings(Section):
     all_reduce: Literal["native", "custom"] | dict[str, Any]
     overlap_grad_reduce: bool
     overlap_param_gather: bool
-    timeout_minutes: Positive
+    timeout_minutes: Annotated[Positive, Field(le=1e12)]
 
     @property
     def timeout(self) -> timedelta:
-        return timedelta(minutes=self.timeout_minutes)
+        # gloo and NCCL count nanoseconds in 64 bits. Ten years are as good as no limit, and do not overflow.
+        return min(timedelta(minutes=self.timeout_minutes), timedelta(days=3650))
 
 
 class PrecisionSettings(Section):
@@ -141,7 +149,7 @@ class PrecisionSettings(Section):
 
 class OptimSettings(Section):
     lr: NonNegative
-    betas: tuple[Share, Share]
+    betas: Annotated[tuple[Share, Share], BeforeValidator(_two_values)]
     eps: Positive
     weight_decay: NonNegative
     clip_grad: NonNegative | None

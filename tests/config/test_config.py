@@ -91,6 +91,10 @@ def test_unknown_keys_are_refused(plus, key, said):
         ("callbacks=early_stopping +trainer.limit_val_batches=0", "monitor=val_loss has no effect"),
         ("callbacks=[early_stopping,lr_monitor] logger=none", "lr_monitor needs a logger"),
         ("optim.lr=true", "should be a number"),
+        ("optim.betas=[0.9]", r"optim.betas cannot be \[0.9\]: it should be a list of two numbers"),
+        ("optim.betas=[0.9,1.5]", "optim.betas cannot be 1.5: it should be less than 1"),
+        ("parallel.timeout_minutes=1e30", r"parallel.timeout_minutes cannot be 1e\+30"),
+        ("task=reward model.reference=other", "no effect on task=reward"),
         ("config_version=2", "newer nemo_lite"),
     ],
 )
