@@ -4,6 +4,7 @@ import math
 import shutil
 import signal
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from nemo_lite.checkpoint.manifest import is_whole
+from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.config.schema import CheckpointSettings
 from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
-from nemo_lite.run.job import Job
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.training.lightning_private import validation_follows
 from nemo_lite.training.strategy import strategy_of
 
 _LOWER_IS_BETTER = ("loss", "mse", "mae", "perplexity", "kl")
@@ -26,12 +29,13 @@ _LOWER_IS_BETTER = ("loss", "mse", "mae", "perplexity", "kl")
 class Checkpoints(Checkpoint):
     """A step is saved after its validation, so that a resumed run repeats nothing and skips nothing."""
 
-    def __init__(self, job: Job, stop: StopRequest) -> None:
-        self._settings, self._folder = job.prepared.settings.checkpoint, job.folder
-        self._total_steps, self._resumed, self._stop = job.total_steps, job.resume_from, stop
+    def __init__(
+        self, settings: CheckpointSettings, folder: RunFolder, resumed: Path | None, stop: StopRequest
+    ) -> None:
+        self._settings, self._folder, self._resumed, self._stop = settings, folder, resumed, stop
         self._saved_step, self._saved_at = 0, time.monotonic()
         self.best_step: int | None = None
-        self._best_value = math.inf  # negated, where higher is better
+        self._best_value = math.inf  # A metric for which higher is better is negated.
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_step": self.best_step, "best_value": self._best_value}
@@ -40,16 +44,16 @@ class Checkpoints(Checkpoint):
         self.best_step, self._best_value = state["best_step"], state["best_value"]
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        # A time limit is one job's: with the time used so far, each resumed job would stop after one step.
+        # Each job gets the whole time limit. With the time used so far, it would stop after one step.
         checkpoint["callbacks"].pop("Timer", None)
-        checkpoint["stopped_early_of"] = self._total_steps if stopped_early(trainer) else None
+        checkpoint["stopped_early_of"] = trainer.max_steps if stopped_early(trainer) else None
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_step = checkpoint["global_step"]
-        trainer.should_stop = checkpoint.get("stopped_early_of") == self._total_steps
+        trainer.should_stop = checkpoint.get("stopped_early_of") == trainer.max_steps
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        for stopper in trainer.early_stopping_callbacks:  # a run that was given more steps
+        for stopper in trainer.early_stopping_callbacks:  # The run may have been given more steps.
             stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self._saved_at = time.monotonic()
         self.adopt_best(trainer)
@@ -62,15 +66,13 @@ class Checkpoints(Checkpoint):
         restore_handlers()
 
     def on_sanity_check_end(self, trainer: Trainer, module: Any) -> None:
-        self._monitored(module)  # a misspelt name is told before the first step
+        self._monitored(module)  # This refuses a misspelt name before the first step.
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        loop = trainer.fit_loop
-        if trainer.global_step == self._total_steps:
-            trainer.should_stop = True  # Lightning then validates, also in the middle of an epoch
-            loop.min_epochs = loop.epoch_loop.min_steps = None
-        is_val_step = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
-        if not is_val_step or loop.epoch_loop.val_loop.skip:  # with no rows, no validation hook is called
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True  # Lightning then validates, also in the middle of an epoch.
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+        if not validation_follows(trainer):
             self._after_step(trainer, is_best=False)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
@@ -86,7 +88,7 @@ class Checkpoints(Checkpoint):
         if name is None:
             return math.inf
         metrics = module.trainer.callback_metrics | module.evaluation_metrics
-        if name not in metrics and name != "val_pearson":  # which constant scores do not have
+        if name not in metrics and name != "val_pearson":  # Constant scores have no correlation.
             known = ", ".join(module.evaluation_metrics)
             raise NemoLiteError(f"checkpoint.monitor={name} is not a validation metric. These are: {known}.")
         lower_is_better = mode == "min" or (mode == "auto" and name.endswith(_LOWER_IS_BETTER))
@@ -100,13 +102,13 @@ class Checkpoints(Checkpoint):
             trainer, self._stop.number, minutes >= (settings.every_minutes or math.inf)
         )
         is_due = is_best or is_time or (settings.every_n_steps and step % settings.every_n_steps == 0)
-        if signal_number or (is_due and step < self._total_steps):  # the last step's follows the export
+        if signal_number or (is_due and step < trainer.max_steps):  # The last step is saved after the export.
             self.save(trainer)
         if signal_number:
             self.stop_if_asked(trainer)
 
     def stop_if_asked(self, trainer: Trainer) -> None:
-        """This step's save has begun."""
+        """Wait for this step's save, and then end the run if a signal has come to any rank."""
         strategy_of(trainer).checkpoint_io.wait()
         (number,) = _vote(trainer, self._stop.number)
         if number:
@@ -127,7 +129,7 @@ class Checkpoints(Checkpoint):
 
     def _prune(self, step: int, best: int | None) -> None:
         found = self._folder.checkpoints()
-        # One of a later step is what is left of a save that the resumed run passed over.
+        # A checkpoint of a later step is a damaged one, which the resumed run passed over.
         whole = [path for path in found[found.index(self._folder.checkpoint(step)) :] if is_whole(path)]
         for path in set(found) - {*whole[: self._settings.keep_last], self._folder.checkpoint(best or step)}:
             files.remove_folder(path)
@@ -161,7 +163,7 @@ def stopped_early(trainer: Trainer) -> bool:
 
 
 def _vote(trainer: Trainer, *values: int) -> list[int]:
-    """The largest of each over the ranks, whose clocks and signals differ."""
+    """The largest of each value over the ranks, whose clocks and signals differ."""
     votes = torch.tensor(values, dtype=torch.int)
     dist.all_reduce(votes, dist.ReduceOp.MAX, strategy_of(trainer).groups.control)
     return votes.tolist()

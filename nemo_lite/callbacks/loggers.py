@@ -9,47 +9,48 @@ import torch.distributed as dist
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from nemo_lite.config.instantiate import escaped, instantiate
-from nemo_lite.run.job import Job
+from nemo_lite.config.schema import Settings
 from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.training.lightning_private import omit_wandb_anonymous
 
 
 @contextmanager
-def run_logger(job: Job) -> Iterator[Any]:
-    settings = job.prepared.settings
+def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
     if not settings.logger:
         yield False
         return
     logger, values = instantiate("logger", settings.logger, Logger), settings.model_dump(mode="json")
     try:
-        if dist.get_rank() > 0:  # Lightning silences their loggers, but only once it has a Trainer
+        if dist.get_rank() > 0:  # Lightning silences these ranks' loggers only once it has a Trainer.
             yield logger
         elif isinstance(logger, WandbLogger):
-            with _wandb_run(job, settings.logger) as logger:
+            with _wandb_run(settings.logger, {"id": run_id, "name": run_name}) as logger:
                 logger.log_hyperparams(values)
                 yield logger
         else:
-            logger.log_hyperparams(escaped(values))  # Lightning saves them through OmegaConf
+            logger.log_hyperparams(escaped(values))  # Lightning saves them through OmegaConf.
             yield logger
     except Preempted:
-        dist.barrier()  # the first rank to report it ends them all, so they wait until the logs are closed
+        dist.barrier()  # The first rank to report the stop ends all others, so the logs are closed first.
         raise
 
 
 @contextmanager
-def _wandb_run(job: Job, options: dict[str, Any]) -> Iterator[WandbLogger]:
+def _wandb_run(options: dict[str, Any], defaults: dict[str, str]) -> Iterator[WandbLogger]:
     """Lightning never finishes a W&B run, so a sweep's next job would log into it."""
     import wandb
 
-    ours = {"id": job.record.id, "name": job.folder.path.resolve().name}
-    options = options | {key: value for key, value in ours.items() if options.get(key) is None}
-    if options.pop("offline", False):  # Lightning would put it in the environment, for all later jobs
+    options = options | {key: value for key, value in defaults.items() if options.get(key) is None}
+    if options.pop("offline", False):  # Lightning would set it in the environment, for all later jobs too.
         options["mode"] = "offline"
     if (options.get("mode") or os.environ.get("WANDB_MODE")) in ("offline", "dryrun"):
-        options.setdefault("resume", None)  # it only draws a warning: `wandb sync` joins the parts by id
+        options.setdefault(
+            "resume", None
+        )  # Offline, wandb warns of `resume`. Its sync joins the parts by id.
     logger = instantiate("logger", options)
     if options.get("anonymous") is None:
-        logger._wandb_init.pop("anonymous", None)  # Lightning always passes it, and wandb then warns
-    if wandb.run is not None:  # the caller's own, which the caller finishes
+        omit_wandb_anonymous(logger)
+    if wandb.run is not None:  # The caller started this run, and so also finishes it.
         yield logger
         return
     exit_code = 1
@@ -64,4 +65,4 @@ def _wandb_run(job: Job, options: dict[str, Any]) -> Iterator[WandbLogger]:
         exit_code = 0
     finally:
         wandb.finish(exit_code)
-        wandb.teardown()  # its service would outlive a rank, which ends without running exit handlers
+        wandb.teardown()  # A rank ends without running exit handlers, so wandb's service would outlive it.

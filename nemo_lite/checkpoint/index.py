@@ -1,5 +1,6 @@
 """`.metadata`, the index of Megatron's `torch_dist` format: where each stored box of each tensor lies."""
 
+import os
 import pickle
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ INDEX = ".metadata"
 
 
 @dataclass(frozen=True)
-class Chunk:
+class StoredBox:
     """A box of the fp32 tensor `key`, saved as `length` bytes from `position` of `file`."""
 
     key: str
@@ -26,34 +27,31 @@ class Chunk:
     length: int
 
 
-def write_index(folder: Path, chunks: list[Chunk]) -> None:
+def write_index(folder: Path, boxes: list[StoredBox]) -> None:
     tensors: dict[str, Any] = {}
-    places = {}
-    for chunk in chunks:
-        empty = records.TensorStorageMetadata(
-            records.TensorProperties(torch.float32), torch.Size(chunk.shape), []
-        )
-        boxes = tensors.setdefault(chunk.key, empty).chunks
-        place = records.MetadataIndex(chunk.key, chunk.offsets, len(boxes))
-        places[place] = _StorageInfo(chunk.file, chunk.position, chunk.length)
-        boxes.append(records.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)))
+    places, fp32 = {}, records.TensorProperties(torch.float32)
+    for box in boxes:
+        tensor = tensors.setdefault(box.key, records.TensorStorageMetadata(fp32, torch.Size(box.shape), []))
+        place = records.MetadataIndex(box.key, box.offsets, len(tensor.chunks))
+        places[place] = _StorageInfo(box.file, box.position, box.length)
+        tensor.chunks.append(records.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
     for key, tensor in tensors.items():
-        stored = sum(box.sizes.numel() for box in tensor.chunks)
+        stored = sum(chunk.sizes.numel() for chunk in tensor.chunks)
         assert stored == tensor.size.numel(), f"The ranks saved {stored} values of {key}, {tensor.size}."
     (folder / INDEX).write_bytes(pickle.dumps(records.Metadata(tensors, None, places, version="1.0.0")))
 
 
-def read_index(folder: Path) -> dict[str, list[Chunk]]:
+def read_index(folder: Path) -> dict[str, list[StoredBox]]:
     with (folder / INDEX).open("rb") as file:
         index = _InertUnpickler(file).load()
     places = {(place.fqn, place.offset): stored for place, stored in index.storage_data.items()}
-    chunks = defaultdict(list)
+    boxes = defaultdict(list)
     for key, tensor in index.state_dict_metadata.items():
-        for box in tensor.chunks:
-            at = places[key, box.offsets]
-            name = Path(at.relative_path).name
-            chunks[key].append(Chunk(key, tensor.size, box.offsets, box.sizes, name, at.offset, at.length))
-    return dict(chunks)
+        for chunk in tensor.chunks:
+            place = places[key, chunk.offsets]
+            where = os.path.basename(place.relative_path), place.offset, place.length
+            boxes[key].append(StoredBox(key, tensor.size, chunk.offsets, chunk.sizes, *where))
+    return dict(boxes)
 
 
 class _Record:
@@ -65,7 +63,7 @@ class _Record:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Imports nothing: torch's classes become bare records, so the torch that wrote them does not matter."""
+    """It imports nothing: torch's classes become bare records, whichever version wrote them."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] != "torch":

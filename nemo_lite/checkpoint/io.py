@@ -21,7 +21,8 @@ from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 
-OURS = "nemo_lite"  # in Lightning's checkpoint dict: a Snapshot to save, or a StoredCheckpoint to load
+# Under this key, Lightning's checkpoint dict holds a Snapshot to save, or a StoredCheckpoint to load.
+OURS = "nemo_lite"
 _PARTS = (MANIFEST, LIGHTNING_STATE, EXPORT_FILES, INDEX, "metadata.json", "common.pt")
 
 
@@ -43,15 +44,13 @@ class DistributedCheckpointIO(CheckpointIO):
         self.wait()
         snapshot, then = checkpoint[OURS], (storage_options or {}).get("then")
         lightning_state = _plain_data({key: value for key, value in checkpoint.items() if key != OURS})
-        # Only for a caller that waits for `then`: ModelCheckpoint deletes the older one right away.
+        # A caller without `then`, such as ModelCheckpoint, deletes the older checkpoint once this returns.
         if not (self._background and then):
             self._write(Path(path), snapshot, lightning_state, then)
             return
         copies = [replace(box, values=box.values.to("cpu", copy=True)) for box in snapshot.boxes]
-        writer = ThreadPoolExecutor(1)
-        self._saving = writer.submit(
-            self._write, Path(path), replace(snapshot, boxes=copies), lightning_state, then
-        )
+        snapshot, writer = replace(snapshot, boxes=copies), ThreadPoolExecutor(1)
+        self._saving = writer.submit(self._write, Path(path), snapshot, lightning_state, then)
         writer.shutdown(wait=False)
 
     def wait(self, only_if_done: bool = False) -> None:
@@ -67,15 +66,14 @@ class DistributedCheckpointIO(CheckpointIO):
         self, folder: Path, snapshot: Snapshot, lightning_state: bytes, then: Callable[[], None] | None
     ) -> None:
         def start() -> Path:
-            files.check_replaceable(
-                folder,
-                "a checkpoint",
-                all(p.name in _PARTS or p.suffix == ".distcp" for p in folder.glob("*")),
-            )
+            is_ours = all(path.name in _PARTS or path.suffix == ".distcp" for path in folder.glob("*"))
+            files.check_replaceable(folder, "a checkpoint", is_ours)
             return files.start_draft(folder)
 
         def finish() -> None:
-            write_index(draft, chunks)
+            if failures := [outcome for outcome in outcomes if isinstance(outcome, OSError)]:
+                raise failures[0]
+            write_index(draft, [box for outcome in outcomes for box in outcome])
             files.write_files(draft / EXPORT_FILES, snapshot.manifest.export.files)
             (draft / LIGHTNING_STATE).write_bytes(lightning_state)
             # With these two, Megatron's dist_checkpointing reads the folder as its own.
@@ -87,14 +85,14 @@ class DistributedCheckpointIO(CheckpointIO):
                 if path.is_file()
             }
             manifest = snapshot.manifest.model_copy(update={"file_sizes": sizes})
-            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2, by_alias=True), encoding="utf-8")
             files.publish_draft(folder)
             if then is not None:
                 then()
 
         try:
             draft = on_first_rank(start, self.group)
-            chunks = save_boxes(snapshot.boxes, draft, self.group)
+            outcomes: list[Any] = save_boxes(snapshot.boxes, draft, self.group)
             on_first_rank(finish, self.group)
         except OSError as error:
             free = shutil.disk_usage(next(path for path in folder.resolve().parents if path.exists())).free
@@ -116,7 +114,7 @@ class DistributedCheckpointIO(CheckpointIO):
 
 
 def _plain_data(checkpoint: dict[str, Any]) -> bytes:
-    """Loading runs no code, so what would need it is left out now, and not found out on resuming."""
+    """Loading runs no code. State that would need some is left out now, so that a resume does not fail."""
     for section in (checkpoint.get("callbacks", {}), checkpoint):
         for key in [key for key, value in section.items() if not _loads_safely(value)]:
             console.warn(

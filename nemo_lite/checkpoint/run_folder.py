@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nemo_lite.checkpoint.invariants import ResumeInvariants
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 
@@ -24,17 +25,19 @@ _RESULTS = ("metrics.jsonl", "checkpoints", "hf", "predictions.jsonl")
 class Ending(BaseModel):
     step: int
     planned_steps: int
-    is_final: bool  # false if a callback other than EarlyStopping, or a time limit, stopped it
+    is_final: bool  # It is false if a time limit, or a callback other than EarlyStopping, stopped the run.
     exported_step: int
 
 
 class RunRecord(BaseModel):
-    """`run.json`."""
+    """The content of `run.json`."""
+
+    model_config = ConfigDict(populate_by_name=True)
 
     format_version: int = 1
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])  # loggers resume by it
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])  # A logger resumes its run by this.
     date: datetime.date
-    maths: dict[str, Any]
+    resume_invariants: ResumeInvariants
     ending: Ending | None = None
 
 
@@ -54,10 +57,8 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:06}"
 
     def checkpoints(self) -> list[Path]:
-        """Ours, newest first. A user's ModelCheckpoint may keep others beside them."""
-        found = [
-            path for path in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)
-        ]
+        """The run's own checkpoints, newest first. A ModelCheckpoint may keep others beside them."""
+        found = [path for path in self.path.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
         return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
     def has_results(self) -> bool:
@@ -68,7 +69,7 @@ class RunFolder:
             raise NemoLiteError(f"output_dir {self.path} is a file.")
         # A run that failed before its first step left nothing to lose.
         if self.has_results() or ((self.path / "config.yaml").exists() and self.record() is None):
-            advice = ", or set resume=auto to go on with it" * can_resume
+            advice = ", or set resume=auto to go on with it" if can_resume else ""
             raise NemoLiteError(f"output_dir {self.path} holds another run. Choose another folder{advice}.")
 
     @contextmanager
@@ -93,12 +94,12 @@ class RunFolder:
             ) from None
 
     def write_record(self, record: RunRecord) -> None:
-        files.write_text(self.path / "run.json", record.model_dump_json(indent=2))
+        files.write_text(self.path / "run.json", record.model_dump_json(indent=2, by_alias=True))
 
     def metric_lines(self) -> list[dict[str, Any]]:
         lines = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with suppress(ValueError):  # a kill may cut the last line short
+            with suppress(ValueError):  # A kill may have cut the last line short.
                 lines.append(json.loads(line))
         return lines
 
@@ -110,7 +111,7 @@ class RunFolder:
         kept = [
             line
             for line in earlier.metric_lines()
-            if 0 < step >= line.get("step", math.inf) and "test_loss" not in line
+            if step > 0 and line.get("step", math.inf) <= step and "test_loss" not in line
         ]
         if kept:
             files.write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
@@ -124,5 +125,5 @@ class RunFolder:
 
 def dated_folder(name: str) -> Path:
     stem = f"runs/{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    candidates = (Path(stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
+    candidates = (Path(f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
     return next(path for path in candidates if not path.exists())

@@ -6,13 +6,13 @@ torch's writer keeps its host copy of each tensor until the file is closed.
 """
 
 import io
-import math
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import add, sub
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,53 +21,51 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.utils import _create_file_view
 
-from nemo_lite.checkpoint.index import Chunk, read_index
-from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.checkpoint.index import StoredBox, read_index
 from nemo_lite.support.errors import NemoLiteError
 
-WEIGHT = "weight/"  # a key is one of these, or a moment's name and a slash, before the tensor's name
+WEIGHT = "weight/"  # A key is a tensor's name after this prefix, or after a moment's, such as "exp_avg/".
 
 
 @dataclass(frozen=True)
 class Box:
+    """The values of a tensor that start at `offsets`."""
+
     key: str
     shape: tuple[int, ...]  # of the whole tensor
     offsets: tuple[int, ...]
     values: Tensor
 
     def within(self, whole: Tensor) -> Tensor:
-        return whole[
-            tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
-        ]
+        return _part(whole, (0,) * whole.dim(), self.offsets, self.values.shape)
 
 
-def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list[Chunk]:
-    """Each rank writes a file. The first gets all ranks' chunks, and all raise what any rank met."""
-    chunks, failure = [], None
+def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list[list[StoredBox] | OSError]:
+    """Each rank writes one file. The first rank learns of each what it stored, or why it failed."""
+    outcome: list[StoredBox] | OSError
     try:
         with (folder / f"__{group.rank()}_0.distcp").open("wb") as file:
-            chunks = [_append(box, file) for box in boxes]
+            outcome = [_append(box, file) for box in boxes]
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        failure = error
-    for met in filter(None, gather_objects(failure, group)):
-        raise met
-    everyones: list[Any] = [[]] * group.size()
-    dist.gather_object(chunks, everyones if group.rank() == 0 else None, group=group, group_dst=0)
-    return [chunk for each in everyones for chunk in each]
+        outcome = error
+    outcomes: list[Any] = [[]] * group.size()
+    dist.gather_object(outcome, outcomes if group.rank() == 0 else None, group=group, group_dst=0)
+    return outcomes
 
 
-def _append(box: Box, file: BinaryIO) -> Chunk:
+def _append(box: Box, file: BinaryIO) -> StoredBox:
     position = file.tell()
     try:
-        torch.save(box.values.to("cpu", copy=True), file)  # of a view, torch would save all that it views
-    except RuntimeError as error:  # torch's own complaint, made while closing, hides a failed write
+        # Without the copy, torch would save the whole buffer that the box is a view of.
+        torch.save(box.values.to("cpu", copy=True, memory_format=torch.contiguous_format), file)
+    except RuntimeError as error:  # After a failed write, torch also fails to close its archive.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
-    sizes, name = tuple(box.values.shape), Path(file.name).name
-    return Chunk(box.key, tuple(box.shape), box.offsets, sizes, name, position, file.tell() - position)
+    sizes, name = tuple(box.values.shape), os.path.basename(file.name)
+    return StoredBox(box.key, tuple(box.shape), box.offsets, sizes, name, position, file.tell() - position)
 
 
 def load_boxes(boxes: list[Box], folder: Path) -> None:
@@ -87,42 +85,41 @@ def load_boxes(boxes: list[Box], folder: Path) -> None:
 def stored_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, one at a time, in the order of their names."""
     with reading(folder):
-        for key, chunks in sorted(read_index(folder).items()):
+        for key, stored in sorted(read_index(folder).items()):
             if key.startswith(WEIGHT):
-                whole = torch.empty(chunks[0].shape)
-                _fill([Box(key, whole.shape, (0,) * whole.dim(), whole)], chunks, folder)
+                whole = torch.empty(stored[0].shape)
+                _fill([Box(key, whole.shape, (0,) * whole.dim(), whole)], stored, folder)
                 yield key.removeprefix(WEIGHT), whole
 
 
 @torch.no_grad()
-def _fill(boxes: list[Box], chunks: list[Chunk], folder: Path) -> None:
-    """Boxes and chunks of one tensor. A chunk is read once, and only if a box overlaps it."""
+def _fill(boxes: list[Box], stored_boxes: list[StoredBox], folder: Path) -> None:
+    """All are of one tensor. A stored box is read once, and only if one of `boxes` overlaps it."""
     missing = sum(box.values.numel() for box in boxes)
-    for chunk in chunks:
-        stored = None
+    for stored in stored_boxes:
+        values = None
         for box in boxes:
-            starts = list(map(max, box.offsets, chunk.offsets))
-            sides = zip(starts, box.offsets, box.values.shape, chunk.offsets, chunk.sizes, strict=True)
-            sizes = [min(ours + n, theirs + m) - start for start, ours, n, theirs, m in sides]
-            if min(sizes) > 0:
-                stored = _read(chunk, folder) if stored is None else stored
+            starts = list(map(max, box.offsets, stored.offsets))
+            stops = map(min, map(add, box.offsets, box.values.shape), map(add, stored.offsets, stored.sizes))
+            sizes = list(map(sub, stops, starts))
+            if all(size > 0 for size in sizes):
+                values = _read(stored, folder) if values is None else values
                 target = _part(box.values, box.offsets, starts, sizes)
-                target.copy_(_part(stored, chunk.offsets, starts, sizes))
-                missing -= math.prod(sizes)
+                missing -= target.copy_(_part(values, stored.offsets, starts, sizes)).numel()
     if missing:
         raise ValueError(f"its index does not cover {boxes[0].key}")
 
 
-def _part(values: Tensor, origin: tuple[int, ...], starts: list[int], sizes: list[int]) -> Tensor:
+def _part(values: Tensor, origin: Sequence[int], starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """`origin` is where `values` start in the whole tensor, and `starts` is where the part does."""
     return values[
-        tuple(slice(at - zero, at - zero + n) for zero, at, n in zip(origin, starts, sizes, strict=True))
+        tuple(slice(at, at + size) for at, size in zip(map(sub, starts, origin), sizes, strict=True))
     ]
 
 
-def _read(chunk: Chunk, folder: Path) -> Tensor:
-    with (folder / chunk.file).open("rb") as file:
-        view: Any = _create_file_view(file, chunk.position, chunk.length)
-        return load_plain(view, chunk.file)
+def _read(stored: StoredBox, folder: Path) -> Tensor:
+    with (folder / stored.file).open("rb") as file:
+        return load_plain(_create_file_view(file, stored.position, stored.length), stored.file)
 
 
 def load_plain(file: Path | io.IOBase, name: str) -> Any:
@@ -136,5 +133,5 @@ def load_plain(file: Path | io.IOBase, name: str) -> Any:
 def reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a damaged pickle or archive shows up as almost any type
+    except Exception as error:  # A damaged pickle or archive can raise almost any type.
         raise NemoLiteError(f"Could not read the checkpoint {folder}: {error}.") from None

@@ -36,10 +36,9 @@ class Hardware:
         else:
             indices = list(range(launched.local_size if launched else available))
         if device_type == "cuda" and max(indices) >= available:
-            raise NemoLiteError(
-                f"trainer.devices needs GPU {max(indices)}, but {available} GPU(s) are visible."
-                + " Each rank must see all its node's GPUs: ask srun for --gpus-per-node." * bool(launched)
-            )
+            problem = f"trainer.devices needs GPU {max(indices)}, but {available} GPU(s) are visible."
+            advice = " Each rank must see all its node's GPUs: ask srun for --gpus-per-node."
+            raise NemoLiteError(problem + advice if launched else problem)
 
         if launched is None and trainer.num_nodes > 1:
             raise NemoLiteError(

@@ -19,7 +19,7 @@ _HUNG_UP = re.compile(r"Connection (closed|reset) by peer|timeout caused pair cl
 
 
 class PeerLost(NemoLiteError):
-    """It only follows from what happened to another rank."""
+    """A rank stopped because of another one, whose failure is the real cause."""
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def joined(
     with _plain_peer_errors(place.rank, timeout):
         _join(hardware, timeout, store, place)
         yield
-    dist.destroy_process_group()  # not after an error: it could wait for a peer that is stuck in a collective
+    dist.destroy_process_group()  # After an error this is skipped, as it could wait for a peer that is stuck.
 
 
 def _join(hardware: Hardware, timeout: timedelta, store: Any, place: Placement) -> None:

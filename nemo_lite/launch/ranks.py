@@ -27,7 +27,7 @@ from nemo_lite.launch.signals import STOP_SIGNALS, handling, nothing_to_save
 from nemo_lite.support.errors import NemoLiteError, Preempted
 from nemo_lite.support.quiet import quiet_libraries
 
-_GRACE_SECONDS = 2  # for the other ranks to report, when the first failure may not be the cause
+_GRACE_SECONDS = 2  # The other ranks get this long to report, as the first failure may not be the cause.
 _HINTS = {
     signal.SIGKILL: " The system may have run out of memory.",
     signal.SIGABRT: " NCCL does this after waiting parallel.timeout_minutes for another rank.",
@@ -51,7 +51,7 @@ def _work_quietly[T](work: Callable[[], T]) -> T:
 def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta) -> T:
     try:
         pickled = cloudpickle.dumps(work)
-    except Exception as error:  # whatever a user's object raises
+    except Exception as error:  # A user's object may raise anything.
         raise NemoLiteError(
             f"A callback or loss cannot be sent to the ranks, as it does not pickle: {error}"
         ) from None
@@ -62,7 +62,7 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["nemo_lite.launch.preload"])
     count = hardware.layout.world_size
-    ranks: dict[Any, Any] = {}  # by the pipe that it reports on
+    ranks: dict[Any, Any] = {}  # Each rank's process, by the pipe that it reports on.
     signals: list[int] = []
 
     def forward(number: int, _frame: Any) -> None:
@@ -92,12 +92,12 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
                 process.kill()
             for process in processes:
                 process.join()
-                process.close()  # this also ends a rank whose fork server a signal has ended
+                process.close()  # This also ends a rank whose fork server a signal has ended.
 
 
 @contextmanager
 def _unless_signalled(signals: list[int]) -> Iterator[None]:
-    """A rank that was not running yet has missed the signal."""
+    """End the run if a signal comes while a rank starts, because that rank has missed it."""
     try:
         yield
     finally:
@@ -136,9 +136,9 @@ def _outcome(pipe: Any, process: Any, signals: list[int]) -> tuple[Any, Exceptio
         return cloudpickle.loads(pipe.recv_bytes())
     process.join()
     code = process.exitcode
-    if -code in STOP_SIGNALS:  # a rank catches these from the moment that it has something to save
+    if -code in STOP_SIGNALS:  # A rank catches these signals as soon as it has something to save.
         return None, nothing_to_save(-code)
-    if signals and code == 255:  # no status is known, as the signal has ended the fork server too
+    if signals and code == 255:  # No status is known, as the signal has ended the fork server too.
         return None, nothing_to_save(signals[0])
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     return None, NemoLiteError(
@@ -155,7 +155,7 @@ def _rank_main(
     os.environ.update(environment | place.as_env())
     os.dup2(stdout.detach(), 1)
     os.dup2(stderr.detach(), 2)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor handles Ctrl-C.
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     if hardware.runtime.device_type == "cpu":
         schedule_for_gloo()
@@ -165,7 +165,7 @@ def _rank_main(
     try:
         with joined(hardware, timeout, dist.FileStore(meeting_place, place.world_size), place):
             result = _work_quietly(lambda: cloudpickle.loads(work)())
-            dist.all_reduce(torch.zeros(1))  # a barrier over gloo: NCCL would first build a communicator
+            dist.all_reduce(torch.zeros(1))  # This is a barrier over gloo. NCCL's would build a communicator.
         outcome = (result if place.rank == 0 else None), None
     except (NemoLiteError, OSError) as error:
         outcome = None, error
@@ -174,7 +174,7 @@ def _rank_main(
     sys.stdout.flush()
     pipe.send_bytes(cloudpickle.dumps(outcome))
     while outcome[1] is not None:
-        signal.pause()  # with its connections open, no peer fails in turn and hides the cause
+        signal.pause()  # While this rank's connections stay open, no peer fails in turn and hides the cause.
 
 
 def _end_with_supervisor() -> None:

@@ -25,28 +25,21 @@ from nemo_lite.training.module import GPTModule
 from nemo_lite.training.strategy import strategy_of
 from nemo_lite.training.trainer import build_trainer
 
-_PASSED_ON = {
-    "log_every_n_steps",
-    "limit_val_batches",
-    "limit_test_batches",
-    "num_sanity_val_steps",
-    "min_steps",
-    "min_epochs",
-    "max_time",
-    "deterministic",
-    "detect_anomaly",
-    "profiler",
-    "enable_model_summary",
-}
+# The other keys of `trainer` go to Lightning as they are.
+_HARDWARE_KEYS = {"accelerator", "devices", "num_nodes"}
+_TRANSLATED_KEYS = {"max_steps", "max_epochs", "val_check_interval", "check_val_every_n_epoch"}
 
 
 def fit(job: Job) -> None:
     prepared, settings = job.prepared, job.prepared.settings
-    lightning.seed_everything(settings.seed, verbose=False)  # for callbacks and losses
+    lightning.seed_everything(settings.seed, verbose=False)  # Callbacks and losses may draw random numbers.
     stop = StopRequest()
-    checkpoints = Checkpoints(job, stop)
+    checkpoints = Checkpoints(settings.checkpoint, job.folder, job.resume_from, stop)
     module, data = GPTModule(prepared), DataModule(prepared)
-    with handling(STOP_SIGNALS, stop), run_logger(job) as logger:
+    with (
+        handling(STOP_SIGNALS, stop),
+        run_logger(settings, job.record.id, job.folder.path.resolve().name) as logger,
+    ):
         trainer = build_trainer(settings, job.hardware, logger=logger, **_trainer_arguments(job, checkpoints))
         trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
         exported = _export_and_save(job, trainer, module, checkpoints)
@@ -83,12 +76,12 @@ def _export_and_save(
             cache = settings.cache_path
             on_first_rank(lambda: export_checkpoint(best, job.folder.hf, cache), strategy.groups.control)
     except NemoLiteError as error:
-        failure = error  # the training is still worth keeping
+        failure = error  # The training is still worth saving.
     checkpoints.save(trainer)
     strategy.checkpoint_io.wait()
     if failure is not None:
         advice = " The last step is saved: resume=auto tries the export again."
-        raise NemoLiteError(f"{failure}{advice * bool(settings.checkpoint.keep_last)}")
+        raise NemoLiteError(f"{failure}{advice}") if settings.checkpoint.keep_last else failure
     if best is not None and job.prepared.data.test is not None:
         state.restore(module.engine, StoredCheckpoint.open(best), with_moments=False)
     return step
@@ -108,22 +101,22 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         callbacks.insert(0, Progress(job.total_steps))
     interval = options.val_check_interval or epoch * (options.check_val_every_n_epoch or 1)
     arguments = {
+        "num_sanity_val_steps": -1,  # The whole validation runs before the first step.
+        **options.model_dump(exclude=_HARDWARE_KEYS | _TRANSLATED_KEYS, exclude_none=True),
         "callbacks": callbacks,
         "enable_checkpointing": True,
         "enable_progress_bar": has_own_bar,
         "default_root_dir": job.folder.path,
         "max_steps": job.total_steps,
         "max_epochs": math.ceil(job.total_steps / epoch),
-        "num_sanity_val_steps": -1,  # the validation before the first step
-        "check_val_every_n_epoch": None,  # so the interval counts steps across epochs
+        "check_val_every_n_epoch": None,  # The interval then counts steps across epochs.
         "val_check_interval": int(interval) if interval >= 1 else max(int(interval * epoch), 1),
     }
-    arguments |= options.model_dump(include=_PASSED_ON, exclude_none=True)
     data, rows = job.prepared.data, settings.data.global_batch_size
     for key, split in {"limit_val_batches": data.val, "limit_test_batches": data.test}.items():
         if split is not None and isinstance(share := arguments.get(key), float) and 0 < share <= 1:
             batches = RowOrder(len(split), rows).steps_per_epoch
-            arguments[key] = max(int(share * batches), 1)  # Lightning refuses less
+            arguments[key] = max(int(share * batches), 1)  # Lightning refuses a share of less than a batch.
     if isinstance(options.profiler, dict):
         arguments["profiler"] = instantiate("trainer.profiler", options.profiler)
     return arguments

@@ -19,7 +19,7 @@ class Job:
     total_steps: int
     resume_from: Path | None
     callbacks: list[Any]
-    # What a `_target_: __main__.X` names. Fresh ranks have another __main__, so these travel by value.
+    # The objects that `_target_: __main__.X` names. A new rank has another __main__, so they are sent along.
     main_objects: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ class Job:
         try:
             fit(self)
         finally:
-            for callback in self.callbacks:  # Lightning's binding would keep the model in memory
+            for callback in self.callbacks:  # Lightning binds these to the model, which would stay in memory.
                 vars(callback).pop("log", None)
                 vars(callback).pop("log_dict", None)
         return [callback.state_dict() for callback in self.callbacks]

@@ -34,7 +34,7 @@ def goes_on_in(folder: RunFolder, resume: str | None) -> bool:
 
 
 def find_start(resume: str | None, folder: RunFolder) -> Start:
-    """Nothing is written yet."""
+    """Where the run starts. This only reads the folder."""
     if resume is None:
         folder.check_unused(can_resume=True)
         return Start()
@@ -42,15 +42,13 @@ def find_start(resume: str | None, folder: RunFolder) -> Start:
     if not goes_on_in(folder, resume):
         folder.check_unused()
         return Start(checkpoint)
-    if checkpoint is None:
-        return Start(newest_checkpoint(folder), folder.record())
     newest = newest_checkpoint(folder)
-    if newest is not None and newest.manifest.step > checkpoint.manifest.step:
+    if checkpoint and newest and newest.manifest.step > checkpoint.manifest.step:
         raise NemoLiteError(
             f"Going on from {resume} in its own folder would overwrite later checkpoints. "
             "Choose another output_dir."
         )
-    return Start(checkpoint, folder.record())
+    return Start(checkpoint or newest, folder.record())
 
 
 def open_checkpoint(path: Path) -> StoredCheckpoint:

@@ -52,7 +52,7 @@ class Sweep:
     def run_job(self, config: DictConfig, swept: list[str]) -> float:
         """The job's metric. A failed job gives NaN, which sweepers take as a failed trial."""
         name = folder_name(swept)
-        if name in self._jobs:  # a sweeper may propose the same point twice
+        if name in self._jobs:  # A sweeper may propose the same point twice.
             return self._jobs[name].value
         job = self._jobs[name] = _Job(" ".join(swept) or name)
         console.info(f"\nJob {len(self._jobs)}: {job.label}")
@@ -64,7 +64,7 @@ class Sweep:
             is_plain = isinstance(error, NemoLiteError | OSError)
             console.error(str(error) if is_plain else traceback.format_exc())
             job.failure = "failed"
-        gc.collect()  # a job that ran in this process holds its GPU memory in reference cycles
+        gc.collect()  # A job that ran in this process holds its GPU memory in reference cycles.
         return job.value
 
     def _train(self, job: _Job, config: DictConfig, name: str) -> None:
@@ -96,7 +96,7 @@ class Sweep:
             result = job.failure or f"{job.metric} {job.value:.4g}"
             cells = job.label, job.steps, result, str(job.folder.path) if job.folder else ""
             table.add_row(*(Text(console.printable(cell)) for cell in cells))
-        # At its full width, as a folder's name is of no use when it is cut short.
+        # The table gets its full width, as a folder's name is of no use when it is cut short.
         table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum
         console.out.print()
         console.out.print(table, crop=False)

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 
-from nemo_lite.checkpoint.manifest import check_same_invariants, is_whole
+from nemo_lite.checkpoint.invariants import check_same_invariants
+from nemo_lite.checkpoint.manifest import is_whole
 from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, dated_folder
 from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.config.instantiate import escaped
@@ -59,19 +60,19 @@ def launch(
 
         def look() -> Start:
             if goes_on_in(folder, settings.resume):
-                held.enter_context(folder.locked())  # first, or the run could move on after it is read
+                held.enter_context(folder.locked())  # A running job could otherwise move on after it is read.
             return find_start(settings.resume, folder)
 
         start = once(look)
         prepared = PreparedRun.prepare(settings, start.date, hardware.layout)
         prepared.report()
         total_steps = prepared.order.total_steps(settings.trainer)
-        _ = prepared.weights  # fetched once a node, and checked, before any rank starts
-        maths = prepared.resume_invariants(hardware.runtime)
-        _check_start(start, maths, total_steps, folder)
+        _ = prepared.weights  # This fetches and checks the weights before any rank starts.
+        invariants = prepared.resume_invariants(hardware.runtime)
+        _check_start(start, invariants, total_steps, folder)
 
         def claim() -> RunRecord | None:
-            if start.record is None:  # another run may have taken the folder while the data was read
+            if start.record is None:  # Another run may have taken the folder while the data was read.
                 held.enter_context(folder.locked())
                 folder.check_unused()
             elif _finish_ended_run(start, folder, total_steps, settings):
@@ -79,7 +80,8 @@ def launch(
             files.discard_leftovers(folder.path / "checkpoints")
             files.discard_draft(folder.hf)
             check_disk(prepared, hardware.runtime, folder, total_steps - start.step)
-            return _begin(start, folder, RunRecord(date=start.date, maths=maths), as_yaml(config))
+            record = RunRecord(date=start.date, resume_invariants=invariants)
+            return _begin(start, folder, record, as_yaml(config))
 
         if (record := once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
@@ -110,20 +112,20 @@ def _plain_full_disk() -> Iterator[None]:
 
 
 def _check_shared(folder: RunFolder, record: RunRecord) -> None:
-    blind = torch.tensor(int(folder.record() != record))
-    dist.all_reduce(blind)
-    if blind:
+    ranks_apart = torch.tensor(int(folder.record() != record))
+    dist.all_reduce(ranks_apart)
+    if ranks_apart:
         raise NemoLiteError(
-            f"{blind.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
+            f"{ranks_apart.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
             "writes a part of a checkpoint, so the folder must be on a shared file system."
         )
 
 
-def _check_start(start: Start, maths: dict[str, Any], total_steps: int, folder: RunFolder) -> None:
+def _check_start(start: Start, invariants: dict[str, Any], total_steps: int, folder: RunFolder) -> None:
     if start.checkpoint is not None:
-        start.checkpoint.check_resumable(maths)
+        start.checkpoint.check_resumable(invariants)
     elif start.record is not None:
-        check_same_invariants(start.record.maths, maths, folder.path)
+        check_same_invariants(start.record.resume_invariants, invariants, folder.path)
     if start.step > total_steps:
         raise NemoLiteError(f"The checkpoint is of step {start.step}, past this run's {total_steps} steps.")
 

@@ -10,7 +10,6 @@ from typing import Any
 import lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
 from megatron.core.process_groups_config import ProcessGroupCollection
 from omegaconf import DictConfig
 
@@ -24,9 +23,10 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.quiet import quiet_libraries
+from nemo_lite.training.lightning_private import DDPStrategyWithoutIdleLauncher
 
 
-class MegatronStrategy(DDPStrategy):
+class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
     groups: ProcessGroups
     checkpoint_io: DistributedCheckpointIO
 
@@ -56,11 +56,6 @@ class MegatronStrategy(DDPStrategy):
         """`pg_collection`: your own groups, or a function that makes them from the degrees on each rank."""
         return cls(parse(config), pg_collection)
 
-    def _configure_launcher(self) -> None:
-        # The launcher leaves LOCAL_RANK set, and a later child process then waits for ranks nobody starts.
-        if max(self.world_size, self.num_processes * self.num_nodes) > 1:
-            super()._configure_launcher()
-
     def setup_environment(self) -> None:
         """A user's own Trainer is spared Megatron's remarks too, until `teardown`."""
         self._quiet.enter_context(quiet_libraries(keep_lightning_log=True))
@@ -71,7 +66,7 @@ class MegatronStrategy(DDPStrategy):
             return
         self.set_world_ranks()
         layout = Layout.resolve(self._parallel, self.world_size)
-        backend = self._process_group_backend = self._get_process_group_backend()
+        backend = dist.get_default_backend_for_device(self.root_device)
         if not dist.is_initialized():
             self._join_ranks(backend)
         if dist.get_world_size() != self.world_size:
@@ -82,7 +77,7 @@ class MegatronStrategy(DDPStrategy):
         control, saving = (
             group_of(range(self.world_size), "gloo", self._parallel, use) for use in ("control", "saving")
         )
-        self.checkpoint_io.group = saving  # its own, as a background save runs beside the steps
+        self.checkpoint_io.group = saving  # A background save runs beside the steps, so it has its own group.
         own = self._own_groups(layout.degrees) if callable(self._own_groups) else self._own_groups
         self.groups = build_groups(layout, self._parallel, backend, control, own)
         if self._all_reduce is not None:
@@ -97,13 +92,14 @@ class MegatronStrategy(DDPStrategy):
             os.environ["MASTER_ADDR"] = self.cluster_environment.main_address
             os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
             where = {}
+        timeout = self._parallel.timeout
         dist.init_process_group(
-            backend, rank=self.global_rank, world_size=self.world_size, timeout=self._timeout, **where
+            backend, rank=self.global_rank, world_size=self.world_size, timeout=timeout, **where
         )
         atexit.register(leave_ranks)
 
     def setup(self, trainer: Any) -> None:
-        """DDPStrategy's would copy rank 0's weights over every shard."""
+        """This replaces DDPStrategy's setup, which would copy rank 0's weights over every shard."""
         refused = {
             "gradient_clip_val: set optim.clip_grad": bool(trainer.gradient_clip_val),
             "accumulate_grad_batches: set data.global_batch_size": trainer.accumulate_grad_batches != 1,

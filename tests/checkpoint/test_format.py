@@ -13,7 +13,11 @@ import torch.distributed as dist
 
 from nemo_lite import NemoLiteError
 from nemo_lite.checkpoint.index import read_index, write_index
+from nemo_lite.checkpoint.invariants import check_same_invariants
+from nemo_lite.checkpoint.manifest import StoredCheckpoint
+from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import export_checkpoint
+from nemo_lite.config import migrate, schema
 from tests.models import metric_lines
 from tests.run import runs
 from tests.run.runs import train, unbroken, weights
@@ -33,6 +37,21 @@ def test_a_run_stored_in_format_1_resumes_and_exports(tmp_path, monkeypatch):
     )
     assert [line["loss"] for line in metric_lines(Path("run"))] == pytest.approx(expected["losses"], rel=1e-5)
     assert metric_lines(Path("run"))[:2] == metric_lines(FORMAT_1 / "run")
+
+
+def test_a_key_that_a_stored_run_lacks_has_its_old_meaning(monkeypatch):
+    class LaterOptim(schema.Section):
+        flavour: str = "plain"
+
+    keys = migrate.config_keys() | {"optim.flavour": LaterOptim.model_fields["flavour"]}
+    monkeypatch.setattr(migrate, "config_keys", lambda: keys)
+    checkpoint = StoredCheckpoint.open(FORMAT_1 / "run/checkpoints/step-000002")
+    for stored in (checkpoint.manifest, RunFolder(FORMAT_1 / "run").record()):
+        before = stored.resume_invariants
+        check_same_invariants(before, before | {"optim.flavour": "plain"}, FORMAT_1)
+        with pytest.raises(NemoLiteError, match=r"optim.flavour \(plain before, spicy now\)"):
+            check_same_invariants(before, before | {"optim.flavour": "spicy"}, FORMAT_1)
+        assert stored.model_dump(by_alias=True)["maths"] == before
 
 
 def read_with_megatron(checkpoint, out):

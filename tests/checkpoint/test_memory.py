@@ -44,13 +44,5 @@ def test_a_rank_moves_only_its_share_and_one_box_at_a_time(tmp_path):
     assert traffic.seen["saved"] == traffic.seen["loaded"]
     assert 0.24 < traffic.seen["saved"] / whole_state < 0.26
     assert traffic.seen["most_at_once"] == 1
-    assert (
-        len(
-            {
-                chunk.file
-                for each in read_index(tmp_path / "checkpoints/step-000002").values()
-                for chunk in each
-            }
-        )
-        == 4
-    )
+    index = read_index(tmp_path / "checkpoints/step-000002")
+    assert len({box.file for boxes in index.values() for box in boxes}) == 4

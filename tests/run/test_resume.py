@@ -149,7 +149,7 @@ def test_auto_goes_on_for_more_steps(tmp_path):
     assert_same_run(tmp_path, unbroken(constant, "trainer.max_steps=4"))
 
 
-def test_a_change_to_the_maths_is_refused_by_name(finished, tmp_path):
+def test_a_change_to_a_resume_invariant_is_refused_by_name(finished, tmp_path):
     before = contents(finished)
     reversed_rows = write_rows(tmp_path / "rows.jsonl", ROWS["sft"][::-1])
     changes = {

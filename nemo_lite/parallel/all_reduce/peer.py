@@ -15,6 +15,7 @@ from nemo_lite.parallel.all_reduce.transport import Transport, Unavailable
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.numbers import round_up
 
 MAX_RANKS = 8
 MAX_BUFFER_BYTES = 1 << 30  # the kernels index with 32 bits
@@ -54,7 +55,7 @@ class PeerAllReduce(AllReduce):
             self._why_no_transport = str(reason)
             console.warn(f"The custom all-reduce leaves every call to the native one: {reason}.")
             return
-        # A ragged message for each algorithm.
+        # Each algorithm is checked with a message whose length is no multiple of its block.
         sizes = (min(4100, self.one_shot_max_bytes), self.one_shot_max_bytes + 4100)
         self_check(self, group, device, [min(size, self.buffer_bytes) for size in sizes])
 
@@ -91,7 +92,7 @@ class PeerAllReduce(AllReduce):
             raise Unavailable(f"group size outside 2 to {MAX_RANKS}")
         if len(set(gather_objects(_node(), group))) > 1:
             raise Unavailable("several nodes")
-        capacity = -(-self.buffer_bytes // PAGE_BYTES) * PAGE_BYTES
+        capacity = round_up(self.buffer_bytes, PAGE_BYTES)
         if device.type == "cpu":
             return CpuTransport(group, capacity, self.timeout_seconds)
         if device.type == "cuda":

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from nemo_lite.support.numbers import round_up
+
 # In elements. Slices then share no cache line, and a GPU reads them 16 bytes at a time.
 ALIGNMENT = 64
 
@@ -17,6 +19,6 @@ def slices(length: int, ranks: int, rank: int) -> list[Slice]:
 
     The list starts with this rank's own slice, so that the ranks do not all read one peer at once.
     """
-    width = -(-length // (ranks * ALIGNMENT)) * ALIGNMENT
+    width = round_up(length, ranks * ALIGNMENT) // ranks
     owners = [(rank + step) % ranks for step in range(ranks)]
     return [Slice(owner, owner * width, (owner + 1) * width) for owner in owners]
