@@ -18,6 +18,7 @@ defaults:
 config_version: 1
 checkpoint:
   every_n_steps: null
+  every_n_epochs: null
   every_minutes: 30
   keep_last: 2
   monitor: null

@@ -5,3 +5,5 @@ weight_decay: 0.0
 clip_grad: 1.0
 schedule: cosine
 warmup_steps: 0
+decay_steps: 0.1  # for schedule=wsd
+min_lr_ratio: 0.0

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from nemo_lite.config.compose import CONF_DIR, ONE_CHOICE_GROUPS, plain_config_errors
 from nemo_lite.config.loss_options import check_loss
+from nemo_lite.config.migrate import old_meaning
 from nemo_lite.config.problems import bad_value_message
 from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings, config_keys
 from nemo_lite.support.errors import NemoLiteError
@@ -91,7 +92,12 @@ def _refuse_ignored_options(settings: Settings) -> None:
             raise NemoLiteError(unknown_key_message(f"{group}.{option}"))
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
-    checkpoint, trainer, spec = settings.checkpoint, settings.trainer, settings.task.spec
+    checkpoint, trainer, optim, spec = (
+        settings.checkpoint,
+        settings.trainer,
+        settings.optim,
+        settings.task.spec,
+    )
     conflicts = {
         "resume=auto needs an explicit output_dir to look in.": (
             settings.resume == "auto" and settings.output_dir is None
@@ -116,7 +122,16 @@ def _refuse_ignored_options(settings: Settings) -> None:
             spec.rows == "judged" and data.global_batch_size == 1
         ),
         "optim.warmup_steps is a whole number of steps, or a share below 1.": (
-            settings.optim.warmup_steps > 1 and settings.optim.warmup_steps % 1 != 0
+            optim.warmup_steps > 1 and optim.warmup_steps % 1 != 0
+        ),
+        "optim.decay_steps is a whole number of steps, or a share below 1.": (
+            optim.decay_steps > 1 and optim.decay_steps % 1 != 0
+        ),
+        "optim.decay_steps has no effect without optim.schedule=wsd.": (
+            optim.decay_steps != old_meaning("optim.decay_steps") and optim.schedule != "wsd"
+        ),
+        "optim.min_lr_ratio has no effect with optim.schedule=constant, which never decays.": (
+            optim.min_lr_ratio > 0 and optim.schedule == "constant"
         ),
         "parallel.sequence_parallel=true needs parallel.tp above 1.": (
             bool(parallel.sequence_parallel) and parallel.tp == 1
@@ -150,7 +165,8 @@ def _refuse_ignored_options(settings: Settings) -> None:
 def _asks_for_saves(checkpoint: CheckpointSettings) -> bool:
     default_minutes = OmegaConf.load(CONF_DIR / "config.yaml").checkpoint.every_minutes
     is_timed = checkpoint.every_minutes not in (None, default_minutes)
-    return bool(checkpoint.monitor or checkpoint.every_n_steps or is_timed or checkpoint.background)
+    is_counted = checkpoint.every_n_steps or checkpoint.every_n_epochs
+    return bool(checkpoint.monitor or is_counted or is_timed or checkpoint.background)
 
 
 def _check_validation_keys(settings: Settings) -> None:

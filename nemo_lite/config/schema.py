@@ -36,6 +36,15 @@ def _count_or_share(value: Any) -> int | float:
     raise ValueError("Input should be a number of batches, or a share of at most 1.0")
 
 
+def _steps_or_share(value: Any) -> int | float:
+    """As in Lightning, 1 is one step and 1.0 is a whole epoch."""
+    if isinstance(value, str):  # An environment variable gives text.
+        value = float(value) if "." in value else int(value)
+    if type(value) in (int, float) and value > 0 and (value <= 1 or value % 1 == 0):
+        return value if value <= 1 else int(value)
+    raise ValueError("Input should be a number of steps, or a share of an epoch of at most 1.0")
+
+
 def _two_values(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError("Input should be a list of two numbers, such as [0.9,0.999]")
@@ -56,6 +65,7 @@ Share = Annotated[Number, Field(ge=0, lt=1)]
 Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
 Batches = Annotated[int | float, PlainValidator(_count_or_share)]
+Interval = Annotated[int | float, PlainValidator(_steps_or_share, json_schema_input_type=int | float)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Axis = Literal["tp", "cp", "gtp", "dp", "pp"]
 TaskName = Annotated[str, AfterValidator(_registered_task)]
@@ -153,8 +163,10 @@ class OptimSettings(Section):
     eps: Positive
     weight_decay: NonNegative
     clip_grad: NonNegative | None
-    schedule: Literal["cosine", "linear", "constant"]
+    schedule: Literal["cosine", "linear", "constant", "wsd"]
     warmup_steps: NonNegative
+    decay_steps: Positive = 0.1
+    min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.0
 
 
 class PeftSettings(Section):
@@ -177,7 +189,7 @@ class TrainerSettings(Section):
     num_nodes: Count
     max_steps: Literal[-1] | Count | None
     max_epochs: Count | None
-    val_check_interval: Count | Annotated[Positive, Field(lt=1)] | None
+    val_check_interval: Interval | None
     log_every_n_steps: Count
     enable_progress_bar: bool
     check_val_every_n_epoch: Count | None = None
@@ -195,6 +207,7 @@ class TrainerSettings(Section):
 
 class CheckpointSettings(Section):
     every_n_steps: Count | None
+    every_n_epochs: Count | None = None
     every_minutes: Positive | None
     keep_last: Whole
     monitor: Name | None

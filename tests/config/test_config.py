@@ -95,6 +95,10 @@ def test_unknown_keys_are_refused(plus, key, said):
         ("optim.betas=[0.9,1.5]", "optim.betas cannot be 1.5: it should be less than 1"),
         ("parallel.timeout_minutes=1e30", r"parallel.timeout_minutes cannot be 1e\+30"),
         ("task=reward model.reference=other", "no effect on task=reward"),
+        ("optim.decay_steps=5", "no effect without optim.schedule=wsd"),
+        ("optim.schedule=constant optim.min_lr_ratio=0.1", "never decays"),
+        ("checkpoint.keep_last=0 checkpoint.every_n_epochs=1", "no effect"),
+        ("trainer.val_check_interval=1.5", "a number of steps, or a share"),
         ("config_version=2", "newer nemo_lite"),
     ],
 )
@@ -114,6 +118,8 @@ def test_a_name_that_looks_like_a_number_is_kept_as_written(name):
 def test_a_share_of_batches_and_a_count_stay_apart():
     limits = [settings_for(f"+trainer.limit_val_batches={n}").trainer.limit_val_batches for n in ("1", "1.0")]
     assert list(map(type, limits)) == [int, float]
+    every = [settings_for(f"trainer.val_check_interval={n}").trainer for n in ("1", "1.0", "2.0")]
+    assert [type(each.val_check_interval) for each in every] == [int, float, int]
 
 
 def test_the_rate_follows_the_task_and_peft():

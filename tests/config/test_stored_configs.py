@@ -1,5 +1,6 @@
 """A config or a checkpoint that was stored before a key existed reads as that key's old meaning."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from pydantic.fields import FieldInfo
 from nemo_lite.cli import main
 from nemo_lite.config.migrate import old_meaning
 from nemo_lite.config.schema import OptimSettings, Settings, config_keys
+from tests.models import metric_lines
 
 FORMAT_1 = Path(__file__).parents[1] / "checkpoint/format_1"
 RERUN = ["train", "--config-path", "run", "trainer.devices=1"]
@@ -47,3 +49,11 @@ def test_a_saved_config_takes_a_newer_key_with_no_plus(stored_run, added_key, ca
     config = OmegaConf.create(capfd.readouterr().out)
     assert (config.parallel.ep, config.parallel.expert_tp, config.optim.momentum_kind) == (2, 1, "nesterov")
     assert config.peft == {"name": "none"}
+
+
+def test_a_stored_run_resumes_unless_the_newer_key_changes_its_maths(stored_run, added_key, capfd):
+    assert main([*RERUN, "optim.momentum_kind=nesterov"]) == 1
+    assert "optim.momentum_kind (plain before, nesterov now)" in capfd.readouterr().err
+    assert main(RERUN) == 0
+    expected = json.loads(Path("expected.json").read_text())["losses"]
+    assert [line["loss"] for line in metric_lines(Path("run"))] == pytest.approx(expected, rel=1e-5)
