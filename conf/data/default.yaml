@@ -4,6 +4,8 @@ test: null
 val_fraction: null
 encoding: utf-8-sig
 columns: {}
+sample_by: line  # for .txt files
+max_rows: null  # of each source
 max_length: null  # the model's context
 overlong: drop
 chat_template: null

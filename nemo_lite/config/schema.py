@@ -105,7 +105,9 @@ class DataSettings(Section):
     encoding: str
     columns: dict[str, str | None]
     max_length: Count | None
-    overlong: Literal["drop", "truncate", "error"]
+    overlong: Literal["drop", "truncate", "error", "split"]
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    max_rows: Count | list[Count | None] | None = None
     chat_template: Name | None
     chat_template_kwargs: dict[str, Any]
     train_on: Literal["assistant", "last_turn"]
