@@ -21,17 +21,36 @@ def describe_export(
 ) -> dict[str, bytes]:
     """Each file's content by its name in the export. `label_space` is None for a language model."""
     files = _tokenizer_files(source, changes)
-    files["config.json"] = _dump(_config(source, label_space, changes, dtype))
+    config = _config(source, label_space, changes, dtype)
     if label_space is None:
         files[GENERATION_CONFIG] = _generation_config(source, changes)
-    return files
+        _declare_end_token(files, config, changes.stop_token_ids)
+    return files | {"config.json": _dump(config)}
+
+
+def _declare_end_token(files: dict[str, bytes], config: dict[str, Any], trained: tuple[int, ...]) -> None:
+    """llama.cpp never reads generation_config.json. It stops at the tokenizer's EOS, or else the config's."""
+    tokenizer_config = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+    added = json.loads(files.get("tokenizer.json", b"{}")).get("added_tokens", [])
+    names = {int(id_): token for id_, token in tokenizer_config.get("added_tokens_decoder", {}).items()}
+    names = {id_: _text(token) for id_, token in (names | {token["id"]: token for token in added}).items()}
+    old_eos = _text(tokenizer_config.get("eos_token"))
+    # If plain rows ended in the old EOS and conversations in another token, a chat needs that other one.
+    end = next((id_ for id_ in trained if names.get(id_, old_eos) != old_eos), None)
+    templates = [text for name, text in files.items() if name.endswith(".jinja")]
+    templates.append(json.dumps(tokenizer_config.get("chat_template")).encode())
+    # A template that writes `eos_token` would give other text if that token changed.
+    if end is not None and not any(b"eos_token" in template for template in templates):
+        _set_special_token(files, "eos_token", names[end])
+    if trained and (end := trained[0] if end is None else end) not in (known := eos_ids(config)):
+        config["eos_token_id"] = [end, *known] if isinstance(config.get("eos_token_id"), list) else end
 
 
 def _config(
     source: ModelSource, label_space: LabelSpace | None, changes: TokenizerChanges, dtype: str
 ) -> dict[str, Any]:
     config = {key: value for key, value in source.config.items() if key not in _HEAD_KEYS}
-    if not source.trust_remote_code:  # it names code that is not exported
+    if not source.trust_remote_code:  # The map would name code that is not exported.
         config.pop("auto_map", None)
     for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]:
         config[key] = dtype
@@ -66,19 +85,31 @@ def _generation_config(source: ModelSource, changes: TokenizerChanges) -> bytes:
 def _tokenizer_files(source: ModelSource, changes: TokenizerChanges) -> dict[str, bytes]:
     files = {name: content for name, content in source.side_files.items() if name != GENERATION_CONFIG}
     if changes.chat_template is not None:
-        files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
+        files = {
+            name: content
+            for name, content in files.items()
+            if not name.endswith((".jinja", "chat_template.json"))
+        }
         files[TEMPLATE_FILE] = changes.chat_template.encode()
         config = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
         if "chat_template" in config:
             files[TOKENIZER_CONFIG] = _dump(config | {"chat_template": changes.chat_template})
     if changes.pad_token is not None:
-        # Where both files name a pad token, either may win, depending on the version of transformers.
-        for name in {TOKENIZER_CONFIG} | ({_SPECIAL_TOKENS} & files.keys()):
-            config = json.loads(files.get(name, b"{}"))
-            pad = config.get("pad_token")
-            if (pad["content"] if isinstance(pad, dict) else pad) != changes.pad_token:
-                files[name] = _dump(config | {"pad_token": changes.pad_token})
+        _set_special_token(files, "pad_token", changes.pad_token)
     return files
+
+
+def _set_special_token(files: dict[str, bytes], role: str, token: str) -> None:
+    # Where both files name the token, either may win, depending on the version of transformers.
+    for name in {TOKENIZER_CONFIG} | ({_SPECIAL_TOKENS} & files.keys()):
+        config = json.loads(files.get(name, b"{}"))
+        if _text(config.get(role)) != token:
+            files[name] = _dump(config | {role: token})
+
+
+def _text(token: Any) -> Any:
+    """A tokenizer's files spell a token as its text, or as an object that holds it."""
+    return token["content"] if isinstance(token, dict) else token
 
 
 def _dump(config: dict[str, Any]) -> bytes:
