@@ -24,6 +24,11 @@ checkpoint:
   monitor: null
   mode: auto
   background: false
+generate:  # for predict and chat
+  max_new_tokens: 256
+  temperature: 0.0  # greedy
+  top_p: 1.0
+  samples: 1
 resume: null
 seed: 42
 output_dir: null  # runs/<task>-<date-time>

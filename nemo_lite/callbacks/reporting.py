@@ -7,11 +7,10 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from rich import progress
+from rich.table import Column
 
 from nemo_lite.support import console
 from nemo_lite.support.errors import Preempted
-
-_SECONDS_BETWEEN_LINES = 10  # where there is no terminal to redraw
 
 
 class MetricsFile(Callback):
@@ -23,7 +22,8 @@ class MetricsFile(Callback):
         self._append(trainer, self._last_step)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if isinstance(exception, Preempted) and trainer.training:  # it came before Lightning logged the step
+        # The signal's error is raised before Lightning has logged the last step.
+        if isinstance(exception, Preempted) and trainer.training:
             for logger in trainer.loggers:
                 logger.log_metrics(self._last_step, step=trainer.global_step)
 
@@ -31,7 +31,7 @@ class MetricsFile(Callback):
         if trainer.sanity_checking:
             if trainer.num_sanity_val_batches != trainer.num_val_batches or trainer.global_step > 0:
                 return
-            for logger in trainer.loggers:  # Lightning logs nothing from before the first step
+            for logger in trainer.loggers:  # Lightning logs nothing from before the first step.
                 logger.log_metrics(module.evaluation_metrics, step=0)
         self.on_test_end(trainer, module)
 
@@ -54,8 +54,10 @@ class Progress(Callback):
         self._first_step, self._started, self._printed = trainer.global_step, time.monotonic(), 0.0
         if trainer.is_global_zero and console.out.is_terminal:
             columns = (
-                progress.BarColumn(bar_width=24),
-                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(bar_width=12),
+                progress.TextColumn(
+                    "{task.description}", markup=False, table_column=Column()
+                ),  # It may wrap.
             )
             self._bar = progress.Progress(*columns, console=console.out, refresh_per_second=2)
             self._task = self._bar.add_task(
@@ -66,14 +68,16 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         step, now, metrics = trainer.global_step, time.monotonic(), outputs["metrics"]
         left = round((now - self._started) / (step - self._first_step) * (self._total_steps - step))
+        main_metric = [name for name in module.prepared.settings.task.spec.metrics if name in metrics][:1]
+        shown = {name: metrics[name] for name in (*main_metric, "lr", "grad_norm")}
         line = (
-            f"Step {step}/{self._total_steps}: loss {metrics['loss']:.4f}, "
+            f"Step {step}/{self._total_steps}: loss {metrics['loss']:.4f}, {console.describe(shown)}, "
             f"{metrics['tokens_per_s']:,.0f} tokens/s, "
             f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         )
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=line)
-        elif now - self._printed >= _SECONDS_BETWEEN_LINES or step == self._total_steps:
+        elif now - self._printed >= console.SECONDS_BETWEEN_LINES or step == self._total_steps:
             console.info(line)
             self._printed = now
 
@@ -85,11 +89,15 @@ class Progress(Callback):
         self.on_train_end()
 
 
-class PredictionProgress(Callback):
+class ScoringProgress(Callback):
+    """For `predict` and `evaluate`."""
+
     def on_predict_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        total = int(trainer.num_predict_batches[0])
+        total = int((trainer.num_test_batches if trainer.testing else trainer.num_predict_batches)[0])
         self._ticks = iter(console.track(range(total), total, "Scoring"))
         next(self._ticks)
 
     def on_predict_batch_end(self, *_: Any) -> None:
         next(self._ticks, None)
+
+    on_test_epoch_start, on_test_batch_end = on_predict_epoch_start, on_predict_batch_end

@@ -2,11 +2,16 @@
 
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
+from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.cli.hydra_app import HydraApp
 from nemo_lite.config.compose import load_config
+from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
+from nemo_lite.config.unread import check_for_chat
 from nemo_lite.run import supervisor
+from nemo_lite.run.compare import compare_runs
 from nemo_lite.run.sweep import Sweep
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -20,13 +25,40 @@ def train(arguments: Namespace) -> int:
     sweep = Sweep()
     try:
         app.sweep(sweep.run_job)
-    finally:  # also for the jobs that ended before a signal came
+    finally:  # After a signal, the jobs that had ended are still reported.
         sweep.report()
     return int(sweep.has_failures)
 
 
+def evaluate(arguments: Namespace) -> int:
+    HydraApp(arguments).run(supervisor.evaluate)
+    return 0
+
+
 def predict(arguments: Namespace) -> int:
     HydraApp(arguments).run(supervisor.predict)
+    return 0
+
+
+def chat(arguments: Namespace) -> int:
+    config, run = load_config(arguments.overrides), RunFolder(Path(arguments.model).expanduser())
+    if config.model.path is not None or arguments.model.startswith("model.path="):
+        raise NemoLiteError("chat takes its model as the first argument, as in `nemo-lite chat runs/sft`.")
+    if (run.path / "run.json").is_file() and not run.hf.is_dir():
+        raise NemoLiteError(
+            f"The run in {run.path} has no model yet. `nemo-lite export` writes a checkpoint's."
+        )
+    config.model.path = escaped(str(run.hf) if run.hf.is_dir() else arguments.model)
+    settings = parse(config)
+    check_for_chat(settings)
+    from nemo_lite.run.chat import chat
+
+    chat(settings, arguments.system)
+    return 0
+
+
+def compare(arguments: Namespace) -> int:
+    compare_runs(arguments.runs, arguments.plot.expanduser())
     return 0
 
 

@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_lite.config.compose import ConfigSources, plain_config_errors, quoted_if_needed
+from nemo_lite.config.compose import ConfigSources, plain_config_errors
 from nemo_lite.support.errors import NemoLiteError
 
 # Hydra writes before any check of ours has run, so it is told to write nothing. "." exists already.
@@ -35,9 +35,9 @@ class HydraApp:
         if arguments.cfg is None and (arguments.resolve or arguments.package):
             raise NemoLiteError("--resolve and --package go with --cfg.")
         self._arguments = arguments
-        self._sources = ConfigSources(arguments.config_dir, arguments.config_path, arguments.config_name)
+        sources = ConfigSources(arguments.config_dir, arguments.config_path, arguments.config_name)
         with plain_config_errors():
-            given = [quoted_if_needed(override) for override in arguments.overrides]
+            self._sources, given = sources.with_arguments(arguments.overrides)
             self._overrides = [*given, *(f"{key}={value}" for key, value in _NO_FILES.items())]
             self._given = OverridesParser.create().parse_overrides(given)
             self._sources.check(self._given)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +18,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS
 from nemo_lite.config.migrate import add_missing_keys
+from nemo_lite.config.one_file import RunFile
+from nemo_lite.config.other_trainers import advice_for_choice
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import TASKS
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries conf/ inside the package; a checkout has it beside the package.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
 _TINY_MODEL_RATE = 3e-3  # Random weights would hardly move at a fine-tuning rate.
 
-ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
-# The values of these keys are names, even when they look like numbers.
-_NAME_KEYS = re.compile(
-    r"\+*(output_dir|cache_dir|resume|model\.(path|revision|reference)|data\.(train|val|test|chat_template|columns\..+))"
-)
 _NUMBER_IN_A_LIST = re.compile(r"(?<![^\[,])[-+\d.][-+\d._eE]*(?![^\],])")
 
 
@@ -51,16 +45,17 @@ OmegaConf.register_new_resolver("nemo_lite.default_lr", _default_lr, replace=Tru
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
     """Compose a config from command-line style overrides, with no Hydra run active.
 
-    `config_dir` adds a folder of the caller's own groups, as `--config-dir` does.
+    One of them may be the path of a YAML file. `config_dir` adds a folder of the caller's own groups,
+    as `--config-dir` does.
     """
     if isinstance(overrides, str):
         raise NemoLiteError(f"overrides is a list of strings, such as {overrides.split()}.")
     sources = ConfigSources(None if config_dir is None else Path(config_dir))
     with plain_config_errors():
-        overrides = [quoted_if_needed(override) for override in overrides]
+        sources, overrides = sources.with_arguments(overrides)
         sources.check(OverridesParser.create().parse_overrides(overrides))
         # Unlike hydra.compose, a loader of our own also works inside the caller's Hydra app.
-        config = sources.loader().load_configuration("config", overrides, RunMode.RUN, from_shell=False)
+        config = sources.loader().load_configuration(sources.name, overrides, RunMode.RUN, from_shell=False)
         sources.warn_if_unused(overrides)
     if not OmegaConf.has_resolver("now"):
         setup_globals()
@@ -84,7 +79,7 @@ def quoted_if_needed(override: str) -> str:
                 f"""quotes that the shell keeps: '{key}="a, b"', or in a list '{key}=["é","ü"]'."""
             ) from None
         return f'{key}="{value}"'
-    if _NAME_KEYS.fullmatch(key) and not re.search("""['"(]""", value):
+    if NAME_KEYS.fullmatch(key) and not re.search("""['"(]""", value):
         return key + equals + _NUMBER_IN_A_LIST.sub(_as_written, value)
     return override
 
@@ -95,12 +90,20 @@ def _as_written(name: re.Match[str]) -> str:
     return name[0] if str(read) == name[0] else f"'{name[0]}'"
 
 
-class _StoredConfigLoader(ConfigLoaderImpl):
-    """Gives an older config the keys that it lacks before the overrides apply, so that they need no `+`."""
+class _Loader(ConfigLoaderImpl):
+    """Completes the composed config before the command line's values apply, so that these need no `+`."""
+
+    def __init__(self, search_path: Any, sources: "ConfigSources") -> None:
+        super().__init__(search_path)
+        self._our_sources = sources
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
-        config = super()._compose_config_from_defaults_list(defaults, repo)
-        add_missing_keys(config, CONF_DIR)
+        config, sources = super()._compose_config_from_defaults_list(defaults, repo), self._our_sources
+        if sources.run_file is not None:
+            for key, value in sources.run_file.values.items():
+                OmegaConf.update(config, key, value, force_add=True)
+        elif sources.path is not None or sources.name != "config":
+            add_missing_keys(config)
         return config
 
 
@@ -111,25 +114,54 @@ class ConfigSources:
     user_dir: Path | None = None  # --config-dir
     path: Path | None = None  # --config-path
     name: str = "config"
+    run_file: RunFile | None = None
+
+    def with_arguments(self, arguments: Sequence[str]) -> tuple["ConfigSources", list[str]]:
+        """Takes in the YAML file that the arguments or the flags name. Also returns the overrides."""
+        named = [Path(each).expanduser() for each in map(str, arguments) if _is_yaml_file(each)]
+        overrides = [quoted_if_needed(each) for each in map(str, arguments) if not _is_yaml_file(each)]
+        if len(named) + (self.path is not None or self.name != "config") > 1:
+            raise NemoLiteError("Name one config file: by its path, or with --config-path and --config-name.")
+        file = named[0] if named else self._file_of_flags()
+        if file is None:
+            return self, overrides
+        if not file.is_file():
+            raise NemoLiteError(f"There is no config {file}.")
+        if (run_file := RunFile.read(file)) is None:
+            if self.user_dir is not None and file.is_relative_to(self.user_dir.expanduser()) and not named:
+                return self, overrides  # Hydra finds it there by its name.
+            if file.suffix != ".yaml":
+                raise NemoLiteError(f"Hydra reads only .yaml files: rename {file}.")
+            name = self.name if self.path and not self.path.is_file() else file.name
+            return replace(self, path=file.parents[name.count("/")], name=name), overrides
+        taken = {override.partition("=")[0].lstrip("+~") for override in overrides}
+        choices = [choice for group, choice in run_file.overrides().items() if group not in taken]
+        # With --config-dir DIR --config-name NAME, the folder may be there only to say where the file is.
+        holds_only_the_file = not named and self.user_dir and not any(self.user_dir.glob("*/*.yaml"))
+        user_dir = None if holds_only_the_file else self.user_dir
+        return ConfigSources(user_dir, run_file=run_file), [*map(quoted_if_needed, choices), *overrides]
+
+    def _file_of_flags(self) -> Path | None:
+        name = self.name if self.name.endswith((".yaml", ".yml")) else f"{self.name}.yaml"
+        if self.path is not None:
+            path = self.path.expanduser()
+            return path if path.is_file() else path / name
+        file = (self.user_dir or Path()).expanduser() / name
+        return file if name != "config.yaml" and file.is_file() else None
 
     def loader(self) -> ConfigLoaderImpl:
         search_path = create_config_search_path(str(_absolute(self.path or CONF_DIR)))
         for folder in (self.path and CONF_DIR, self.user_dir):
             if folder is not None:
                 search_path.prepend("command-line", f"file://{_absolute(folder)}", anchor="schema")
-        return ConfigLoaderImpl(search_path) if self.path is None else _StoredConfigLoader(search_path)
+        return _Loader(search_path, self)
 
     def check(self, overrides: list[Override]) -> None:
         folders = [_absolute(folder) for folder in (self.path, CONF_DIR, self.user_dir) if folder]
         if self.user_dir is not None:
             _check_user_dir(folders[-1], folders[:-1])
-        is_saved = False
-        if self.path is not None:
-            primary = folders[0] / f"{self.name.removesuffix('.yaml')}.yaml"
-            if not primary.is_file():
-                advice = " --config-path takes the file's folder." if folders[0].is_file() else ""
-                raise NemoLiteError(f"There is no config {primary}.{advice}")
-            is_saved = "defaults" not in OmegaConf.load(primary)
+        primary = self.path and folders[0] / f"{self.name.removesuffix('.yaml')}.yaml"
+        is_saved = primary is not None and "defaults" not in OmegaConf.load(primary)
         for override in overrides:
             key, value = override.key_or_group, override.value()
             if is_saved and (CONF_DIR / key).is_dir() and not isinstance(value, dict):
@@ -153,6 +185,10 @@ class ConfigSources:
                 f"This config uses no file of {self.user_dir}. Pick GROUP/NAME.yaml with GROUP=NAME, "
                 "as in experiment=mine, and a file at the top with --config-name."
             )
+
+
+def _is_yaml_file(argument: str) -> bool:
+    return argument.lower().endswith((".yaml", ".yml")) and ("=" not in argument or Path(argument).is_file())
 
 
 def _check_choice(override: Override, choice: object) -> None:
@@ -196,6 +232,8 @@ def plain_config_errors() -> Iterator[None]:
         group, _, name = str(error.missing_cfg_file).partition("/")
         if key := {"model": "model.path", "data": "data.train"}.get(group):
             advice = f" Did you mean {key}={name}?"
+        elif known_elsewhere := advice_for_choice(group, name):
+            advice = f" {known_elsewhere}"
         raise NemoLiteError(f"There is no config '{error.missing_cfg_file}'.{advice}") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.end].splitlines()[-1].strip()

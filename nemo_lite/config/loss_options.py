@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nemo_lite.config.compose import CONF_DIR
+from nemo_lite.config.conf_folder import CONF_DIR
+from nemo_lite.config.other_trainers import advice_for_key
 from nemo_lite.config.problems import bad_value_message
 from nemo_lite.config.schema import NonNegative, Number, Positive, Settings
 from nemo_lite.support.errors import NemoLiteError
@@ -76,7 +77,8 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
     defaults = packaged_losses()[name]
     for key in options.keys() - defaults.keys():
         known = ", ".join(option for option in defaults if option != "_target_") or "none"
-        raise NemoLiteError(f"loss.{key} is not an option of loss={name}. Its options are: {known}.")
+        advice = f" {advice_for_key(key)}" if key in ("loss_type", "loss_weights") else ""
+        raise NemoLiteError(f"loss.{key} is not an option of loss={name}. Its options are: {known}.{advice}")
     given = {key: value for key, value in options.items() if value is not None or defaults[key] is not None}
     if name == "mix":
         _check_mix(given)

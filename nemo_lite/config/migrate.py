@@ -3,13 +3,13 @@
 Such a key has a default in the schema, which says what the product did before the key existed.
 """
 
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic_core import to_jsonable_python
 
-from nemo_lite.config.schema import config_keys
+from nemo_lite.config.conf_folder import CONF_DIR
+from nemo_lite.config.schema import Settings, config_keys
 
 
 def old_meaning(dotted_key: str) -> Any:
@@ -20,15 +20,18 @@ def old_meaning(dotted_key: str) -> Any:
     return to_jsonable_python(field.get_default(call_default_factory=True))
 
 
-def add_missing_keys(config: DictConfig, packaged: Path) -> None:
-    """Write each missing key's old meaning into a stored config. `packaged` is the folder `conf/`."""
+def add_missing_keys(config: DictConfig) -> None:
+    """Write each missing key's old meaning into a stored config."""
     for dotted_key, field in config_keys().items():
         group, _, key = dotted_key.rpartition(".")
+        if group and group not in config and not Settings.model_fields[group].is_required():
+            with open_dict(config):
+                config[group] = {}
         section = config.get(group) if group else config
         if field.is_required() or not isinstance(section, DictConfig) or key in section:
             continue
-        # A section with a name, such as peft=none, has only the options of that choice's file.
-        choice = packaged / group / f"{section.get('name')}.yaml"
-        if "name" not in section or (choice.is_file() and key in OmegaConf.load(choice)):
+        # peft=none lacks LoRA's options, and the trainer lacks those of Lightning's that take a `+`.
+        packaged = CONF_DIR / group / f"{section.get('name', 'default')}.yaml"
+        if not packaged.is_file() or key in OmegaConf.load(packaged):
             with open_dict(section):
                 section[key] = old_meaning(dotted_key)

@@ -6,9 +6,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
-from nemo_lite.config.compose import CONF_DIR, ONE_CHOICE_GROUPS, plain_config_errors
+from nemo_lite.config.compose import plain_config_errors
+from nemo_lite.config.conf_folder import CONF_DIR, ONE_CHOICE_GROUPS
 from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.migrate import old_meaning
+from nemo_lite.config.other_trainers import advice_for_key
 from nemo_lite.config.problems import bad_value_message
 from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings, config_keys
 from nemo_lite.support.errors import NemoLiteError
@@ -66,6 +68,10 @@ def unknown_key_message(key: str) -> str:
         return f"{key} is not an option of the chosen {group}. It belongs to {group}={', '.join(owners)}."
     if key in config_keys():
         return f"{key} is not in the config yet: add it with +{key}=..."
+    if key in ("config", "config_file"):
+        return f"Unknown key {key}. Name a YAML file by its path alone, as in `nemo-lite train my.yaml`."
+    if advice := advice_for_key(key):
+        return f"Unknown key {key}. {advice}"
     close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.75)
     close = [known for known in config_keys() if known.endswith("." + key.split(".")[-1])] or close
     return f"Unknown key {key}." + (
@@ -150,6 +156,10 @@ def _refuse_ignored_options(settings: Settings) -> None:
         ),
         "checkpoint.keep_last=0 writes no checkpoint, so the other checkpoint.* keys have no effect.": (
             checkpoint.keep_last == 0 and _asks_for_saves(checkpoint)
+        ),
+        "generate.top_p and generate.samples need sampling: set generate.temperature above 0.": (
+            settings.generate.temperature == 0
+            and (settings.generate.top_p < 1 or settings.generate.samples > 1)
         ),
         "checkpoint.mode needs checkpoint.monitor.": checkpoint.mode != "auto" and not checkpoint.monitor,
         "trainer.limit_test_batches needs data.test.": bool(trainer.limit_test_batches and not data.test),

@@ -217,6 +217,13 @@ class CheckpointSettings(Section):
     background: bool
 
 
+class GenerateSettings(Section):
+    max_new_tokens: Count = 256
+    temperature: NonNegative = 0.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    samples: Count = 1
+
+
 class Settings(Section):
     config_version: Literal[1]
     task: TaskSettings
@@ -231,6 +238,7 @@ class Settings(Section):
     callbacks: dict[str, dict[str, Any] | None]
     logger: dict[str, Any] | None
     checkpoint: CheckpointSettings
+    generate: GenerateSettings = GenerateSettings()
     resume: Name | None
     seed: Annotated[Whole, Field(lt=2**32)]
     output_dir: Name | None

@@ -1,44 +1,68 @@
-"""The loss curves of one run or of several, as a PNG."""
+"""The curves of one run or of several, as a PNG: the losses, and the task's main metric."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.run.results import exported_step
 from nemo_lite.support import console, files
+from nemo_lite.task_specs import TASKS
 
-_PANELS = {"loss": "Training loss", "val_loss": "Validation loss"}
 _LINE_STYLES = ("-", "--", ":", "-.")
-_COLOURS = 10  # in matplotlib's cycle
+_COLOURS = 10  # matplotlib's cycle has this many.
 _MOST_POINTS = 500
 
 
 def save_plot(path: Path, runs: Mapping[str, RunFolder]) -> None:
-    """`runs` by their labels. A lone run gets no legend."""
-    from matplotlib.figure import Figure  # not pyplot, which has global state and wants a display
+    with files.whole_file(path) as draft:
+        draw(runs).savefig(draft, format="png")
 
-    lines = [run.metric_lines() for run in runs.values()]
-    metrics = [name for name in _PANELS if any(name in line for run in lines for line in run)] or ["loss"]
+
+def draw(runs: Mapping[str, RunFolder]) -> Any:
+    """`runs` are given by their labels. A lone run gets no legend."""
+    from matplotlib.figure import Figure  # pyplot has global state, and wants a display.
+
+    lines = {label: run.metric_lines() for label, run in runs.items()}
+    metrics = _panels(runs)
     legend_height = 0.22 * len(runs) if len(runs) > 1 else 0
-    figure = Figure(figsize=(5.5 * len(metrics), 4 + legend_height), dpi=110, layout="constrained")
+    figure = Figure(figsize=(5 * len(metrics), 4 + legend_height), dpi=110, layout="constrained")
+    curves = {}
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
-        axes.set(title=_PANELS[metric], xlabel="Step")
+        split = "Validation" if metric.startswith("val_") else "Training"
+        axes.set(title=f"{split} {metric.removeprefix('val_').replace('_', ' ')}", xlabel="Step")
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        for number, run in enumerate(lines):
-            steps, values = _curve(run, metric)
+        for number, (label, run) in enumerate(runs.items()):
+            steps, values = _curve(lines[label], metric)
             style = _LINE_STYLES[number // _COLOURS % len(_LINE_STYLES)]
             marker = "o" if len(steps) < 20 else None
-            axes.plot(steps, values, color=f"C{number}", linestyle=style, marker=marker, markersize=3)
+            (curves[label],) = axes.plot(
+                steps, values, f"C{number % _COLOURS}", ls=style, marker=marker, ms=3
+            )
+            if steps and (step := exported_step(run)) is not None:
+                axes.axvline(step, color=f"C{number}", linestyle=":", linewidth=1)
+                axes.set_xlabel("Step (a dotted line marks the exported one)")
     if len(runs) > 1:
         # The default font lacks most scripts, and "$" would start a formula.
         labels = [console.printable(label).encode("ascii", "backslashreplace").decode() for label in runs]
-        legend = figure.legend(figure.axes[0].lines, labels, loc="outside lower left", frameon=False)
+        legend = figure.legend(curves.values(), labels, loc="outside lower left", frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
-    with files.whole_file(path) as draft:
-        figure.savefig(draft, format="png")
+    return figure
+
+
+def _panels(runs: Mapping[str, RunFolder]) -> list[str]:
+    """The losses, then each task's main metric: on the validation rows, if the run has them."""
+    losses, main_metrics = ["loss"], []
+    for run in runs.values():
+        logged, record = run.final_metrics(), run.record()
+        if "val_loss" in logged:
+            losses.append("val_loss")
+        names = TASKS[record.resume_invariants["task.name"]].metrics if record else ()
+        main_metrics += [each for name in names for each in (f"val_{name}", name) if each in logged][:1]
+    return list(dict.fromkeys(losses + main_metrics))
 
 
 def _curve(lines: list[dict[str, Any]], metric: str) -> tuple[list[float], list[float]]:

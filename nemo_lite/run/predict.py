@@ -1,10 +1,12 @@
-"""`predict`: a head's scores for each row of `data.test`, in any layout."""
+"""`predict` with a classifier or a reward model: the scores of each row of `data.test`, in any layout."""
 
 import datetime
-import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,19 +15,21 @@ from omegaconf import DictConfig
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.candidates import Candidates, prepare_candidates
 from nemo_lite.data.prepare import PredictionData, PreparedData, TokenizerChanges, prepare_prediction
+from nemo_lite.data.prompts import is_exact_match
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.run.predictions import exact_match_metric, write_predictions
 from nemo_lite.run.train import choose_folder, supervising
-from nemo_lite.support import console, files
+from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_prediction_task
 from nemo_lite.training.prepared_run import PreparedRun
 
-_OUR_COLUMNS = ("prediction", "scores", "left_out")
-_ROWS_AT_ONCE = 1024  # as Python objects, of which a row has one for each class
+_ROWS_AT_ONCE = 1024  # Their scores become Python objects, one for each class.
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,14 @@ class _Scoring:
     has_labels: bool
 
     def __call__(self) -> tuple[torch.Tensor, dict[str, float]]:
-        from nemo_lite.callbacks.reporting import PredictionProgress
+        from nemo_lite.callbacks.reporting import ScoringProgress
         from nemo_lite.training.datamodule import DataModule
         from nemo_lite.training.module import GPTModule
         from nemo_lite.training.strategy import strategy_of
         from nemo_lite.training.trainer import build_trainer
 
         settings, module = self.prepared.settings, GPTModule(self.prepared)
-        callbacks = [PredictionProgress()] * settings.trainer.enable_progress_bar
+        callbacks = [ScoringProgress()] if settings.trainer.enable_progress_bar else []
         trainer = build_trainer(settings, self.hardware, callbacks=callbacks)
         parts: Any = trainer.predict(module, datamodule=DataModule(self.prepared))
         strategy_of(trainer).check_collectives()
@@ -53,34 +57,47 @@ class _Scoring:
         return torch.cat([part.outputs for part in parts]), metrics
 
 
-def launch(config: DictConfig, settings: Settings) -> None:
+def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
     with supervising(hardware, timeout) as once, ExitStack() as held:
         folder = choose_folder(config, settings, "predict", once)
         once(folder.check_unused)
-        prepared, data = _prepare(settings, hardware)
+        candidates, today = None, datetime.date.today()
+        if settings.data.columns.get("candidates"):
+            scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
+            candidates = prepare_candidates(settings, source, today, scratch)
+        data = candidates.scored if candidates else prepare_prediction(settings, source, today)
+        prepared = _prepare(settings, source, data, hardware, today)
 
         def claim() -> None:
             held.enter_context(folder.locked())
-            folder.check_unused()  # again: another run may have taken it while the data was read
+            folder.check_unused()  # Another run may have taken it while the rows were read.
+
+        def finish() -> None:
+            scored = _scored_rows(prepared, data, outputs)
+            if candidates is None:
+                write_predictions(folder, data.rows, scored, metrics)
+            else:
+                _write_best_candidates(folder, candidates, scored)
+            files.write_text(folder.path / "config.yaml", as_yaml(config))
 
         once(claim)
         outputs, metrics = run_on_ranks(_Scoring(prepared, hardware, data.has_labels), hardware, timeout)
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             row = data.rows[data.examples.source_rows[int(is_finite.int().argmin())]]
             raise NemoLiteError(f"{row.place}: the model's scores are not finite. Check its weights.")
-        once(lambda: _write(folder, as_yaml(config), _lines(prepared, data, outputs), metrics))
+        once(finish)
 
 
-def _prepare(settings: Settings, hardware: Hardware) -> tuple[PreparedRun, PredictionData]:
-    source, today = ModelSource.open(settings.model), datetime.date.today()
+def _prepare(
+    settings: Settings, source: ModelSource, data: PredictionData, hardware: Hardware, today: datetime.date
+) -> PreparedRun:
     architecture = Architecture.read(source)
     hardware.layout.check_model(architecture)
-    data = prepare_prediction(settings, source, today)
-    if settings.task.name not in ("sft", data.task):  # sft is what the config says when it is not set
+    if settings.task.name not in ("sft", data.task):  # The config says sft when no task is set.
         raise NemoLiteError(f"task={settings.task.name}, but {source.name} is a model of task={data.task}.")
     architecture.check_length(int(data.examples.lengths.max()))
-    prepared = PreparedData(
+    for_scoring = PreparedData(
         train=data.examples,
         val=None,
         test=data.examples,
@@ -91,38 +108,38 @@ def _prepare(settings: Settings, hardware: Hardware) -> tuple[PreparedRun, Predi
         warnings=data.warnings,
     )
     task = build_prediction_task(data.task, data.label_space)
-    prepared = PreparedRun(settings, source, architecture, prepared, task, today)
+    prepared = PreparedRun(settings, source, architecture, for_scoring, task, today)
     prepared.report()
-    _ = prepared.weights  # fetched once a node, and checked, before any rank starts
-    return prepared, data
+    _ = prepared.weights  # They are fetched once a node, and checked, before any rank starts.
+    return prepared
 
 
-def _lines(prepared: PreparedRun, data: PredictionData, outputs: torch.Tensor) -> Iterator[dict[str, Any]]:
+def _scored_rows(
+    prepared: PreparedRun, data: PredictionData, outputs: torch.Tensor
+) -> Iterator[dict[str, Any]]:
     """The examples are in the rows' order, so the two are read side by side."""
     predictions = (each for part in outputs.split(_ROWS_AT_ONCE) for each in prepared.task.predict(part))
-    renamed: dict[str, str] = {}
-    for index, row in enumerate(data.rows):
-        line = {}
-        for name, value in row.original.items():
-            free = name
-            while free in _OUR_COLUMNS or (free != name and free in row.original):
-                free = renamed[name] = f"input_{free}"
-            line[free] = value
+    for index in range(len(data.rows)):
         if index in data.left_out:
-            yield line | {"prediction": None, "scores": None, "left_out": data.left_out[index]}
+            yield {"prediction": None, "scores": None, "left_out": data.left_out[index]}
         else:
-            yield line | next(predictions)
-    for name, free in renamed.items():
-        console.info(f"The rows' own column {name} is kept as {free}.")
+            yield next(predictions)
 
 
-def _write(
-    folder: RunFolder, config: str, lines: Iterator[dict[str, Any]], metrics: dict[str, float]
+def _write_best_candidates(
+    folder: RunFolder, candidates: Candidates, scored: Iterator[dict[str, Any]]
 ) -> None:
-    path = folder.path / "predictions.jsonl"
-    files.write_lines(path, (json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
-    files.write_text(folder.path / "config.yaml", config)
-    if metrics:
-        files.write_text(folder.metrics, json.dumps(metrics) + "\n")
-        console.info(console.describe(metrics))
-    console.info(f"The predictions are in {path}")
+    added: list[dict[str, Any]] = []
+    matches: list[float] = []
+    for texts, answer in zip(candidates.texts, candidates.answers, strict=True):
+        results = list(islice(scored, len(texts)))
+        rewards = [result["prediction"] for result in results]
+        if all(reward is None for reward in rewards):
+            reason = results[0]["left_out"] if results else "left out for having no candidate"
+            added.append({"prediction": None, "scores": None, "left_out": reason})
+            continue
+        best = texts[rewards.index(max(reward for reward in rewards if reward is not None))]
+        added.append({"prediction": best, "scores": rewards})
+        if answer is not None:
+            matches.append(is_exact_match(best, answer))
+    write_predictions(folder, candidates.rows, added, exact_match_metric(matches, len(added)))

@@ -1,4 +1,4 @@
-"""`train` and `predict`: check the config, the data and the folder, and only then start the ranks."""
+"""`train`, `evaluate` and `predict`: each checks its config, and only then imports what is slow."""
 
 import copy
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from typing import Any
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.config import unread
 from nemo_lite.config.parse import check_monitors, parse
-from nemo_lite.config.prediction import refuse_training_options
 from nemo_lite.launch.placement import Placement
 from nemo_lite.run.plot import save_plot
+from nemo_lite.run.results import write_card_of_run
 from nemo_lite.support import console
 
 _PLOT = "loss.png"
@@ -29,15 +30,18 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
     """Run a recipe. With several ranks, the callbacks get the first rank's `state_dict()` back."""
     config = copy.deepcopy(config)
     settings = parse(config)
+    unread.check_for_training(settings)
     if not callbacks:
         check_monitors(settings)
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
         RunFolder(Path(settings.output_dir).expanduser()).check_unused(can_resume=True)
-    from nemo_lite.run.train import launch  # torch is imported only for a config that is sound
+    from nemo_lite.run.train import launch  # torch is slow to import, so a mistake is told first.
 
     folder, metrics = launch(config, settings, list(callbacks))
-    if console.is_first_rank() and not _has_current_plot(folder):
-        save_plot(folder.path / _PLOT, {"": folder})
+    if console.is_first_rank():
+        write_card_of_run(folder, settings.model.path)
+        if not _has_current_plot(folder):
+            save_plot(folder.path / _PLOT, {"": folder})
     return RunResult(folder.path, folder.hf, metrics)
 
 
@@ -47,10 +51,27 @@ def _has_current_plot(folder: RunFolder) -> bool:
     return plot.exists() and plot.stat().st_mtime_ns >= folder.metrics.stat().st_mtime_ns
 
 
-def predict(config: DictConfig) -> None:
+def evaluate(config: DictConfig) -> None:
     config = copy.deepcopy(config)
     settings = parse(config)
-    refuse_training_options(settings)
-    from nemo_lite.run.predict import launch
+    unread.check_for_evaluation(settings)
+    from nemo_lite.run.evaluate import launch
 
     launch(config, settings)
+
+
+def predict(config: DictConfig) -> None:
+    """A model with a head scores the rows, and a language model replies to them."""
+    config = copy.deepcopy(config)
+    settings = parse(config)
+    unread.check_for_prediction(settings)
+    from nemo_lite.hf.source import ModelSource
+    from nemo_lite.run import generate, predict
+
+    source = ModelSource.open(settings.model)
+    if source.head_size is not None or settings.task.spec.has_head or settings.data.columns.get("candidates"):
+        unread.check_for_scoring(settings)
+        predict.launch(config, settings, source)
+    else:
+        unread.check_for_generation(settings)
+        generate.launch(config, settings, source)

@@ -85,6 +85,12 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, script, argument, sta
         ("train --config-dir nowhere", "nowhere does not exist"),
         ("train --config-path nowhere", "There is no config"),
         ("train --config-name nothing", "There is no config 'nothing'"),
+        ("train nothing.yaml", "There is no config nothing.yaml"),
+        ("train --config my.yaml", "by its path alone"),
+        ("train --learning_rate 1e-4", "use optim.lr"),
+        ("train generate.max_new_tokens=9", "Training generates nothing"),
+        ("chat nowhere/at/all optim.lr=1", "no use for optim.lr"),
+        ("compare nowhere", "nowhere is not a run's folder"),
         ("train --resolve", "go with --cfg"),
         ("train hydra.run.dir=here", "only to output_dir"),
         ("train -m task=dpo loss=[ipo,hinge],ipo", "loss=mix"),
@@ -125,7 +131,7 @@ def test_the_wrong_part_of_a_run_is_pointed_out(cli):
     assert cli("train", *SHORT, "output_dir=run")[0] == 0
     assert "the model is its hf/" in cli("train", "model.path=run")[2]
     assert "nemo-lite export" in cli("train", "model.path=run/checkpoints/step-000002")[2]
-    assert "takes the file's folder" in cli("train", "--config-path", "run/config.yaml")[2]
+    assert "holds another run" in cli("train", "run/config.yaml")[2]
 
 
 def test_cfg_prints_the_config_and_runs_nothing(cli, tmp_path):

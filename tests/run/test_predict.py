@@ -146,7 +146,7 @@ def test_what_it_would_ignore_is_refused(tmp_path, classifier, override, said):
 
 def test_a_model_without_a_head_is_refused(tmp_path):
     with pytest.raises(NemoLiteError, match="has no head"):
-        predicted(tmp_path, make_model(tmp_path / "model"), [{"text": "Go!"}])
+        predicted(tmp_path, make_model(tmp_path / "model"), [{"text": "Go!"}], "task=seq_cls")
 
 
 def test_the_command_never_writes_into_another_runs_folder(tmp_path, classifier, monkeypatch, capfd):

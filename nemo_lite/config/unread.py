@@ -1,0 +1,98 @@
+"""The commands share one config, and each refuses the keys that it would not read."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nemo_lite.config.compose import load_config
+from nemo_lite.config.instantiate import escaped
+from nemo_lite.config.parse import parse
+from nemo_lite.config.schema import Settings, TrainerSettings
+from nemo_lite.support.errors import NemoLiteError
+
+# An entry of these lists is a dotted key, or a whole section.
+_READ_WITHOUT_TRAINING = {"accelerator", "devices", "num_nodes", "enable_progress_bar"}
+_ONLY_FOR_TRAINING = [
+    *("model.reset_head", "model.recompute", "model.router_aux_loss_coef"),
+    *("data.train", "data.val", "data.val_fraction"),
+    *("parallel.overlap_grad_reduce", "parallel.overlap_param_gather"),
+    *("peft", "optim", "callbacks", "checkpoint", "sweep_metric", "logger._target_"),
+    *(f"trainer.{key}" for key in TrainerSettings.model_fields if key not in _READ_WITHOUT_TRAINING),
+]
+_ONLY_FOR_A_LOSS = [
+    *("task.rpo_alpha", "task.problem_type", "loss"),
+    *("model.random_init", "model.reference", "data.train_on"),
+]
+_ONLY_FOR_MEGATRON = [
+    *("model.backend", "parallel", "data.shuffle", "data.num_workers"),
+    *("data.padding_free", "data.share_prompt", "data.pad_seq_length_to_mult"),
+]
+_ONLY_FOR_ROWS = [
+    *("data.test", "data.encoding", "data.columns", "data.max_length", "data.overlong"),
+    *("data.global_batch_size", "data.micro_batch_tokens", "data.micro_batch_size"),
+    *("generate.samples", "resume", "output_dir", "trainer.num_nodes"),
+]
+
+
+def check_for_training(settings: Settings) -> None:
+    if settings.generate != type(settings.generate)():
+        raise NemoLiteError("The generate.* keys are for predict and chat. Training generates nothing.")
+
+
+def check_for_evaluation(settings: Settings) -> None:
+    if not settings.data.test:
+        raise NemoLiteError("Set data.test to the rows to evaluate on.")
+    _refuse_delayed_scaling(settings)
+    unread = [key for key in _ONLY_FOR_TRAINING if key != "trainer.limit_test_batches"]
+    _refuse(settings, "evaluate only scores the rows", [*unread, "resume", "generate"])
+
+
+def check_for_prediction(settings: Settings) -> None:
+    """What holds for every model. The model then decides which of the next two checks follows."""
+    if settings.model.path is None:
+        raise NemoLiteError("Set model.path to a model, such as the hf/ folder of a run.")
+    _refuse_delayed_scaling(settings)
+    _refuse(settings, "predict does not train", _ONLY_FOR_TRAINING + _ONLY_FOR_A_LOSS)
+    if not settings.data.test:
+        raise NemoLiteError("Set data.test to the rows to predict.")
+
+
+def check_for_scoring(settings: Settings) -> None:
+    _refuse(settings, "A model with a head scores the rows in one pass", ["resume", "generate"])
+
+
+def check_for_generation(settings: Settings) -> None:
+    if settings.precision.name == "fp8":
+        raise NemoLiteError("transformers generates the replies, in precision=bf16 or fp32, and not in fp8.")
+    reason = "transformers generates the replies, on the devices of trainer.devices"
+    _refuse(settings, reason, _ONLY_FOR_MEGATRON, but="parallel.timeout_minutes")
+
+
+def check_for_chat(settings: Settings) -> None:
+    _refuse(settings, "chat only talks", _ONLY_FOR_TRAINING + _ONLY_FOR_A_LOSS + _ONLY_FOR_ROWS)
+    check_for_generation(settings)
+
+
+def _refuse_delayed_scaling(settings: Settings) -> None:
+    if settings.precision.scaling == "delayed":
+        raise NemoLiteError("precision.scaling=delayed takes its scales from training steps: use current.")
+
+
+def _refuse(settings: Settings, reason: str, unread: Sequence[str], but: str = "") -> None:
+    untouched = load_config([f"task={settings.task.name}"])
+    untouched.model.path = escaped(settings.model.path)  # The default optim.lr follows it.
+    defaults = dict(_by_key(parse(untouched)))
+    changed = [
+        key.removesuffix("._target_") if key.startswith("logger.") else key
+        for key, value in _by_key(settings)
+        if (key in unread or key.partition(".")[0] in unread) and key != but and value != defaults.get(key)
+    ]
+    if changed:
+        raise NemoLiteError(f"{reason}, so it has no use for {', '.join(changed)}.")
+
+
+def _by_key(settings: Settings) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.model_dump().items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield name, value

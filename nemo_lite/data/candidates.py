@@ -1,0 +1,89 @@
+"""Best-of-N: each of a row's candidate answers becomes a row of its own, for a reward model to score."""
+
+import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nemo_lite.config.schema import Settings
+from nemo_lite.data.prepare import PredictionData
+from nemo_lite.data.prompts import Prompter, Question
+from nemo_lite.data.readers.sources import find_sources
+from nemo_lite.data.rows.table import Row, Rows, read_rows
+from nemo_lite.data.store import Examples
+from nemo_lite.data.tokens import labels
+from nemo_lite.data.tokens.build import Builder
+from nemo_lite.data.values import RowFault, at
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import REWARD
+
+
+@dataclass(frozen=True)
+class Candidates:
+    rows: Rows
+    texts: list[list[str]]  # For each row.
+    answers: list[str | None]  # Each row's own answer, which is held out.
+    scored: PredictionData  # It has one row for each candidate, in order.
+
+
+class _CandidateRows(Rows):
+    def __init__(self, rows: list[Row], notes: list[str]) -> None:
+        super().__init__(notes)
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def slice(self, start: int, stop: int) -> Iterator[Row]:
+        return iter(self._rows[start:stop])
+
+
+def prepare_candidates(
+    settings: Settings, source: ModelSource, date: datetime.date, scratch: Path
+) -> Candidates:
+    """The tokens are written to the folder `scratch`. Generated answers are seldom scored twice."""
+    columns = dict(settings.data.columns)
+    column, data = columns.pop("candidates"), settings.data.model_copy(update={"columns": columns})
+    head = labels.head_of(source)
+    if head is None or head.problem_type is not None or len(head.names) != 1:
+        raise NemoLiteError(f"data.columns.candidates needs a reward model, and {source.name} is none.")
+    rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
+    prompter, texts, answers, each_candidate = Prompter(source, data, date), [], [], []
+    for row in rows:
+        with at(row.place):
+            question = Question.of(row.fields)
+            texts.append(_texts(row, str(column)))
+            answers.append(prompter.answer_text(question))
+        options = {name: row.fields[name] for name in ("tools", "chat_template_kwargs") if name in row.fields}
+        for number, text in enumerate(texts[-1], 1):
+            fields = {"prompt": question.prompt, "completion": text, **options}
+            each_candidate.append(Row(f"{row.place}, candidate {number}", fields, fields))
+
+    builder = Builder(
+        scratch, settings.model_copy(update={"data": data}), source, prompter.template.text, date
+    )
+    scored_rows, summary = _CandidateRows(each_candidate, rows.notes), builder.summary
+    builder.add("test", scored_rows, replace(REWARD, rows="answer"), None)
+    scored = PredictionData(
+        rows=scored_rows,
+        examples=Examples(scratch / summary.splits["test"]),
+        left_out=summary.left_out,
+        task="reward",
+        label_space=head,
+        has_labels=False,
+        max_length=prompter.max_length,
+        notes=summary.notes,
+        warnings=summary.warnings,
+    )
+    return Candidates(rows, texts, answers, scored)
+
+
+def _texts(row: Row, column: str) -> list[str]:
+    if column not in row.original:
+        raise RowFault(f"data.columns.candidates names {column!r}, but the row has {', '.join(row.original)}")
+    value = row.original[column]
+    texts = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise RowFault(f"the candidates in {column!r} must be a text or a list of texts")
+    return texts

@@ -1,0 +1,100 @@
+"""A row as a prompt to generate from, and the answer that it holds out."""
+
+import datetime
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.rows.conversations import Message, is_conversation
+from nemo_lite.data.tokens import shapes
+from nemo_lite.data.tokens.chat import ChatTemplate, Options
+from nemo_lite.data.tokens.encoder import resolve_max_length
+from nemo_lite.data.tokens.tokenizer import TextTokenizer
+from nemo_lite.data.values import RowFault
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import read_chat_template
+from nemo_lite.support.errors import NemoLiteError
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: shapes.Part
+    answer: Any  # Text, token ids or one message. It is None if the row has no answer.
+    options: Options  # The row's tools and chat_template_kwargs.
+
+    @classmethod
+    def of(cls, fields: shapes.Fields) -> "Question":
+        """A pair's answer is its chosen one. Of a conversation, only the last answer is held out."""
+        options = dict(fields.get("chat_template_kwargs", {}))
+        if "tools" in fields:
+            options["tools"] = fields["tools"]
+        answered = shapes.read_pair(fields) if shapes.is_pair(fields) else shapes.read_completion(fields)
+        prompt: Any
+        if answered is None:
+            prompt = next((fields[name] for name in ("messages", "prompt", "text") if name in fields), None)
+        elif is_conversation(answered[1][0]):
+            prompt = [*answered[0], *answered[1][0]]
+        else:
+            return cls(answered[0], answered[1][0], options)
+        if prompt is None:
+            raise RowFault("there is no prompt. The row needs messages, prompt, query or text")
+        if is_conversation(prompt) and prompt[-1]["role"] == "assistant":
+            if len(prompt) == 1:
+                raise RowFault("the conversation has only an answer, and nothing to prompt it with")
+            return cls(prompt[:-1], prompt[-1], options)
+        return cls(prompt, None, options)
+
+
+class Prompter:
+    """Turns prompts into the tokens that training would give them, and replies back into text."""
+
+    def __init__(self, source: ModelSource, data: DataSettings, date: datetime.date) -> None:
+        self.tokenizer = TextTokenizer(source)
+        text = read_chat_template(data.chat_template) if data.chat_template else None
+        self.template = ChatTemplate(self.tokenizer, text, data.chat_template_kwargs, date)
+        self.max_length = resolve_max_length(data, source.config)
+        try:
+            self.context = resolve_max_length(data.model_copy(update={"max_length": None}), source.config)
+        except NemoLiteError:  # The model names no limit of its own.
+            self.context = self.max_length
+
+    def encode(self, prompt: Any, options: Options) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self.tokenizer.plain_ids(prompt)
+        elif is_conversation(prompt):
+            ids = self.tokenizer.encode(self.template.render(prompt, options, generation_prompt=True)).ids
+        else:
+            ids = prompt
+        return self.tokenizer.to_array(ids).tolist()
+
+    def stop_ids(self, has_conversations: bool) -> list[int]:
+        """The model's own end tokens, and the one that ends a turn in the chat template."""
+        ends = self.template.markers.ends[:1] if has_conversations else ()
+        added = self.tokenizer.added_tokens
+        return sorted(self.tokenizer.stop_ids | {added[end] for end in ends if end in added})
+
+    def decode(self, reply: list[int], continues: list[int] | None = None) -> str:
+        """Give the prompt of plain text as `continues`: alone, a reply may lose the space that opens it."""
+        before = (continues or [])[-8:]
+        opening, whole = (
+            self.tokenizer.backend.decode(ids, skip_special_tokens=False) for ids in (before, before + reply)
+        )
+        return whole.removeprefix(opening) if whole.startswith(opening) else self.decode(reply)
+
+    def answer_text(self, question: Question) -> str | None:
+        """The held-out answer, as a model that knows it would write it."""
+        answer = question.answer
+        if isinstance(answer, dict):
+            return self._written_call(question, answer) if answer.get("tool_calls") else answer["content"]
+        text = self.decode(answer) if isinstance(answer, list) else answer
+        return text and text.rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "")
+
+    def _written_call(self, question: Question, answer: Message) -> str:
+        messages: list[Any] = [*question.prompt, answer]
+        text = self.template.render(messages, question.options)
+        turn = text[slice(*self.template.assistant_spans(messages, question.options, text)[-1])]
+        return next(turn.removesuffix(end) for end in self.template.markers.ends if turn.endswith(end))
+
+
+def is_exact_match(reply: str, answer: str) -> bool:
+    return reply.strip() == answer.strip()

@@ -1,0 +1,247 @@
+"""`predict` with a language model: a reply to each row of `data.test`."""
+
+import datetime
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import batched
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from omegaconf import DictConfig, OmegaConf
+
+from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.config.saved import as_yaml
+from nemo_lite.config.schema import DataSettings, Settings
+from nemo_lite.data.prompts import Prompter, Question, is_exact_match
+from nemo_lite.data.readers.sources import find_sources
+from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.table import Rows, read_rows
+from nemo_lite.data.values import RowFault, at
+from nemo_lite.hf.generation import Reply, Request, generate, gpus_needed, load_language_model
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.parallel.layout import Layout
+from nemo_lite.run.predictions import exact_match_metric, write_predictions
+from nemo_lite.run.reply_log import ReplyLog
+from nemo_lite.run.train import choose_folder, supervising
+from nemo_lite.support import console, files
+from nemo_lite.support.cache import cached, file_hash, hash_of
+from nemo_lite.support.errors import NemoLiteError
+
+_BATCH_TOKENS = 32_768  # Prompts and replies together. Their keys and values take 4 GiB in an 8B Llama.
+
+
+@dataclass(frozen=True)
+class _Prompts:
+    """What the rows ask, by each row's index. A row that is left out has no tokens."""
+
+    tokens: dict[int, list[int]]
+    left_out: dict[int, str]
+    answers: dict[int, str]
+    conversations: set[int]
+
+
+@dataclass(frozen=True)
+class _Generating:
+    """What every rank runs. Each takes one batch of a round, and the first logs the round's replies."""
+
+    settings: Settings
+    source: ModelSource
+    dtype: torch.dtype
+    devices: list[list[torch.device]]  # For each rank of a node.
+    batches: list[list[Request]]
+    stop_ids: list[int]
+    log: ReplyLog
+
+    def __call__(self) -> None:
+        rank, rank_count = dist.get_rank(), dist.get_world_size()
+        group = dist.new_group(backend="gloo", timeout=self.settings.parallel.timeout)
+        model = load_language_model(self.source, self.dtype, self.devices[rank % len(self.devices)])
+        rounds: Any = list(batched(self.batches, rank_count))
+        if self.settings.trainer.enable_progress_bar:
+            rounds = console.track(rounds, len(rounds), "Generating")
+        for batches in rounds:
+            ours = batches[rank] if rank < len(batches) else []
+            replies = generate(model, ours, self.settings.generate, self.stop_ids) if ours else []
+            of_all_ranks: list[Any] = [None] * rank_count
+            dist.all_gather_object(of_all_ranks, list(zip(map(_place, ours), replies, strict=True)), group)
+            if rank == 0:
+                self.log.append(dict(pair for pairs in of_all_ranks for pair in pairs))
+
+
+def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
+    if settings.resume not in (None, "auto"):
+        raise NemoLiteError("predict goes on only in its own output_dir: set resume=auto.")
+    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
+    with supervising(hardware, timeout) as once, ExitStack() as held:
+        folder = choose_folder(config, settings, "predict", once)
+        log = ReplyLog(folder.path)
+        date = once(lambda: _check_folder(folder, log, settings))
+        data = with_template_options_of_run(settings.data, source)
+        prompter = Prompter(source, data, date)
+        rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
+        prompts = _read_prompts(rows, prompter, data)
+        stop_ids, dtype = prompter.stop_ids(bool(prompts.conversations)), hardware.runtime.dtype
+        ranks, devices = _place_models(source, hardware, settings)
+
+        def claim() -> dict[tuple[int, int], Reply]:
+            held.enter_context(folder.locked())
+            _check_folder(folder, log, settings)  # Another run may have taken it while the rows were read.
+            log.begin(date, _invariants(settings, source, prompts, stop_ids, dtype))
+            files.write_text(folder.path / "config.yaml", as_yaml(config))
+            return log.replies()
+
+        done = once(claim)
+        requests = [each for each in _requests(prompts, prompter, settings) if _place(each) not in done]
+        if done:
+            console.info(f"{len(done):,} replies are there already, and {len(requests):,} remain.")
+        if requests:
+            batches = list(_batches(requests, data))
+            run_on_ranks(
+                _Generating(settings, source, dtype, devices, batches, stop_ids, log), ranks, timeout
+            )
+        once(lambda: _finish(folder, rows, prompts, prompter, log.replies(), settings))
+
+
+def with_template_options_of_run(data: DataSettings, source: ModelSource) -> DataSettings:
+    """An export holds its run's chat template, but not the variables that the run gave it."""
+    run = next((each.parent for each in (source.folder, source.folder.parent) if each.name == "hf"), None)
+    if run is None or data.chat_template or not (run / "config.yaml").is_file():
+        return data
+    saved: Any = OmegaConf.select(OmegaConf.load(run / "config.yaml"), "data.chat_template_kwargs")
+    options: Any = OmegaConf.to_container(saved, resolve=True) if saved else {}
+    if inherited := options.keys() - data.chat_template_kwargs.keys():
+        console.info(f"The chat template gets {', '.join(sorted(inherited))} as in the model's training run.")
+    return data.model_copy(update={"chat_template_kwargs": options | data.chat_template_kwargs})
+
+
+def _check_folder(folder: RunFolder, log: ReplyLog, settings: Settings) -> datetime.date:
+    """Returns the day that the chat template sees, which a job that goes on keeps."""
+    if (date := log.date()) is None or settings.resume is None:
+        folder.check_unused(can_resume=date is not None)
+    return date or datetime.date.today()
+
+
+def _read_prompts(rows: Rows, prompter: Prompter, data: DataSettings) -> _Prompts:
+    prompts, limit = _Prompts({}, {}, {}, set()), min(prompter.max_length, prompter.context - 1)
+    for index, row in enumerate(rows):
+        with at(row.place):
+            question = Question.of(row.fields)
+            tokens = prompter.encode(question.prompt, question.options)
+            if len(tokens) > limit and data.overlong == "error":
+                raise RowFault(f"the prompt has {len(tokens):,} tokens, and at most {limit:,} are allowed")
+            if (answer := prompter.answer_text(question)) is not None:
+                prompts.answers[index] = answer
+        if not tokens:
+            prompts.left_out[index] = "left out for having an empty prompt"
+        elif len(tokens) > limit:  # Cutting a prompt would change its question, so `truncate` does not.
+            prompts.left_out[index] = f"left out for having a prompt of more than {limit} tokens"
+        else:
+            prompts.tokens[index] = tokens
+        if is_conversation(question.prompt):
+            prompts.conversations.add(index)
+    for note in rows.notes:
+        console.warn(note)
+    for reason in dict.fromkeys(prompts.left_out.values()):
+        indices = [index for index, why in prompts.left_out.items() if why == reason]
+        console.warn(
+            f"data.test: {len(indices):,} of {len(rows):,} rows {reason}. First: {rows[indices[0]].place}."
+        )
+    if not prompts.tokens:
+        raise NemoLiteError("data.test has no usable row.")
+    if not prompts.conversations and prompter.tokenizer.pretrained.chat_template:
+        console.info(
+            "The prompts are plain text, so the model continues them with no chat template. "
+            "+data.columns.query=YOUR_COLUMN makes each one a user's message."
+        )
+    return prompts
+
+
+def _place_models(
+    source: ModelSource, hardware: Hardware, settings: Settings
+) -> tuple[Hardware, list[list[torch.device]]]:
+    """A copy of the model for each device, or one rank whose copy is spread over them all."""
+    needed = gpus_needed(source, hardware.runtime.dtype, hardware.devices)
+    if len(needed) == 1:
+        return hardware, [[device] for device in hardware.devices]
+    if hardware.launched is not None:
+        raise NemoLiteError(
+            f"{source.name} does not fit on one GPU. Run predict without torchrun or srun, and it spreads "
+            "the model over a node's GPUs."
+        )
+    console.info(f"The model does not fit on one GPU, so it is spread over {len(needed)}.")
+    return replace(hardware, layout=Layout.resolve(settings.parallel, 1), devices=needed[:1]), [needed]
+
+
+def _invariants(
+    settings: Settings, source: ModelSource, prompts: _Prompts, stop_ids: list[int], dtype: torch.dtype
+) -> dict[str, Any]:
+    def content_hash(path: Path) -> str:
+        stamp = [str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns]
+        return cached(settings.cache_path / "weight_hashes", stamp, lambda _: file_hash(path)).summary
+
+    return {f"generate.{key}": value for key, value in settings.generate.model_dump().items()} | {
+        "seed": settings.seed if settings.generate.temperature else None,
+        "precision": str(dtype),
+        "model.path": hash_of([*map(content_hash, source.weight_files), source.config, stop_ids]),
+        "data.test": hash_of(list(prompts.tokens.items())),
+    }
+
+
+def _requests(prompts: _Prompts, prompter: Prompter, settings: Settings) -> Iterator[Request]:
+    for index, tokens in prompts.tokens.items():
+        room = min(settings.generate.max_new_tokens, prompter.context - len(tokens))
+        for sample in range(settings.generate.samples):
+            yield Request(tokens, room, seed=(settings.seed, index, sample))
+
+
+def _place(request: Request) -> tuple[int, int]:
+    """The row and the sample that a request is for."""
+    return request.seed[1], request.seed[2]
+
+
+def _batches(requests: list[Request], data: DataSettings) -> Iterator[list[Request]]:
+    """Prompts of like length share a batch. The longest come first, so that a lack of memory shows early."""
+    most_rows = data.micro_batch_size or data.global_batch_size
+    batch: list[Request] = []
+    for request in sorted(requests, key=lambda each: -len(each.prompt)):
+        if batch:
+            tokens = (len(batch) + 1) * (len(batch[0].prompt) + batch[0].max_new_tokens)
+            is_full = len(batch) == most_rows or tokens > (data.micro_batch_tokens or _BATCH_TOKENS)
+            if is_full or request.max_new_tokens != batch[0].max_new_tokens:
+                yield batch
+                batch = []
+        batch.append(request)
+    yield batch
+
+
+def _finish(
+    folder: RunFolder,
+    rows: Rows,
+    prompts: _Prompts,
+    prompter: Prompter,
+    replies: dict[tuple[int, int], Reply],
+    settings: Settings,
+) -> None:
+    samples = settings.generate.samples
+    added: list[dict[str, Any]] = []
+    matches = []
+    for index in range(len(rows)):
+        if index in prompts.left_out:
+            added.append({"prediction": None, "left_out": prompts.left_out[index]})
+            continue
+        continues = None if index in prompts.conversations else prompts.tokens[index]
+        texts = [prompter.decode(replies[index, sample].tokens, continues) for sample in range(samples)]
+        added.append({"prediction": texts if samples > 1 else texts[0]})
+        if index in prompts.answers:
+            matches.append(sum(is_exact_match(text, prompts.answers[index]) for text in texts) / samples)
+    if cut := sum(reply.is_cut for reply in replies.values()):
+        console.warn(
+            f"{cut:,} of {len(replies):,} replies were cut off before their end token, by "
+            f"generate.max_new_tokens={settings.generate.max_new_tokens} or by the model's context."
+        )
+    write_predictions(folder, rows, added, exact_match_metric(matches, len(rows)))

@@ -1,0 +1,51 @@
+"""`predictions.jsonl`: each input row as it was, with the columns that `predict` adds."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.data.rows.table import Rows
+from nemo_lite.support import console, files
+
+_OUR_COLUMNS = ("prediction", "scores", "left_out")
+
+
+def write_predictions(
+    folder: RunFolder, rows: Rows, added: Iterable[dict[str, Any]], metrics: dict[str, float]
+) -> None:
+    """`added` has each row's new columns, in the rows' order."""
+    path = folder.path / "predictions.jsonl"
+    files.write_lines(path, (json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(rows, added)))
+    if metrics:
+        write_metrics(folder, metrics)
+    console.info(f"The predictions are in {path}")
+
+
+def write_metrics(folder: RunFolder, metrics: dict[str, float]) -> None:
+    files.write_text(folder.metrics, json.dumps(metrics) + "\n")
+    console.info(console.describe(metrics))
+
+
+def exact_match_metric(matches: list[float], row_count: int) -> dict[str, float]:
+    """`matches` has a value for each row that has both an answer of its own and a prediction."""
+    if 0 < len(matches) < row_count:
+        console.warn(
+            f"exact_match covers the {len(matches):,} of {row_count:,} rows that have both an answer and a "
+            "prediction."
+        )
+    return {"test_exact_match": sum(matches) / len(matches)} if matches else {}
+
+
+def _lines(rows: Rows, added: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    renamed: dict[str, str] = {}
+    for row, ours in zip(rows, added, strict=True):
+        line = {}
+        for name, value in row.original.items():
+            free = name
+            while free in _OUR_COLUMNS or (free != name and free in row.original):
+                free = renamed[name] = f"input_{free}"
+            line[free] = value
+        yield line | ours
+    for name, free in renamed.items():
+        console.info(f"The rows' own column {name} is kept as {free}.")

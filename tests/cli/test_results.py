@@ -1,0 +1,82 @@
+"""What a user sees of finished runs: the step lines, the plots, `compare` and the model card."""
+
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+
+from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.hf.model_card import write_model_card
+from nemo_lite.run.plot import draw
+from tests.models import make_model, metric_lines, train
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """`worst` exports the step with the highest loss, which is not its last."""
+    folder = tmp_path_factory.mktemp("runs")
+    common = [f"model.path={make_model(folder / 'base')}", "task=dpo", "peft=lora", "trainer.max_steps=3"]
+    common += ["data.global_batch_size=4", "trainer.val_check_interval=1", "optim.lr=0.003"]
+    train(folder / "last", *common)
+    train(folder / "worst", *common, "checkpoint.monitor=val_loss", "checkpoint.mode=max", "loss.beta=0.2")
+    return folder
+
+
+def exported_line(run):
+    step = json.loads((run / "run.json").read_text())["ending"]["exported_step"]
+    return next(line for line in metric_lines(run, "val_loss") if line["step"] == step)
+
+
+def test_a_step_line_has_the_rate_the_norm_and_the_main_metric(cli):
+    out = cli("train", "task=reward", "trainer.accelerator=cpu", "trainer.max_steps=1", "output_dir=run")[1]
+    (logged,) = metric_lines(Path("run"))
+    expected = ", ".join(f"{name} {logged[name]:.4g}" for name in ("accuracy", "lr", "grad_norm"))
+    assert f"Step 1/1: loss {logged['loss']:.4f}, {expected}" in out
+
+
+def test_compare_shows_what_differs_and_the_exported_models_metrics(cli, runs):
+    status, out, _ = cli("compare", runs / "last", runs / "worst")
+    table = {words[0]: words[1:] for line in out.splitlines() if (words := line.split())}
+    assert status == 0 and table["loss.beta"] == ["0.1", "0.2"] and not {"seed", "output_dir"} & table.keys()
+    assert table["val_loss"] == [
+        f"{exported_line(runs / name)['val_loss']:.4g}" for name in ("last", "worst")
+    ]
+    assert exported_line(runs / "worst")["step"] < 3 and Path("compare.png").read_bytes().startswith(
+        b"\x89PNG"
+    )
+    assert "name " in cli("compare", runs)[2]
+
+
+def test_the_plot_has_the_main_metric_and_marks_the_exported_step(runs):
+    panels = draw({"": RunFolder(runs / "worst")}).axes
+    assert [each.get_title() for each in panels] == [
+        "Training loss",
+        "Validation loss",
+        "Validation accuracy",
+    ]
+    curve, mark = panels[2].lines
+    assert list(curve.get_ydata()) == [
+        line["val_accuracy"] for line in metric_lines(runs / "worst", "val_loss")
+    ]
+    assert mark.get_xdata()[0] == exported_line(runs / "worst")["step"]
+
+
+def test_the_card_describes_the_exported_model_and_names_no_path(runs):
+    for folder, library in (("hf", "transformers"), ("adapter", "peft")):
+        card = ModelCard.load(runs / "worst" / folder / "README.md")
+        assert (card.data.library_name, card.data.base_model) == (library, None)
+        assert f"| `val_loss` | {exported_line(runs / 'worst')['val_loss']:.4g} |" in card.text
+        assert "| `loss.beta` | `0.2` |" in card.text and "task=dpo" in card.text and "/" not in card.text
+
+
+def test_only_a_card_that_nobody_has_edited_is_replaced(tmp_path):
+    card, settings = tmp_path / "README.md", {"task.name": "sft", "loss.table": "/home/me/table.pt"}
+    for step in (1, 2):
+        write_model_card(tmp_path, "org/model", settings, step, {})
+    assert "for 2 steps" in card.read_text() and "/home" not in card.read_text()
+    assert ModelCard.load(card).data.base_model == "org/model"
+    for text in (card.read_text().replace("Model card", "Mine"), card.read_text() + "More.", "# Mine"):
+        card.write_text(text)
+        write_model_card(tmp_path, "org/model", settings, 3, {})
+        assert card.read_text() == text

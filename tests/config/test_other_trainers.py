@@ -1,0 +1,35 @@
+import re
+
+import pytest
+
+from nemo_lite import NemoLiteError
+from nemo_lite.config import other_trainers
+from nemo_lite.config.loss_options import packaged_losses
+from nemo_lite.config.schema import config_keys
+from tests.settings import settings_for
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("learning_rate=1e-4", "use optim.lr"),
+        ("+trainer.gradient_checkpointing=true", "use model.recompute=full"),
+        ("data.packing=true", "data.padding_free"),
+        ("optim.min_lr=1e-6", "use optim.min_lr_ratio"),
+        ("peft=lora peft.lora_dropout=0.1", "left out on purpose: dropout stays off"),
+        ("peft=lora peft.r=8", "use peft.rank"),
+        ("task=dpo +loss.loss_type=ipo", "loss=ipo"),
+        ("task=orpo", "use task=dpo loss=orpo"),
+    ],
+)
+def test_another_trainers_option_gets_ours_or_a_reason(command, said):
+    with pytest.raises(NemoLiteError, match=said):
+        settings_for(*command.split())
+
+
+def test_the_advice_names_only_keys_that_exist():
+    ours = {*config_keys(), *(f"loss.{key}" for loss in packaged_losses().values() for key in loss)}
+    advice = " ".join(
+        [*other_trainers._EQUIVALENTS, *other_trainers._LEFT_OUT, *other_trainers._CHOICES.values()]
+    )
+    assert not set(re.findall(r"\b[a-z]+\.[a-z_]+", advice)) - ours

@@ -1,0 +1,234 @@
+"""`predict` and `chat` with a language model, against transformers' generation of each row alone."""
+
+import io
+import json
+import math
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from nemo_lite import NemoLiteError, load_config
+from nemo_lite.cli import main
+from nemo_lite.config.schema import GenerateSettings, ModelSettings
+from nemo_lite.hf import generation
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.run import generate
+from nemo_lite.run.supervisor import predict
+from tests.models import make_model, train, write_rows
+
+QUESTIONS = ["Hi", "What lies beside the red box?", "Why?", "Say two words, please.", "Go on"]
+CHATS = [{"id": i, "messages": [{"role": "user", "content": text}]} for i, text in enumerate(QUESTIONS)]
+SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.9", "generate.samples=3")
+LIMIT = 12
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its own settings ask for sampling, and a tenth of the tokens end a reply, so the lengths vary."""
+    folder = make_model(tmp_path_factory.mktemp("language") / "model", initializer_range=0.3)
+    config = json.loads((folder / "generation_config.json").read_text())
+    config |= {"do_sample": True, "repetition_penalty": 5.0, "eos_token_id": stop_ids(folder)}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def stop_ids(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [*range(0, 256, 10), tokenizer.eos_token_id]
+
+
+def alone(folder, prompt, **options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    if isinstance(prompt, str):
+        batch = tokenizer(prompt, return_tensors="pt")
+    else:
+        batch = tokenizer.apply_chat_template(
+            prompt, add_generation_prompt=True, return_tensors="pt", **options
+        )
+    output = model.generate(**batch, max_new_tokens=LIMIT, do_sample=False, repetition_penalty=1.0)
+    reply = output[0, batch["input_ids"].shape[1] :].tolist()
+    ends = [*stop_ids(folder)]
+    return tokenizer.decode(reply[:-1] if reply[-1] in ends else reply)
+
+
+def predicted(out, model, rows, *overrides):
+    file = write_rows(out.with_suffix(".jsonl"), rows)
+    given = [f"model.path={model}", f"data.test={file}", f"output_dir={out}"]
+    predict(load_config(["trainer.accelerator=cpu", f"generate.max_new_tokens={LIMIT}", *given, *overrides]))
+    return [json.loads(line) for line in (out / "predictions.jsonl").read_text().split("\n")[:-1]]
+
+
+def metrics(out):
+    return json.loads((out / "metrics.jsonl").read_text())
+
+
+def test_greedy_replies_are_those_of_transformers_for_each_row_alone(tmp_path, model):
+    rows = [*CHATS, {"prompt": "Once upon"}, {"text": "A box"}]
+    expected = [alone(model, row.get("messages") or row.get("prompt") or row["text"]) for row in rows]
+    assert len(set(map(len, expected))) > 2
+    assert predicted(tmp_path / "out", model, rows) == [
+        row | {"prediction": text} for row, text in zip(rows, expected, strict=True)
+    ]
+    assert not (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_the_last_answer_is_held_out_in_every_form_of_row(tmp_path, model):
+    asked = [{"role": "user", "content": "Why?"}]
+    right = alone(model, asked)
+    answer = [{"role": "assistant", "content": right}]
+    rows = [
+        {"messages": asked + answer},
+        {"prompt": asked, "completion": answer},
+        {"prompt": asked, "chosen": right, "rejected": "no"},
+        {"query": "Why?", "response": "Because."},
+    ]
+    assert [line["prediction"] for line in predicted(tmp_path / "out", model, rows)] == [right] * 4
+    assert metrics(tmp_path / "out") == {"test_exact_match": 0.75}
+
+
+def test_the_template_gets_the_rows_tools_and_the_runs_options(tmp_path, model):
+    template = (model / "chat_template.jinja").read_text()
+    (tmp_path / "own.jinja").write_text("{{ mood }}{{ tools | tojson if tools else '' }}" + template)
+    options = [f"data.chat_template={tmp_path / 'own.jinja'}", "+data.chat_template_kwargs.mood=Cheerful!"]
+    trained = train(tmp_path / "run", f"model.path={model}", "trainer.max_steps=1", *options).hf_dir
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    (line,) = predicted(tmp_path / "out", trained, [CHATS[0] | {"tools": tools}])
+    replies = [
+        alone(trained, CHATS[0]["messages"], **given)
+        for given in ({"tools": tools, "mood": "Cheerful!"}, {"tools": tools}, {"mood": "Cheerful!"})
+    ]
+    assert line["prediction"] == replies[0] not in replies[1:]
+
+
+def test_samples_repeat_with_the_seed_in_any_batches_and_on_any_devices(tmp_path, model):
+    first = predicted(tmp_path / "first", model, CHATS, *SAMPLED)
+    split = ("trainer.devices=2", "data.global_batch_size=2")
+    assert predicted(tmp_path / "split", model, CHATS, *SAMPLED, *split) == first
+    assert predicted(tmp_path / "other", model, CHATS, *SAMPLED, "seed=1") != first
+    assert all(len(line["prediction"]) == 3 and len(set(line["prediction"])) > 1 for line in first)
+
+
+def test_tokens_are_drawn_by_their_tempered_probabilities_within_top_p():
+    requests = [generation.Request([1], 1, seed=(0, row)) for row in range(4000)]
+    sampler = generation._Sampler(GenerateSettings(temperature=2, top_p=0.8), requests)
+    logits = 2 * torch.tensor([0.3, 0.05, 0.55, 0.1]).log().expand(4000, -1)
+    counts = Counter(sampler(None, logits).argmax(-1).tolist())
+    assert counts.keys() == {0, 2}
+    assert counts[0] / 4000 == pytest.approx(0.3 / 0.85, abs=4 * math.sqrt(0.25 / 4000))
+
+
+def test_a_killed_job_keeps_its_rows_and_goes_on(tmp_path, model, monkeypatch):
+    options, batches = (*SAMPLED, "data.global_batch_size=4"), []
+    unbroken = predicted(tmp_path / "unbroken", model, CHATS, *options)
+
+    def dies_at_the_third_batch(model, requests, *others):
+        batches.append(len(requests))
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return generation.generate(model, requests, *others)
+
+    monkeypatch.setattr(generate, "generate", dies_at_the_third_batch)
+    with pytest.raises(KeyboardInterrupt):
+        predicted(tmp_path / "out", model, CHATS, *options)
+    with (tmp_path / "out/replies.jsonl").open("a") as log:
+        log.write('{"row": 0, "sam')
+    with pytest.raises(NemoLiteError, match="set resume=auto"):
+        predicted(tmp_path / "out", model, CHATS, *options)
+    with pytest.raises(NemoLiteError, match=r"another seed and data\.test"):
+        predicted(tmp_path / "out", model, CHATS[1:], *options, "resume=auto", "seed=1")
+    for _ in range(2):
+        assert predicted(tmp_path / "out", model, CHATS, *options, "resume=auto") == unbroken
+    assert batches == [4, 4, 4, 4, 3]
+
+
+def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):
+    model = make_model(tmp_path / "model", max_position_embeddings=16)
+    lines = predicted(tmp_path / "out", model, [{"prompt": "a" * count} for count in (2, 12, 20)])
+    assert lines[2]["prediction"] is None and "more than 15 tokens" in lines[2]["left_out"]
+    replies = [json.loads(line) for line in (tmp_path / "out/replies.jsonl").read_text().splitlines()[1:]]
+    assert len(replies[0]["tokens"]) <= 4 < len(replies[1]["tokens"])
+    warnings = capfd.readouterr().err
+    assert "1 of 3 rows left out" in warnings and "2 of 2 replies were cut off" in warnings
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ("parallel.tp=2", "no use for parallel.tp"),
+        ("generate.samples=2", "need sampling"),
+        ("data.max_length=3 data.overlong=error", "line 1: the prompt has"),
+        ("+data.columns.candidates=id", "needs a reward model"),
+    ],
+)
+def test_what_generation_cannot_do_is_refused(tmp_path, model, override, said):
+    with pytest.raises(NemoLiteError, match=said):
+        predicted(tmp_path / "out", model, CHATS, *override.split(), "generate.max_new_tokens=256")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_reward_model_picks_the_best_of_the_samples(tmp_path, model):
+    reward_model = make_model(tmp_path / "reward", head=1, pad_token_id=0)
+    rows = [{"messages": [*row["messages"], {"role": "assistant", "content": "Own"}]} for row in CHATS]
+    sampled = predicted(tmp_path / "sampled", model, rows, *SAMPLED)
+    sampled[1]["prediction"], sampled[2]["prediction"] = None, "Own"
+    scoring = ("+data.columns.candidates=prediction", "generate.max_new_tokens=256")
+    lines = predicted(tmp_path / "best", reward_model, sampled, *scoring)
+    assert lines.pop(1)["left_out"] == "left out for having no candidate"
+    assert metrics(tmp_path / "best") == {"test_exact_match": 1 / 4}
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(reward_model)
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(reward_model)
+    for line in lines:
+        texts = line["input_prediction"] if isinstance(line["input_prediction"], list) else ["Own"]
+        chats = [[line["messages"][0], {"role": "assistant", "content": text}] for text in texts]
+        rewards = [
+            judge(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats
+        ]
+        assert line["scores"] == pytest.approx(rewards, abs=1e-5)
+        assert line["prediction"] == texts[rewards.index(max(rewards))]
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(model, monkeypatch, capfd):
+    from nemo_lite.support.console import printable
+
+    opening = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    first = alone(model, opening)
+    second = alone(
+        model, [*opening, {"role": "assistant", "content": first}, {"role": "user", "content": "Why?"}]
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nWhy?\n/clear\n\nHi\n"))
+    capfd.readouterr()
+    options = ["--system", "Be brief.", f"generate.max_new_tokens={LIMIT}", "trainer.accelerator=cpu"]
+    assert main(["chat", str(model), *options]) == 0
+    assert capfd.readouterr().out == printable(f"{first}\n{second}\n{first}\n")
+
+
+def test_a_model_that_is_too_large_for_one_gpu_is_spread(model, monkeypatch):
+    source = ModelSource.open(ModelSettings(**load_config([f"model.path={model}"]).model))
+    size, gpus = (model / "model.safetensors").stat().st_size, [torch.device("cuda", i) for i in (0, 1)]
+
+    def needed(room):
+        monkeypatch.setattr(generation, "_room_for_weights", lambda _: {0: room, 1: room})
+        return generation.gpus_needed(source, torch.float32, gpus)
+
+    assert (needed(size), needed(size * 0.6)) == (gpus[:1], gpus)
+    with pytest.raises(NemoLiteError, match="more GPUs"):
+        needed(size * 0.4)
+
+
+@pytest.mark.gpu
+def test_a_gpu_generates_the_replies_of_the_cpu(tmp_path, model):
+    for name, options in {"greedy": (), "sampled": SAMPLED}.items():
+        on_gpu = (
+            "trainer.accelerator=gpu",
+            "precision=fp32",
+            "trainer.devices=[0,0]",
+            "data.global_batch_size=2",
+        )
+        expected = predicted(tmp_path / f"{name}-cpu", model, CHATS, *options)
+        assert predicted(tmp_path / name, model, CHATS, *options, *on_gpu) == expected
+    lines = predicted(tmp_path / "bf16", model, CHATS, "trainer.accelerator=gpu", "trainer.devices=1")
+    assert all(isinstance(line["prediction"], str) for line in lines)
