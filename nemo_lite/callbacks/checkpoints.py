@@ -14,34 +14,47 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from nemo_lite.checkpoint.manifest import is_whole
-from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.checkpoint.run_folder import RunFolder, step_of
 from nemo_lite.config.schema import CheckpointSettings
 from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.task_specs import Direction, TaskSpec
 from nemo_lite.training.lightning_private import validation_follows
 from nemo_lite.training.strategy import strategy_of
-
-_LOWER_IS_BETTER = ("loss", "mse", "mae", "perplexity", "kl")
 
 
 class Checkpoints(Checkpoint):
     """A step is saved after its validation, so that a resumed run repeats nothing and skips nothing."""
 
     def __init__(
-        self, settings: CheckpointSettings, folder: RunFolder, resumed: Path | None, stop: StopRequest
+        self,
+        settings: CheckpointSettings,
+        task: TaskSpec,
+        folder: RunFolder,
+        resumed: Path | None,
+        stop: StopRequest,
     ) -> None:
         self._settings, self._folder, self._resumed, self._stop = settings, folder, resumed, stop
+        self._direction = _direction(settings, task)
+        self._passed_over: set[Path] = set()
         self._saved_step, self._saved_at = 0, time.monotonic()
         self.best_step: int | None = None
         self._best_value = math.inf  # A metric for which higher is better is negated.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_step": self.best_step, "best_value": self._best_value}
+        return {"best_step": self.best_step, "best_value": self._best_value, "direction": self._direction}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best_step, self._best_value = state["best_step"], state["best_value"]
+        # The first release stored no direction. It guessed one from the name, and for some metrics wrongly.
+        if self.best_step and self._direction != state.get("direction", _direction_by_name(self._settings)):
+            console.warn(
+                f"The run so far took the worst {self._settings.monitor} for the best. "
+                "The search for the best starts again."
+            )
+            self.best_step, self._best_value = None, math.inf
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         # Each job gets the whole time limit. With the time used so far, it would stop after one step.
@@ -56,6 +69,10 @@ class Checkpoints(Checkpoint):
         for stopper in trainer.early_stopping_callbacks:  # The run may have been given more steps.
             stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self._saved_at = time.monotonic()
+        # A checkpoint of a later step than the one that the run starts from was found to be damaged.
+        self._passed_over = {
+            path for path in self._folder.checkpoints() if step_of(path) > trainer.global_step
+        }
         self.adopt_best(trainer)
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -84,15 +101,14 @@ class Checkpoints(Checkpoint):
         self._after_step(trainer, is_best)
 
     def _monitored(self, module: Any) -> float:
-        name, mode = self._settings.monitor, self._settings.mode
+        name = self._settings.monitor
         if name is None:
             return math.inf
         metrics = module.trainer.callback_metrics | module.evaluation_metrics
         if name not in metrics and name != "val_pearson":  # Constant scores have no correlation.
             known = ", ".join(module.evaluation_metrics)
             raise NemoLiteError(f"checkpoint.monitor={name} is not a validation metric. These are: {known}.")
-        lower_is_better = mode == "min" or (mode == "auto" and name.endswith(_LOWER_IS_BETTER))
-        return float(metrics.get(name, math.nan)) * (1 if lower_is_better else -1)
+        return float(metrics.get(name, math.nan)) * (1 if self._direction == "min" else -1)
 
     def _after_step(self, trainer: Trainer, is_best: bool) -> None:
         settings, step = self._settings, trainer.global_step
@@ -128,9 +144,11 @@ class Checkpoints(Checkpoint):
             self._saved_step, self._saved_at = step, time.monotonic()
 
     def _prune(self, step: int, best: int | None) -> None:
+        self._passed_over.discard(self._folder.checkpoint(step))
         found = self._folder.checkpoints()
-        # A checkpoint of a later step is a damaged one, which the resumed run passed over.
-        whole = [path for path in found[found.index(self._folder.checkpoint(step)) :] if is_whole(path)]
+        whole = [
+            path for path in found if path not in self._passed_over and is_whole(path, read_tensors=False)
+        ]
         for path in set(found) - {*whole[: self._settings.keep_last], self._folder.checkpoint(best or step)}:
             files.remove_folder(path)
 
@@ -143,16 +161,39 @@ class Checkpoints(Checkpoint):
         earlier = resumed.with_name(best.name)
 
         def adopt() -> bool:
-            if not is_whole(best) and is_whole(earlier):
+            if is_whole(best):
+                return True
+            if can_copy := is_whole(earlier):
                 with files.whole_folder(best) as draft:
                     shutil.copytree(earlier, draft, dirs_exist_ok=True)
-            return is_whole(best)
+            return can_copy
 
         if not on_first_rank(adopt, strategy_of(trainer).groups.control):
             console.warn(
-                f"The best checkpoint so far, {earlier}, is gone. The search for the best starts again."
+                f"The best checkpoint so far, {earlier}, is gone or damaged. The search for the best starts again."
             )
             self.best_step, self._best_value = None, math.inf
+
+
+def _direction(settings: CheckpointSettings, task: TaskSpec) -> Direction:
+    """Whether the best value of `checkpoint.monitor` is the lowest or the highest."""
+    if settings.monitor is None or settings.mode != "auto":
+        return _direction_by_name(settings)
+    if known := task.direction(settings.monitor):
+        return known
+    guess = _direction_by_name(settings)
+    best = "lowest" if guess == "min" else "highest"
+    console.info(
+        f"{settings.monitor} is not one of the task's metrics. Going by its name, the {best} value counts as "
+        "the best. checkpoint.mode overrides that."
+    )
+    return guess
+
+
+def _direction_by_name(settings: CheckpointSettings) -> Direction:
+    if settings.mode != "auto":
+        return settings.mode
+    return "min" if str(settings.monitor).endswith(("loss", "mse", "mae", "perplexity", "kl")) else "max"
 
 
 def stopped_early(trainer: Trainer) -> bool:

@@ -1,17 +1,30 @@
-"""The configured logger, for the length of one job."""
+"""The configured logger, for the length of one job. Once it has started, its failure never ends the run."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from nemo_lite.config.instantiate import escaped, instantiate
+from nemo_lite.callbacks.configured import build_part
+from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.schema import Settings
+from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
 from nemo_lite.training.lightning_private import omit_wandb_anonymous
+
+_WRITING_METHODS = (
+    "log_metrics",
+    "log_hyperparams",
+    "log_graph",
+    "after_save_checkpoint",
+    "save",
+    "finalize",
+)
 
 
 @contextmanager
@@ -19,16 +32,23 @@ def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
     if not settings.logger:
         yield False
         return
-    logger, values = instantiate("logger", settings.logger, Logger), settings.model_dump(mode="json")
+    logger, values = build_part("logger", settings.logger, Logger), settings.model_dump(mode="json")
     try:
         if dist.get_rank() > 0:  # Lightning silences these ranks' loggers only once it has a Trainer.
             yield logger
-        elif isinstance(logger, WandbLogger):
-            with _wandb_run(settings.logger, {"id": run_id, "name": run_name}) as logger:
-                logger.log_hyperparams(values)
-                yield logger
-        else:
-            logger.log_hyperparams(escaped(values))  # Lightning saves them through OmegaConf.
+            return
+        guard = _Guard()
+        with guard.watching_threads(), ExitStack() as running:
+            with _plain_start_errors():
+                if isinstance(logger, WandbLogger):
+                    defaults = {"id": run_id, "name": run_name}
+                    logger = running.enter_context(_wandb_run(settings.logger, defaults, guard))
+                    logger.log_hyperparams(values)
+                else:
+                    logger.log_hyperparams(escaped(values))  # Lightning saves them through OmegaConf.
+                    _ = getattr(logger, "experiment", None)
+            for name in _WRITING_METHODS:
+                setattr(logger, name, partial(guard.call, getattr(logger, name)))
             yield logger
     except Preempted:
         dist.barrier()  # The first rank to report the stop ends all others, so the logs are closed first.
@@ -36,7 +56,63 @@ def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _wandb_run(options: dict[str, Any], defaults: dict[str, str]) -> Iterator[WandbLogger]:
+def _plain_start_errors() -> Iterator[None]:
+    """A logger hands its further arguments to its library, which sees them only now."""
+    try:
+        yield
+    except NemoLiteError:
+        raise
+    except Exception as error:
+        raise NemoLiteError(
+            f"The logger could not start ({type(error).__name__}: {error}). "
+            "Check logger.*, or set logger=none."
+        ) from None
+
+
+class _Guard:
+    """Turns a logger's first failure into a warning, and leaves the logger alone from then on."""
+
+    def __init__(self) -> None:
+        self._has_failed = False
+
+    def call(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._has_failed:
+            return
+        try:
+            method(*args, **kwargs)
+        except Preempted:  # A signal's handler raises this in whatever code is running.
+            raise
+        except Exception as error:
+            self._fail(error)
+
+    @contextmanager
+    def watching_threads(self) -> Iterator[None]:
+        """TensorBoard writes from a thread of its own, whose failure would print a traceback."""
+        previous = threading.excepthook
+
+        def hook(failure: threading.ExceptHookArgs) -> None:
+            if type(failure.thread).__module__.startswith("tensorboard"):
+                self._fail(failure.exc_value)
+            else:
+                previous(failure)
+
+        threading.excepthook = hook
+        try:
+            yield
+        finally:
+            threading.excepthook = previous
+
+    def _fail(self, error: BaseException | None) -> None:
+        had_failed, self._has_failed = self._has_failed, True
+        if not had_failed:
+            console.warn(
+                f"The logger failed ({type(error).__name__}: {error}), so it gets nothing more. "
+                "The metrics still go to metrics.jsonl."
+            )
+
+
+@contextmanager
+def _wandb_run(options: dict[str, Any], defaults: dict[str, str], guard: _Guard) -> Iterator[WandbLogger]:
     """Lightning never finishes a W&B run, so a sweep's next job would log into it."""
     import wandb
 
@@ -47,7 +123,7 @@ def _wandb_run(options: dict[str, Any], defaults: dict[str, str]) -> Iterator[Wa
         options.setdefault(
             "resume", None
         )  # Offline, wandb warns of `resume`. Its sync joins the parts by id.
-    logger = instantiate("logger", options)
+    logger = build_part("logger", options, WandbLogger)
     if options.get("anonymous") is None:
         omit_wandb_anonymous(logger)
     if wandb.run is not None:  # The caller started this run, and so also finishes it.
@@ -64,5 +140,6 @@ def _wandb_run(options: dict[str, Any], defaults: dict[str, str]) -> Iterator[Wa
         yield logger
         exit_code = 0
     finally:
-        wandb.finish(exit_code)
-        wandb.teardown()  # A rank ends without running exit handlers, so wandb's service would outlive it.
+        guard.call(wandb.finish, exit_code)
+        with suppress(Exception):  # It fails if a signal has ended the service already.
+            wandb.teardown()  # A rank runs no exit handlers, so wandb's service would outlive it.

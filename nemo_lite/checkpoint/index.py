@@ -67,5 +67,5 @@ class _InertUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] != "torch":
-            raise pickle.UnpicklingError(f"its index names {module}.{name}, which could run code")
+            raise pickle.UnpicklingError(f"its index names {module}.{name}, which is not plain data")
         return tuple if name == "Size" else type(name, (_Record,), {})

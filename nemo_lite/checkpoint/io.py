@@ -16,7 +16,7 @@ from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_conf
 
 from nemo_lite.checkpoint.index import INDEX, write_index
 from nemo_lite.checkpoint.manifest import EXPORT_FILES, LIGHTNING_STATE, MANIFEST, Manifest, StoredCheckpoint
-from nemo_lite.checkpoint.tensors import Box, load_plain, reading, save_boxes
+from nemo_lite.checkpoint.tensors import Box, save_boxes
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
@@ -73,19 +73,13 @@ class DistributedCheckpointIO(CheckpointIO):
         def finish() -> None:
             if failures := [outcome for outcome in outcomes if isinstance(outcome, OSError)]:
                 raise failures[0]
-            write_index(draft, [box for outcome in outcomes for box in outcome])
+            write_index(draft, [box for saved in outcomes for box in saved.boxes])
             files.write_files(draft / EXPORT_FILES, snapshot.manifest.export.files)
             (draft / LIGHTNING_STATE).write_bytes(lightning_state)
             # With these two, Megatron's dist_checkpointing reads the folder as its own.
             save_config(CheckpointingConfig("torch_dist"), str(draft))
             (draft / "common.pt").write_bytes(_serialized({}))
-            sizes = {
-                str(path.relative_to(draft)): path.stat().st_size
-                for path in draft.rglob("*")
-                if path.is_file()
-            }
-            manifest = snapshot.manifest.model_copy(update={"file_sizes": sizes})
-            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2, by_alias=True), encoding="utf-8")
+            snapshot.manifest.write(draft, {saved.name: saved.checksum for saved in outcomes})
             files.publish_draft(folder)
             if then is not None:
                 then()
@@ -106,8 +100,7 @@ class DistributedCheckpointIO(CheckpointIO):
         self, path: Any, map_location: Any = None, weights_only: Any = None
     ) -> dict[str, Any]:
         stored = StoredCheckpoint.open(Path(path))
-        with reading(stored.folder):
-            return load_plain(stored.folder / LIGHTNING_STATE, LIGHTNING_STATE) | {OURS: stored}
+        return stored.lightning_state() | {OURS: stored}
 
     def remove_checkpoint(self, path: Any) -> None:
         files.remove_folder(Path(path))

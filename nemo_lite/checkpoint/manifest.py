@@ -2,14 +2,18 @@
 
 import datetime
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from nemo_lite.checkpoint.index import read_index
 from nemo_lite.checkpoint.invariants import ResumeInvariants, check_same_invariants, describe_changes
+from nemo_lite.checkpoint.reading import Damaged, load_plain, read_box, reading
 from nemo_lite.hf.export import ExportPlan
+from nemo_lite.support.cache import file_hash, hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 FORMAT_VERSION = 1
@@ -26,10 +30,31 @@ class Manifest(BaseModel):
     resume_invariants: ResumeInvariants
     export: ExportPlan
     file_sizes: dict[str, int] = {}
+    file_checksums: dict[str, str] = {}  # The first release stored none.
 
+    def write(self, folder: Path, known_checksums: dict[str, str]) -> None:
+        """Write the manifest into a folder whose other files are complete."""
+        paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+        values = self.model_dump(mode="json", by_alias=True) | {
+            "file_sizes": {name: path.stat().st_size for name, path in paths.items()},
+            "file_checksums": {
+                name: known_checksums.get(name) or file_hash(path) for name, path in paths.items()
+            },
+        }
+        (folder / MANIFEST).write_text(json.dumps(values | {"checksum": hash_of(values)}, indent=2))
 
-class NotWhole(NemoLiteError):
-    pass
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            values = json.loads((folder / MANIFEST).read_bytes())
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise NemoLiteError(f"{folder} has format version {version}: it needs a newer nemo_lite.")
+            has_checksums = "checksum" in values or "file_checksums" in values
+            if not has_checksums or values.pop("checksum") == hash_of(values):
+                return cls.model_validate(values)
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise ValueError(f"{MANIFEST} is not what was saved")
 
 
 @dataclass(frozen=True)
@@ -39,19 +64,51 @@ class StoredCheckpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "StoredCheckpoint":
+        """This checks every file's size, and the content of all but the tensors' files."""
         if not (folder / MANIFEST).is_file():
-            raise NotWhole(f"{folder} is not a whole nemo_lite checkpoint: it has no {MANIFEST}.")
-        try:
-            values = json.loads((folder / MANIFEST).read_bytes())
-            if (version := values["format_version"]) > FORMAT_VERSION:
-                raise NemoLiteError(f"{folder} has format version {version}: it needs a newer nemo_lite.")
-            manifest = Manifest.model_validate(values)
-        except (ValueError, LookupError, TypeError):
-            raise NotWhole(f"{folder / MANIFEST} is damaged.") from None
-        for name, size in manifest.file_sizes.items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                raise NotWhole(f"{folder} is not a whole checkpoint: {name} is missing or cut short.")
-        return cls(folder, manifest)
+            raise Damaged(
+                f"{folder} is not a whole nemo_lite checkpoint, or is damaged: it has no {MANIFEST}."
+            )
+        with reading(folder):
+            stored = cls(folder, Manifest.read(folder))
+            for name, size in stored.manifest.file_sizes.items():
+                if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+                    raise ValueError(f"{name} is missing or cut short")
+            stored._check_files([name for name in stored.manifest.file_checksums if not _holds_tensors(name)])
+        return stored
+
+    def checked(self) -> "StoredCheckpoint":
+        """Read all the rest now, while another checkpoint can still be chosen."""
+        with reading(self.folder):
+            if self.manifest.file_checksums:
+                self._check_files(list(filter(_holds_tensors, self.manifest.file_checksums)))
+            else:
+                self._parse_everything()
+        return self
+
+    def _check_files(self, names: list[str]) -> None:
+        with ThreadPoolExecutor() as readers:
+            checksums = readers.map(file_hash, [self.folder / name for name in names])
+            for name, checksum in zip(names, checksums, strict=True):
+                if checksum != self.manifest.file_checksums[name]:
+                    raise ValueError(f"{name} is not what was saved")
+
+    def _parse_everything(self) -> None:
+        """Without checksums, the archives' own CRCs and the files' syntax are all that can be checked."""
+        self.lightning_state()
+        for path in self.folder.glob(f"{EXPORT_FILES}/*.json"):
+            json.loads(path.read_bytes())
+        for boxes in read_index(self.folder).values():
+            for box in boxes:
+                read_box(box, self.folder)
+
+    def lightning_state(self) -> dict[str, Any]:
+        with reading(self.folder):
+            return load_plain(self.folder / LIGHTNING_STATE)
+
+    def best_step(self) -> int | None:
+        """The step with the best value of `checkpoint.monitor`, of all steps up to this one."""
+        return self.lightning_state().get("callbacks", {}).get("Checkpoints", {}).get("best_step")
 
     def check_resumable(self, invariants: dict[str, Any]) -> None:
         if not self.manifest.has_optimizer:
@@ -72,9 +129,15 @@ class StoredCheckpoint:
         return self.manifest.export.model_copy(update={"files": files})
 
 
-def is_whole(folder: Path) -> bool:
+def _holds_tensors(name: str) -> bool:
+    return name.endswith(".distcp")
+
+
+def is_whole(folder: Path, read_tensors: bool = True) -> bool:
     try:
-        StoredCheckpoint.open(folder)
-    except NotWhole:
+        stored = StoredCheckpoint.open(folder)
+        if read_tensors:
+            stored.checked()
+    except Damaged:
         return False
     return True

@@ -7,14 +7,14 @@ import math
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nemo_lite.checkpoint import lock
 from nemo_lite.checkpoint.invariants import ResumeInvariants
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
@@ -59,7 +59,7 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """The run's own checkpoints, newest first. A ModelCheckpoint may keep others beside them."""
         found = [path for path in self.path.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+        return sorted(found, key=step_of, reverse=True)
 
     def has_results(self) -> bool:
         return any((self.path / name).exists() for name in _RESULTS)
@@ -72,17 +72,8 @@ class RunFolder:
             advice = ", or set resume=auto to go on with it" if can_resume else ""
             raise NemoLiteError(f"output_dir {self.path} holds another run. Choose another folder{advice}.")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise NemoLiteError(f"output_dir {self.path} is in use by a run that is still going.") from None
-        except OSError as error:
-            raise NemoLiteError(f"output_dir {self.path} cannot be written: {error.strerror}.") from None
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return lock.locked(self.path)
 
     def record(self) -> RunRecord | None:
         path = self.path / "run.json"
@@ -106,6 +97,18 @@ class RunFolder:
     def final_metrics(self) -> dict[str, float]:
         return {name: value for line in self.metric_lines() for name, value in line.items()}
 
+    def exported_metrics(self) -> dict[str, float]:
+        """The metrics of the model in `hf/`. With `checkpoint.monitor`, its `step` need not be the last."""
+        record = self.record()
+        step = record.ending.exported_step if record and record.ending else math.inf
+        metrics: dict[str, float] = {}
+        for line in self.metric_lines():
+            if "test_loss" in line:  # The test scores the exported model, but is logged at the last step.
+                metrics = metrics | line | {"step": min(step, line.get("step", 0))}
+            elif line.get("step", 0) <= step:
+                metrics |= line
+        return metrics
+
     def inherit_metrics(self, earlier: "RunFolder", step: int) -> None:
         """Keep the lines up to a checkpoint's step; the run writes the later ones again."""
         kept = [
@@ -123,7 +126,27 @@ class RunFolder:
             (self.path / "adapter").symlink_to("hf/adapter")
 
 
-def dated_folder(name: str) -> Path:
-    stem = f"runs/{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    candidates = (Path(f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+@contextmanager
+def dated_folder(name: str) -> Iterator[Path]:
+    """Making the folder reserves its name against other processes. If it stays empty, it is removed."""
+    parent = Path("runs")
+    stem, had_parent = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}", parent.exists()
+    for number in itertools.count(1):
+        path = parent / (f"{stem}-{number}" if number > 1 else stem)
+        try:
+            path.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not path.exists():
+                raise NemoLiteError(f"output_dir {path} cannot be written: {error.strerror}.") from None
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+            if not had_parent:
+                parent.rmdir()

@@ -7,10 +7,8 @@ torch's writer keeps its host copy of each tensor until the file is closed.
 
 import io
 import os
-import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import add, sub
 from pathlib import Path
@@ -18,10 +16,11 @@ from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
-from torch.distributed.checkpoint.utils import _create_file_view
 
 from nemo_lite.checkpoint.index import StoredBox, read_index
+from nemo_lite.checkpoint.reading import read_box, reading
 from nemo_lite.support.errors import NemoLiteError
 
 WEIGHT = "weight/"  # A key is a tensor's name after this prefix, or after a moment's, such as "exp_avg/".
@@ -40,17 +39,38 @@ class Box:
         return _part(whole, (0,) * whole.dim(), self.offsets, self.values.shape)
 
 
-def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list[list[StoredBox] | OSError]:
+@dataclass(frozen=True)
+class SavedFile:
+    name: str
+    checksum: str
+    boxes: list[StoredBox]
+
+
+class _HashingWriter(io.BufferedWriter):
+    """It hashes what it writes, which saves reading the file back."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.hash = xxhash.xxh3_128()
+
+    def write(self, content: Any) -> int:
+        self.hash.update(content)
+        return super().write(content)
+
+
+def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list[SavedFile | OSError]:
     """Each rank writes one file. The first rank learns of each what it stored, or why it failed."""
-    outcome: list[StoredBox] | OSError
+    name = f"__{group.rank()}_0.distcp"
+    outcome: SavedFile | OSError
     try:
-        with (folder / f"__{group.rank()}_0.distcp").open("wb") as file:
-            outcome = [_append(box, file) for box in boxes]
+        with _HashingWriter(folder / name) as file:
+            stored = [_append(box, file) for box in boxes]
             file.flush()
             os.fsync(file.fileno())
+        outcome = SavedFile(name, file.hash.hexdigest(), stored)
     except OSError as error:
         outcome = error
-    outcomes: list[Any] = [[]] * group.size()
+    outcomes: list[Any] = [None] * group.size()
     dist.gather_object(outcome, outcomes if group.rank() == 0 else None, group=group, group_dst=0)
     return outcomes
 
@@ -76,8 +96,9 @@ def load_boxes(boxes: list[Box], folder: Path) -> None:
         index = read_index(folder)
         for key, parts in wanted.items():
             if key not in index or index[key][0].shape != tuple(parts[0].shape):
-                raise ValueError(
-                    f"it has no {key} of shape {tuple(parts[0].shape)}, so it is of another model"
+                raise NemoLiteError(
+                    f"The checkpoint {folder} is of another model: "
+                    f"it has no {key} of shape {tuple(parts[0].shape)}."
                 )
             _fill(parts, index[key], folder)
 
@@ -103,7 +124,7 @@ def _fill(boxes: list[Box], stored_boxes: list[StoredBox], folder: Path) -> None
             stops = map(min, map(add, box.offsets, box.values.shape), map(add, stored.offsets, stored.sizes))
             sizes = list(map(sub, stops, starts))
             if all(size > 0 for size in sizes):
-                values = _read(stored, folder) if values is None else values
+                values = read_box(stored, folder) if values is None else values
                 target = _part(box.values, box.offsets, starts, sizes)
                 missing -= target.copy_(_part(values, stored.offsets, starts, sizes)).numel()
     if missing:
@@ -115,23 +136,3 @@ def _part(values: Tensor, origin: Sequence[int], starts: Sequence[int], sizes: S
     return values[
         tuple(slice(at, at + size) for at, size in zip(map(sub, starts, origin), sizes, strict=True))
     ]
-
-
-def _read(stored: StoredBox, folder: Path) -> Tensor:
-    with (folder / stored.file).open("rb") as file:
-        return load_plain(_create_file_view(file, stored.position, stored.length), stored.file)
-
-
-def load_plain(file: Path | io.IOBase, name: str) -> Any:
-    try:
-        return torch.load(file, "cpu", weights_only=True)  # type: ignore[arg-type]
-    except pickle.UnpicklingError:
-        raise pickle.UnpicklingError(f"{name} holds more than plain data, and could run code") from None
-
-
-@contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # A damaged pickle or archive can raise almost any type.
-        raise NemoLiteError(f"Could not read the checkpoint {folder}: {error}.") from None

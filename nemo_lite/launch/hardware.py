@@ -1,15 +1,20 @@
 """The devices and ranks that `trainer.*` asks for, checked against those that there are."""
 
+import os
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 
 from nemo_lite.backends.runtime import Runtime, device_type_for
-from nemo_lite.config.schema import Settings
+from nemo_lite.config.schema import ParallelSettings, Settings
 from nemo_lite.launch.placement import Placement
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
+
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_BLACKWELL = (10, 0)
 
 
 @dataclass(frozen=True)
@@ -18,12 +23,15 @@ class Hardware:
     layout: Layout
     devices: list[torch.device]  # of this node's ranks
     launched: Placement | None  # set if torchrun or srun started the ranks
+    rank_environment: dict[str, str]  # variables for the ranks that this process starts
 
     @classmethod
     def resolve(cls, settings: Settings) -> "Hardware":
         trainer, launched = settings.trainer, Placement.from_launcher()
+        limit = connection_limit(settings.parallel)
+        if launched:  # This process is a rank, and its driver reads the variable before it names any GPU.
+            os.environ.update(limit)
         device_type = device_type_for(trainer)
-        runtime = Runtime.resolve(settings, device_type)
         available = torch.cuda.device_count() if device_type == "cuda" else 1
         if isinstance(trainer.devices, list):
             if device_type == "cpu":
@@ -33,12 +41,19 @@ class Hardware:
             indices = trainer.devices
         elif isinstance(trainer.devices, int) and trainer.devices > 0:
             indices = list(range(trainer.devices))
-        else:
-            indices = list(range(launched.local_size if launched else available))
+        elif launched:
+            indices = list(range(launched.local_size))
+        else:  # A torchrun that starts a single process asks for one rank.
+            indices = [0] if dist.is_torchelastic_launched() else list(range(available))
         if device_type == "cuda" and max(indices) >= available:
             problem = f"trainer.devices needs GPU {max(indices)}, but {available} GPU(s) are visible."
             advice = " Each rank must see all its node's GPUs: ask srun for --gpus-per-node."
             raise NemoLiteError(problem + advice if launched else problem)
+        runtime = Runtime.resolve(settings, device_type)
+        gpus = indices if device_type == "cuda" else []
+        if limit and all(torch.cuda.get_device_capability(gpu) >= _BLACKWELL for gpu in gpus):
+            os.environ.pop(_CONNECTIONS, None)
+            limit = {}
 
         if launched is None and trainer.num_nodes > 1:
             raise NemoLiteError(
@@ -55,8 +70,16 @@ class Hardware:
         devices = [
             torch.device("cpu") if device_type == "cpu" else torch.device("cuda", index) for index in indices
         ]
-        return cls(runtime, layout, devices, launched)
+        return cls(runtime, layout, devices, launched, limit)
 
     @property
     def shares_gpus(self) -> bool:
         return self.runtime.device_type == "cuda" and len(set(self.devices)) < len(self.devices)
+
+
+def connection_limit(parallel: ParallelSettings) -> dict[str, str]:
+    """The variable that Megatron requires for TP and CP before Blackwell, unless the user has set it.
+
+    With one connection, a collective that is queued before a product starts first, and so overlaps it.
+    """
+    return {_CONNECTIONS: "1"} if parallel.tp * parallel.cp > 1 and _CONNECTIONS not in os.environ else {}

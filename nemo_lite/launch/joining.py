@@ -16,6 +16,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 _TIMED_OUT = re.compile(r"Timed out waiting|Timed out after|wait timeout after|socket has timed out")
 _HUNG_UP = re.compile(r"Connection (closed|reset) by peer|timeout caused pair closure|gloo.*Broken pipe")
+_NO_ROUTE = re.compile(r"connectFullMesh|Unable to find (address|interface) for")
 
 
 class PeerLost(NemoLiteError):
@@ -32,7 +33,8 @@ def joined(
         return
     place = place or hardware.launched or Placement()
     if place.world_size == 1:
-        _join(hardware, timeout, dist.HashStore(), place)
+        with _plain_peer_errors(place.rank, timeout):
+            _join(hardware, timeout, dist.HashStore(), place)
         try:
             yield
         finally:
@@ -81,6 +83,12 @@ def _plain_peer_errors(rank: int, timeout: timedelta) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if _NO_ROUTE.search(str(error)):
+            raise NemoLiteError(
+                f"Rank {rank} could not connect to the other ranks over gloo. Set GLOO_SOCKET_IFNAME to the "
+                "network interface that joins the nodes; `ip addr` lists them. "
+                f"gloo says: {str(error).splitlines()[0]}"
+            ) from None
         if _TIMED_OUT.search(str(error)):
             raise PeerLost(
                 f"Rank {rank} waited {timeout.total_seconds() / 60:g} minutes for another rank, which is "

@@ -152,7 +152,7 @@ def _rank_main(
 ) -> None:  # fmt: skip
     # A forked rank has the surroundings of the first job, and the caller's may have changed since.
     os.environ.clear()
-    os.environ.update(environment | place.as_env())
+    os.environ.update(environment | hardware.rank_environment | place.as_env())
     os.dup2(stdout.detach(), 1)
     os.dup2(stderr.detach(), 2)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor handles Ctrl-C.

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from nemo_lite.batching.order import RowOrder
 from nemo_lite.callbacks.checkpoints import Checkpoints, stopped_early
+from nemo_lite.callbacks.configured import configured_callbacks
 from nemo_lite.callbacks.loggers import run_logger
 from nemo_lite.callbacks.reporting import MetricsFile, Progress
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
@@ -34,7 +35,7 @@ def fit(job: Job) -> None:
     prepared, settings = job.prepared, job.prepared.settings
     lightning.seed_everything(settings.seed, verbose=False)  # Callbacks and losses may draw random numbers.
     stop = StopRequest()
-    checkpoints = Checkpoints(settings.checkpoint, job.folder, job.resume_from, stop)
+    checkpoints = Checkpoints(settings.checkpoint, settings.task.spec, job.folder, job.resume_from, stop)
     module, data = GPTModule(prepared), DataModule(prepared)
     with (
         handling(STOP_SIGNALS, stop),
@@ -90,16 +91,18 @@ def _export_and_save(
 def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
     settings, epoch = job.prepared.settings, job.prepared.order.steps_per_epoch
     options = settings.trainer
-    configured = [
-        instantiate(f"callbacks.{name}", part, lightning.Callback)
-        for name, part in settings.callbacks.items()
-        if part
+    callbacks = [
+        MetricsFile(job.folder.metrics),
+        *configured_callbacks(settings),
+        *job.callbacks,
+        checkpoints,
     ]
-    callbacks = [MetricsFile(job.folder.metrics), *configured, *job.callbacks, checkpoints]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options.enable_progress_bar and not has_own_bar:
         callbacks.insert(0, Progress(job.total_steps))
     interval = options.val_check_interval or epoch * (options.check_val_every_n_epoch or 1)
+    if isinstance(interval, float) and interval <= 1:  # As in Lightning, 1.0 is an epoch and 1 is a step.
+        interval = max(interval * epoch, 1)
     arguments = {
         "num_sanity_val_steps": -1,  # The whole validation runs before the first step.
         **options.model_dump(exclude=_HARDWARE_KEYS | _TRANSLATED_KEYS, exclude_none=True),
@@ -110,7 +113,7 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         "max_steps": job.total_steps,
         "max_epochs": math.ceil(job.total_steps / epoch),
         "check_val_every_n_epoch": None,  # The interval then counts steps across epochs.
-        "val_check_interval": int(interval) if interval >= 1 else max(int(interval * epoch), 1),
+        "val_check_interval": int(interval),
     }
     data, rows = job.prepared.data, settings.data.global_batch_size
     for key, split in {"limit_val_batches": data.val, "limit_test_batches": data.test}.items():

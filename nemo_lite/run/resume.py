@@ -4,8 +4,9 @@ import datetime
 from dataclasses import dataclass
 from pathlib import Path
 
-from nemo_lite.checkpoint.manifest import MANIFEST, NotWhole, StoredCheckpoint
-from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord
+from nemo_lite.checkpoint.manifest import MANIFEST, StoredCheckpoint, is_whole
+from nemo_lite.checkpoint.reading import Damaged
+from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, step_of
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -42,13 +43,15 @@ def find_start(resume: str | None, folder: RunFolder) -> Start:
     if not goes_on_in(folder, resume):
         folder.check_unused()
         return Start(checkpoint)
-    newest = newest_checkpoint(folder)
-    if checkpoint and newest and newest.manifest.step > checkpoint.manifest.step:
+    if checkpoint is None:
+        return Start(newest_checkpoint(folder), folder.record())
+    later = [path for path in folder.checkpoints() if step_of(path) > checkpoint.manifest.step]
+    if any(map(is_whole, later)):
         raise NemoLiteError(
             f"Going on from {resume} in its own folder would overwrite later checkpoints. "
             "Choose another output_dir."
         )
-    return Start(checkpoint or newest, folder.record())
+    return Start(checkpoint, folder.record())
 
 
 def open_checkpoint(path: Path) -> StoredCheckpoint:
@@ -56,14 +59,17 @@ def open_checkpoint(path: Path) -> StoredCheckpoint:
     if not path.is_dir():
         raise NemoLiteError(f"There is no checkpoint folder {path}.")
     run = RunFolder(path.parent if path.name == "checkpoints" else path)
-    newest = None if (path / MANIFEST).exists() else newest_checkpoint(run)
-    return newest or StoredCheckpoint.open(path)
+    if (path / MANIFEST).exists() or not run.checkpoints():
+        return StoredCheckpoint.open(path).checked()
+    if (newest := newest_checkpoint(run)) is None:
+        raise NemoLiteError(f"Every checkpoint of {path} is damaged.")
+    return newest
 
 
 def newest_checkpoint(folder: RunFolder) -> StoredCheckpoint | None:
     for path in folder.checkpoints():
         try:
-            return StoredCheckpoint.open(path)
-        except NotWhole as fault:
+            return StoredCheckpoint.open(path).checked()
+        except Damaged as fault:
             console.warn(f"{fault} It is passed over.")
     return None

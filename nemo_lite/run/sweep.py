@@ -6,6 +6,7 @@ import hashlib
 import math
 import re
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,13 +45,14 @@ class Sweep:
             )
         self._jobs: dict[str, _Job] = {}
         self._root: Path | None = None
+        self._held = ExitStack()
 
     @property
     def has_failures(self) -> bool:
         return any(job.failure for job in self._jobs.values())
 
     def run_job(self, config: DictConfig, swept: list[str]) -> float:
-        """The job's metric. A failed job gives NaN, which sweepers take as a failed trial."""
+        """The exported model's metric. A failed job gives NaN, which sweepers take as a failed trial."""
         name = folder_name(swept)
         if name in self._jobs:  # A sweeper may propose the same point twice.
             return self._jobs[name].value
@@ -72,21 +74,23 @@ class Sweep:
         if settings.output_dir is not None:
             root = Path(settings.output_dir).expanduser()
         else:
-            root = self._root or dated_folder("sweep")
+            root = self._root or self._held.enter_context(dated_folder("sweep"))
         RunFolder(root).check_unused()
         self._root = self._root or root
         config.output_dir = escaped(str(root / name))
-        result = train(config)
-        job.folder, job.steps = RunFolder(result.output_dir), f"{result.metrics['step']:,}"
-        job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in result.metrics else "loss")
-        if job.metric not in result.metrics:
+        job.folder = RunFolder(train(config).output_dir)
+        metrics, steps = job.folder.exported_metrics(), job.folder.final_metrics()["step"]
+        job.steps = f"{steps:,}" if metrics["step"] == steps else f"{metrics['step']:,} of {steps:,}"
+        job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in metrics else "loss")
+        if job.metric not in metrics:
             raise NemoLiteError(
                 f"The job finished, but sweep_metric={job.metric} is not one of its metrics. "
-                f"These are: {', '.join(result.metrics)}."
+                f"These are: {', '.join(metrics)}."
             )
-        job.value, job.failure = result.metrics[job.metric], None
+        job.value, job.failure = metrics[job.metric], None
 
     def report(self) -> None:
+        self._held.close()
         if not self._jobs:
             return
         table = Table(box=None, pad_edge=False)

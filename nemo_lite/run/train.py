@@ -1,8 +1,13 @@
 """From a sound config to a finished run: what the supervising process, or the first rank, does."""
 
 import errno
+import json
+import math
+import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,6 +22,7 @@ from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, dated_folder
 from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
+from nemo_lite.config.pointless import warn_of_pointless_settings
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.launch.hardware import Hardware
@@ -30,22 +36,31 @@ from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 
-Once = Callable[[Callable[[], Any]], Any]
+
+@dataclass(frozen=True)
+class Once:
+    """Calls an action once for the run. Under a launcher every rank is here, and the first acts for all."""
+
+    group: Any
+    held: ExitStack  # What an action enters here is left when the run ends.
+
+    def __call__[T](self, action: Callable[[], T]) -> T:
+        return action() if self.group is None else on_first_rank(action, self.group)
 
 
 @contextmanager
 def supervising(hardware: Hardware, timeout: timedelta) -> Iterator[Once]:
-    """Gives a way to do a thing once. Under a launcher every rank is here, and the first acts for all."""
-    if hardware.launched is None:
-        yield lambda action: action()
-        return
-    with joined(hardware, timeout):
-        group: Any = dist.new_group(backend="gloo", timeout=timeout)
-        yield lambda action: on_first_rank(action, group)
+    with ExitStack() as held:
+        group = None
+        if hardware.launched is not None:
+            held.enter_context(joined(hardware, timeout))
+            group = dist.new_group(backend="gloo", timeout=timeout)
+        yield Once(group, held)
 
 
 def choose_folder(config: DictConfig, settings: Settings, name: str, once: Once) -> RunFolder:
-    path = once(lambda: Path(settings.output_dir).expanduser() if settings.output_dir else dated_folder(name))
+    given = settings.output_dir
+    path = once(lambda: Path(given).expanduser() if given else once.held.enter_context(dated_folder(name)))
     config.output_dir = escaped(str(path))
     return RunFolder(path)
 
@@ -54,26 +69,31 @@ def launch(
     config: DictConfig, settings: Settings, callbacks: list[Any]
 ) -> tuple[RunFolder, dict[str, float]]:
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once, ExitStack() as held, _plain_full_disk():
+    with supervising(hardware, timeout) as once, _plain_full_disk():
         folder = choose_folder(config, settings, settings.task.name, once)
         settings = parse(config)
 
         def look() -> Start:
             if goes_on_in(folder, settings.resume):
-                held.enter_context(folder.locked())  # A running job could otherwise move on after it is read.
+                once.held.enter_context(
+                    folder.locked()
+                )  # A running job could otherwise move on after it is read.
             return find_start(settings.resume, folder)
 
         start = once(look)
         prepared = PreparedRun.prepare(settings, start.date, hardware.layout)
         prepared.report()
         total_steps = prepared.order.total_steps(settings.trainer)
+        warn_of_pointless_settings(
+            settings, total_steps, prepared.order.steps_per_epoch, prepared.data.max_length
+        )
         _ = prepared.weights  # This fetches and checks the weights before any rank starts.
         invariants = prepared.resume_invariants(hardware.runtime)
         _check_start(start, invariants, total_steps, folder)
 
         def claim() -> RunRecord | None:
             if start.record is None:  # Another run may have taken the folder while the data was read.
-                held.enter_context(folder.locked())
+                once.held.enter_context(folder.locked())
                 folder.check_unused()
             elif _finish_ended_run(start, folder, total_steps, settings):
                 return None
@@ -86,8 +106,11 @@ def launch(
         if (record := once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
                 _check_shared(folder, record)
-            rows = len(prepared.data.train)
-            console.info(f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps.")
+            rows, parameters = len(prepared.data.train), sum(map(math.prod, prepared.trained.values()))
+            console.info(
+                f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps, "
+                f"with {parameters:,} trained parameters."
+            )
             checkpoint = start.checkpoint.folder if start.checkpoint else None
             named = main_objects(settings.model_dump())
             job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, named)
@@ -96,7 +119,7 @@ def launch(
                 for callback, state in zip(callbacks, states, strict=True):
                     if state:
                         callback.load_state_dict(state)
-        return folder, once(lambda: _close(folder))
+        return folder, once(lambda: _close(folder, settings))
 
 
 @contextmanager
@@ -162,10 +185,27 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
     return record
 
 
-def _close(folder: RunFolder) -> dict[str, float]:
+def _close(folder: RunFolder, settings: Settings) -> dict[str, float]:
     folder.link_adapter()
-    metrics = folder.final_metrics()
-    shown = {name: value for name, value in metrics.items() if name.endswith(("loss", "accuracy"))}
-    console.info(f"Done after {metrics.get('step', 0):,} steps: {console.describe(shown)}.")
+    last, exported = folder.final_metrics(), folder.exported_metrics()
+    shown = {
+        name: value
+        for name, value in exported.items()
+        if name.endswith(("loss", "accuracy")) or name == settings.checkpoint.monitor
+    }
+    done = f"Done after {last.get('step', 0):,} steps"
+    if exported.get("step") != last.get("step"):
+        done += f". The model is that of step {exported['step']:,}"
+    console.info(f"{done}: {console.describe(shown)}.")
     console.info(f"The model is in {folder.hf}")
-    return metrics
+    if not settings.task.spec.has_head:
+        console.info(f"To talk to it: nemo-lite chat {shlex.quote(str(folder.path))}")
+    model = shlex.quote(_override("model.path", str(folder.hf)))
+    console.info(f"To run it on a file of rows: nemo-lite predict {model} data.test=FILE")
+    return last
+
+
+def _override(key: str, path: str) -> str:
+    """Hydra reads a value with a comma, a bracket or the like only between quotes."""
+    is_plain = re.fullmatch(r"[\w/.+-]+", path, re.ASCII)
+    return f"{key}={path if is_plain else json.dumps(path, ensure_ascii=False)}"

@@ -17,6 +17,7 @@ from nemo_lite.checkpoint.io import DistributedCheckpointIO
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import Settings
+from nemo_lite.launch.hardware import connection_limit
 from nemo_lite.parallel.all_reduce import AllReduce, PeerAllReduce, RoutedGroup
 from nemo_lite.parallel.groups import GroupBuilder, ProcessGroups, build_groups, group_of
 from nemo_lite.parallel.layout import Layout
@@ -54,7 +55,10 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
         cls, config: DictConfig, pg_collection: ProcessGroupCollection | GroupBuilder | None = None
     ) -> "MegatronStrategy":
         """`pg_collection`: your own groups, or a function that makes them from the degrees on each rank."""
-        return cls(parse(config), pg_collection)
+        settings = parse(config)
+        if settings.trainer.accelerator != "cpu":
+            os.environ.update(connection_limit(settings.parallel))
+        return cls(settings, pg_collection)
 
     def setup_environment(self) -> None:
         """A user's own Trainer is spared Megatron's remarks too, until `teardown`."""

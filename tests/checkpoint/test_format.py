@@ -92,12 +92,14 @@ def test_loading_runs_no_code(tmp_path, name):
         write_index(checkpoint, [dataclasses.replace(c, position=0, length=archive.tell()) for c in chunks])
     (checkpoint / name).write_bytes(pickle.dumps(marker) if name == ".metadata" else archive.getvalue())
     manifest = json.loads((checkpoint / "nemo_lite.json").read_text())
+    del manifest["checksum"], manifest["file_checksums"]  # They would stop it before any file is parsed.
     (checkpoint / "nemo_lite.json").write_text(json.dumps(manifest | {"file_sizes": {}}))
 
-    with pytest.raises(NemoLiteError, match="could run code"):
+    message = "plain data|not those that were saved"
+    with pytest.raises(NemoLiteError, match=message):
         train(tmp_path / "run", f"resume={checkpoint}")
     if name != "lightning.pt":
-        with pytest.raises(NemoLiteError, match="could run code"):
+        with pytest.raises(NemoLiteError, match=message):
             export_checkpoint(checkpoint, tmp_path / "hf", tmp_path / "cache")
     assert not marker.path.exists() and not (tmp_path / "hf").exists()
 

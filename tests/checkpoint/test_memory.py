@@ -5,18 +5,19 @@ import weakref
 import lightning
 import torch
 
+from nemo_lite.checkpoint import tensors
 from nemo_lite.checkpoint.index import read_index
 from tests.run.runs import preempt, train, unbroken, weights
 
 
 class Traffic(lightning.Callback):
-    """Watches the tensors that pass through torch.save and torch.load on the first rank."""
+    """Watches the tensors that pass into and out of the files on the first rank."""
 
     def __init__(self):
         self.seen = {"saved": 0, "loaded": 0, "most_at_once": 0}
 
     def setup(self, *_, **__):
-        save, load, alive = torch.save, torch.load, weakref.WeakSet()
+        save, load, alive = torch.save, tensors.read_box, weakref.WeakSet()
 
         def note(kind, value):
             if isinstance(value, torch.Tensor):
@@ -26,7 +27,7 @@ class Traffic(lightning.Callback):
             return value
 
         torch.save = lambda value, *rest, **named: save(note("saved", value), *rest, **named)
-        torch.load = lambda *given, **named: note("loaded", load(*given, **named))
+        tensors.read_box = lambda *given: note("loaded", load(*given))
 
     def state_dict(self):
         return self.seen

@@ -25,7 +25,7 @@ def one_rank():
 
 def save(boxes, folder):
     (stored,) = save_boxes(boxes, folder, dist.group.WORLD)
-    write_index(folder, stored)
+    write_index(folder, stored.boxes)
 
 
 def cut(draw, whole):
@@ -63,9 +63,11 @@ def test_of_many_tensors_only_the_wanted_boxes_are_read_and_each_once(tmp_path, 
     def experts(values):
         return [Box(f"weight/{number}", (2, 3), (0, 0), each) for number, each in enumerate(values)]
 
-    saved, loaded, reads, read = torch.randn(1000, 2, 3), torch.zeros(1000, 2, 3), [], tensors._read
+    saved, loaded, reads, read = torch.randn(1000, 2, 3), torch.zeros(1000, 2, 3), [], tensors.read_box
     save(experts(saved), tmp_path)
-    monkeypatch.setattr(tensors, "_read", lambda stored, *rest: reads.append(stored) or read(stored, *rest))
+    monkeypatch.setattr(
+        tensors, "read_box", lambda stored, *rest: reads.append(stored) or read(stored, *rest)
+    )
     rows = [
         Box(box.key, (2, 3), (row, 0), box.values[[row]]) for box in experts(loaded)[::8] for row in (0, 1)
     ]

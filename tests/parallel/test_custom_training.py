@@ -1,5 +1,6 @@
 """`parallel.all_reduce=custom` in a real run."""
 
+import re
 from datetime import timedelta
 
 import lightning
@@ -9,6 +10,7 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.rows import make_rows
+from tests.run import runs
 from tests.settings import settings_for
 
 
@@ -46,3 +48,16 @@ def assert_custom_equals_native(folder, where, model, tolerance):
 
 def test_it_serves_tp_and_gives_the_native_losses(tmp_path):
     assert_custom_equals_native(tmp_path, "trainer.accelerator=cpu trainer.devices=2", {}, tolerance=1e-6)
+
+
+def test_a_sum_over_the_buffer_is_told_with_a_size_that_serves(tmp_path, capfd):
+    def output(name, override):
+        layout = "trainer.devices=2", "parallel.tp=2", "parallel.sequence_parallel=false"
+        runs.train(tmp_path / name, "trainer.max_steps=1", *layout, override)
+        return "".join(capfd.readouterr())
+
+    said = output(
+        "small", "parallel.all_reduce={_target_: nemo_lite.plugins.PeerAllReduce, buffer_bytes: 4096}"
+    )
+    (advice,) = re.findall("To serve them, set '(.*)'", said)
+    assert "native: over the buffer" in said and "over the" not in output("advised", advice)

@@ -1,14 +1,17 @@
 """What a run writes, where it refuses to write, and a disk that is too small."""
 
+import errno
+import fcntl
 import os
 import resource
 import shutil
+import socket
 import types
 
 import pytest
 
 from nemo_lite import NemoLiteError
-from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
 from nemo_lite.run import disk
 from tests.models import make_model, metric_lines
 from tests.run.runs import At, Steps, assert_same_run, contents, saved_steps, train, unbroken
@@ -43,6 +46,42 @@ def test_a_finished_or_running_runs_folder_is_left_untouched(tmp_path):
         with RunFolder(locked).locked(), pytest.raises(NemoLiteError, match="still going"):
             train(locked, "resume=auto", "trainer.max_steps=12")
     assert contents(folder) == before and not contents(tmp_path / "starting")
+
+
+def test_without_flock_a_requeued_job_takes_its_own_lock_over(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def become(host, job, restarts):
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    become("node1", "7", "0")
+    owner = tmp_path / ".lock-owner"
+    with RunFolder(tmp_path).locked():
+        left_by_a_kill = owner.read_text()
+    assert not owner.exists()
+    owner.write_text(left_by_a_kill)
+    for other in [("node1", "7", "0"), ("node2", "7", "0"), ("node2", "8", "1")]:
+        become(*other)
+        with pytest.raises(NemoLiteError, match=f"remove {owner}"), RunFolder(tmp_path).locked():
+            pass
+    become("node2", "7", "1")
+    with RunFolder(tmp_path).locked():
+        assert "node2" in owner.read_text()
+    owner.write_text(left_by_a_kill.replace(f":{os.getpid()},", f":{2**30},"))
+    become("node1", "9", "0")
+    with RunFolder(tmp_path).locked():
+        assert f":{os.getpid()}," in owner.read_text()
+
+
+def test_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with dated_folder("sft") as first, dated_folder("sft") as second, dated_folder("sft") as third:
+        assert len({first, second, third}) == 3
+    assert not os.listdir(tmp_path)
 
 
 def test_an_output_dir_that_cannot_be_made(tmp_path):

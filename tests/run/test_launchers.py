@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from nemo_lite import NemoLiteError
+from nemo_lite.launch import hardware, placement
 from nemo_lite.launch.placement import Placement
 from tests.run import runs
 from tests.run.runs import assert_same_run, train, unbroken
+from tests.settings import settings_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -101,6 +104,78 @@ def test_a_batch_script_without_srun_starts_its_own_ranks(monkeypatch):
     assert Placement.from_launcher() == Placement(0, 0, 8, 8)
     monkeypatch.delenv("SLURM_STEP_ID")
     assert Placement.from_launcher() is None
+
+
+def test_gloo_without_an_interface_names_its_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nosuch0")
+    with pytest.raises(NemoLiteError, match=r"Set GLOO_SOCKET_IFNAME to the network.*nosuch0"):
+        train(tmp_path, "trainer.devices=2")
+
+
+def in_enroot(task):
+    """What enroot's 50-slurm-pytorch.sh adds."""
+    copies = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_NTASKS", "LOCAL_RANK": "SLURM_LOCALID"}
+    return task | {name: task[source] for name, source in copies.items()}
+
+
+SECOND_NODE = slurm(9, tasks=16) | {"SLURM_LOCALID": "1"}
+SALLOC = {"SLURM_JOB_NAME": "interactive", "SLURM_PTY_PORT": "4000", "ENVIRONMENT": ""}
+FIRST_OF_8 = slurm(0, tasks=8, nodes=1)
+
+
+@pytest.mark.parametrize(
+    ("environment", "has_terminal", "expected"),
+    [
+        (in_enroot(SECOND_NODE), False, Placement(9, 1, 16, 8)),
+        (in_enroot(slurm(0, tasks=1, nodes=1)), False, None),
+        ({"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}, False, None),
+        # torchrun under srun
+        (slurm(1) | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, False, Placement(5, 1, 8, 4)),
+        # The shell of salloc, and srun's tasks from there, in the whole job and in a part of it
+        (FIRST_OF_8 | SALLOC | {"SLURM_STEP_ID": "4294967290"}, True, None),
+        (SECOND_NODE | SALLOC, False, Placement(9, 1, 16, 8)),
+        (
+            slurm(0, tasks=16) | SALLOC | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1"},
+            False,
+            Placement(0, 0, 4, 4),
+        ),
+        # srun --pty bash: after salloc, in a container, and as a job of its own
+        (FIRST_OF_8 | SALLOC, True, None),
+        (in_enroot(FIRST_OF_8 | SALLOC), True, None),
+        (FIRST_OF_8 | SALLOC | {"SLURM_JOB_NAME": "bash"}, False, None),
+        # srun --pty nemo-lite
+        (FIRST_OF_8 | SALLOC | {"SLURM_TASK_PID": str(os.getpid())}, True, Placement(0, 0, 8, 8)),
+        # srun bash script.sh
+        (FIRST_OF_8 | {"SLURM_JOB_NAME": "bash"}, False, Placement(0, 0, 8, 8)),
+    ],
+)
+def test_who_started_this_process(monkeypatch, environment, has_terminal, expected):
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(placement, "_has_terminal", lambda: has_terminal)
+    assert Placement.from_launcher() == expected
+
+
+@pytest.mark.parametrize("launched", [False, True])
+@pytest.mark.parametrize(
+    ("override", "capability", "before", "expected"),
+    [
+        ("parallel.tp=2", (9, 0), None, "1"),
+        ("parallel.cp=2", (8, 0), None, "1"),
+        ("parallel.tp=2", (10, 0), None, None),
+        ("parallel.pp=2", (9, 0), None, None),
+        ("parallel.tp=2", (9, 0), "8", "8"),
+    ],
+)
+def test_tp_and_cp_get_one_cuda_connection(monkeypatch, launched, override, capability, before, expected):
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    environment = ({name: before} if before else {}) | ({"RANK": "0", "WORLD_SIZE": "2"} if launched else {})
+    settings = settings_for(override)
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(hardware, "device_type_for", lambda _: "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert (hardware.Hardware.resolve(settings).rank_environment | environment).get(name) == expected
+    assert environment.get(name) == (expected if launched else before)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ class PeerAllReduce(AllReduce):
         self.timeout_seconds = timeout_seconds
         self._transport: Transport | None = None
         self._why_no_transport = "not set up"
+        self._has_warned = False
 
     def setup(self, group: ProcessGroup, device: torch.device) -> None:
         self._rank, self._ranks, self._device_type = group.rank(), group.size(), device.type
@@ -111,11 +112,23 @@ class PeerAllReduce(AllReduce):
         if tensor.device.type != self._device_type:
             return "another device"
         if tensor.nbytes > self.buffer_bytes:
+            self._warn_of_small_buffer(tensor.nbytes)
             return "over the buffer"
         # A replay would repeat the captured call's buffer and barrier number.
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return "CUDA graph capture"
         return None
+
+    def _warn_of_small_buffer(self, size: int) -> None:
+        """A run tries its largest micro-batch first, so this comes at the start."""
+        if not self._has_warned and size <= MAX_BUFFER_BYTES:
+            self._has_warned = True
+            console.warn(
+                f"A sum of {size:,} bytes is over the custom all-reduce's buffer of {self.buffer_bytes:,}, "
+                "so such sums go to the native one; the end of the run counts them. To serve them, set "
+                "'parallel.all_reduce={_target_: nemo_lite.plugins.PeerAllReduce, "
+                f"buffer_bytes: {1 << (size - 1).bit_length()}}}'."
+            )
 
 
 def _node() -> tuple[str, str]:
