@@ -117,7 +117,8 @@ class Checkpoints(Checkpoint):
         signal_number, is_time = _vote(
             trainer, self._stop.number, minutes >= (settings.every_minutes or math.inf)
         )
-        is_due = is_best or is_time or (settings.every_n_steps and step % settings.every_n_steps == 0)
+        periods = settings.every_n_steps, (settings.every_n_epochs or 0) * trainer.num_training_batches
+        is_due = is_best or is_time or any(period and step % period == 0 for period in periods)
         if signal_number or (is_due and step < trainer.max_steps):  # The last step is saved after the export.
             self.save(trainer)
         if signal_number:
@@ -170,7 +171,8 @@ class Checkpoints(Checkpoint):
 
         if not on_first_rank(adopt, strategy_of(trainer).groups.control):
             console.warn(
-                f"The best checkpoint so far, {earlier}, is gone or damaged. The search for the best starts again."
+                f"The best checkpoint so far, {earlier}, is gone or damaged. "
+                "The search for the best starts again."
             )
             self.best_step, self._best_value = None, math.inf
 

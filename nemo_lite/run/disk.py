@@ -47,7 +47,8 @@ def check_disk(prepared: PreparedRun, runtime: Runtime, folder: RunFolder, steps
     reusable = len(folder.checkpoints()) * need.checkpoint
     settings = prepared.settings.checkpoint
     # How many saves the clock or the monitor will ask for is not known yet.
-    certain = min(math.ceil(steps / (settings.every_n_steps or math.inf)), settings.keep_last + 1)
+    periods = settings.every_n_steps, (settings.every_n_epochs or 0) * prepared.order.steps_per_epoch
+    certain = min(math.ceil(steps / min(filter(None, periods), default=math.inf)), settings.keep_last + 1)
     if free < need.least or free + reusable < need.export + need.checkpoint * certain:
         raise NemoLiteError(facts)
     if free + reusable < need.most:

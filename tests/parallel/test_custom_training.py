@@ -59,5 +59,5 @@ def test_a_sum_over_the_buffer_is_told_with_a_size_that_serves(tmp_path, capfd):
     said = output(
         "small", "parallel.all_reduce={_target_: nemo_lite.plugins.PeerAllReduce, buffer_bytes: 4096}"
     )
-    (advice,) = re.findall("To serve them, set '(.*)'", said)
+    *_, advice = re.findall("To serve them, set '(.*)'", said)
     assert "native: over the buffer" in said and "over the" not in output("advised", advice)

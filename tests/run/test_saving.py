@@ -37,6 +37,22 @@ def test_the_newest_are_kept(overrides, kept):
     assert saved_steps(unbroken(*overrides)) == kept
 
 
+def test_every_nth_epoch_is_saved_also_after_a_resume_in_mid_epoch(tmp_path):
+    overrides = ["checkpoint.every_n_epochs=2", "checkpoint.keep_last=9", "trainer.max_epochs=5"]
+    preempt(tmp_path, 7, *overrides)
+    train(tmp_path, "resume=auto", *overrides)
+    assert saved_steps(tmp_path) == [6, 7, 12, 15]
+
+
+@pytest.mark.parametrize(
+    ("interval", "steps"),
+    [("1.0", [0, 3, 4]), ("1", [0, 1, 2, 3, 4]), ("0.7", [0, 2, 4]), ("2.0", [0, 2, 4])],
+)
+def test_a_validation_interval_with_a_point_is_a_share_of_an_epoch(tmp_path, interval, steps):
+    train(tmp_path, validated(), "trainer.max_steps=4", f"trainer.val_check_interval={interval}")
+    assert [line["step"] for line in metric_lines(tmp_path, "val_loss")] == steps
+
+
 def test_keep_last_0_writes_none_and_so_cannot_go_on(tmp_path):
     train(tmp_path, "checkpoint.keep_last=0", "trainer.max_steps=1")
     assert (tmp_path / "hf").is_dir() and not (tmp_path / "checkpoints").exists()

@@ -46,7 +46,7 @@ class PeerAllReduce(AllReduce):
         self.timeout_seconds = timeout_seconds
         self._transport: Transport | None = None
         self._why_no_transport = "not set up"
-        self._has_warned = False
+        self._advised_bytes = 0
 
     def setup(self, group: ProcessGroup, device: torch.device) -> None:
         self._rank, self._ranks, self._device_type = group.rank(), group.size(), device.type
@@ -120,14 +120,14 @@ class PeerAllReduce(AllReduce):
         return None
 
     def _warn_of_small_buffer(self, size: int) -> None:
-        """A run tries its largest micro-batch first, so this comes at the start."""
-        if not self._has_warned and size <= MAX_BUFFER_BYTES:
-            self._has_warned = True
+        """A run tries its largest micro-batch before the first step, so the warnings come at the start."""
+        if self._advised_bytes < size <= MAX_BUFFER_BYTES:
+            self._advised_bytes = 1 << (size - 1).bit_length()
             console.warn(
                 f"A sum of {size:,} bytes is over the custom all-reduce's buffer of {self.buffer_bytes:,}, "
                 "so such sums go to the native one; the end of the run counts them. To serve them, set "
                 "'parallel.all_reduce={_target_: nemo_lite.plugins.PeerAllReduce, "
-                f"buffer_bytes: {1 << (size - 1).bit_length()}}}'."
+                f"buffer_bytes: {self._advised_bytes}}}'."
             )
 
 
