@@ -44,7 +44,9 @@ def run_checks(checks, *callbacks):
         started = time.perf_counter()
         try:
             report = check(*callbacks)
-        except Exception:
+        except Exception as error:
+            if hardware.layout.world_size > 1:  # The other ranks would wait for this one.
+                raise RuntimeError(f"The check {name!r} failed.") from error
             report = traceback.format_exc(limit=-6)
         console.info(f"CHECKED {name} in {time.perf_counter() - started:.1f} s: {summary(report)}")
         return report

@@ -175,7 +175,7 @@ def test_kto_joins_no_row_to_its_own_answer_and_its_kl_ignores_the_split(tiny, t
         result, seen = run(tmp_path / str(size), tiny, rows, *overrides)
         kls.append([line["kl"] for line in metric_lines(result.output_dir)])
         if size == 1:
-            joined = sorted(batch.tokens[:2].tolist() for batch in seen.step.mismatched.micro_batches)
+            joined = sorted(batch.tokens[:2].tolist() for batch in seen.step.extra.micro_batches)
             assert joined == [[10, 22], [11, 20], [12, 21]]
     assert kls[0] == pytest.approx(kls[1], rel=1e-4, abs=1e-5) and kls[0][-1] > 0.1
 

@@ -90,12 +90,17 @@ def check_for(case, ranks, folder):
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
+def reports(request, tmp_path_factory):
+    """The selected cases of one number of ranks run together, as starting the ranks is the slow part."""
+    items = [item for item in request.session.items if item.module is request.module]
+    selected = [item.callspec.params for item in items if "reports" in item.fixturenames]
     done = {}
 
     def report(ranks, case):
         if ranks not in done:
-            checks = {case: check_for(case, ranks, tmp_path_factory.mktemp("case")) for case in CASES[ranks]}
+            cases = [each["case"] for each in selected if each["ranks"] == ranks]
+            checks = {case: check_for(case, ranks, tmp_path_factory.mktemp("case")) for case in cases}
+            done[ranks] = dict.fromkeys(cases, "An earlier case ended the ranks.")
             done[ranks] = run_checks(checks)
         return done[ranks][case]
 

@@ -13,7 +13,7 @@ from nemo_lite import NemoLiteError, load_config, plan, train
 from nemo_lite.bench.cases import CASES
 from nemo_lite.bench.workload import SHAPES
 from nemo_lite.hf import source
-from nemo_lite.plan.activations import Activations, Load
+from nemo_lite.plan.activations import Activations, MicroBatchSizes
 from nemo_lite.plan.machine import GIB, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
@@ -175,8 +175,9 @@ class Counter(lightning.Callback):
             return outputs.sum()
 
         def note_angles(_module, _args, kwargs):  # a recomputed layer holds them in a closure
-            note(kwargs["packed_seq_params"].cos)
-            note(kwargs["packed_seq_params"].sin)
+            for cos, sin in kwargs["packed_seq_params"].rotations.values():
+                note(cos)
+                note(sin)
 
         engine.gpt.register_forward_pre_hook(note_angles, with_kwargs=True)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -213,8 +214,8 @@ def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
         train(config, [counter])
 
     run, _ = planned(*overrides)
-    load = Load.of(counter.batch, run.prepared.task.has_head)
-    kept = Activations(run.prepared, run.runtime, run.layout, load).kept(is_last_stage=True)
+    load = MicroBatchSizes.of(counter.batch, run.prepared.task.has_head)
+    kept = Activations(run.prepared.model, run.prepared.settings, run.runtime, run.layout, load).kept(stage=0)
     assert kept == pytest.approx(counter.saved, rel=0.03)
     items = run.peak(run.largest_rows).items
     assert (items["Weights"], items["Optimizer state"]) == (counter.weights, counter.optimizer)

@@ -62,7 +62,7 @@ def test_other_weights_tokens_or_precision_miss_the_cache(run, tmp_path):
 
 def test_a_damaged_cache_file_is_reported_and_replaced(run, tmp_path, capsys):
     first = run("first")
-    (file,) = tmp_path.glob("cache/reference/*/*.npy")
+    (file,) = tmp_path.glob("cache/reference/*/*/*.npy")
     file.write_bytes(file.read_bytes()[:150])
     assert run("again") == first
     assert "is damaged" in capsys.readouterr().err

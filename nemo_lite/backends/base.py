@@ -1,21 +1,23 @@
 """What a back end supplies. Both fill the same Megatron model.
 
-Shapes: T tokens, H hidden size, G key-value heads, d head size, V this rank's share of the vocabulary.
+Shapes: T tokens, H hidden size, d head size, V this rank's share of the vocabulary.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import AttentionSpans
+from nemo_lite.families.layers import Attention
+from nemo_lite.support.errors import NemoLiteError
 
 
 class AdamTensors(NamedTuple):
     """Flat, equally long, and in fp32 but for the weight."""
 
-    weight: Tensor  # what the model computes with; in an fp32 run, the master's own memory
+    weight: Tensor  # The model computes with this. In an fp32 run it is the master's own memory.
     master: Tensor
     grad: Tensor
     exp_avg: Tensor
@@ -24,32 +26,46 @@ class AdamTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class AdamStep:
-    number: int  # from 1
+    number: int  # The first step is number 1.
     lr: float
     betas: tuple[float, float]
     eps: float
     weight_decay: float
-    grad_divisor: float  # above 1, it clips
+    grad_divisor: float  # A divisor above 1 clips the gradient.
+
+
+class AttentionKernel(nn.Module):
+    """`forward` takes queries, keys and values, each [T, heads, d], and the spans, and gives [T, heads·d]."""
+
+    label: ClassVar[str]
+    traits: ClassVar[set[str]]  # The fields of `Scores` that it computes. It is never given any other.
+
+    def __init__(self, attention: Attention, config: Any, groups: Any) -> None:
+        super().__init__()
+        self.scale, self.cp_group = attention.scale, groups.cp
+
+    def suits(self, spans: AttentionSpans) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
-    attention_kernel: str
 
     # Layers, built as Megatron builds its own.
     column_linear: Any
     row_linear: Any
     norm_and_column_linear: Any | None
     norm: Any
-    residual_norm: Any  # before a layer's attention or MLP, unless it is fused into the linear there
-    core_attention: Any  # forward(query, key, value, AttentionSpans) -> [T, heads·d]
+    residual_norm: Any  # It opens a residual branch, and returns the normed input and the residual.
+    # The kernels that can run a layer's attention, the fastest first. The last one suits every batch.
+    attention_kernels: Callable[[Attention], list[type[AttentionKernel]]]
     # Products choose a kernel for each length; attention compiles one for each power of two of its sizes.
     tunes_for_each_size: bool
 
-    # (qkv [T, G, heads per group + 2, d], cos and sin [T, d/2]) -> query, key and value, each [T, heads, d]
-    # A shared prompt's keys and values come out once for each answer.
-    split_and_rotate: Callable[[Tensor, Tensor, Tensor, AttentionSpans], tuple[Tensor, Tensor, Tensor]]
+    # (qkv [T, all heads, d], key-value heads, cos and sin [T, d/2]) -> query, key and value, each [T, heads,
+    # d] A shared prompt's keys and values come out once for each answer.
+    split_and_rotate: Callable[[Tensor, int, Tensor, Tensor, AttentionSpans], tuple[Tensor, Tensor, Tensor]]
     swiglu: Callable[[Tensor], Tensor]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.
@@ -59,3 +75,11 @@ class Backend:
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None]  # fp32 [V, H] += [T, V]ᵀ [T, H]
 
     adam: Callable[[list[AdamTensors], AdamStep], None]
+
+    def kernels_for(self, attention: Attention) -> list[type[AttentionKernel]]:
+        traits = attention.scores.traits
+        kernels = [kernel for kernel in self.attention_kernels(attention) if traits <= kernel.traits]
+        for count, kernel in enumerate(kernels, 1):
+            if kernel.suits is AttentionKernel.suits:  # It takes every batch, so no later one would ever run.
+                return kernels[:count]
+        raise NemoLiteError(f"The {self.name} back end has no attention kernel for {sorted(traits)}.")

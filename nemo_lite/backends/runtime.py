@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -30,7 +31,8 @@ class Runtime:
     scaling: str | None = None
 
     @classmethod
-    def resolve(cls, settings: Settings, device_type: str) -> "Runtime":
+    def resolve(cls, settings: Settings, device_type: str, gpus: Sequence[int] = (0,)) -> "Runtime":
+        """`gpus` are the indices of those that the run will use."""
         backend, precision = settings.model.backend, settings.precision.name
         on_gpu = device_type == "cuda"
         has_te = importlib.util.find_spec("transformer_engine") is not None
@@ -40,8 +42,8 @@ class Runtime:
             if asked and not has_te:
                 raise NemoLiteError(f"{key} needs Transformer Engine: install the `cuda` extra.")
         runtime = cls.choose(settings, device_type, has_te)
-        if on_gpu:
-            runtime._check_gpu()
+        for gpu in set(gpus) if on_gpu else ():
+            runtime._check_gpu(gpu)
         return runtime
 
     @classmethod
@@ -71,21 +73,25 @@ class Runtime:
 
     def fuses_norms(self, settings: Settings, model: Architecture, layout: Layout) -> bool:
         """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""
-        if self.backend != "te" or settings.peft.is_lora:  # an adapter reads the normed input
+        if self.backend != "te" or settings.peft.is_lora:  # An adapter must read the normed input.
             return False
-        if self.precision == "fp8":  # it casts as it writes, but under GTP it has no backward pass
+        if self.precision == "fp8":
+            # The fused layer writes FP8 directly, which saves a cast. Its backward pass fails under GTP.
             return layout.gtp == 1
-        if settings.model.recompute == "selective":  # it is recomputed with the MLP, which saves memory
+        if settings.model.recompute == "selective":
+            # The fused norm is recomputed together with the MLP, which saves memory.
             return True
         tokens = Packing.resolve(settings, layout, self.device_type).token_budget
-        return tokens * model.hidden_size * model.ffn_size < _HIDES_THE_HOST * layout.tp * layout.cp
+        return (
+            tokens * model.hidden_size * model.layers[0].mlp.width < _HIDES_THE_HOST * layout.tp * layout.cp
+        )
 
-    def _check_gpu(self) -> None:
+    def _check_gpu(self, gpu: int) -> None:
         needed = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (9, 0) if self.scaling == "blockwise" else (8, 9)}
-        if (capability := torch.cuda.get_device_capability(0)) < needed[self.precision]:
+        if (capability := torch.cuda.get_device_capability(gpu)) < needed[self.precision]:
             raise NemoLiteError(
                 f"precision={self.precision} needs compute capability {needed[self.precision]}, "
-                f"and {torch.cuda.get_device_name(0)} has {capability}."
+                f"and GPU {gpu}, {torch.cuda.get_device_name(gpu)}, has {capability}."
             )
 
 

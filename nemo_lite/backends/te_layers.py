@@ -1,7 +1,7 @@
 """Transformer Engine's layers and fused attention, with our Triton kernels between them."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ import transformer_engine_torch as tex
 from megatron.core.extensions import transformer_engine as layers
 from torch import Tensor
 
-from nemo_lite.backends.base import Backend
+from nemo_lite.backends.base import AttentionKernel, Backend
 from nemo_lite.backends.kernels import activation, with_kernels
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.backends.te_attention import FusedAttention, find_kernel
-from nemo_lite.backends.torch_layers import TorchAttention, torch_backend
+from nemo_lite.backends.te_attention import fused_kernels
+from nemo_lite.backends.torch_layers import torch_backend
 from nemo_lite.batching.packing import Packing
-from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.layers import Attention
 from nemo_lite.support import console
 
 
@@ -40,27 +40,30 @@ def _fp8_swiglu(both: Tensor) -> Tensor:
     return activation.swiglu(both, forward, backward)
 
 
-def te_backend(
-    model: Architecture, packing: Packing, device: torch.device, runtime: Runtime, lora: bool
-) -> Backend:
-    dtype = runtime.dtype
-    kernel = find_kernel(model, packing, device) if dtype == torch.bfloat16 else None
-    base = with_kernels(torch_backend(device, dtype))
-    fallback = base.attention_kernel
-    if kernel is None and dtype == torch.bfloat16:
-        console.warn(
-            f"Transformer Engine has no fused attention for this run, so {fallback} is used. "
-            "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints why."
-        )
+def te_backend(packing: Packing, device: torch.device, runtime: Runtime, lora: bool) -> Backend:
+    base = with_kernels(torch_backend(device, runtime.dtype))
+
+    @cache
+    def attention_kernels(attention: Attention) -> list[type[AttentionKernel]]:
+        fallback = base.attention_kernels(attention)
+        # cuDNN's deterministic backward pass needs a workspace that long rows outgrow. torch's has no limit.
+        if runtime.dtype != torch.bfloat16 or torch.are_deterministic_algorithms_enabled():
+            return fallback
+        if not (fused := fused_kernels(attention, packing, device)):
+            console.warn(
+                f"Transformer Engine has no fused attention for this run, so {fallback[-1].label} is used. "
+                "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints why."
+            )
+        return fused + fallback
+
     return replace(
         base,
         name="Transformer Engine",
-        attention_kernel=kernel or fallback,
         column_linear=layers.TEColumnParallelLinear,
         row_linear=layers.TERowParallelLinear,
         norm_and_column_linear=layers.TELayerNormColumnParallelLinear,
         norm=layers.TENorm,
-        core_attention=partial(FusedAttention, kernel) if kernel else TorchAttention,
+        attention_kernels=attention_kernels,
         tunes_for_each_size=True,
         swiglu=_fp8_swiglu if runtime.scaling == "current" and not lora else base.swiglu,
         add_weight_gradient=_add_weight_gradient,

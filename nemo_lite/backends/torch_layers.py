@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
-from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
+from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend
 from nemo_lite.batching.micro_batch import AttentionSpans
 
 
@@ -22,57 +22,69 @@ class RMSNorm(nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-class TorchAttention(nn.Module):
-    def __init__(self, pg_collection: Any, **_: Any) -> None:
-        super().__init__()
-        self.cp_group = pg_collection.cp
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
-        if self.cp_group.size() > 1:  # backward: a reduce-scatter, as every rank's queries read these
-            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self.cp_group)
-            key, value = both.index_select(0, attending.key_index).unbind(1)
-        if _has_flash(query.device, query.dtype):
-            longest = attending.longest_slot
-            bounds = attending.query_bounds, attending.key_bounds
-            flash = torch.ops.aten._flash_attention_forward
-            return flash(query, key, value, *bounds, longest, longest, 0.0, True, False)[0].flatten(1)
-        if attending.padded_rows and attending.key_index is None:
-            rows = (x.unflatten(0, (attending.padded_rows, -1)) for x in (query, key, value))
-            return _attend(*rows)
-        queries, keys = zip(*attending.spans, strict=True)
-        spans = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-        return torch.cat([_attend(q[None], k[None], v[None]) for q, k, v in spans])
+class ResidualNorm(RMSNorm):
+    def forward(self, hidden: Tensor) -> Any:
+        return super().forward(hidden), hidden
 
 
-def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16
+def gather_keys(key: Tensor, value: Tensor, spans: AttentionSpans, cp_group: Any) -> tuple[Tensor, Tensor]:
+    """Under CP every rank's queries read other ranks' keys, so the backward pass is a reduce-scatter."""
+    if cp_group.size() == 1:
+        return key, value
+    both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=cp_group)
+    return both.index_select(0, spans.key_index).unbind(1)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """[rows, length, heads, d] in, [rows · length, heads · d] out."""
-    queries, keys = query.shape[1], key.shape[1]
-    mask = None if queries == keys else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    # Repeated by hand, because enable_gqa sends fp32 on a GPU to the kernel with quadratic memory.
-    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    context = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
-    return context.transpose(1, 2).flatten(2).flatten(0, 1)
+class FlashAttention(AttentionKernel):
+    label, traits = "torch FlashAttention-2", {"scale"}
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
+        key, value = gather_keys(key, value, spans, self.cp_group)
+        sizes = spans.query_bounds, spans.key_bounds, spans.longest_slot, spans.longest_slot
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(query, key, value, *sizes, 0.0, True, False, scale=self.scale)[0].flatten(1)
+
+
+class PlainAttention(AttentionKernel):
+    label, traits = "torch SDPA", {"scale"}
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
+        key, value = gather_keys(key, value, spans, self.cp_group)
+        if spans.padded_rows and spans.key_index is None:
+            return self._attend(*(x.unflatten(0, (spans.padded_rows, -1)) for x in (query, key, value)))
+        queries, keys = zip(*spans.lengths, strict=True)
+        parts = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+        return torch.cat([self._attend(q[None], k[None], v[None]) for q, k, v in parts])
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[rows, length, heads, d] in, [rows · length, heads · d] out."""
+        queries, keys = query.shape[1], key.shape[1]
+        mask = (
+            None if queries == keys else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        )
+        # The heads are repeated by hand, because enable_gqa sends fp32 on a GPU to a quadratic kernel.
+        key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        context = F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=self.scale
+        )
+        return context.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 def split_and_rotate(
-    qkv: Tensor, cos: Tensor, sin: Tensor, attending: AttentionSpans
+    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans
 ) -> tuple[Tensor, Tensor, Tensor]:
     cos, sin = cos[:, None], sin[:, None]
 
     def rotate(heads: Tensor) -> Tensor:
-        first, second = heads.flatten(1, 2).chunk(2, dim=-1)
+        first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
 
-    query, key, value = qkv.split([qkv.shape[2] - 2, 1, 1], dim=2)
-    query, key, value = rotate(query), rotate(key), value.squeeze(2).contiguous()
-    if attending.key_places is None:
+    query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    query, key, value = rotate(query), rotate(key), value.contiguous()
+    if spans.key_places is None:
         return query, key, value
-    return query, key[attending.key_index], value[attending.key_index]
+    return query, key[spans.key_index], value[spans.key_index]
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -124,15 +136,15 @@ def adam(shards: list[AdamTensors], step: AdamStep) -> None:
 
 
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    has_flash = device.type == "cuda" and dtype == torch.bfloat16
     return Backend(
         name="torch",
-        attention_kernel="torch FlashAttention-2" if _has_flash(device, dtype) else "torch SDPA",
         column_linear=ColumnParallelLinear,
         row_linear=RowParallelLinear,
         norm_and_column_linear=None,
         norm=RMSNorm,
-        residual_norm=RMSNorm,
-        core_attention=TorchAttention,
+        residual_norm=ResidualNorm,
+        attention_kernels=lambda _: [FlashAttention if has_flash else PlainAttention],
         tunes_for_each_size=False,
         split_and_rotate=split_and_rotate,
         swiglu=swiglu,

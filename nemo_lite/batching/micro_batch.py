@@ -21,7 +21,7 @@ from nemo_lite.support.numbers import round_up
 # A sequence's log-probability is kept as two sums: as many targets as its row's shortest answer has, and
 # the rest. `ld_alpha` weights the second. ORPO asks for one more, over the first sequence's prompt.
 SUMS = 2
-_FEW_KEYS = 3072  # up to here backends/kernels/attention.py beats cuDNN; at 4,096 they are level
+_FEW_KEYS = 3072  # Up to here our Triton attention kernel beats cuDNN. At 4,096 they are level.
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,22 @@ class AttentionSpans:
 
     query_bounds: Tensor
     key_bounds: Tensor
-    spans: list[tuple[int, int]]  # the same on the host, as (queries, keys)
-    # Picks the spans' keys from the CP ranks' tokens, joined in rank order. None: they lie as the queries do.
+    lengths: list[tuple[int, int]]  # Each span's queries and keys, for the host.
+    # This picks each span's keys from the CP ranks' tokens, joined in rank order. It is None where the keys
+    # lie just as the queries do.
     key_index: Tensor | None
     # Set if prompts are shared: [2, tokens], the one or two places of each token among the keys, else -1.
     key_places: Tensor | None
-    slot_bounds: Tensor  # over the whole line, before CP splits it
+    slot_bounds: Tensor  # These count the whole line, before CP splits it.
     longest_slot: int
-    is_short: bool  # the average query lies in a span of few keys
-    padded_rows: int | None  # set if the slots are equally long
+    is_short: bool  # Whether the average query lies in a span of few keys.
+    padded_rows: int | None  # The number of slots, if they are equally long.
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """How many spans, queries and keys there are."""
-        return len(self.spans), sum(span[0] for span in self.spans), sum(span[1] for span in self.spans)
+        queries, keys = map(sum, zip(*self.lengths, strict=True))
+        return len(self.lengths), queries, keys
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class MicroBatch:
     sums_per_sequence: int
     tokens: Tensor
     positions: Tensor
-    attending: AttentionSpans
+    spans: AttentionSpans
     target_sources: Tensor  # the token that predicts each target
     target_tokens: Tensor
     target_sums: Tensor  # into [rows, sequences, sums], flattened
@@ -124,7 +126,7 @@ def build_micro_batch(
         sums_per_sequence=width,
         tokens=_long(tokens[held]),
         positions=_long(positions[held]),
-        attending=_attending(slots, holdings, cp_rank, packing),
+        spans=_attention_spans(slots, holdings, cp_rank, packing),
         target_sources=_long(local_sources[is_mine]),
         target_tokens=_long(np.concatenate(targets)[is_mine]),
         target_sums=_long(np.concatenate(sums)[is_mine]),
@@ -170,7 +172,7 @@ def _held_by(rank: int, slots: list[_Slot], cp: int) -> np.ndarray:
     return np.concatenate([np.arange(*chunk) for slot in slots for chunk in _chunks(rank, slot, cp)])
 
 
-def _attending(
+def _attention_spans(
     slots: list[_Slot], holdings: list[np.ndarray], cp_rank: int, packing: Packing
 ) -> AttentionSpans:
     spans, keys = [], []
@@ -188,7 +190,7 @@ def _attending(
     return AttentionSpans(
         query_bounds=_bounds([queries for queries, _ in spans]),
         key_bounds=_bounds([seen for _, seen in spans]),
-        spans=spans,
+        lengths=spans,
         key_index=key_index,
         key_places=key_places,
         slot_bounds=_bounds([slot.size for slot in slots]),

@@ -1,6 +1,6 @@
 """One optimizer step's rows, planned globally: this rank's micro-batches and everyone's counts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_lite.batching.micro_batch import MicroBatch, build_micro_batch
 from nemo_lite.batching.packing import Packing
-from nemo_lite.data.example import Example, TokenSequence
+from nemo_lite.data.example import Example
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,11 @@ class Step:
     labels: Tensor  # [rows, label width]
     prompt_counts: Tensor  # [rows]: the prompt's tokens that can be predicted
     tokens: int  # real ones; a pair's prompt counts once for each answer
-    mismatched: "Step | None" = None  # KTO: each prompt with its neighbour's answer
+    extra: "Step | None" = None  # Rows that the task derives from these, and has scored with no gradient.
+
+    @property
+    def parts(self) -> list["Step"]:
+        return [self] if self.extra is None else [self, self.extra]
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,12 @@ class StepBuilder:
     packing: Packing
     data_rank: int
     cp_rank: int
-    max_length: int
-    with_mismatched: bool
+    extra_rows: Callable[[Sequence[Example]], list[Example]]
     with_prompts: bool
 
     def __call__(self, examples: Sequence[Example]) -> Step:
-        joined = mismatched_rows(examples, self.max_length) if self.with_mismatched else []
-        return self._build(examples, mismatched=self._build(joined) if joined else None)
+        extra = self.extra_rows(examples)
+        return replace(self._build(examples), extra=self._build(extra) if extra else None)
 
     def repeated(self, examples: Sequence[Example], times: int) -> Step:
         """All the rows as one micro-batch, which every rank runs several times."""
@@ -46,7 +49,7 @@ class StepBuilder:
     def _micro_batch(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
         return build_micro_batch(examples, rows, self.packing, self.cp_rank, self.with_prompts)
 
-    def _build(self, examples: Sequence[Example], mismatched: Step | None = None) -> Step:
+    def _build(self, examples: Sequence[Example]) -> Step:
         lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
         prompt_lengths = np.array([row.prompt_length for row in examples])
         mine = self.packing.deal(self.packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
@@ -58,22 +61,7 @@ class StepBuilder:
             labels=torch.from_numpy(np.stack([row.label for row in examples])),
             prompt_counts=torch.from_numpy(prompt_lengths - 1).clamp(min=0).float(),
             tokens=int(lengths.sum()),
-            mismatched=mismatched,
         )
-
-
-def mismatched_rows(examples: Sequence[Example], max_length: int) -> list[Example]:
-    """Row i's prompt with row i - 1's answer. A lone row has no other to be joined to."""
-    rows = []
-    for index, asking in enumerate(examples if len(examples) > 1 else []):
-        prompt = asking.sequences[0].tokens[: asking.prompt_length]
-        (other,), answer = examples[index - 1].sequences, slice(examples[index - 1].prompt_length, None)
-        tokens = np.concatenate([prompt, other.tokens[answer]])
-        is_target = np.concatenate([np.zeros(len(prompt), bool), other.is_target[answer]])
-        is_target[0] = False
-        sequence = TokenSequence(tokens[:max_length], is_target[:max_length])
-        rows.append(Example((sequence,), len(prompt), asking.label))
-    return rows
 
 
 def _key(example: Example) -> int:

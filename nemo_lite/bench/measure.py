@@ -107,11 +107,11 @@ def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) 
     model, examples, task = prepared.architecture, prepared.data.train, prepared.task
     lengths, prompts = examples.lengths[rows].astype(float), examples.prompt_lengths[rows].astype(float)
     shared = prompts * prepared.has_pairs
-    block = sum(outputs * inputs for outputs, inputs in model.projections().values())
-    linear = 2 * model.layers * block * (lengths.sum() - shared.sum())
+    linear = 2 * sum(row.size for row in model.layer_tensors if row.target) * (lengths.sum() - shared.sum())
     if not task.has_head:
         linear += 2 * model.vocab_size * model.hidden_size * examples.target_counts[rows].sum()
-    attention = 2 * model.layers * model.heads * model.head_dim * ((lengths**2).sum() - (shared**2).sum())
+    query_width = sum(layer.attention.heads * layer.attention.head_dim for layer in model.layers)
+    attention = 2 * query_width * ((lengths**2).sum() - (shared**2).sum())
     scoring_passes = task.needs_kl + (1 + task.needs_kl) * (task.needs_reference and with_reference)
     backward = linear * (1 if prepared.settings.peft.is_lora else 2) + 2 * attention
     return (linear + attention) * (1 + scoring_passes) + backward

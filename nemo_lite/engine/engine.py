@@ -8,28 +8,30 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import distributed
+from megatron.core import distributed, fp8_utils
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.patches import Patches
+from nemo_lite.backends.megatron_private import Patches, release_model
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.torch_layers import torch_backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing, last_layer_rows
 from nemo_lite.batching.step import Step
-from nemo_lite.model.gpt import build_gpt, release_model
-from nemo_lite.model.layers import Positions, run_on_zeros
-from nemo_lite.model.log_probs import Vocabulary
-from nemo_lite.model.pieces import checksums, load_weights, parameter_pieces
+from nemo_lite.config.schema import Settings
+from nemo_lite.families.trained import TrainedModel
+from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.model.build import build_gpt
+from nemo_lite.model.log_probs import OutputLayer
+from nemo_lite.model.parts import BatchContext
+from nemo_lite.model.pieces import Placement, checksums, load_weights
 from nemo_lite.model.readout import Readout
 from nemo_lite.optim.adamw import MegatronOptimizer
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.training.prepared_run import PreparedRun
 
 # (a micro-batch's outputs, which of the step's rows they are) -> their share of the step's loss
 LossOf = Callable[[Tensor, Tensor], Tensor]
@@ -45,32 +47,49 @@ class StepResult:
 
 
 class Engine:
-    def __init__(self, prepared: PreparedRun, groups: ProcessGroups, device: torch.device) -> None:
-        groups.layout.check_model(prepared.architecture)
-        runtime = Runtime.resolve(prepared.settings, device.type)
-        self.prepared, self.runtime, self.groups, self.device = prepared, runtime, groups, device
-        self.patches = Patches(runtime, groups)
+    def __init__(
+        self,
+        settings: Settings,
+        model: TrainedModel,
+        weights: InitialWeights,
+        groups: ProcessGroups,
+        device: torch.device,
+    ) -> None:
+        architecture = model.architecture
+        architecture.check_layout(groups.layout)
+        runtime = Runtime.resolve(settings, device.type, [device.index or 0])
+        self.settings, self.model, self.runtime, self.groups, self.device = (
+            settings,
+            model,
+            runtime,
+            groups,
+            device,
+        )
+        self.patches, self._weights = Patches(runtime, groups), weights
         self.optimizer: MegatronOptimizer | None = None
-        model = prepared.architecture
         with self._megatron_running():
             self.backend = self._choose_backend()
-            self.gpt = self._model = build_gpt(prepared, runtime, self.backend, groups)
-            self.pieces = parameter_pieces(self.gpt, model)
-            load_weights(self.pieces, prepared.weights)
+            self.gpt = self._wrapped = build_gpt(model, settings, runtime, self.backend, groups)
+            placement = Placement(self.gpt, model, groups)
+            self.pieces, self.copies = placement.pieces, placement.copies
+            load_weights(self.pieces, weights)
         self._initial_checksums = checksums(self.pieces)
-        self._vocabulary = Vocabulary(
-            self.backend, model.vocab_size, groups.collection.tp, runtime.chunk_logits
+        self._output_layer = OutputLayer(
+            self.backend, architecture.vocab_size, groups.collection.tp, runtime.chunk_logits
         )
-        self._frequencies = torch.tensor(model.rope_frequencies, device=device)
+        ropes = {layer.attention.rope for layer in architecture.layers}
+        self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in ropes}
 
     def report(self) -> None:
         runtime, on_gpu = self.runtime, self.device.type == "cuda"
         scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
+        kernels = (kernel for layer in self.gpt.decoder.layers for kernel in layer.attention.kernels)
         console.info(
             f"Running on {runtime.device_type} ({self.groups.layout}) in {runtime.precision}{scaling}. "
-            f"Back end: {self.backend.name}. Attention: {self.backend.attention_kernel}."
+            f"Back end: {self.backend.name}. Attention: "
+            f"{', else '.join(dict.fromkeys(k.label for k in kernels))}."
         )
-        is_fp32, chosen = runtime.precision == "fp32", self.prepared.settings.model.backend != "auto"
+        is_fp32, chosen = runtime.precision == "fp32", self.settings.model.backend != "auto"
         if on_gpu and runtime.backend == "torch" and not chosen and not is_fp32:
             console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
         if runtime.backend == "te" and is_fp32:
@@ -81,7 +100,7 @@ class Engine:
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
         if self.optimizer is None:
-            settings, groups, config = self.prepared.settings, self.groups.collection, self.gpt.config
+            settings, groups, config = self.settings, self.groups.collection, self.gpt.config
             options = distributed.DistributedDataParallelConfig(
                 use_distributed_optimizer=True,
                 grad_reduce_in_fp32=True,
@@ -89,15 +108,14 @@ class Engine:
                 overlap_param_gather=settings.parallel.overlap_param_gather,
             )
             with self._megatron_running():
-                self._model = distributed.DistributedDataParallel(
+                self._wrapped = distributed.DistributedDataParallel(
                     config, options, self.gpt, pg_collection=groups
                 )
                 self.optimizer = MegatronOptimizer(
-                    self._model, settings.optim, groups, self.patches, self.backend
+                    self._wrapped, settings.optim, groups, self.patches, self.backend
                 )
-            # DDP's hooks close a cycle inside autograd, where Python's collector cannot free the weights.
-            weakref.finalize(self, release_model, self._model)
-            config.no_sync_func = self._model.no_sync
+            weakref.finalize(self, release_model, self._wrapped)
+            config.no_sync_func = self._wrapped.no_sync
             # The loss is divided already, so the schedule's count of tokens is dropped.
             config.finalize_model_grads_func = lambda model, _, **kwargs: distributed.finalize_model_grads(
                 model, **kwargs
@@ -107,31 +125,43 @@ class Engine:
     def warm_up(self, steps: Iterable[Step]) -> None:
         """Have the kernels for these steps' sizes chosen and compiled now, as each would stall a step."""
         layout = self.groups.layout
-        # A layer cannot run alone under these: its peers would wait, or it would fire DDP's hooks.
-        entangled = layout.gtp > 1 or layout.cp > 1 or self.prepared.settings.model.recompute == "selective"
+        # Under GTP and CP a layer that ran alone would leave its peers waiting. Recomputation would fire
+        # DDP's hooks.
+        entangled = layout.gtp > 1 or layout.cp > 1 or self.settings.model.recompute == "selective"
         if entangled or not self.backend.tunes_for_each_size:
             return
         layers, seen = self.gpt.decoder.layers, set()
-        parts = (part for step in steps for part in (step, step.mismatched) if part is not None)
+        batches = (batch for step in steps for part in step.parts for batch in part.micro_batches)
         with self._megatron_running():
-            for batch in (batch.to(self.device) for part in parts for batch in part.micro_batches):
-                _, positions = self._describe(batch, None)
+            for batch in (batch.to(self.device) for batch in batches):
+                _, context = self._describe(batch, None)
                 tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
-                attention = tuple((size - 1).bit_length() for size in batch.attending.sizes)
-                is_short = batch.attending.is_short  # it may choose the attention kernel
-                read = 0 if positions.read is None else last_layer_rows(len(positions.read))
-                for layer, sizes in ((layers[0], (tokens, attention, is_short)), (layers[-1], (read,))):
+                attention = [(size - 1).bit_length() for size in batch.spans.sizes]
+                read = 0 if context.read is None else last_layer_rows(len(context.read))
+                # Whether the batch is short may decide the attention kernel.
+                for layer, sizes in (
+                    (layers[0], (tokens, *attention, batch.spans.is_short)),
+                    (layers[-1], (read,)),
+                ):
                     if sizes not in seen:
                         seen.add(sizes)
-                        run_on_zeros(layer, tokens, positions)
+                        self._run_on_zeros(layer, tokens, context)
+
+    def _run_on_zeros(self, layer: Any, tokens: int, context: BatchContext) -> None:
+        """Forward and backward, with none of DDP's gradient hooks fired."""
+        shape = tokens, 1, self.model.architecture.hidden_size
+        hidden = torch.zeros(shape, dtype=self.runtime.dtype, device=self.device, requires_grad=True)
+        with fp8_utils.get_fp8_context(self.gpt.config):
+            output, _ = layer(hidden, packed_seq_params=context)
+        torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
     @contextmanager
     def initial_weights(self) -> Iterator[None]:
-        """Those of `model.path`. If a callback has edited them, its edit comes back afterwards."""
+        """Hold the weights of `model.path`. If a callback has edited them, its edit comes back afterwards."""
         edited = {}
         if checksums(self.pieces) != self._initial_checksums:
             edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
-            load_weights(self.pieces, self.prepared.weights)
+            load_weights(self.pieces, self._weights)
         yield
         for parameter, values in edited.items():
             parameter.data.copy_(values)
@@ -153,36 +183,37 @@ class Engine:
         """`meanwhile` runs on the host once the device has all its work."""
         optimizer = self.prepare_to_train()
         with self._megatron_running():
-            self._model.zero_grad_buffer()
+            self._wrapped.zero_grad_buffer()
             loss, outputs = self._run(step, loss_of, token_gradient)
-            squared_norm = torch.zeros_like(loss) + optimizer.squared_norm()
+            squared_norm = torch.zeros_like(loss) + optimizer.squared_norm(self.copies)
         totals = torch.cat([loss, squared_norm, outputs.flatten().double()])
         dist.all_reduce(totals, group=self.groups.world)
         if meanwhile is not None:
             meanwhile()
-        totals = totals.cpu()  # the step's one wait for the device
+        totals = totals.cpu()  # This is the step's one wait for the device.
         return StepResult(totals[0].item(), totals[1].sqrt().item(), totals[2:].float().view_as(outputs))
 
     def _run(self, step: Step, loss_of: LossOf | None, token_gradient: float | None) -> tuple[Tensor, Tensor]:
         """This rank's part of the loss and of the outputs: they sum over the world to the step's."""
         groups = self.groups.collection
         loss = torch.zeros(1, dtype=torch.float64, device=self.device)
-        outputs = torch.zeros(*step.target_counts.shape, self.prepared.output_width, device=self.device)
-        speaks = groups.tp.rank() == groups.cp.rank() == 0  # the others hold the same numbers
+        width = self.model.head_size or step.micro_batches[0].sums_per_sequence
+        outputs = torch.zeros(*step.target_counts.shape, width, device=self.device)
+        is_reporting_rank = groups.tp.rank() == groups.cp.rank() == 0  # Its peers hold the same numbers.
 
         def forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch = next(batches).to(self.device)
 
             def on_last_stage(numbers: Tensor) -> tuple[Tensor, int, None]:
                 share = loss_of(numbers, batch.rows) if loss_of else numbers.new_zeros(())
-                if speaks:
+                if is_reporting_rank:
                     loss.add_(share.detach())
                     outputs.index_copy_(0, batch.rows, numbers.detach())
-                return share, 0, None  # given three values, the schedule does not rescale the loss
+                return share, 0, None  # Given three values, the schedule does not rescale the loss.
 
-            readout, positions = self._describe(batch, token_gradient)
+            readout, context = self._describe(batch, token_gradient)
             result = model(
-                batch.tokens[None], None, None, packed_seq_params=positions, output_processor=readout
+                batch.tokens[None], None, None, packed_seq_params=context, output_processor=readout
             )
             return result, on_last_stage
 
@@ -191,9 +222,9 @@ class Engine:
         get_forward_backward_func(pp_size=self.groups.layout.pp)(
             forward_step_func=forward,
             data_iterator=iter(step.micro_batches),
-            model=self._model,
+            model=self._wrapped,
             num_microbatches=len(step.micro_batches),
-            seq_length=0,  # the stages tell each other every shape
+            seq_length=0,  # The stages tell each other every shape.
             micro_batch_size=1,
             forward_only=loss_of is None,
             pg_collection=groups,
@@ -202,20 +233,23 @@ class Engine:
         self.gpt.train()
         return loss, outputs
 
-    def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, Positions]:
-        readout = Readout(batch, self.groups, self._vocabulary, token_gradient, self.prepared.task.has_head)
-        angles, scale = batch.positions[:, None] * self._frequencies, self.prepared.architecture.rope_scale
-        cos, sin = angles.cos() * scale, angles.sin() * scale
-        return readout, Positions(attending=batch.attending, cos=cos, sin=sin, read=readout.kept)
+    def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, BatchContext]:
+        readout = Readout(
+            batch, self.groups, self._output_layer, token_gradient, self.model.head_size is not None
+        )
+        context = BatchContext(spans=batch.spans, read=readout.kept)
+        for rope, frequencies in self._frequencies.items():
+            angles = batch.positions[:, None] * frequencies
+            context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
+        return readout, context
 
     def _choose_backend(self) -> Backend:
         if self.runtime.backend == "torch":
             return torch_backend(self.device, self.runtime.dtype)
         from nemo_lite.backends.te_layers import te_backend
 
-        packing = Packing.resolve(self.prepared.settings, self.groups.layout, self.device.type)
-        lora = self.prepared.settings.peft.is_lora
-        return te_backend(self.prepared.architecture, packing, self.device, self.runtime, lora)
+        packing = Packing.resolve(self.settings, self.groups.layout, self.device.type)
+        return te_backend(packing, self.device, self.runtime, self.settings.peft.is_lora)
 
     @contextmanager
     def _megatron_running(self) -> Iterator[None]:

@@ -4,39 +4,45 @@ They are found by a hash of the row's tokens, so the cache serves any run with t
 """
 
 import bisect
-import time
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from nemo_lite.batching.step import Step
 from nemo_lite.engine.engine import Engine
 from nemo_lite.parallel.collectives import on_first_rank
-from nemo_lite.support import console, files
+from nemo_lite.support import console
+from nemo_lite.support.cache import cached, entries
 from nemo_lite.support.errors import NemoLiteError
+
+_ROWS = "rows.npy"
 
 
 class Reference:
-    def __init__(self, engine: Engine, steps: Iterable[Step], count: int) -> None:
-        """Score what the cache lacks. The engine must still hold the initial weights."""
-        prepared, runtime = engine.prepared, engine.runtime
-        shape = prepared.data.train.lengths.shape[1], prepared.output_width
+    def __init__(
+        self, engine: Engine, fingerprint: str, shape: tuple[int, int], steps: Iterable[Step], count: int
+    ) -> None:
+        """Score what the cache lacks. The engine must still hold the initial weights.
+
+        `shape` is that of one row's outputs, and `count` is the number of steps.
+        """
+        runtime = engine.runtime
         self._row = np.dtype([("key", np.uint64), ("sums", np.float32, shape)])
-        kind = [prepared.fingerprint, runtime.backend, runtime.precision, runtime.scaling, *shape]
-        folder = prepared.settings.cache_path / "reference" / "-".join(map(str, kind))
-        caches = runtime.scaling != "delayed"  # whose numbers depend on the batches that ran before
-        self._table = on_first_rank(
-            lambda: self._read(folder) if caches else self._indexed([]), engine.groups.control
+        kind = [fingerprint, runtime.backend, runtime.precision, runtime.scaling, *shape]
+        folder = engine.settings.cache_path / "reference" / "-".join(map(str, kind))
+        caches = runtime.scaling != "delayed"  # Delayed scales depend on the batches that ran before.
+        self._table = self._indexed(
+            on_first_rank(lambda: _read(folder) if caches else [], engine.groups.control)
         )
 
         # Nothing is read back until the end, so the host builds a step while the device runs the last.
         keys, sums = [], []
         for step in console.track(steps, count, "Getting the reference log-probabilities"):
-            for part in filter(None, (step, step.mismatched)):
+            for part in step.parts:
                 if self._find(part.keys) is None:
                     keys.append(part.keys)
                     sums.append(engine.score(part))
@@ -66,22 +72,13 @@ class Reference:
         rows = np.concatenate([np.empty(0, self._row), *parts])
         return rows[np.unique(rows["key"], return_index=True)[1]]
 
-    def _read(self, folder: Path) -> np.ndarray:
-        parts = []
-        for path in sorted(folder.glob("*.npy")):
-            try:
-                parts.append(np.load(path).astype(self._row, casting="no"))
-            except (ValueError, TypeError, EOFError):
-                console.warn(f"The cache file {path} is damaged, so its rows are scored again.")
-                path.unlink()
-        return self._indexed(parts)
+
+def _read(folder: Path) -> list[np.ndarray]:
+    return [np.load(entry.folder / _ROWS) for entry in entries(folder)]
 
 
 def _write(folder: Path, rows: np.ndarray) -> None:
-    path = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.npy"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with files.whole_file(path) as draft, draft.open("wb") as file:
-            np.save(file, rows)
-    except OSError as error:
-        console.warn(f"The reference log-probabilities are not cached: {error}.")
+        cached(folder, xxhash.xxh3_128_hexdigest(rows.tobytes()), lambda draft: np.save(draft / _ROWS, rows))
+    except NemoLiteError as error:
+        console.warn(f"The reference log-probabilities are not cached. {error}")

@@ -14,16 +14,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_lite.config.schema import ModelSettings, PeftSettings
-from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, SCORE, Architecture
-from nemo_lite.families.trained import adapted_projections
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
 from nemo_lite.hf.weights import InitialWeights, fingerprint
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 
-SHARD_BYTES = 2**30  # the most that waits in host memory, beside one tensor
+SHARD_BYTES = 2**30  # This much waits in host memory at most, beside one tensor.
 _WRITTEN = ["config.json", *SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, "model-*-of-*.safetensors", "adapter"]
-_ROUNDING_TO_REPORT = 0.25  # of the update's norm
+_ROUNDING_TO_REPORT = 0.25  # This is a share of the update's norm.
 Tensors = Iterable[tuple[str, Tensor]]
 
 
@@ -54,7 +55,7 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
                 model, base = _open_base(plan, cache)
                 adapter = dict(trained)
                 _write_adapter(draft / "adapter", plan, model, adapter)
-                trained = _merged(base, adapter, plan.peft.alpha / plan.peft.rank, dtype)
+                trained = _merged(model, base, adapter, dtype)
             _write_shards(draft, trained, dtype)
     except (OSError, SafetensorError) as error:
         raise NemoLiteError(f"Could not write {folder}: {error}.") from None
@@ -105,26 +106,28 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would leave it to its owner alone
 
 
-def _open_base(plan: ExportPlan, cache: Path) -> tuple[Architecture, InitialWeights]:
+def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeights]:
     source = ModelSource.open(plan.base)
     model = Architecture.read(source)
     if fingerprint(source, model, plan.seed, cache) != plan.base_fingerprint:
         raise NemoLiteError(f"{source.name} is not the model that these adapters were trained on.")
-    return model, InitialWeights.find(source, model, model.shapes(plan.head_size), False, plan.seed)
+    trained = TrainedModel(model, plan.head_size, plan.peft)
+    return trained, InitialWeights.find(source, model, trained.base, False, plan.seed)
 
 
 def _merged(
-    base: InitialWeights, adapter: dict[str, Tensor], scale: float, dtype: torch.dtype
+    model: TrainedModel, base: InitialWeights, adapter: dict[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     updates, errors = [], []
-    for name in base.shapes:
+    adapted = {row.name: model.factors(row) for row in model.adapted}
+    for name in model.base:
         weight = adapter[name] if name in adapter else base.read(name)
-        a, b = (adapter.get(name.replace(".weight", f".lora_{x}.weight")) for x in "AB")
-        if name.endswith(".weight") and a is not None and b is not None:
+        if name in adapted:
+            a, b = (adapter[factor.name] for factor in adapted[name])
             before = weight.to(a)
-            weight = torch.addmm(before, b, a, alpha=scale)
+            weight = torch.addmm(before, b, a, alpha=model.peft.alpha / model.peft.rank)
             updates.append(torch.dist(weight, before).item())
-            # Against the base as the run rounded it.
+            # The error is measured against the base as the run rounded it.
             errors.append(torch.dist(weight.to(dtype).to(a) - before.to(dtype), weight - before).item())
         yield name, weight
     if (error := math.hypot(*errors)) > _ROUNDING_TO_REPORT * (update := math.hypot(*updates)):
@@ -134,9 +137,9 @@ def _merged(
         )
 
 
-def _write_adapter(folder: Path, plan: ExportPlan, model: Architecture, adapter: dict[str, Tensor]) -> None:
+def _write_adapter(folder: Path, plan: ExportPlan, model: TrainedModel, adapter: dict[str, Tensor]) -> None:
     tensors = dict(adapter)
-    if model.tied and EMBEDDING in tensors and SCORE not in tensors:
+    if model.architecture.tied and EMBEDDING in tensors and SCORE not in tensors:
         tensors[LM_HEAD] = tensors[EMBEDDING].clone()  # PEFT keeps a copy for each module
     config = {
         "peft_type": "LORA",
@@ -147,7 +150,7 @@ def _write_adapter(folder: Path, plan: ExportPlan, model: Architecture, adapter:
         "lora_alpha": plan.peft.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [name.split(".")[1] for name in adapted_projections(model, plan.peft)],
+        "target_modules": list(dict.fromkeys(row.target for row in model.adapted)),
         "modules_to_save": [name.split(".")[-2] for name in tensors if ".lora_" not in name] or None,
     }
     # A head's labels and pad token, and a new chat template, are in these.

@@ -1,6 +1,5 @@
 """The weights that a run starts from, read one box of one tensor at a time."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,24 +12,26 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
-from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, SCORE, Architecture
-from nemo_lite.families.trained import Shapes
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE, Table
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.support.cache import cached, file_hash
 from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass(frozen=True)
 class InitialWeights:
-    shapes: Shapes
-    files: dict[str, Path]  # the tensors that are not here are drawn from the seed
+    table: Table
+    files: dict[str, Path]  # The tensors that are not here are drawn from the seed.
     seed: int
     init_std: float
 
     @classmethod
     def find(
-        cls, source: ModelSource, model: Architecture, shapes: Shapes, keep_head: bool, seed: int
+        cls, source: ModelSource, model: Architecture, table: Table, keep_head: bool, seed: int
     ) -> "InitialWeights":
-        """Check the files' headers against `shapes`, before any weight is read."""
+        """Check the files' headers against the table, before any weight is read."""
+        shapes = {name: row.shape for name, row in table.items()}
         stored = {name: entry for name, entry in source.tensors.items() if keep_head or name != SCORE}
         for name, (path, shape) in stored.items():
             if name in shapes and shape != shapes[name]:
@@ -49,7 +50,7 @@ class InitialWeights:
             raise NemoLiteError(
                 f"model.path: {source.name} lacks {len(missing)} tensor(s), such as {missing[0]}."
             )
-        weights = cls(shapes, {name: path for name, (path, _) in stored.items()}, seed, model.init_std)
+        weights = cls(table, {name: path for name, (path, _) in stored.items()}, seed, model.init_std)
         has_both = model.tied and LM_HEAD in stored and SCORE not in shapes
         if has_both and not torch.equal(weights.read(LM_HEAD), weights.read(EMBEDDING)):
             raise NemoLiteError(
@@ -74,20 +75,22 @@ class InitialWeights:
     def _draw(self, name: str) -> Tensor:
         """Seeded by the tensor's name, so that every layout draws the same model."""
         generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), self.seed))
-        values = torch.empty(self.shapes[name])
-        if name.endswith(("bias", "lora_B.weight")):
-            return values.zero_()
-        if name.endswith("lora_A.weight"):
-            bound = values.shape[1] ** -0.5
+        row = self.table[name]
+        values = torch.empty(row.shape)
+        if row.start == "lora_a":
+            bound = row.shape[-1] ** -0.5
             return values.uniform_(-bound, bound, generator=generator)
-        return values.fill_(1) if values.dim() == 1 else values.normal_(0, self.init_std, generator=generator)
+        if row.start == "normal":
+            return values.normal_(0, self.init_std, generator=generator)
+        return values.fill_(row.start == "ones")
 
 
 def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
     """Tells one model from another, wherever its files lie."""
-    numbers = (model.heads, model.kv_heads, model.norm_eps, model.tied, model.shapes(None))
+    attention = model.layers[0].attention
+    numbers = (attention.heads, attention.kv_heads, model.norm_eps, model.tied, model.shapes(None))
     # Rounded, because the last bits of a power differ between processors.
-    rope = [f"{value:.3g}" for value in (*model.rope_frequencies, model.rope_scale)]
+    rope = [f"{value:.3g}" for value in (*attention.rope.frequencies, attention.rope.scale)]
     weights = (
         [seed, model.init_std] if source.is_random else [_file_hash(f, cache) for f in source.weight_files]
     )
@@ -96,12 +99,5 @@ def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path
 
 def _file_hash(path: Path, cache: Path) -> str:
     status = path.stat()
-    stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    note = cache / "weight_hashes" / xxhash.xxh3_128_hexdigest(stamp.encode())
-    if note.exists() and len(known := note.read_text()) == 32:
-        return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_text(digest)
-    return digest
+    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return cached(cache / "weight_hashes", stamp, lambda _: file_hash(path)).summary

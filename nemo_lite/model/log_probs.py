@@ -18,7 +18,7 @@ from nemo_lite.backends.runtime import chunk_rows
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class OutputLayer:
     backend: Backend
     size: int  # without the padding rows
     tp_group: Any
@@ -40,9 +40,14 @@ class Vocabulary:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Any, targets: Tensor, vocabulary: Vocabulary, gradient: float | None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Any,
+        targets: Tensor,
+        vocabulary: OutputLayer,
+        gradient: float | None,
     ) -> Tensor:
-        layer = _OutputLayer(weight, vocabulary)
+        layer = _LocalWeight(weight, vocabulary)
         columns = targets - layer.first_token
         log_probs, totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         ctx.weight, ctx.vocabulary = weight, vocabulary
@@ -63,7 +68,7 @@ class _LogProbs(torch.autograd.Function):
         ctx.grads = None
         if grads is None:
             hidden, totals, columns = ctx.saved_tensors
-            layer = _OutputLayer(weight, ctx.vocabulary)
+            layer = _LocalWeight(weight, ctx.vocabulary)
             grads, upstream = _Gradients(layer, hidden), upstream.contiguous()
             for chunk, logits in layer.chunks(hidden):
                 grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream[chunk])
@@ -77,8 +82,8 @@ class _LogProbs(torch.autograd.Function):
         return grads.hidden, weight_grad, None, None, None
 
 
-class _OutputLayer:
-    def __init__(self, parameter: Any, vocabulary: Vocabulary) -> None:
+class _LocalWeight:
+    def __init__(self, parameter: Any, vocabulary: OutputLayer) -> None:
         ensure_params_ready([parameter])  # the layer is never called, so its parameter-gather hook never runs
         self.parameter, self.backend, self.tp_group = parameter, vocabulary.backend, vocabulary.tp_group
         self.weight = parameter.data
@@ -111,7 +116,7 @@ class _OutputLayer:
 
 
 class _Gradients:
-    def __init__(self, layer: _OutputLayer, hidden: Tensor) -> None:
+    def __init__(self, layer: _LocalWeight, hidden: Tensor) -> None:
         self.hidden = torch.empty_like(hidden)
         self.weight: Tensor | None = None
         if is_gtp_param(layer.parameter):
@@ -120,7 +125,7 @@ class _Gradients:
             self.weight = layer.parameter.main_grad
 
     def add(
-        self, layer: _OutputLayer, chunk: slice, logits: Tensor, hidden: Tensor, *per_target: Tensor
+        self, layer: _LocalWeight, chunk: slice, logits: Tensor, hidden: Tensor, *per_target: Tensor
     ) -> None:
         logit_grads = layer.backend.logit_gradients(logits, layer.real, *per_target)
         torch.mm(logit_grads, layer.weight, out=self.hidden[chunk])

@@ -11,7 +11,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import MicroBatch
-from nemo_lite.model.log_probs import Vocabulary
+from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.parallel.collectives import sum_over
 from nemo_lite.parallel.groups import ProcessGroups
 
@@ -33,7 +33,7 @@ class Readout:
 
     batch: MicroBatch
     groups: ProcessGroups
-    vocabulary: Vocabulary
+    output_layer: OutputLayer
     token_gradient: float | None
     has_head: bool
 
@@ -74,7 +74,7 @@ class Readout:
         else:
             sources = hidden[: len(batch.target_sources)]
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
-        log_probs = self.vocabulary.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
+        log_probs = self.output_layer.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
         # In float64 the order of a GPU's atomic additions leaves no trace.
         sums = log_probs.new_zeros(len(batch.last_tokens) * batch.sums_per_sequence, dtype=torch.float64)
         return sums.index_add(0, batch.target_sums, log_probs.double()).view(-1, batch.sums_per_sequence)

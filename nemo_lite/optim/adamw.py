@@ -1,8 +1,8 @@
-"""Megatron's distributed optimizer as Lightning expects one, and the learning-rate schedule."""
+"""Megatron's distributed optimizer as Lightning expects one."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
-from nemo_lite.backends.patches import Patches
+from nemo_lite.backends.megatron_private import Patches, owned_range
 from nemo_lite.config.schema import OptimSettings
-from nemo_lite.support import console
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,22 @@ class Shard:
     stop: int
     master: Tensor  # fp32
     moments: dict[str, Tensor]
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.parameter.data.view(-1)[self.start : self.stop]
+
+
+def _shards_of(optimizer: Any) -> Iterator[Shard]:
+    for parameter, (group, index) in optimizer.model_param_group_index_map.items():
+        values, master = (
+            owned_range(optimizer, parameter),
+            optimizer.optimizer.param_groups[group]["params"][index],
+        )
+        # The moments are made now, so that a checkpoint has somewhere to load to and step 1 needs no more
+        # memory.
+        moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+        yield Shard(parameter, values.start, values.end, master, moments)
 
 
 class MegatronOptimizer(torch.optim.Optimizer):
@@ -43,31 +58,27 @@ class MegatronOptimizer(torch.optim.Optimizer):
             use_distributed_optimizer=True,
         )
         chained = get_megatron_optimizer(config, [model], pg_collection=groups, use_gloo_process_groups=False)
-        (self._megatron,) = chained.chained_optimizers
+        # Megatron makes one optimizer for each set of ranks that share a gradient.
+        self._megatron = [each for each in chained.chained_optimizers if not each.is_stub_optimizer]
         self._model, self._patches, self._adam = model, patches, backend.adam
         self._clip_grad, self._grad_divisor, self._steps_taken = settings.clip_grad, 1.0, 0
-        super().__init__([{"params": []}], self._megatron.optimizer.defaults)
-        self.param_groups = self._megatron.optimizer.param_groups
+        super().__init__([{"params": []}], {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps})
+        self.param_groups = [group for each in self._megatron for group in each.optimizer.param_groups]
         for group in self.param_groups:
             # Only Megatron's own scheduler would apply wd_mult, which spares norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-            # Filled now, so that a checkpoint has somewhere to load to and memory is known before step 1.
-            for master in group["params"]:
-                self.state[master] = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
-        self._weights = {
-            shard.master: shard.parameter.data.view(-1)[shard.start : shard.stop] for shard in self.shards()
-        }
+        self._shards = {shard.master: shard for each in self._megatron for shard in _shards_of(each)}
+        self.state.update({master: shard.moments for master, shard in self._shards.items()})
 
     def shards(self) -> Iterator[Shard]:
-        for parameter, (group, index) in self._megatron.model_param_group_index_map.items():
-            values = self._megatron._get_model_param_range_map(parameter)["param"]
-            master = self.param_groups[group]["params"][index]
-            yield Shard(parameter, values.start, values.end, master, self.state[master])
+        return iter(self._shards.values())
 
-    def squared_norm(self) -> Tensor | float:
-        """This rank's share of the gradient's squared norm; a replicated value counts on one rank only."""
-        self._megatron.prepare_grads()
-        if not (grads := self._megatron.get_grads_for_grad_norm()):
+    def squared_norm(self, copies: Container[Any]) -> Tensor | float:
+        """This rank's share of the gradient's squared norm. Other ranks count the parameters in `copies`."""
+        for each in self._megatron:
+            each.prepare_grads()
+        counted = (shard.master.grad for shard in self.shards() if shard.parameter not in copies)
+        if not (grads := [grad for grad in counted if grad is not None]):
             return 0.0
         if grads[0].is_cuda:
             return torch.stack(torch._foreach_norm(grads)).double().square().sum()
@@ -90,14 +101,16 @@ class MegatronOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 self._update(group)
-            if not self._model.ddp_config.overlap_param_gather:  # else the next forward pass gathers
+            if (
+                not self._model.ddp_config.overlap_param_gather
+            ):  # Otherwise the next forward pass gathers them.
                 with self._patches.applied():
-                    self._megatron.start_param_sync_for_bucket_group_subset()
+                    self._model.start_param_sync()
         return loss
 
     def _update(self, group: dict[str, Any]) -> None:
         shards = [
-            AdamTensors(self._weights[master], master, master.grad, **self.state[master])
+            AdamTensors(self._shards[master].weight, master, master.grad, **self.state[master])
             for master in group["params"]
             if master.grad is not None
         ]
@@ -110,7 +123,8 @@ class MegatronOptimizer(torch.optim.Optimizer):
     def masters_changed(self, steps_taken: int) -> None:
         self._steps_taken = steps_taken
         with self._patches.applied(), torch.no_grad():
-            self._megatron._copy_main_params_to_model_params()
+            for shard in self.shards():
+                shard.weight.copy_(shard.master)
             self._model.start_param_sync(force_sync=True)
 
     # The state is sharded, so it travels with the weights: see checkpoint/tensors.py.
@@ -119,32 +133,3 @@ class MegatronOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-class Schedule(torch.optim.lr_scheduler.LRScheduler):
-    """As in transformers: a warm-up starts from 0, and a decay ends at 0."""
-
-    def __init__(self, optimizer: MegatronOptimizer, settings: OptimSettings, total_steps: int) -> None:
-        warmup = settings.warmup_steps
-        self.warmup = math.ceil(warmup * total_steps if warmup < 1 else warmup)
-        if self.warmup >= total_steps > 1:
-            console.warn(f"optim.warmup_steps={warmup:g} outlasts the run, so optim.lr is never reached.")
-        self.settings, self.total_steps = settings, total_steps
-        super().__init__(optimizer)
-
-    def get_lr(self) -> list[Any]:
-        step = self.last_epoch
-        done = min((step - self.warmup) / max(self.total_steps - self.warmup, 1), 1)
-        decays = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        share = step / self.warmup if step < self.warmup else decays[self.settings.schedule]
-        return [self.settings.lr * share] * len(self.optimizer.param_groups)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"step": self.last_epoch}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The rate is worked out anew, as a resumed run may have another number of steps."""
-        self.last_epoch = state_dict["step"]
-        self._last_lr = self.get_lr()
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = rate

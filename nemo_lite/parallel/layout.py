@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from nemo_lite.config.schema import ParallelSettings, PrecisionSettings
-from nemo_lite.families.architecture import Architecture
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.numbers import round_up
 
@@ -25,7 +24,7 @@ class Layout:
         if world_size % replica:
             raise NemoLiteError(
                 f"parallel.tp x cp x gtp x pp = {tp} x {cp} x {gtp} x {pp} = {replica} does not divide the "
-                f"{world_size} rank(s). The product may be {_divisors(world_size)}; "
+                f"{world_size} rank(s). The product may be {divisors(world_size)}; "
                 f"or set trainer.devices to a multiple of {replica}."
             )
         sequence_parallel = tp > 1 and parallel.sequence_parallel is not False
@@ -53,18 +52,8 @@ class Layout:
         axes = [f"{axis.upper()}={degree}" for axis, degree in self.degrees.items() if degree > 1]
         return " ".join(axes + ["SP"] * self.sequence_parallel) or "one rank"
 
-    def check_model(self, model: Architecture) -> None:
-        splittable = math.gcd(model.heads, model.kv_heads, model.ffn_size)
-        if splittable % self.tp:
-            raise NemoLiteError(
-                f"parallel.tp={self.tp} must divide the model's {model.heads} heads, {model.kv_heads} "
-                f"key-value heads and MLP width {model.ffn_size}. It may be {_divisors(splittable)}."
-            )
-        if model.layers % self.pp:
-            raise NemoLiteError(
-                f"parallel.pp={self.pp} must divide the model's {model.layers} layers. "
-                f"It may be {_divisors(model.layers)}."
-            )
+    def layers_of(self, stage: int, layers: int) -> range:
+        return range(stage * layers // self.pp, (stage + 1) * layers // self.pp)
 
     def padded_vocab(self, vocab_size: int) -> int:
         return round_up(vocab_size, 16 * self.tp * self.gtp)
@@ -85,5 +74,5 @@ class Layout:
         return requested
 
 
-def _divisors(number: int) -> str:
+def divisors(number: int) -> str:
     return ", ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)

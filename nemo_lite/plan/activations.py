@@ -1,21 +1,23 @@
 """The bytes that a forward pass keeps for its backward pass, on one rank.
 
-Each term is a tensor that `model/layers.py` or a back end saves. Those of one number a token or a head,
+Each term is a tensor that a layer or a back end saves. Those of one number a token or a head,
 such as a norm's scale, are left out.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import last_layer_rows
-from nemo_lite.families.trained import adapted_projections
+from nemo_lite.config.schema import Settings
+from nemo_lite.families.layers import Attention, Layer, Mlp
+from nemo_lite.families.trained import TrainedModel
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.training.prepared_run import PreparedRun
 
 
 @dataclass(frozen=True)
-class Load:
+class MicroBatchSizes:
     """A micro-batch's sizes on one CP rank."""
 
     tokens: int
@@ -25,90 +27,114 @@ class Load:
     is_rectangle: bool  # padded rows, which SDPA takes in one call
 
     @classmethod
-    def of(cls, batch: MicroBatch, has_head: bool) -> "Load":
-        attending = batch.attending
-        _, tokens, keys = attending.sizes
-        mask = sum(queries * seen for queries, seen in attending.spans if queries != seen)
+    def of(cls, batch: MicroBatch, has_head: bool) -> "MicroBatchSizes":
+        spans = batch.spans
+        _, tokens, keys = spans.sizes
+        mask = sum(queries * seen for queries, seen in spans.lengths if queries != seen)
         read = len(batch.last_tokens if has_head else batch.target_tokens)
-        return cls(tokens, keys, mask, read, bool(attending.padded_rows) and attending.key_index is None)
+        return cls(tokens, keys, mask, read, bool(spans.padded_rows) and spans.key_index is None)
+
+
+class NotEstimated(Exception):
+    """The model has a part whose tensors are not counted here."""
 
 
 class Activations:
-    def __init__(self, prepared: PreparedRun, runtime: Runtime, layout: Layout, load: Load) -> None:
-        model, peft = prepared.architecture, prepared.settings.peft
-        self._model, self._runtime, self._layout, self._load = model, runtime, layout, load
-        self._recompute, self._size = prepared.settings.model.recompute, runtime.dtype.itemsize
-        self._is_lora, self._rank = peft.is_lora, peft.rank
-        self._adapted = adapted_projections(model, peft) if self._is_lora else []
-        self._fuses_norms = runtime.fuses_norms(prepared.settings, model, layout)
+    def __init__(
+        self,
+        model: TrainedModel,
+        settings: Settings,
+        runtime: Runtime,
+        layout: Layout,
+        sizes: MicroBatchSizes,
+    ) -> None:
+        self._model, self._runtime, self._layout, self._sizes = model.architecture, runtime, layout, sizes
+        self._recompute, self._size = settings.model.recompute, runtime.dtype.itemsize
+        self._is_lora, self._rank = model.peft.is_lora, model.peft.rank
+        # How many projections of each linear layer have an adapter, which is the same in all layers that have
+        # it.
+        adapted = {(row.parameter.removesuffix(".weight"), row.target) for row in model.adapted}
+        self._adapted = Counter(module for module, _ in adapted)
+        self._fuses_norms = runtime.fuses_norms(settings, model.architecture, layout)
         self._split = layout.tp if layout.sequence_parallel else 1
-        # Widths on this TP rank.
-        self._query = model.heads * model.head_dim // layout.tp
-        self._key = model.kv_heads * model.head_dim // layout.tp
-        self._ffn = model.ffn_size // layout.tp
+        for layer in self._model.layers:
+            for part, known in ((layer.attention, Attention), (layer.mlp, Mlp)):
+                if type(part) is not known:
+                    raise NotEstimated(f"a layer with {type(part).__name__}")
 
-    def kept(self, is_last_stage: bool) -> int:
-        """By a pipeline stage, for one micro-batch."""
-        load, layers = self._load, self._model.layers // self._layout.pp
-        rope = load.tokens * self._model.head_dim * 4
-        if not is_last_stage:
-            return rope + layers * self._layer(load.tokens) + self._hidden(load.tokens) * self._size
+    def kept(self, stage: int) -> int:
+        """What a pipeline stage keeps of one micro-batch."""
+        sizes, model = self._sizes, self._model
+        *earlier, last = (model.layers[index] for index in self._layout.layers_of(stage, len(model.layers)))
+        kept = sum(
+            sizes.tokens * len(rope.frequencies) * 8 for rope in {x.attention.rope for x in model.layers}
+        )
+        kept += sum(self._layer(layer, sizes.tokens) for layer in earlier)
+        if stage < self._layout.pp - 1:
+            return kept + self._layer(last, sizes.tokens) + self._hidden(sizes.tokens) * self._size
         # After the last attention only the tokens that are read go on, unless SP needs equal parts.
-        read = load.tokens if self._layout.sequence_parallel else last_layer_rows(load.read)
-        sources = load.read if self._layout.sequence_parallel else read  # a slice keeps its whole tensor
-        readout = self._norm(self._hidden(read)) + sources * self._model.hidden_size * self._size
-        return rope + (layers - 1) * self._layer(load.tokens) + self._layer(read) + readout
+        read = sizes.tokens if self._layout.sequence_parallel else last_layer_rows(sizes.read)
+        sources = sizes.read if self._layout.sequence_parallel else read  # A slice keeps its whole tensor.
+        readout = self._norm(self._hidden(read)) + sources * model.hidden_size * self._size
+        return kept + self._layer(last, read) + readout
 
     def in_backward(self) -> int:
-        """What one layer's backward pass adds: the part that it recomputes, and its widest gradients."""
-        tokens = self._load.tokens
-        recomputed = {
-            "none": 0,
-            "selective": self._mlp(tokens),
-            "full": self._attention() + self._mlp(tokens),
-        }[self._recompute]
-        return recomputed + 2 * tokens * (self._ffn + self._model.hidden_size) * self._size
+        """What the largest layer's backward pass adds: what it recomputes, and its widest gradients."""
+        return max(map(self._backward, set(self._model.layers)))
 
-    def _layer(self, mlp_tokens: int) -> int:
-        tokens, hidden = self._load.tokens, self._hidden(mlp_tokens)
+    def _backward(self, layer: Layer) -> int:
+        tokens, width = self._sizes.tokens, layer.mlp.width // self._layout.tp
+        recomputed = 0 if self._recompute == "none" else self._mlp(layer.mlp, tokens)
+        if self._recompute == "full":
+            recomputed += self._attention(layer.attention)
+        return recomputed + 2 * tokens * (width + self._model.hidden_size) * self._size
+
+    def _layer(self, layer: Layer, mlp_tokens: int) -> int:
+        tokens, hidden = self._sizes.tokens, self._hidden(mlp_tokens)
         if self._recompute == "full":
             return self._hidden(tokens) * self._size
         if self._recompute == "none":
-            return self._attention() + self._mlp(mlp_tokens)
-        qkv = tokens * (self._query + 2 * self._key) * self._size
-        context = self._input(tokens * self._query, "o_proj")
-        # A norm that is fused into the MLP's first linear is recomputed with it.
+            return self._attention(layer.attention) + self._mlp(layer.mlp, mlp_tokens)
+        query, key = self._widths(layer.attention)
+        qkv = tokens * (query + 2 * key) * self._size
+        context = self._input(tokens * query, "attention.out")
+        # A norm that is fused into the MLP's first linear layer is recomputed with it.
         norm = 0 if self._fuses_norms else self._norm(hidden)
-        return self._before_attention() + qkv + context + norm + hidden * self._size
+        return self._before_attention(layer.attention) + qkv + context + norm + hidden * self._size
 
-    def _before_attention(self) -> int:
-        tokens = self._load.tokens
+    def _widths(self, attention: Attention) -> tuple[int, int]:
+        """The values of a token's queries, and of its keys, on this TP rank."""
+        tp = self._layout.tp
+        return attention.heads * attention.head_dim // tp, attention.kv_heads * attention.head_dim // tp
+
+    def _before_attention(self, attention: Attention) -> int:
+        tokens = self._sizes.tokens
         hidden = self._hidden(tokens)
-        qk_norm = self._norm(tokens * (self._query + self._key)) if self._model.family.qk_norm else 0
-        projections = self._input(hidden, "q_proj", "k_proj", "v_proj")
-        return self._norm(hidden) + projections + qk_norm + self._narrow(tokens, "self_attn")
+        qk_norm = self._norm(tokens * sum(self._widths(attention))) if attention.qk_norm else 0
+        narrow = self._narrow(tokens, "attention.qkv", "attention.out")
+        return self._norm(hidden) + self._input(hidden, "attention.qkv") + qk_norm + narrow
 
-    def _attention(self) -> int:
-        load, runtime = self._load, self._runtime
-        queries = load.tokens * self._query
+    def _attention(self, attention: Attention) -> int:
+        sizes, runtime, (query, key) = self._sizes, self._runtime, self._widths(attention)
+        queries = sizes.tokens * query
         if runtime.device_type == "cpu" or runtime.precision == "fp32":
             # SDPA gets keys and values repeated for each head, and its spans' outputs are joined in a copy.
-            core = 2 * queries + 2 * load.keys * self._query + load.mask
-            is_copied = not load.is_rectangle
+            core = 2 * queries + 2 * sizes.keys * query + sizes.mask
+            is_copied = not sizes.is_rectangle
         else:
             # Transformer Engine passes the keys round the CP ranks, and each keeps only its own.
-            keys = load.tokens if runtime.backend == "te" and self._layout.cp > 1 else load.keys
-            core = 2 * queries + 2 * keys * self._key
+            keys = sizes.tokens if runtime.backend == "te" and self._layout.cp > 1 else sizes.keys
+            core = 2 * queries + 2 * keys * key
             is_copied = runtime.precision == "fp8" and not self._is_lora
         # The next linear layer's input is otherwise the kernel's output, which is kept already.
-        projection = self._input(queries, "o_proj") if is_copied else 0
-        return self._before_attention() + core * self._size + projection
+        projection = self._input(queries, "attention.out") if is_copied else 0
+        return self._before_attention(attention) + core * self._size + projection
 
-    def _mlp(self, tokens: int) -> int:
-        hidden, inner = self._hidden(tokens), tokens * self._ffn
-        swiglu = (2 if self._runtime.backend == "te" else 3) * inner * self._size  # torch keeps the SiLU too
-        inputs = self._input(hidden, "gate_proj", "up_proj") + self._input(inner, "down_proj")
-        return self._norm(hidden) + swiglu + inputs + self._narrow(tokens, "mlp")
+    def _mlp(self, mlp: Mlp, tokens: int) -> int:
+        hidden, inner = self._hidden(tokens), tokens * mlp.width // self._layout.tp
+        swiglu = (2 if self._runtime.backend == "te" else 3) * inner * self._size  # torch keeps the SiLU too.
+        inputs = self._input(hidden, "mlp.gate_up") + self._input(inner, "mlp.down")
+        return self._norm(hidden) + swiglu + inputs + self._narrow(tokens, "mlp.gate_up", "mlp.down")
 
     def _hidden(self, tokens: int) -> int:
         """The values of a hidden state, which SP splits."""
@@ -120,12 +146,12 @@ class Activations:
             return values * (4 if self._is_lora else 8)
         return values * self._size
 
-    def _input(self, values: int, *projections: str) -> int:
+    def _input(self, values: int, linear: str) -> int:
         """A linear layer keeps its input only for a weight's or an adapter's gradient."""
         if self._is_lora:
-            return values * self._size * any(name.endswith(projections) for name in self._adapted)
+            return values * self._size * (linear in self._adapted)
         return values * (1 if self._runtime.precision == "fp8" else self._size)
 
-    def _narrow(self, tokens: int, part: str) -> int:
+    def _narrow(self, tokens: int, *linears: str) -> int:
         """The outputs of LoRA's A factors."""
-        return tokens * self._rank * self._size * sum(name.startswith(part) for name in self._adapted)
+        return tokens * self._rank * self._size * sum(self._adapted[name] for name in linears)

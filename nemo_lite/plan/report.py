@@ -6,6 +6,7 @@ import numpy as np
 from rich.text import Text
 
 from nemo_lite.config.schema import PrecisionSettings
+from nemo_lite.plan.activations import NotEstimated
 from nemo_lite.plan.machine import GIB, TENSOR_SHARE, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
@@ -34,7 +35,10 @@ def show(run: PlannedRun, machine: Machine) -> None:
     _heading("Disk")
     _disk(run)
     _heading("Memory of each rank" if machine.memory is None else "Memory of each GPU")
-    _memory(run, machine)
+    try:
+        _memory(run, machine)
+    except NotEstimated as part:
+        console.info(f"Memory is not estimated for {part}.")
 
 
 def _heading(title: str) -> None:

@@ -14,7 +14,7 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.plan.activations import Load
+from nemo_lite.plan.activations import MicroBatchSizes
 from nemo_lite.plan.machine import Machine
 from nemo_lite.plan.memory import Peak, worst_stage
 from nemo_lite.training.prepared_run import PreparedRun
@@ -48,7 +48,7 @@ class PlannedRun:
     def with_settings(self, settings: Settings, devices: int) -> "PlannedRun":
         """For settings that give the same model and tokens."""
         grid, packing = _lay_out(settings, devices, self.runtime)
-        packing.layout.check_model(self.prepared.architecture)
+        self.prepared.architecture.check_layout(packing.layout)
         return PlannedRun(replace(self.prepared, settings=settings), self.runtime, grid, packing)
 
     @property
@@ -76,9 +76,8 @@ class PlannedRun:
         batch = build_micro_batch(
             examples, list(range(len(rows))), self.packing, cp_rank, self.prepared.task.needs_prompt
         )
-        return worst_stage(
-            self.prepared, self.runtime, self.layout, Load.of(batch, self.prepared.task.has_head)
-        )
+        sizes = MicroBatchSizes.of(batch, self.prepared.task.has_head)
+        return worst_stage(self.prepared.model, self.prepared.settings, self.runtime, self.layout, sizes)
 
     def peak(self, rows: list[int]) -> Peak:
         """CP ranks hold as many tokens, but not as many targets."""

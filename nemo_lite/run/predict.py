@@ -93,10 +93,10 @@ def _prepare(
     settings: Settings, source: ModelSource, data: PredictionData, hardware: Hardware, today: datetime.date
 ) -> PreparedRun:
     architecture = Architecture.read(source)
-    hardware.layout.check_model(architecture)
+    architecture.check_layout(hardware.layout)
     if settings.task.name not in ("sft", data.task):  # The config says sft when no task is set.
         raise NemoLiteError(f"task={settings.task.name}, but {source.name} is a model of task={data.task}.")
-    architecture.check_length(int(data.examples.lengths.max()))
+    architecture = architecture.for_length(int(data.examples.lengths.max()))
     for_scoring = PreparedData(
         train=data.examples,
         val=None,

@@ -3,12 +3,24 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from nemo_lite.batching.step import Step
+from nemo_lite.config.schema import Settings
+from nemo_lite.data.example import Example
+from nemo_lite.data.store import Examples
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import TaskSpec
+from nemo_lite.task_specs.labels import LabelSpace
+from nemo_lite.tasks.build_loss import build_loss
+
+Scorer = Callable[[Step], Tensor]  # It gives every row's outputs under some model, with no gradient.
+# The columns of a language model's outputs, each a sum of log-probabilities. HEAD covers as many targets as
+# the row's shortest answer has, and TAIL the rest. PROMPT is there only if the task needs it.
+HEAD, TAIL, PROMPT = range(3)
 
 
 @dataclass  # not frozen: Lightning's predict loop copies it field by field
@@ -16,8 +28,7 @@ class Scored:
     """Some rows, maybe none: a micro-batch, or for metrics a whole step or validation set."""
 
     # fp32 [rows, sequences, width]; sequences is 2 for a pair (chosen, rejected), else 1.
-    # With a head: its outputs. Without: two sums of target log-probabilities, over as many targets as
-    # the row's shortest sequence has, and over the rest. If the task needs it, a third over the prompt.
+    # The last dimension holds a head's outputs, or else the columns above.
     outputs: Tensor
     reference: Tensor | None  # the same under the reference model, if the task needs it
     target_counts: Tensor  # fp32 [rows, sequences]
@@ -51,10 +62,32 @@ class Totals:
 
 
 class Task(nn.Module):
+    spec: ClassVar[TaskSpec]
     needs_reference: bool = False
     needs_kl: bool = False
     needs_prompt: bool = False
-    has_head: bool = False
+
+    @classmethod
+    def build(cls, settings: Settings, label_space: LabelSpace | None) -> "Task":
+        return cls(build_loss(settings))
+
+    @property
+    def has_head(self) -> bool:
+        return self.spec.has_head
+
+    def extra_rows(self, examples: Sequence[Example], max_length: int) -> list[Example]:
+        """Rows that the task derives from a step's own, for `prepare` to score."""
+        return []
+
+    def longest_sequence(self, examples: Examples) -> int:
+        """The extra rows count too."""
+        return int(examples.lengths.max())
+
+    def prepare(self, step: Step, policy: Scorer, reference: Scorer) -> Scored:
+        """All that the loss reads of a step's rows, but for their outputs."""
+        before = reference(step) if self.needs_reference else None
+        outputs = torch.empty(len(step.keys), 0)
+        return Scored(outputs, before, step.target_counts, step.labels, None, step.prompt_counts)
 
     def loss(self, scored: Scored, totals: Totals) -> Tensor:
         """These rows' share of the step's loss: the shares of any split add up to it. No host sync."""

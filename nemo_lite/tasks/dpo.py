@@ -2,17 +2,37 @@
 
 from torch import Tensor, nn
 
+from nemo_lite.config.schema import Settings
 from nemo_lite.losses import PairLogProbs
-from nemo_lite.tasks.base import Scored, Task, Totals, declared_need, number_option, pair_metrics, row_losses
+from nemo_lite.task_specs import DPO
+from nemo_lite.task_specs.labels import LabelSpace
+from nemo_lite.tasks.base import (
+    PROMPT,
+    TAIL,
+    Scored,
+    Task,
+    Totals,
+    declared_need,
+    number_option,
+    pair_metrics,
+    row_losses,
+)
+from nemo_lite.tasks.build_loss import build_loss
 
 
 class DPOTask(Task):
+    spec = DPO
+
     def __init__(self, loss: nn.Module, rpo_alpha: float | None) -> None:
         super().__init__()
         self.pair_loss, self.rpo_alpha = loss, rpo_alpha
         self.needs_reference = declared_need(loss, "needs_reference")
         self.needs_prompt = getattr(loss, "needs_prompt", False)
         self.beta, self.ld_alpha = number_option(loss, "beta", 1.0), number_option(loss, "ld_alpha", 1.0)
+
+    @classmethod
+    def build(cls, settings: Settings, label_space: LabelSpace | None) -> Task:
+        return cls(build_loss(settings), settings.task.rpo_alpha)
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
         pairs = _pairs(scored, totals)
@@ -27,7 +47,7 @@ class DPOTask(Task):
             weighted = pairs.with_tails_weighted(self.ld_alpha)
             chosen, rejected = weighted.chosen_log_ratio, weighted.rejected_log_ratio
         else:
-            chosen, rejected = (scored.outputs[..., :2].sum(-1) / scored.target_counts).unbind(1)
+            chosen, rejected = (scored.outputs[..., :PROMPT].sum(-1) / scored.target_counts).unbind(1)
         return pair_metrics(self.beta * chosen, self.beta * rejected) | {
             "log_prob_chosen": pairs.policy_chosen.mean(),
             "log_prob_rejected": pairs.policy_rejected.mean(),
@@ -39,10 +59,10 @@ def _pairs(scored: Scored, totals: Totals) -> PairLogProbs:
     sums = {}
     for model, outputs in (("policy", scored.outputs), ("reference", scored.reference)):
         if outputs is not None:
-            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :2].sum(-1).unbind(1)
-            sums[f"{model}_chosen_tail"], sums[f"{model}_rejected_tail"] = outputs[..., 1].unbind(1)
-    if scored.outputs.shape[2] > 2:
-        sums["policy_prompt"] = scored.outputs[:, 0, 2]
+            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :PROMPT].sum(-1).unbind(1)
+            sums[f"{model}_chosen_tail"], sums[f"{model}_rejected_tail"] = outputs[..., TAIL].unbind(1)
+    if scored.outputs.shape[2] > PROMPT:
+        sums["policy_prompt"] = scored.outputs[:, 0, PROMPT]
     chosen_counts, rejected_counts = scored.target_counts.unbind(1)
     return PairLogProbs(
         chosen_counts=chosen_counts,

@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from nemo_lite.losses import PairRewards
+from nemo_lite.task_specs import REWARD
 from nemo_lite.tasks.base import Scored, Task, Totals, pair_metrics, row_losses
 
 
 class RewardTask(Task):
-    has_head = True
+    spec = REWARD
 
     def __init__(self, loss: nn.Module) -> None:
         super().__init__()

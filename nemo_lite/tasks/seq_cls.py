@@ -4,17 +4,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nemo_lite.config.schema import Settings
 from nemo_lite.losses import LabelledOutputs
-from nemo_lite.task_specs.labels import ProblemType
+from nemo_lite.task_specs import SEQ_CLS
+from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import Scored, Task, Totals, row_losses
+from nemo_lite.tasks.build_loss import build_loss
 
 
 class ClassificationTask(Task):
-    has_head = True
+    spec = SEQ_CLS
 
-    def __init__(self, loss: nn.Module, problem_type: ProblemType, names: tuple[str, ...]) -> None:
+    def __init__(self, loss: nn.Module, label_space: LabelSpace | None) -> None:
         super().__init__()
-        self.row_loss, self.problem_type, self.names = loss, problem_type, names
+        assert label_space is not None and label_space.problem_type is not None
+        self.row_loss, self.problem_type, self.names = loss, label_space.problem_type, label_space.names
+
+    @classmethod
+    def build(cls, settings: Settings, label_space: LabelSpace | None) -> Task:
+        return cls(build_loss(settings), label_space)
 
     def predict(self, outputs: Tensor) -> list[dict[str, Any]]:
         logits = outputs[:, 0]

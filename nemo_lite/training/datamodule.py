@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -78,8 +79,7 @@ class DataModule(lightning.LightningDataModule):
             packing,
             groups.data_rank,
             groups.collection.cp.rank(),
-            prepared.data.max_length,
-            prepared.task.needs_kl,
+            partial(prepared.task.extra_rows, max_length=prepared.data.max_length),
             prepared.task.needs_prompt,
         )
 

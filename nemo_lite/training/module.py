@@ -21,11 +21,12 @@ from nemo_lite.config.parse import parse
 from nemo_lite.engine.engine import Engine
 from nemo_lite.engine.reference import Reference
 from nemo_lite.hf.export import write_export
-from nemo_lite.optim.adamw import Schedule
+from nemo_lite.hf.model_card import write_model_card
+from nemo_lite.optim.schedule import Schedule
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Scored, Totals
-from nemo_lite.training import state
+from nemo_lite.training import lightning_private, state
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.strategy import strategy_of
@@ -57,6 +58,14 @@ class GPTModule(lightning.LightningModule):
             try:
                 plan = self.prepared.export_plan(self.engine.runtime)
                 write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
+                invariants = self.prepared.resume_invariants(self.engine.runtime)
+                write_model_card(
+                    Path(folder).expanduser(),
+                    self.prepared.settings.model.path,
+                    invariants,
+                    self.global_step,
+                    {},
+                )
             finally:
                 deque(trained, maxlen=0)  # after a failure too, as the other ranks are still sending
 
@@ -103,18 +112,7 @@ class GPTModule(lightning.LightningModule):
         self._log(self._step_metrics, step)
 
     def _known_beforehand(self, step: Step) -> Scored:
-        """All that the task reads of a step's rows, but for their outputs."""
-        rows, reference, kl = len(step.keys), None, None
-        if self.reference is not None:
-            reference = self.reference[step]
-            kl = torch.zeros(rows) if self.task.needs_kl else None
-            if step.mismatched is not None:
-                before = send(self.reference[step.mismatched], self.engine.device)
-                log_ratios = (self.engine.score(step.mismatched) - before).sum((1, 2))
-                kl = log_ratios.mean().clamp(min=0).expand(rows)
-        return Scored(
-            torch.empty(rows, 0), reference, step.target_counts, step.labels, kl, step.prompt_counts
-        )
+        return self.task.prepare(step, self.engine.score, lambda rows: self.reference[rows])  # type: ignore[index]
 
     def backward(self, *_: Any, **__: Any) -> None:
         """Megatron's schedule has run it already, a micro-batch at a time."""
@@ -155,13 +153,14 @@ class GPTModule(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         strategy = strategy_of(self.trainer)
-        groups, device = strategy.groups, strategy.root_device
+        groups, device, prepared = strategy.groups, strategy.root_device, self.prepared
         if self._data.prepared.data_identity != self.prepared.data_identity:
             raise NemoLiteError("The GPTModule and the DataModule must be made from the same config.")
         if not hasattr(self, "engine"):
-            self.engine = Engine(self.prepared, groups, device)
+            self.engine = Engine(prepared.settings, prepared.model, prepared.weights, groups, device)
             self.engine.report()
-            self.model, self._device = self.engine.gpt, device
+            self.model = self.engine.gpt
+            lightning_private.set_device(self, device)
             self.task.to(device)
         elif (self.engine.groups.layout, self.engine.device) != (groups.layout, device):
             raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
@@ -190,25 +189,32 @@ class GPTModule(lightning.LightningModule):
         """Once, and before a checkpoint or a step replaces the initial weights."""
         if self.task.needs_reference and self.reference is None:
             with self.engine.initial_weights():
-                self.reference = Reference(self.engine, *self._data.steps_in_use(self._total_steps()))
+                shape = 1 + self.prepared.has_pairs, self.prepared.output_width
+                steps = self._data.steps_in_use(self._total_steps())
+                self.reference = Reference(self.engine, self.prepared.fingerprint, shape, *steps)
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[OURS] = state.snapshot(self.engine, self.global_step, "optimizer_states" in checkpoint)
+        checkpoint[OURS] = state.snapshot(
+            self.engine, self.prepared, self.global_step, "optimizer_states" in checkpoint
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint[OURS]
         if stored.manifest.date != self.prepared.date:  # a chat template may print the date
             self.prepared = PreparedRun.prepare(self.prepared.settings, stored.manifest.date)
-            self.engine.prepared = self._data.prepared = self.prepared
-        resuming, maths = self.trainer.state.fn == "fit", self.prepared.resume_invariants(self.engine.runtime)
+            self._data.prepared = self.prepared
+        resuming, invariants = (
+            self.trainer.state.fn == "fit",
+            self.prepared.resume_invariants(self.engine.runtime),
+        )
         if not resuming:
-            stored.check_loadable(maths)
+            stored.check_loadable(invariants)
         else:
-            stored.check_resumable(maths)
-            checkpoint["loops"]["fit_loop"] = state.loop_progress(
-                self.trainer.fit_loop.state_dict(), stored.manifest.step, self.prepared.order.steps_per_epoch
+            stored.check_resumable(invariants)
+            checkpoint["loops"]["fit_loop"] = lightning_private.loop_progress(
+                self.trainer, stored.manifest.step, self.prepared.order.steps_per_epoch
             )
         self.score_reference()
         state.restore(self.engine, stored, with_moments=resuming)

@@ -1,6 +1,7 @@
 """A config, checked against its model and its data: all that a rank needs, and no Megatron yet."""
 
 import datetime
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,9 @@ from nemo_lite.batching.micro_batch import SUMS
 from nemo_lite.batching.order import RowOrder
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PreparedData, prepare_data
-from nemo_lite.data.store import Examples
-from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, Architecture
-from nemo_lite.families.trained import Shapes, adapted_projections, saved_tensors, trained_shapes
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.table import EMBEDDING, LM_HEAD, Shapes
+from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.source import ModelSource
@@ -21,7 +22,7 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.tasks import Task, build_task
 
-_DATA_KEYS_IN_THE_MATHS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on"}
+_DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on"}
 
 
 @dataclass(frozen=True)
@@ -40,20 +41,19 @@ class PreparedRun:
         date: datetime.date,
         layout: Layout | None = None,
         source: ModelSource | None = None,
+        read_data: Callable[[Settings, ModelSource, datetime.date], PreparedData] = prepare_data,
     ) -> "PreparedRun":
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
         source = source or ModelSource.open(settings.model)
         architecture = Architecture.read(source)
         if layout is not None:
-            layout.check_model(architecture)
-        if settings.peft.is_lora:
-            adapted_projections(architecture, settings.peft)
-        data = prepare_data(settings, source, date)
+            architecture.check_layout(layout)
+        _ = TrainedModel(architecture, None, settings.peft).adapted  # This refuses a wrong peft.targets.
+        data = read_data(settings, source, date)
         splits = [split for split in (data.train, data.val, data.test) if split is not None]
         task = build_task(settings, data.label_space)
-        longest = max(_longest_sequence(split, task) for split in splits)
-        architecture.check_length(min(longest, data.max_length))
-        return cls(settings, source, architecture, data, task, date)
+        longest = min(max(map(task.longest_sequence, splits)), data.max_length)
+        return cls(settings, source, architecture.for_length(longest), data, task, date)
 
     @property
     def head_size(self) -> int | None:
@@ -87,16 +87,17 @@ class PreparedRun:
         )
 
     @cached_property
+    def model(self) -> TrainedModel:
+        return TrainedModel(self.architecture, self.head_size, self.settings.peft)
+
+    @property
     def trained(self) -> Shapes:
-        return trained_shapes(self.architecture, self.head_size, self.settings.peft)
+        return self.model.trained
 
     @cached_property
     def weights(self) -> InitialWeights:
-        shapes, keep_head = (
-            self.architecture.shapes(self.head_size) | self.trained,
-            not self.settings.model.reset_head,
-        )
-        return InitialWeights.find(self.source, self.architecture, shapes, keep_head, self.settings.seed)
+        keep_head, seed = not self.settings.model.reset_head, self.settings.seed
+        return InitialWeights.find(self.source, self.architecture, self.model.table, keep_head, seed)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,20 +106,9 @@ class PreparedRun:
     def resume_invariants(self, runtime: Runtime) -> dict[str, Any]:
         """By config key, what a resumed run may not change."""
         settings, space = self.settings, self.data.label_space
-        values = settings.model_dump(
-            mode="json",
-            include={
-                "task": True,
-                "loss": True,
-                "optim": True,
-                "peft": True,
-                "data": _DATA_KEYS_IN_THE_MATHS,
-            },
-        )
-        maths = {
-            f"{group}.{key}": value for group, section in values.items() for key, value in section.items()
-        }
-        return maths | {
+        include: Any = dict.fromkeys(("task", "loss", "optim", "peft"), True) | {"data": _DATA_INVARIANTS}
+        sections = settings.model_dump(mode="json", include=include).items()
+        return {f"{group}.{key}": value for group, section in sections for key, value in section.items()} | {
             "seed": settings.seed,
             "precision": runtime.precision,
             "precision.scaling": runtime.scaling,
@@ -162,18 +152,6 @@ class PreparedRun:
             )
 
     def _frozen_end_tokens(self) -> list[int]:
-        peft, model = self.settings.peft, self.architecture
-        if (
-            not peft.is_lora
-            or self.head_size
-            or (EMBEDDING if model.tied else LM_HEAD) in saved_tensors(model, peft)
-        ):
+        if self.head_size or (EMBEDDING if self.architecture.tied else LM_HEAD) in self.trained:
             return []
         return sorted(set(self.data.tokenizer_changes.stop_token_ids) - self.source.stop_token_ids)
-
-
-def _longest_sequence(examples: Examples, task: Task) -> int:
-    if not task.needs_kl:
-        return int(examples.lengths.max())
-    prompts = examples.prompt_lengths  # any of them may be joined to any answer
-    return int(prompts.max() + (examples.lengths[:, 0] - prompts).max())

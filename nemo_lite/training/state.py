@@ -14,15 +14,16 @@ from nemo_lite.checkpoint.tensors import WEIGHT, Box, load_boxes
 from nemo_lite.engine.engine import Engine
 from nemo_lite.model.pieces import cut
 from nemo_lite.optim.adamw import Shard
+from nemo_lite.training.prepared_run import PreparedRun
 
 
 def boxes(engine: Engine, values_of: Callable[[Shard], dict[str, Tensor]], each_once: bool) -> list[Box]:
     """Views of this rank's share of the trained tensors. With `each_once`, no other rank names the same."""
-    shapes = engine.prepared.trained
+    shapes = engine.model.trained
     return [
         Box(prefix + piece.name, shapes[piece.name], piece.offsets, piece.view(values))
         for shard in _shards(engine)
-        if not each_once or _speaks_for(shard.parameter, engine)
+        if not each_once or _reports(shard.parameter, engine)
         for piece in cut(engine.pieces[shard.parameter], shard.start, shard.stop)
         for prefix, values in values_of(shard).items()
     ]
@@ -34,17 +35,10 @@ def _shards(engine: Engine) -> Iterator[Shard]:
     return (Shard(p, 0, p.numel(), p.data, {}) for p in engine.pieces if p.requires_grad)
 
 
-def _speaks_for(parameter: Any, engine: Engine) -> bool:
-    groups = engine.groups.collection
-    copied_over = {
-        "tp": not getattr(parameter, "tensor_model_parallel", False),
-        "gtp_remat": not getattr(parameter, "is_gtp_weight_remat", False),
-        "dp_cp": engine.optimizer is None,
-    }
-    is_last_stages_tied_copy = getattr(parameter, "shared", False)
-    return not is_last_stages_tied_copy and all(
-        getattr(groups, axis).rank() == 0 for axis, is_copied in copied_over.items() if is_copied
-    )
+def _reports(parameter: Any, engine: Engine) -> bool:
+    """Whether this rank is the one that reports its values. Without an optimizer, DP peers hold the same."""
+    has_own_shard = engine.optimizer is not None or engine.groups.collection.dp_cp.rank() == 0
+    return has_own_shard and parameter not in engine.copies
 
 
 def _contents(with_moments: bool) -> Callable[[Shard], dict[str, Tensor]]:
@@ -53,14 +47,13 @@ def _contents(with_moments: bool) -> Callable[[Shard], dict[str, Tensor]]:
     )
 
 
-def snapshot(engine: Engine, step: int, with_moments: bool) -> Snapshot:
-    prepared = engine.prepared
+def snapshot(engine: Engine, prepared: PreparedRun, step: int, with_moments: bool) -> Snapshot:
     with_moments &= engine.optimizer is not None
     manifest = Manifest(
         step=step,
         date=prepared.date,
         has_optimizer=with_moments,
-        maths=prepared.resume_invariants(engine.runtime),
+        resume_invariants=prepared.resume_invariants(engine.runtime),
         export=prepared.export_plan(engine.runtime),
     )
     contents = _contents(with_moments)
@@ -81,33 +74,9 @@ def gather_weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
     mine = defaultdict(list)
     for box in boxes(engine, lambda shard: {"": shard.master}, each_once=True):
         mine[box.key].append(box)
-    for name, shape in sorted(engine.prepared.trained.items()):
+    for name, shape in sorted(engine.model.trained.items()):
         whole = torch.zeros(shape, device=engine.device)
         for box in mine[name]:
             box.within(whole).copy_(box.values)
         dist.reduce(whole, 0, group=engine.groups.world)
         yield name, whole
-
-
-def loop_progress(fresh: dict[str, Any], step: int, steps_per_epoch: int) -> dict[str, Any]:
-    """Lightning's counters just after `step`, whichever hook the checkpoint was saved in."""
-    epochs, batches = divmod(step, steps_per_epoch)
-    started = epochs + (batches > 0)
-
-    def fill(progress: dict[str, Any], total: int, current: int) -> None:
-        progress["total"] = dict.fromkeys(progress["total"], total)
-        progress["current"] = dict.fromkeys(progress["current"], current)
-
-    fill(fresh["epoch_loop.batch_progress"], step, batches)
-    fill(fresh["epoch_loop.scheduler_progress"], step, batches)
-    for progress in fresh["epoch_loop.automatic_optimization.optim_progress"]["optimizer"].values():
-        fill(progress, step, batches)
-    for span in ("total", "current"):
-        fresh["epoch_progress"][span] = {
-            "ready": started,
-            "started": started,
-            "processed": epochs,
-            "completed": epochs,
-        }
-    fresh["epoch_loop.state_dict"]["_batches_that_stepped"] = step
-    return fresh

@@ -7,9 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from nemo_lite.batching.step import mismatched_rows
 from nemo_lite.data.example import Example
-from nemo_lite.families.architecture import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
@@ -21,7 +20,7 @@ class _Model:
     ) -> None:
         self.prepared, self.device = prepared, device
         # Rounded as the run rounds them, so that only the arithmetic differs.
-        self.tensors = {name: weights.read(name).to(device, dtype).float() for name in weights.shapes}
+        self.tensors = {name: weights.read(name).to(device, dtype).float() for name in weights.table}
         config = transformers.AutoConfig.from_pretrained(prepared.source.folder, trust_remote_code=False)
         with torch.device("meta"):
             self.trunk: Any = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
@@ -76,7 +75,7 @@ def expected_step(
         prepared.task.to(device),
         [prepared.data.train[row] for row in prepared.order.batch(0).tolist()],
     )
-    joined = mismatched_rows(examples, prepared.data.max_length) if task.needs_kl else []
+    joined = task.extra_rows(examples, prepared.data.max_length)
     reference = joined_reference = kl = None
     if task.needs_reference:
         initial = _Model(prepared, prepared.weights, device, dtype)

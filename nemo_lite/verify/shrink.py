@@ -13,9 +13,9 @@ from nemo_lite.support import files
 def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
     source = ModelSource.open(settings.model)
     model = Architecture.read(source)
-    layout.check_model(model)
-    layers = max(layout.pp, min(model.layers, 2))
-    sizes = {"num_hidden_layers": layers, "hidden_size": 16 * model.heads, "head_dim": 32}
+    model.check_layout(layout)
+    layers = max(layout.pp, min(len(model.layers), 2))
+    sizes = {"num_hidden_layers": layers, "hidden_size": 16 * model.layers[0].attention.heads, "head_dim": 32}
     config = source.config | sizes | {"intermediate_size": 128 * layout.tp}
     if config.get("layer_types"):
         config["layer_types"] = source.config["layer_types"][-layers:]

@@ -57,7 +57,7 @@ class WithKernels(lightning.Callback):
         self.stack = ExitStack()
         patch = self.stack.enter_context(interpreted())
         patch.setattr(kernels.adam, "WORTH_A_LAUNCH", 0)
-        patch.setattr(torch_layers.TorchAttention, "forward", staticmethod(attention.attend))
+        patch.setattr(torch_layers.PlainAttention, "forward", attention.TritonAttention.forward)
         patch.setattr(
             engine, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
         )

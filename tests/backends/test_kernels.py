@@ -36,18 +36,19 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
 @pytest.mark.parametrize("shared", [False, True])
 def test_split_and_rotate(groups, per_group, size, shared):
     # A prompt of two tokens, then answers of two and one.
-    attending = SimpleNamespace(
+    spans = SimpleNamespace(
         key_index=torch.tensor([0, 1, 2, 3, 0, 1, 4]),
         key_places=torch.tensor([[0, 1, 2, 3, 6], [4, 5, -1, -1, -1]]) if shared else None,
     )
-    angles, qkv = torch.randn(5, size // 2), torch.randn(5, groups, per_group + 2, size)
+    angles, qkv = torch.randn(5, size // 2), torch.randn(5, groups * (per_group + 2), size)
     assert_same_values_and_gradient(
         kernels.rope.split_and_rotate,
         torch_layers.split_and_rotate,
         qkv,
+        groups,
         angles.cos(),
         angles.sin(),
-        attending,
+        spans,
     )
 
 
@@ -143,7 +144,7 @@ def attend_in_float64(query, key, value, spans):
     contexts, (queries, keys) = [], zip(*spans, strict=True)
     for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[2] ** 0.5
+        scores = torch.einsum("qhd,khd->hqk", q, k) * 0.1
         is_later = torch.arange(len(k)) > torch.arange(len(k) - len(q), len(k))[:, None]
         contexts.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(is_later, -torch.inf).softmax(2), v))
     return torch.cat(contexts).flatten(1)
@@ -165,7 +166,7 @@ def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups,
     monkeypatch.setattr(torch, "empty_like", partial(torch.full_like, fill_value=torch.nan))
     runs = []
     for _ in range(1 if device == "cpu" else 2):
-        context = attention.attend(*inputs, SimpleNamespace(spans=spans))
+        context = attention.attend(*inputs, SimpleNamespace(lengths=spans), 0.1)
         runs.append((context, *torch.autograd.grad(context, inputs, upstream)))
     for ours, exact in zip(runs[0], expected, strict=True):
         assert_near(ours, exact, dtype)

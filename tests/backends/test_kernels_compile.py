@@ -38,10 +38,10 @@ def launch_all(tokens):
 
     turning, results = torch.zeros(2, tokens, 32), []
     for places in (None, torch.zeros(2, tokens, dtype=torch.int64)):
-        attending = SimpleNamespace(key_places=places, key_index=range(tokens))
-        results += kernels.rope.split_and_rotate(bf16(tokens, 8, 6, 64), *turning, attending)
+        spans = SimpleNamespace(key_places=places, key_index=range(tokens))
+        results += kernels.rope.split_and_rotate(bf16(tokens, 48, 64), 8, *turning, spans)
     heads = (bf16(tokens, count, 64) for count in (32, 8, 8))
-    results.append(attention.attend(*heads, SimpleNamespace(spans=[(tokens, tokens)])))
+    results.append(attention.attend(*heads, SimpleNamespace(lengths=[(tokens, tokens)]), 0.125))
     for quantize in (None, lambda values, _: values):
         results.append(kernels.activation.swiglu(bf16(tokens, 1, 16384), quantize, quantize))
     for weight in (bf16(2048), bf16(2048).detach()):

@@ -14,6 +14,7 @@ import torch
 
 from nemo_lite import NemoLiteError
 from nemo_lite.backends import runtime
+from nemo_lite.families.layers import Layer, Mlp
 from nemo_lite.parallel.layout import Layout
 from tests.models import metric_lines, train, write_rows
 from tests.settings import settings_for
@@ -35,7 +36,10 @@ def test_what_needs_a_gpu_is_refused_on_a_cpu(override, tmp_path):
     ],
 )
 def test_little_work_a_layer_takes_the_norm_with_fewer_launches(overrides, layout, fuses):
-    model, settings = SimpleNamespace(hidden_size=2048, ffn_size=8192), settings_for(*overrides.split())
+    model, settings = (
+        SimpleNamespace(hidden_size=2048, layers=[Layer(None, Mlp(8192))]),
+        settings_for(*overrides.split()),
+    )
     assert runtime.Runtime("cuda", "te", "bf16").fuses_norms(settings, model, layout) == fuses
 
 

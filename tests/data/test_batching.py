@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from nemo_lite.batching.micro_batch import build_micro_batch
 from nemo_lite.batching.order import RowOrder
@@ -58,7 +60,7 @@ def test_a_pack_is_short_by_its_average_query(lengths, is_short):
     sequences = [TokenSequence(np.ones(length, np.int32), np.arange(length) > 0) for length in lengths]
     examples = [Example((sequence,), 1, np.zeros(0, np.float32)) for sequence in sequences]
     batch = build_micro_batch(examples, list(range(len(lengths))), Packing(Layout(), True, False, 1, 9999), 0)
-    assert batch.attending.is_short == batch.to(torch.device("cpu")).attending.is_short == is_short
+    assert batch.spans.is_short == batch.to(torch.device("cpu")).spans.is_short == is_short
 
 
 def test_a_pairs_prompt_is_laid_out_once():
@@ -66,12 +68,10 @@ def test_a_pairs_prompt_is_laid_out_once():
     batch = build_micro_batch([example], [0], Packing(Layout(), True, True, 1, 999), 0)
     chosen, rejected = example.sequences
     assert batch.tokens.tolist() == [*chosen.tokens, *rejected.tokens[example.prompt_length :]]
-    assert batch.tokens[batch.attending.key_index].tolist() == [*chosen.tokens, *rejected.tokens]
-    for places in batch.attending.key_places:
-        assert (
-            batch.attending.key_index[places[places >= 0]].tolist() == (places >= 0).nonzero()[:, 0].tolist()
-        )
-    assert (batch.attending.key_places >= 0).sum() == len(batch.attending.key_index)
+    assert batch.tokens[batch.spans.key_index].tolist() == [*chosen.tokens, *rejected.tokens]
+    for places in batch.spans.key_places:
+        assert batch.spans.key_index[places[places >= 0]].tolist() == (places >= 0).nonzero()[:, 0].tolist()
+    assert (batch.spans.key_places >= 0).sum() == len(batch.spans.key_index)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -82,3 +82,26 @@ def test_each_epoch_holds_every_row_once_and_kto_keeps_its_batches(fixed):
         sorted(row for batch in epoch for row in batch) == list(range(23)) for epoch in (first, second)
     )
     assert first != second and (sorted(first) == sorted(second)) == fixed
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.integers(0, 2**16), st.integers(1, 4), st.sampled_from([1, 2, 3]), st.booleans(), st.booleans())
+def test_each_target_is_predicted_from_exactly_the_tokens_before_it(seed, rows, cp, packed, shares):
+    rng = np.random.default_rng(seed)
+    examples = [pair(rng, 9) for _ in range(rows)]
+    packing = Packing(Layout(cp=cp), packed, shares and packed and cp == 1, 12, 999)
+    parts = [build_micro_batch(examples, list(range(rows)), packing, rank) for rank in range(cp)]
+    line, found = torch.cat([part.tokens for part in parts]), []
+    for part in parts:
+        keys, seen = line if part.spans.key_index is None else line[part.spans.key_index], []
+        for (queries, _), span in zip(
+            part.spans.lengths, keys.split([n for _, n in part.spans.lengths]), strict=True
+        ):
+            seen += [span[: len(span) - queries + query + 1].tolist() for query in range(queries)]
+        for source, target in zip(part.target_sources.tolist(), part.target_tokens.tolist(), strict=True):
+            assert part.positions[source] == len(seen[source]) - 1
+            found.append([*seen[source], target])
+    sequences = [sequence for row in examples for sequence in row.sequences]
+    assert sorted(found) == sorted(
+        s.tokens[: i + 1].tolist() for s in sequences for i in np.flatnonzero(s.is_target)
+    )

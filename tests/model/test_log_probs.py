@@ -9,7 +9,7 @@ from nemo_lite.backends.runtime import import_megatron
 
 import_megatron()
 from nemo_lite.backends.torch_layers import torch_backend  # noqa: E402
-from nemo_lite.model.log_probs import Vocabulary  # noqa: E402
+from nemo_lite.model.log_probs import OutputLayer  # noqa: E402
 
 
 @pytest.mark.parametrize("known_gradient", [None, -0.25])
@@ -17,7 +17,7 @@ from nemo_lite.model.log_probs import Vocabulary  # noqa: E402
 def test_values_and_gradients(count, known_gradient):
     torch.manual_seed(0)
     backend = torch_backend(torch.device("cpu"), torch.float32)
-    vocabulary = Vocabulary(
+    vocabulary = OutputLayer(
         backend, 101, SimpleNamespace(rank=lambda: 0, size=lambda: 1), chunk_logits=128 * 112
     )
     hidden, weight = torch.randn(count, 8, requires_grad=True), torch.randn(112, 8, requires_grad=True)

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nemo_lite.backends.base import AttentionKernel
 from nemo_lite.batching.micro_batch import AttentionSpans, send
 from nemo_lite.support.numbers import round_up
 
@@ -64,10 +65,10 @@ def _keys_seen(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _attend(  # type: ignore[no-untyped-def]
-    query, key, value, context, totals, tiles, group_stride,
+    query, key, value, context, totals, tiles, group_stride, SCALE: tl.constexpr,
     GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    to_bits: tl.constexpr = SIZE**-0.5 * _LOG2_E
+    to_bits: tl.constexpr = SCALE * _LOG2_E
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     row, is_real, last_seen = _rows(start, queries, keys, PER_GROUP, TILE)
     at = (first_query * GROUPS + group) * PER_GROUP * SIZE + _places(row, GROUPS, PER_GROUP, SIZE)
@@ -109,11 +110,10 @@ def _keys_and_values(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _query_gradient(  # type: ignore[no-untyped-def]
-    query, key, value, context, totals, grad, means, grad_query, tiles, group_stride,
+    query, key, value, context, totals, grad, means, grad_query, tiles, group_stride, SCALE: tl.constexpr,
     GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """A score's gradient is weight · (slope - the row's mean slope), where a slope is grad · value."""
-    scale: tl.constexpr = SIZE**-0.5
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     row, is_real, last_seen = _rows(start, queries, keys, PER_GROUP, TILE)
     at = (first_query * GROUPS + group) * PER_GROUP * SIZE + _places(row, GROUPS, PER_GROUP, SIZE)
@@ -132,20 +132,19 @@ def _query_gradient(  # type: ignore[no-untyped-def]
             column = first + tl.arange(0, STEP)
             k, v = _keys_and_values(key, value, column, keys, GROUPS, SIZE, masked)
             scores, slopes = tl.dot(q, tl.trans(k)), tl.dot(upstream, tl.trans(v))
-            weights = tl.exp2(scores * (scale * _LOG2_E) - total[:, None])
+            weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[:, None])
             if masked:
                 weights = tl.where(column[None, :] <= last_seen[:, None], weights, 0.0)
             result = tl.dot((weights * (slopes - mean[:, None])).to(k.dtype), k, result)
-    tl.store(grad_query + at, result * scale, is_real[:, None])
+    tl.store(grad_query + at, result * SCALE, is_real[:, None])
 
 
 @triton.jit
 def _key_gradients(  # type: ignore[no-untyped-def]
-    query, key, value, totals, grad, means, grad_key, grad_value, tiles, group_stride,
+    query, key, value, totals, grad, means, grad_key, grad_value, tiles, group_stride, SCALE: tl.constexpr,
     GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The same, transposed. Rows past the span's end are read as zeros, and so add nothing."""
-    scale: tl.constexpr = SIZE**-0.5
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     column = start + tl.arange(0, TILE)
     at = (first_key * GROUPS + group) * SIZE + _places(column, GROUPS, 1, SIZE)
@@ -169,12 +168,12 @@ def _key_gradients(  # type: ignore[no-untyped-def]
             upstream = tl.load(grad + places, is_real[:, None], 0.0)
             total, mean = tl.load(totals + row, is_real, 0.0), tl.load(means + row, is_real, 0.0)
             scores, slopes = tl.dot(k, tl.trans(q)), tl.dot(v, tl.trans(upstream))
-            weights = tl.exp2(scores * (scale * _LOG2_E) - total[None, :])
+            weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[None, :])
             if masked:
                 weights = tl.where(row[None, :] >= first_seeing[:, None], weights, 0.0)
             for_value = tl.dot(weights.to(q.dtype), upstream, for_value)
             for_key = tl.dot((weights * (slopes - mean[None, :])).to(q.dtype), q, for_key)
-    tl.store(grad_key + at, for_key * scale, is_key)
+    tl.store(grad_key + at, for_key * SCALE, is_key)
     tl.store(grad_value + at, for_value, is_key)
 
 
@@ -195,13 +194,15 @@ def _list_tiles(spans: tuple[tuple[int, int], ...], per_group: int, device: torc
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float
+    ) -> Tensor:
         (tokens, heads, size), groups = query.shape, key.shape[1]
         per_group, context = heads // groups, torch.empty_like(query)
         stride = round_up(tokens * per_group, 16)  # Triton would compile again for any other
         totals = query.new_empty(groups, stride, dtype=torch.float32)  # each row's log-sum-exp
-        ctx.sizes = stride, groups, per_group, size, _TILE
-        ctx.tiles = row_tiles, _ = _list_tiles(tuple(attending.spans), per_group, query.device)
+        ctx.sizes = stride, scale, groups, per_group, size, _TILE
+        ctx.tiles = row_tiles, _ = _list_tiles(tuple(spans.lengths), per_group, query.device)
         _attend[(len(row_tiles) * groups,)](
             query, key, value, context, totals, row_tiles, *ctx.sizes, **_FORWARD
         )
@@ -219,9 +220,19 @@ class _Attention(torch.autograd.Function):
         _key_gradients[(len(key_tiles) * groups,)](
             *inputs, *by_row, grad_key, grad_value, key_tiles, *ctx.sizes, **_KEY_GRADIENTS
         )
-        return grad_query, grad_key, grad_value, None
+        return grad_query, grad_key, grad_value, None, None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, attending: AttentionSpans) -> Tensor:
-    """Each [tokens, heads, d] in, [T, heads·d] out. d is a power of two, from 16."""
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), attending).flatten(1)
+def attend(query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float) -> Tensor:
+    """The head size is a power of two, from 16."""
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), spans, scale).flatten(1)
+
+
+class TritonAttention(AttentionKernel):
+    label, traits = "a Triton kernel for short sequences", {"scale"}
+
+    def suits(self, spans: AttentionSpans) -> bool:
+        return spans.is_short
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
+        return attend(query, key, value, spans, self.scale)

@@ -80,7 +80,5 @@ class _NormAndResidual(torch.autograd.Function):
 
 
 class ResidualNorm(RMSNorm):
-    returns_residual = True  # Megatron's layer then adds the branch to our second result, not to the input
-
     def forward(self, hidden: Tensor) -> Any:
         return _NormAndResidual.apply(hidden.contiguous(), self.weight, self.eps)

@@ -11,7 +11,7 @@ from torch import Tensor
 @triton.jit(do_not_specialize_on_alignment=["second_places"])
 def _rotate(  # type: ignore[no-untyped-def]
     qkv, query, key, value, cos, sin, first_places, second_places,
-    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, HALF: tl.constexpr,
+    QUERIES: tl.constexpr, GROUPS: tl.constexpr, HALF: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -20,16 +20,16 @@ def _rotate(  # type: ignore[no-untyped-def]
         tl.load(cos + token * HALF + column, column < HALF),
         tl.load(sin + token * HALF + column, column < HALF),
     )
-    row = qkv + token * GROUPS * (PER_GROUP + 2) * 2 * HALF + column
+    row = qkv + token * (QUERIES + 2 * GROUPS) * 2 * HALF + column
 
     head = tl.arange(0, QUERY_BLOCK)[:, None]
-    joined = row + (head + head // PER_GROUP * 2) * 2 * HALF
-    apart = query + (token * GROUPS * PER_GROUP + head) * 2 * HALF + column
-    inside = (head < GROUPS * PER_GROUP) & (column < HALF)
+    joined = row + head * 2 * HALF
+    apart = query + (token * QUERIES + head) * 2 * HALF + column
+    inside = (head < QUERIES) & (column < HALF)
     _turn(joined, apart, apart, inside, None, c, s, HALF, BACKWARD)
 
     group = tl.arange(0, GROUP_BLOCK)[:, None]
-    joined = row + (group * (PER_GROUP + 2) + PER_GROUP) * 2 * HALF
+    joined = row + (QUERIES + group) * 2 * HALF
     inside, within = (group < GROUPS) & (column < HALF), group * 2 * HALF + column
     if first_places is None:
         first = token * GROUPS * 2 * HALF + within
@@ -39,7 +39,9 @@ def _rotate(  # type: ignore[no-untyped-def]
         second = tl.load(second_places + token) * GROUPS * 2 * HALF + within
         has_copy = inside & (second >= 0)
     _turn(joined, key + first, key + second, inside, has_copy, c, s, HALF, BACKWARD)
-    _turn(joined + 2 * HALF, value + first, value + second, inside, has_copy, 1.0, 0.0, HALF, BACKWARD)
+    _turn(
+        joined + GROUPS * 2 * HALF, value + first, value + second, inside, has_copy, 1.0, 0.0, HALF, BACKWARD
+    )
 
 
 @triton.jit
@@ -64,19 +66,21 @@ def _turn(  # type: ignore[no-untyped-def]
 
 
 def _launch_rotate(qkv: Tensor, parts: list[Tensor], turning: tuple[Any, ...], backward: bool) -> None:
-    tokens, groups, slots, size = qkv.shape
-    blocks = map(triton.next_power_of_2, (groups, groups * (slots - 2), size // 2))
-    _rotate[(tokens,)](qkv, *parts, *turning, groups, slots - 2, size // 2, *blocks, backward)
+    (tokens, queries, size), groups = parts[0].shape, parts[1].shape[1]
+    blocks = map(triton.next_power_of_2, (groups, queries, size // 2))
+    _rotate[(tokens,)](qkv, *parts, *turning, queries, groups, size // 2, *blocks, backward)
 
 
 class _SplitAndRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, attending: Any) -> tuple[Tensor, ...]:
-        tokens, groups, slots, size = ctx.shape = qkv.shape
-        shared = attending.key_places is not None
-        keys = len(attending.key_index) if shared else tokens
-        ctx.turning = (cos, sin, *(attending.key_places if shared else (None, None)))
-        shapes = (tokens, groups * (slots - 2)), (keys, groups), (keys, groups)
+    def forward(
+        ctx: Any, qkv: Tensor, groups: int, cos: Tensor, sin: Tensor, spans: Any
+    ) -> tuple[Tensor, ...]:
+        tokens, heads, size = ctx.shape = qkv.shape
+        shared = spans.key_places is not None
+        keys = len(spans.key_index) if shared else tokens
+        ctx.turning = (cos, sin, *(spans.key_places if shared else (None, None)))
+        shapes = (tokens, heads - 2 * groups), (keys, groups), (keys, groups)
         parts = [qkv.new_empty(*shape, size) for shape in shapes]
         _launch_rotate(qkv.contiguous(), parts, ctx.turning, backward=False)
         return tuple(parts)
@@ -85,7 +89,7 @@ class _SplitAndRotate(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad_qkv = grads[0].new_empty(ctx.shape)
         _launch_rotate(grad_qkv, [grad.contiguous() for grad in grads], ctx.turning, backward=True)
-        return grad_qkv, None, None, None
+        return grad_qkv, None, None, None, None
 
 
 split_and_rotate = _SplitAndRotate.apply

@@ -1,9 +1,10 @@
-"""Every patch that Megatron needs here, each with its reason.
+"""Every use of a private name of Megatron's, and every patch that it needs, each with its reason.
 
-They follow the run's device and back end, never what is installed, and they hold only while
+The patches follow the run's device and back end, never what is installed, and they hold only while
 Megatron runs: callbacks, and the caller afterwards, see the libraries as they are.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -32,9 +33,15 @@ class Patches:
         else:
             self._patches += _for_fused_gradients()
         if runtime.scaling is not None:
-            self._patches += _for_one_fp8_recipe()
+            self._patches += _for_fp8(groups.collection.tp)
         if runtime.device_type == "cpu":
             self._patches += _for_cpu()
+        for owner, name, _ in self._patches:
+            # A module that failed to import a name from Transformer Engine still mentions it.
+            if not hasattr(owner, name) and not (owner is gtp and name in inspect.getsource(gtp)):
+                raise AttributeError(
+                    f"{owner.__name__} has no {name} to patch: is megatron-core 0.21.0 installed?"
+                )
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -48,21 +55,35 @@ class Patches:
             yield
 
 
+def reset_gtp() -> None:
+    """GTP's buffers and prefetch chains are global, so they may still be an earlier run's."""
+    gtp._destroy_gtp_state()
+
+
+def release_model(wrapped: Any) -> None:
+    """DDP's hooks close a cycle inside autograd, where Python's collector cannot free the weights."""
+    wrapped.grad_accs.clear()
+    ours = {id(parameter) for parameter in wrapped.parameters()}
+    for parameter in wrapped.parameters():
+        vars(parameter).pop("_grad_accum_node", None)
+    gtp._GTP_PARAMS[:] = [parameter for parameter in gtp._GTP_PARAMS if id(parameter) not in ours]
+
+
+def owned_range(distributed_optimizer: Any, parameter: Any) -> Any:
+    """Which of the parameter's flattened values this rank's optimizer updates."""
+    return distributed_optimizer._get_model_param_range_map(parameter)["param"]
+
+
 def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:
     tp = groups.collection.tp
     tracker = random.CudaRNGStatesTracker(is_inference_rng_tracker=True)
     tracker.fork = lambda *_, **__: nullcontext()
-    amax = SimpleNamespace(
-        model_parallel_is_initialized=lambda: True, get_amax_reduction_group=lambda **_: tp
-    )
     return [
         # SP linears use a scratch buffer that only initialize_model_parallel makes.
         (parallel_state, "_GLOBAL_MEMORY_BUFFER", GlobalMemoryBuffer()),
         # Dropout is off and weights are loaded, so no layer draws a random number.
         (random, "_CUDA_RNG_STATE_TRACKER", tracker),
         (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", True),
-        # FP8 would reduce its maxima over the world, where pipeline stages never meet.
-        (fp8_utils, "parallel_state", amax),
         # The row-parallel layer does not pass its group on to the function for frozen weights.
         (layers, "get_tensor_model_parallel_group_if_none", lambda group, *_, **__: group or tp),
         # The output layer demands Apex for a fusion, though it never runs: see model/log_probs.py.
@@ -83,7 +104,7 @@ def _for_fused_gradients() -> list[Patch]:
     ]
 
 
-def _for_one_fp8_recipe() -> list[Patch]:
+def _for_fp8(tp: Any) -> list[Patch]:
     make, made = fp8_utils.get_fp8_recipe, list[Any]()
 
     def get(config: Any) -> Any:
@@ -91,8 +112,16 @@ def _for_one_fp8_recipe() -> list[Patch]:
             made.append(make(config))
         return made[0]
 
-    # Megatron would validate a new one for every layer, and in FP8 the host can barely keep ahead of the GPU.
-    return [(fp8_utils, "get_fp8_recipe", get)]
+    amax = SimpleNamespace(
+        model_parallel_is_initialized=lambda: True, get_amax_reduction_group=lambda **_: tp
+    )
+    return [
+        # Megatron would validate a new recipe for every layer, and in FP8 the host barely keeps ahead of the
+        # GPU.
+        (fp8_utils, "get_fp8_recipe", get),
+        # FP8 would reduce its maxima over the world, where pipeline stages never meet.
+        (fp8_utils, "parallel_state", amax),
+    ]
 
 
 def _for_gtp_without_te() -> list[Patch]:
