@@ -10,12 +10,14 @@ from pydantic import TypeAdapter
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.code_stamp import code_stamp
+from nemo_lite.data.readers.formats import suffix_of
+from nemo_lite.data.readers.hub import HubSplit
 from nemo_lite.data.readers.sources import Source, find_sources
 from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
 from nemo_lite.data.tokens.build import Builder, Summary
-from nemo_lite.data.tokens.encoder import check_renames_are_read, resolve_max_length
+from nemo_lite.data.tokens.encoder import NO_LIMIT, check_options_take_effect, resolve_max_length
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges, read_chat_template, tokenizer_stamp
 from nemo_lite.support.cache import cached
@@ -26,6 +28,8 @@ from nemo_lite.task_specs.labels import LabelSpace
 SAMPLES = Path(__file__).parents[1] / "samples"
 _KEYS_THAT_SHAPE_TOKENS = {
     "encoding",
+    "sample_by",
+    "max_rows",
     "columns",
     "max_length",
     "overlong",
@@ -61,18 +65,61 @@ class PredictionData:
 
 def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -> PreparedData:
     """`date` is the day that a chat template sees, so that a resumed run gets the same tokens."""
-    data, task, val_fraction = settings.data, settings.task.spec, settings.data.held_out_share
-    check_renames_are_read(data, task)
-    max_length = resolve_max_length(data, source.config)
+    data, task = settings.data, settings.task.spec
     names = {"train": data.train or [str(SAMPLES / task.sample)], "val": data.val, "test": data.test}
+    prepared = _prepare(settings, source, date, names, data.held_out_share)
+    if not data.train:
+        prepared.notes.insert(
+            0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."
+        )
+    if task.rows == "judged":
+        prepared.warnings += _kto_balance(prepared.train, settings.loss)
+    return prepared
+
+
+def prepare_evaluation(settings: Settings, source: ModelSource, date: datetime.date) -> PreparedData:
+    """Only `data.test` is read. Its examples stand for `train` too, which gives the run its shapes."""
+    if not settings.data.test:
+        raise NemoLiteError("Set data.test to the rows to evaluate.")
+    return _prepare(settings, source, date, {"test": settings.data.test}, 0)
+
+
+def _prepare(
+    settings: Settings,
+    source: ModelSource,
+    date: datetime.date,
+    names: dict[str, list[str] | None],
+    val_fraction: float,
+) -> PreparedData:
+    data, task, first = settings.data, settings.task.spec, next(iter(names))
+    check_options_take_effect(data, task)
+    max_length = resolve_max_length(data, source)
     sources = {split: find_sources(f"data.{split}", given) for split, given in names.items() if given}
+    parts = [part for found in sources.values() for each in found for part in each.parts]
+    if data.sample_by != "line" and not any(
+        isinstance(part, HubSplit) or ".txt" in suffix_of(part.name) for part in parts
+    ):
+        raise NemoLiteError("data.sample_by has no effect, as no source is a .txt file.")
+    if data.overlong == "split" and max_length == NO_LIMIT:
+        raise NemoLiteError(
+            "data.overlong=split needs data.max_length, as this model's context has no limit."
+        )
+    if isinstance(data.max_rows, list) and "train" not in sources:
+        raise NemoLiteError(
+            "A list in data.max_rows has a cap for each source of data.train. Give one number."
+        )
     head = labels.head_of(source) if task.has_head and not settings.model.reset_head else None
 
     def build(builder: Builder, summary: Summary) -> None:
         rows = {split: read_rows(found, data, settings.cache_path) for split, found in sources.items()}
         encoder = None
         if task.rows == "labelled":
-            summary.label_space = labels.infer_label_space(rows["train"], settings.task.problem_type, head)
+            asked = settings.task.problem_type
+            # Test rows need not have every class, so an evaluation takes the classes from the head.
+            if first == "test" and head and head.problem_type:
+                summary.label_space = LabelSpace(asked or head.problem_type, head.names)
+            else:
+                summary.label_space = labels.infer_label_space(rows[first], asked, head)
             encoder = labels.LabelEncoder(summary.label_space, head)
             summary.notes.append(labels.describe(summary.label_space))
         elif task.has_head:
@@ -85,17 +132,11 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
     held_out = [val_fraction, settings.seed] if val_fraction else None
     identity = [task.name, settings.task.problem_type, head and asdict(head), held_out]
     examples, summary = _cached_examples(settings, source, date, sources, identity, build)
-    if not data.train:
-        summary.notes.insert(
-            0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."
-        )
-    if task.rows == "judged":
-        summary.warnings += _kto_balance(examples["train"], settings.loss)
     return PreparedData(
-        train=examples["train"],
+        train=examples[first],
         val=examples.get("val"),
         test=examples.get("test"),
-        max_length=max_length,
+        max_length=_finite(max_length, examples),
         label_space=summary.label_space,
         tokenizer_changes=summary.changes,
         notes=summary.notes,
@@ -114,7 +155,8 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
         raise NemoLiteError("Set data.test to the rows to predict.")
     is_reward = head.problem_type is None and len(head.names) == 1
     space = head if is_reward else LabelSpace(head.problem_type or labels.SINGLE, head.names)
-    max_length = resolve_max_length(data, source.config)
+    check_options_take_effect(data.model_copy(update={"columns": {}}), REWARD if is_reward else SEQ_CLS)
+    max_length = resolve_max_length(data, source)
     sources = {"test": find_sources("data.test", data.test)}
     rows = read_rows(sources["test"], data, settings.cache_path)
 
@@ -141,7 +183,7 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
         task="reward" if is_reward else "seq_cls",
         label_space=space,
         has_labels=summary.has_labels,
-        max_length=max_length,
+        max_length=_finite(max_length, examples),
         notes=summary.notes,
         warnings=summary.warnings,
     )
@@ -163,7 +205,7 @@ def _cached_examples(
     template = read_chat_template(settings.data.chat_template) if settings.data.chat_template else None
     identity = [
         purpose,
-        # The names count too, because the warnings quote them.
+        # The names count too, because the warnings quote them and they hold the slices.
         {split: [(each.name, each.stamp) for each in found] for split, found in sources.items()},
         settings.data.model_dump(include=_KEYS_THAT_SHAPE_TOKENS),
         source.config,
@@ -172,7 +214,16 @@ def _cached_examples(
     ]
     entry = cached(settings.cache_path / "tokens", identity, fill)
     summary = TypeAdapter(Summary).validate_python(entry.summary)
-    return {split: Examples(entry.folder / path) for split, path in summary.splits.items()}, summary
+    return {
+        split: Examples(entry.folder / path, names) for split, (path, names) in summary.splits.items()
+    }, summary
+
+
+def _finite(max_length: int, examples: dict[str, Examples]) -> int:
+    """For a model with no limit, a length that holds any of these prompts with any of the answers."""
+    if max_length != NO_LIMIT:
+        return max_length
+    return max(int(split.prompt_lengths.max() + split.lengths.max()) for split in examples.values())
 
 
 def _kto_balance(train: Examples, loss: dict[str, Any]) -> list[str]:

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from nemo_lite.data.example import Example, TokenSequence
 
+# Raise this when a correction gives the same rows other tokens or targets. A refused resume then says so.
+TOKENIZATION_VERSION = 2
+
 # The examples of a split are records that point into a shared file of tokens, so that choosing and
 # ordering examples moves no token.
 TOKENS, TARGETS, RECORDS = "tokens.bin", "targets.bin", "records.bin"
@@ -22,6 +25,7 @@ def record_type(sequences: int, label_width: int) -> np.dtype:
         [
             ("start", np.int64),
             ("source_row", np.int64),
+            ("source", np.int32),
             ("digest", np.uint64),
             ("lengths", np.int64, (sequences,)),
             ("target_counts", np.int64, (sequences,)),
@@ -50,7 +54,16 @@ class ExampleArrays:
             for sequence in example.sequences:
                 digest.update(sequence.tokens.tobytes() + sequence.is_target.tobytes())
             records.append(
-                (start, source_row, digest.intdigest(), lengths, counts, example.prompt_length, example.label)
+                (
+                    start,
+                    source_row,
+                    0,
+                    digest.intdigest(),
+                    lengths,
+                    counts,
+                    example.prompt_length,
+                    example.label,
+                )
             )
             start += sum(lengths)
         sequences = [sequence for example in examples for sequence in example.sequences]
@@ -76,19 +89,21 @@ class StoreWriter:
             with open(self.folder / name, "ab") as file:
                 file.write(array.tobytes())
 
-    def finish(self, splits: dict[str, NDArray[np.int64]]) -> None:
+    def finish(self, splits: dict[str, NDArray[np.int64]], source_starts: list[int]) -> None:
         """Write each split, given as the numbers of its examples in the order of `append`."""
         records = np.memmap(self.folder / RECORDS, self.record, "r")
         for name, chosen in splits.items():
-            np.save(self.folder / f"{name}.npy", records[chosen])
+            split = records[chosen]
+            split["source"] = np.searchsorted(source_starts, split["source_row"], "right") - 1
+            np.save(self.folder / f"{name}.npy", split)
         (self.folder / RECORDS).unlink()
 
 
 class Examples:
     """One split. Its arrays are read-only, and a pickle holds only the path."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, source_names: Sequence[str] = ()) -> None:
+        self.path, self.source_names = path, tuple(source_names)
         records = np.asarray(np.load(path, mmap_mode="r"))
         self._tokens = np.asarray(np.memmap(path.with_name(TOKENS), np.int32, "r"))
         self._is_target = np.asarray(np.memmap(path.with_name(TARGETS), np.bool_, "r"))
@@ -98,9 +113,10 @@ class Examples:
         self.prompt_lengths: NDArray[np.int64] = records["prompt_length"]  # [examples]
         self.labels: NDArray[np.float32] = records["label"]  # [examples, width]
         self.source_rows: NDArray[np.int64] = records["source_row"]  # [examples]
+        self.sources: NDArray[np.int32] = records["source"]  # [examples], indices into `source_names`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Examples, (self.path,)
+        return Examples, (self.path, self.source_names)
 
     def __len__(self) -> int:
         return len(self._starts)

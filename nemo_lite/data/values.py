@@ -4,18 +4,19 @@ import ast
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from nemo_lite.support.errors import NemoLiteError
 
-MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_NUMPY_ARRAY = re.compile(r"\A\[(?:\{'.*\}\s+\{'|\s*-?\d+\s+-?\d|.*: array\(\[)", re.S)
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
+_TRUTHS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
 _brief = reprlib.Repr(maxlevel=2, maxstring=60, maxlist=4, maxdict=4)
 
 
@@ -58,11 +59,10 @@ DECODER = json.JSONDecoder(
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
 
-def encode(value: Any) -> bytes:
-    """`value` as JSON, if it is within the limits."""
+def encode(value: Any, check_length: Callable[[int], None] = lambda _: None) -> bytes:
+    """`value` as JSON. `check_length` gets its number of characters."""
     text = _ENCODER.encode(value)
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise RowFault(TOO_LONG)
+    check_length(len(text))
     _check_depth(value, text)
     try:
         return text.encode()
@@ -78,11 +78,36 @@ def parse_embedded(text: str, what: str) -> Any:
         raise RowFault(TOO_DEEP) from None
     except ValueError as error:
         if (value := _python_literal(text.strip())) is None:
+            if _NUMPY_ARRAY.search(text):
+                raise RowFault(
+                    f"{what} holds an array as pandas prints it, without commas and perhaps cut short: "
+                    f"{show(text)}. Use the Parquet file that it came from, or write JSON Lines"
+                ) from None
             raise RowFault(f"{what} is not valid JSON ({error}): {show(text)}") from None
     _check_depth(value, text)
     if _SURROGATE_ESCAPE.search(text):
         encode(value)
     return value
+
+
+def structure(value: Any, what: str) -> Any:
+    """Read a value that must be a list or an object. If it is a string, the string holds its JSON."""
+    return parse_embedded(value, what) if isinstance(value, str) else value
+
+
+def objects(value: Any, what: str) -> list[dict[str, Any]]:
+    value = structure(value, what)
+    if value is None:
+        return []
+    items = [structure(item, what) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, dict) for item in items):
+        raise RowFault(f"{what} must be a list of objects, but is {show(value)}")
+    return items
+
+
+def truth(value: Any) -> bool | None:
+    """What a flag or a yes-or-no label says, or None if it is neither true nor false."""
+    return _TRUTHS.get(str(value).strip().casefold())
 
 
 def _python_literal(text: str) -> Any:

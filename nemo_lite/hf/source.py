@@ -1,5 +1,6 @@
 """The Hugging Face folder that a run starts from."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,11 +17,13 @@ from nemo_lite.support.quiet import NoHubBar
 
 TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
+GENERIC_TOKENIZER = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is.
 SIDE_FILES = [
     GENERATION_CONFIG,
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -28,7 +31,14 @@ SIDE_FILES = [
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    # A model with a vision or an audio tower has a processor, which the export must keep.
+    PROCESSOR_TEMPLATE,
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
 ]
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A folder without config.json is recognized by one of these files.
 _NOT_A_MODEL = {
     "adapter_config.json": " It is an adapter: use the merged model.",
@@ -57,11 +67,13 @@ class ModelSource:
             advice = next((text for file, text in _NOT_A_MODEL.items() if (folder / file).exists()), "")
             raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
         paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+        side_files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        _correct_tokenizer_class(side_files, folder)
         return cls(
             name=name,
             folder=folder,
             config=read_json(folder / "config.json"),
-            side_files={path.relative_to(folder).as_posix(): path.read_bytes() for path in paths},
+            side_files=side_files,
             is_on_hub=not Path(name).expanduser().is_dir(),
             is_random=model.random_init or model.path is None,
             trust_remote_code=model.trust_remote_code,
@@ -99,8 +111,45 @@ class ModelSource:
         return found
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of config.json. A model with a vision tower nests it."""
+        return self.config.get("text_config") or self.config
+
+    @property
+    def vocab_size(self) -> int:
+        if size := self.text_config.get("vocab_size") or getattr(self._full_text_config, "vocab_size", None):
+            return size
+        raise NemoLiteError(f"model.path: the config.json of {self.name} has no vocab_size.")
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that the model was made for. A recurrent model, for one, may have no limit."""
+        found = (getattr(self._full_text_config, key, None) for key in _CONTEXT_KEYS)
+        return self._stated_context or next((length for length in found if length and length > 0), None)
+
+    @property
+    def context_is_binding(self) -> bool:
+        """RoPE reaches any position, so transformers' default context does not bind a model that has it."""
+        return bool(self._stated_context) or not getattr(self._full_text_config, "rope_parameters", None)
+
+    @property
+    def _stated_context(self) -> int | None:
+        return next((self.text_config[key] for key in _CONTEXT_KEYS if self.text_config.get(key)), None)
+
+    @cached_property
+    def _full_text_config(self) -> Any:
+        """With the defaults that config.json leaves out. Importing transformers for them takes seconds."""
+        from transformers import CONFIG_MAPPING
+
+        if self.config.get("model_type") not in CONFIG_MAPPING:
+            return None
+        config = CONFIG_MAPPING[self.config["model_type"]].from_dict(copy.deepcopy(self.config))
+        return config.get_text_config(decoder=True)
+
+    @property
     def stop_token_ids(self) -> set[int]:
-        return {*eos_ids(self.config), *eos_ids(self.side_json(GENERATION_CONFIG))}
+        configs = self.config, self.text_config, self.side_json(GENERATION_CONFIG)
+        return {id_ for config in configs for id_ in eos_ids(config)}
 
     def side_json(self, name: str) -> dict[str, Any]:
         return _parse_json(self.side_files.get(name, b"{}"), self.folder / name)
@@ -125,6 +174,20 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
     bar = None if any(file.endswith(".safetensors") for file in files) else NoHubBar
     with plain_hub_errors(key, name):
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
+
+
+def _correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> None:
+    """DeepSeek's byte-level tokenizers claim to be Llama's, a class that would drop their spaces.
+
+    transformers 5.17 corrects that only for known hub names, so neither a folder nor an export gets it.
+    """
+    if b'"LlamaTokenizer' not in files.get(TOKENIZER_CONFIG, b"") or "tokenizer.json" not in files:
+        return
+    config = _parse_json(files[TOKENIZER_CONFIG], folder / TOKENIZER_CONFIG)
+    decoder = _parse_json(files["tokenizer.json"], folder / "tokenizer.json").get("decoder")
+    if '"ByteLevel"' in json.dumps(decoder) and "auto_map" not in config:
+        config["tokenizer_class"] = GENERIC_TOKENIZER
+        files[TOKENIZER_CONFIG] = json.dumps(config, indent=2, ensure_ascii=False).encode()
 
 
 def eos_ids(config: dict[str, Any]) -> list[int]:

@@ -7,10 +7,17 @@ from typing import Any
 
 import xxhash
 
-from nemo_lite.hf.source import ModelSource, locate, read_json
+from nemo_lite.hf.source import (
+    GENERIC_TOKENIZER,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER_CONFIG,
+    ModelSource,
+    locate,
+    read_json,
+)
 from nemo_lite.support.errors import NemoLiteError
 
-TEMPLATE_FILE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -30,10 +37,19 @@ def load_tokenizer(source: ModelSource) -> Any:
         raise NemoLiteError(
             f"model.path: {source.name} has no tokenizer, so only rows of token ids can be read."
         )
-    from transformers import AutoTokenizer  # takes seconds, and a cached run never needs it
+    from transformers import (
+        AutoTokenizer,
+        PreTrainedTokenizerFast,
+    )  # This takes seconds, and a cached run never needs it.
 
+    named = source.side_json(TOKENIZER_CONFIG).get("tokenizer_class")
+    is_corrected = (
+        named == GENERIC_TOKENIZER
+        and read_json(source.folder / TOKENIZER_CONFIG).get("tokenizer_class") != named
+    )
     try:
-        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        loader = PreTrainedTokenizerFast if is_corrected else AutoTokenizer
+        tokenizer = loader.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain `Exception`s
         if "trust_remote_code" in str(error):
             raise NemoLiteError(
@@ -42,12 +58,18 @@ def load_tokenizer(source: ModelSource) -> Any:
             ) from None
         reason = " ".join(str(error).split())
         raise NemoLiteError(f"model.path: the tokenizer of {source.name} does not load ({reason}).") from None
+    tokenizer.chat_template = tokenizer.chat_template or source.side_json(PROCESSOR_TEMPLATE).get(
+        "chat_template"
+    )
+    return tokenizer
 
 
 def tokenizer_stamp(source: ModelSource, chat_template: str | None, date: datetime.date) -> list[Any]:
     """The identity of the files that turn text into ids. It loads no tokenizer."""
     templates = [
-        text for name, text in source.side_files.items() if name.endswith((".jinja", TOKENIZER_CONFIG))
+        text
+        for name, text in source.side_files.items()
+        if name.endswith((".jinja", TOKENIZER_CONFIG, PROCESSOR_TEMPLATE))
     ]
     uses_date = b"strftime_now" in (chat_template.encode() if chat_template else b"".join(templates))
     hashes = {name: xxhash.xxh3_128_hexdigest(content) for name, content in source.side_files.items()}

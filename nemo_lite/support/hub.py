@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from nemo_lite.support.errors import NemoLiteError
+
+OFFLINE_ADVICE = "HF_HUB_OFFLINE is set: unset it for one run, on a machine that reaches the hub."
 
 
 @contextmanager
@@ -22,6 +24,10 @@ def plain_hub_errors(key: str, name: str) -> Iterator[None]:
     except errors.HFValidationError:
         raise NemoLiteError(f"{key}: the folder {name} does not exist.") from None
     except (OSError, errors.HfHubHTTPError) as error:
+        if constants.HF_HUB_OFFLINE:
+            raise NemoLiteError(
+                f"{key}: {name} is no local file or folder, and is not in the hub's cache. {OFFLINE_ADVICE}"
+            ) from None
         reason = str(error).strip().partition("\n")[0]
         raise NemoLiteError(
             f"{key}: {name} is no local file or folder, and the hub did not serve it. "

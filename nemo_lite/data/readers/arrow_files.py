@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
@@ -15,12 +16,37 @@ from nemo_lite.data.values import at, parse_embedded
 from nemo_lite.support.errors import NemoLiteError
 
 BATCH_ROWS = 256
+_SPLIT_WORD = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id|idation)?|dev|eval|test)(?![a-z])")
 
 
 def read_parquet(path: Path, name: str, reading: Reading) -> Records:
     # With a buffer, a file that is one large row group is not read whole.
     with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         yield from _records(file.iter_batches(BATCH_ROWS, use_threads=False), name)
+
+
+def parquet_parts(folder: Path) -> list[Path]:
+    """The files of a folder that holds one table, as Spark, Dask and Arrow write it. Otherwise none."""
+    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    # Names such as _SUCCESS and .part-0.crc are the writer's bookkeeping.
+    paths = [path for path in paths if not any(name.startswith(("_", ".")) for name in path.parts)]
+    are_parts = all(
+        path.suffix == ".parquet" and all("=" in name for name in path.parts[:-1]) for path in paths
+    )
+    splits = {tuple(_SPLIT_WORD.findall(str(path).lower())) for path in paths}
+    return [folder / path for path in paths] if are_parts and len(splits) == 1 else []
+
+
+def read_parquet_folder(path: Path, name: str, reading: Reading) -> Records:
+    from pyarrow import dataset
+
+    files = [str(file) for file in parquet_parts(path)]
+    for part in dataset.dataset(files, partitioning="hive", partition_base_dir=str(path)).get_fragments():
+        # A table that is partitioned by a column has that column only in its folders' names.
+        in_names = dataset.get_partition_keys(part.partition_expression)
+        file = Path(part.path)
+        for place, record in read_parquet(file, str(name / file.relative_to(path)), reading):
+            yield place, in_names | record
 
 
 def read_arrow(path: Path, name: str, reading: Reading) -> Records:

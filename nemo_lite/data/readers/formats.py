@@ -7,6 +7,8 @@ from nemo_lite.data.readers.arrow_files import read_arrow, read_parquet
 from nemo_lite.data.readers.csv_files import read_csv, read_tsv
 from nemo_lite.data.readers.json_files import read_json
 from nemo_lite.data.readers.reading import COMPRESSIONS, Reading, Records
+from nemo_lite.data.readers.text_files import read_text
+from nemo_lite.data.readers.xlsx_files import read_xlsx
 from nemo_lite.support.errors import NemoLiteError
 
 type Reader = Callable[[Path, str, Reading], Records]
@@ -17,12 +19,14 @@ _TEXT: dict[str, Reader] = {
     ".json": read_json,
     ".csv": read_csv,
     ".tsv": read_tsv,
+    ".txt": read_text,
 }
 READERS: dict[str, Reader] = {
     **_TEXT,
     **{suffix + compression: reader for suffix, reader in _TEXT.items() for compression in COMPRESSIONS},
     ".parquet": read_parquet,
     ".arrow": read_arrow,
+    ".xlsx": read_xlsx,
 }
 
 
@@ -35,6 +39,6 @@ def reader_for(key: str, name: str) -> Reader:
     if reader := READERS.get(suffix_of(name)):
         return reader
     raise NemoLiteError(
-        f"{key}: {name} is in no format that is read. A file's name ends in .parquet, .arrow or one of "
-        f"{', '.join(_TEXT)}; these may be followed by {', '.join(COMPRESSIONS)}."
+        f"{key}: {name} is in no format that is read. A file's name ends in .parquet, .arrow, .xlsx or "
+        f"one of {', '.join(_TEXT)}; these may be followed by {', '.join(COMPRESSIONS)}."
     )

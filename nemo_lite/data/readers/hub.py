@@ -7,13 +7,16 @@ guess types: they would turn the text `007` into 7 and `NA` into nothing.
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from nemo_lite.data.readers.formats import reader_for
 from nemo_lite.data.readers.reading import Reading, Records, choose_split
+from nemo_lite.data.values import listed
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.support.hub import plain_hub_errors
+from nemo_lite.support.hub import OFFLINE_ADVICE, plain_hub_errors
 from nemo_lite.support.quiet import NoHubBar
 
 HUB_NAME = re.compile(
@@ -22,16 +25,17 @@ HUB_NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class HubSource:
+class HubSplit:
     key: str
     name: str
     repo: str
     commit: str
     config: str | None
     split: str | None
+    snapshot: Path  # the hub's cache of this commit
 
     @classmethod
-    def open(cls, key: str, match: re.Match[str]) -> "HubSource":
+    def open(cls, key: str, match: re.Match[str]) -> "HubSplit":
         with plain_hub_errors(key, match[0]):
             # A snapshot's folder is named after its commit. Offline, this finds the last one fetched.
             snapshot = huggingface_hub.snapshot_download(
@@ -41,14 +45,25 @@ class HubSource:
                 allow_patterns=["README.md"],
                 tqdm_class=NoHubBar,
             )
-        return cls(key, match[0], match["repo"], Path(snapshot).name, match["config"], match["split"] or None)
+        return cls(
+            key,
+            match[0],
+            match["repo"],
+            Path(snapshot).name,
+            match["config"],
+            match["split"] or None,
+            Path(snapshot),
+        )
 
     @property
     def stamp(self) -> str:
         return f"{self.repo}@{self.commit}:{self.config}:{self.split or self.key}"
 
+    def check_unchanged(self) -> None:
+        """A commit never changes."""
+
     def records(self, reading: Reading) -> Records:
-        files = self._files()
+        files = self._cached_files(reading) if constants.HF_HUB_OFFLINE else self._files()
         readers = [reader_for(self.key, f"{self.repo}/{file}") for file in files]
         for file, reader in zip(files, readers, strict=True):
             with plain_hub_errors(self.key, self.name):
@@ -56,6 +71,44 @@ class HubSource:
                     self.repo, file, repo_type="dataset", revision=self.commit
                 )
             yield from reader(Path(path), f"{self.repo}/{file}", reading)
+
+    def _cached_files(self, reading: Reading) -> list[str]:
+        """Offline, `datasets` cannot list the repository, so its patterns are matched in the hub's cache."""
+        from datasets import data_files
+
+        missing = NemoLiteError(
+            f"{self.key}: not all files of {self.name} are in the hub's cache. {OFFLINE_ADVICE}"
+        )
+        try:
+            patterns, folder = self._card_config()
+            found = (
+                data_files.sanitize_patterns(patterns) if patterns else data_files.get_data_patterns(folder)
+            )
+            split = choose_split(self.key, f"the cached copy of {self.repo}", self.split, found)
+            paths = data_files.DataFilesList.from_patterns(found[split], folder)
+        except FileNotFoundError:
+            raise missing from None
+        files = [Path(path).relative_to(self.snapshot).as_posix() for path in dict.fromkeys(paths)]
+        shard_counts = [int(match[1]) for file in files if (match := re.search(r"\d-of-(\d+)", file))]
+        if not files or len(files) < max(shard_counts, default=0):
+            raise missing
+        reading.notes.append(
+            f"{self.name} was read offline, from the {len(files)} file(s) in the hub's cache."
+        )
+        return files
+
+    def _card_config(self) -> tuple[Any, str]:
+        """The file patterns that the data set's card gives for this config, and their folder."""
+        card = self.snapshot / "README.md"
+        configs = (huggingface_hub.metadata_load(card) or {}).get("configs") if card.exists() else None
+        by_name = {config["config_name"]: config for config in configs or [{"config_name": "default"}]}
+        defaults = [name for name, config in by_name.items() if config.get("default") or len(by_name) == 1]
+        if (config := by_name.get(self.config or next(iter(defaults), "default"))) is None:
+            raise NemoLiteError(
+                f"{self.key}: {self.repo} has the configs {listed(by_name)}. "
+                f"Name one as {self.repo}:CONFIG:SPLIT."
+            )
+        return config.get("data_files"), str(self.snapshot / config.get("data_dir", ""))
 
     def _files(self) -> list[str]:
         import datasets

@@ -9,8 +9,6 @@ from typing import Any
 from nemo_lite.data.readers.reading import Reading, Records
 from nemo_lite.data.values import (
     DECODER,
-    MAX_ROW_CHARACTERS,
-    TOO_LONG,
     RowFault,
     at,
     show,
@@ -21,7 +19,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 def read_json(path: Path, name: str, reading: Reading) -> Records:
     reading.is_json = True
-    records = _by_line(reading.lines(path, name), name)
+    records = _by_line(reading.lines(path, name), name, reading)
     first = list(islice(records, 2))
     if len(first) == 1 and (key := _wrapping_key(first[0][1], reading)):
         reading.notes.append(f"{name}: the rows are read from the list {show(key)}.")
@@ -29,7 +27,7 @@ def read_json(path: Path, name: str, reading: Reading) -> Records:
     return chain(first, records)
 
 
-def _by_line(lines: Iterator[str], name: str) -> Records:
+def _by_line(lines: Iterator[str], name: str, reading: Reading) -> Records:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -39,12 +37,12 @@ def _by_line(lines: Iterator[str], name: str) -> Records:
             except ValueError:
                 row = None
         if row is None:  # An array or a row of several lines starts here, or else the line is broken.
-            yield from _streamed(chain([line], lines), name, place)
+            yield from _streamed(chain([line], lines), name, place, reading)
         else:
             yield place, row
 
 
-def _streamed(lines: Iterator[str], name: str, first_place: str) -> Records:
+def _streamed(lines: Iterator[str], name: str, first_place: str, reading: Reading) -> Records:
     import json_stream
     from json_stream.select_tokenizer import default_tokenizer
 
@@ -53,8 +51,8 @@ def _streamed(lines: Iterator[str], name: str, first_place: str) -> Records:
         try:
             for line in lines:
                 for start in range(0, len(line), 4096):
-                    if (row_length := row_length + min(4096, len(line) - start)) > 2 * MAX_ROW_CHARACTERS:
-                        raise NemoLiteError(f"{place}: {TOO_LONG}.")
+                    row_length += min(4096, len(line) - start)
+                    reading.check_length(row_length // 2, place)  # Half of it may be indentation.
                     yield line[start : start + 4096]
         except (NemoLiteError, OSError) as error:
             failure = error  # The tokenizer would turn it into a string.

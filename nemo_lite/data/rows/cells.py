@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nemo_lite.data.rows.columns import TURN_FIELDS
+from nemo_lite.data.rows.conversations import is_conversation
 from nemo_lite.data.values import RowFault, parse_embedded, show
 from nemo_lite.support.errors import NemoLiteError
 
@@ -19,6 +20,7 @@ _NUMBER = re.compile(
     rf"|(?P<comma>[-+]?{_WHOLE},[0-9]+{_EXPONENT}?)"
 )
 _FORMATTED_NUMBER = re.compile(r"(?=.*[0-9])(?=.*[.,%])[-+\u2212(]?[$€£]?[0-9.,'\s]+[%$€£)-]?")
+_IDS = re.compile(r"\[\s*\d[\d,\s]*\]")
 _CONVERSATION = re.compile(r"""\s*\[\s*\{.{0,200}?["'](?:role|from|content|value)["']\s*:""", re.I | re.S)
 
 
@@ -35,14 +37,27 @@ class CellKinds:
         self.counts[kind] += 1
 
 
+def holds_conversation(value: Any) -> bool:
+    """Whether a value that is not checked yet is a message, a list of them, or such a list's JSON."""
+    if isinstance(value, str):
+        return bool(_CONVERSATION.match(value))
+    return isinstance(value, dict) or is_conversation(value)
+
+
 def kind_of(ours: str, value: Any, delimiter: str | None) -> str | None:
     """The kind of a cell, in the columns whose type the file does not state."""
-    if not isinstance(value, str) or not (cell := value.strip()):
+    if (
+        ours not in (*TURN_FIELDS, "label", "margin")
+        or not isinstance(value, str)
+        or not (cell := value.strip())
+    ):
         return None
     if ours in TURN_FIELDS:
-        return "conversation" if _CONVERSATION.match(cell) else "text"
-    if ours not in ("label", "margin") or delimiter is None:
+        return "conversation" if _CONVERSATION.match(cell) else "ids" if _IDS.fullmatch(cell) else "text"
+    if delimiter is None or cell == "NaN":
         return None
+    if cell == "nan":
+        return "nan"
     if match := _NUMBER.fullmatch(cell):
         return "unsure comma" if match.lastgroup == "comma" and delimiter != ";" else match.lastgroup
     if cell.startswith("["):
@@ -54,7 +69,7 @@ def kind_of(ours: str, value: Any, delimiter: str | None) -> str | None:
 
 
 def check_decimal_marks(ours: str, kinds: CellKinds) -> None:
-    if not kinds.counts.keys() <= {*_NUMBER.groupindex, "unsure comma"} and ours == "label":
+    if not kinds.counts.keys() <= {*_NUMBER.groupindex, "unsure comma", "nan"} and ours == "label":
         return
     if "unsure comma" in kinds.counts:
         raise NemoLiteError(
@@ -72,6 +87,11 @@ def label_type(cell_kinds: list[CellKinds], notes: list[str]) -> LabelType:
     """One type for the label cells of all sources."""
     counts: Counter[str] = sum((Counter(kinds.counts) for kinds in cell_kinds), Counter())
     first = {kind: example for kinds in reversed(cell_kinds) for kind, example in kinds.first.items()}
+    # Among numbers `nan` is a missing value. Among names it may be one, such as the code of a language.
+    if counts.pop("nan", 0) and "text" in counts:
+        notes.append(
+            f"{first['nan']} as its label, which is read as a class. A missing label is an empty cell."
+        )
     if counts.keys() <= {"int"}:
         return "int"
     if counts.keys() <= {"int", "whole"}:
@@ -90,17 +110,26 @@ def label_type(cell_kinds: list[CellKinds], notes: list[str]) -> LabelType:
 
 
 def holds_conversations(ours: str, kinds: CellKinds, is_json: bool, notes: list[str]) -> bool:
+    if kinds.counts.keys() == {"ids"}:
+        notes.append(
+            f"{kinds.first['ids']} as its {ours}, and the whole column looks like token ids, "
+            "but is read as plain text. Token ids must be lists of numbers, in JSON Lines or Parquet."
+        )
     if "conversation" not in kinds.counts:
         return False
-    if "text" not in kinds.counts and not is_json:
+    if len(kinds.counts) == 1 and not is_json:
         return True
-    reason = "a JSON file gives a conversation as a list" if is_json else kinds.first["text"]
+    reason = (
+        "a JSON file gives a conversation as a list"
+        if is_json
+        else kinds.first.get("text") or kinds.first["ids"]
+    )
     notes.append(f"{kinds.first['conversation']} as its {ours}. That is read as plain text, as {reason}.")
     return False
 
 
 def typed_label(cell: str, kind: LabelType) -> Any:
-    if not (cell := cell.strip()):
+    if (cell := cell.strip()) in ("", "NaN") or (cell == "nan" and kind != "str"):
         return None
     if kind == "list":
         return parse_embedded(cell, "label")
@@ -113,4 +142,4 @@ def typed_margin(cell: str) -> Any:
     """A number if the cell is one. Other text is handed on, to be refused with its row."""
     if match := _NUMBER.fullmatch(cell := cell.strip()):
         return int(cell) if match.lastgroup == "int" else float(cell.replace(",", "."))
-    return cell or None
+    return None if cell in ("", "NaN", "nan") else cell

@@ -9,9 +9,14 @@ from nemo_lite.data.values import RowFault, listed, show
 from nemo_lite.support.errors import NemoLiteError
 
 TURN_FIELDS = ("prompt", "completion", "chosen", "rejected", "rejected_response")
-FIELDS = ("messages", *TURN_FIELDS, "text", "label", "margin", "tools", "chat_template_kwargs")
+FIELDS = ("messages", *TURN_FIELDS, "text", "label", "margin", "tools", "chat_template_kwargs", "input_ids")
 # Alpaca's and query/response's columns, from which a conversation is built.
 PARTS = ("query", "input", "response", "system", "history")
+# Columns of other trainers, which `dialects` reads only in rows that have the form they belong to.
+FOREIGN = (
+    *("functions", "enable_thinking", "kto_tag", "chosen_messages", "rejected_messages"),
+    *("preferred_output", "non_preferred_output", "attention_mask", "completion_mask", "assistant_masks"),
+)
 _OTHER_NAMES = {
     "conversations": "messages",
     "conversation": "messages",
@@ -20,13 +25,52 @@ _OTHER_NAMES = {
     "context": "input",
     "output": "response",
 }
-_OURS = {name: name for name in FIELDS + PARTS} | _OTHER_NAMES
+_OURS = {name: name for name in FIELDS + PARTS + FOREIGN} | _OTHER_NAMES
+
+_TRAINING_WORD = re.compile(
+    r"(?:^|_)(?:system|instruction|tool|function|weight|loss|mask|train|reasoning|thinking|thought|cot|image"
+    r"|video|audio|chosen|rejected|completion|response|answer|output|target|message|segment)s?(?:_|$)"
+)
+_METADATA_WORD = re.compile(
+    r"(?:^|_)(?:score|rating|model|id|name|len|length|count|num|source|type|url)s?(?:_|$)"
+)
+_QUERY_NAMES = ("question", "problem", "input", "user", "human", "request", "q")
+_RESPONSE_NAMES = (
+    "answer",
+    "solution",
+    "response",
+    "output",
+    "completion",
+    "assistant",
+    "reply",
+    "target",
+    "a",
+)
 
 
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
     """A name without its letter case and with one kind of separator."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def looks_meant_for_training(column: str) -> bool:
+    return bool(_TRAINING_WORD.search(folded(column))) and not _METADATA_WORD.search(folded(column))
+
+
+def rename_advice(columns: Iterable[str]) -> str:
+    """For a source with no column that we know."""
+    by_name = {folded(column): column for column in columns}
+    query, response = (
+        next(filter(None, map(by_name.get, names)), None) for names in (_QUERY_NAMES, _RESPONSE_NAMES)
+    )
+    if query and response:
+        renames = f"+data.columns.query={query.strip()} +data.columns.response={response.strip()}"
+        return f"To read them as a chat, set {renames}"
+    return (
+        "Name yours as in +data.columns.text=YOUR_COLUMN, or for a chat as in "
+        "+data.columns.query=YOUR_COLUMN +data.columns.response=YOUR_COLUMN."
+    )
 
 
 class Columns:

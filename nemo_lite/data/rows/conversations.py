@@ -1,18 +1,21 @@
-"""Conversations in OpenAI's and ShareGPT's spellings, in the one form that chat templates read."""
+"""Conversations as OpenAI and other trainers spell them, in the one form that chat templates read."""
 
 import json
 from typing import Any
 
 from nemo_lite.data.rows.columns import folded
-from nemo_lite.data.values import RowFault, listed, parse_embedded, show
+from nemo_lite.data.rows.tools import split_call_text, tool_calls
+from nemo_lite.data.values import RowFault, listed, objects, show, structure, truth
 
 type Message = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+UNREAD = "unread"  # Under this key a message lists its keys that we do not read, until the row collects them.
+_CALL_ROLES = ("function_call", "tool_call")
 _OTHER_ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "ai", *_CALL_ROLES], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _OTHER_KEYS = {
@@ -23,6 +26,15 @@ _OTHER_KEYS = {
     "thinking": "reasoning_content",
     "loss": "weight",
 }
+# Each flag with the value that keeps a turn out of the loss.
+_FLAGS = dict.fromkeys(
+    ["train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"], False
+)
+_FLAGS["masked"] = True
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning", "thinking", "summary_text", "reasoning_text")
+_CALL_PARTS = ("tool_call", "tool_use")
+_PART_VALUES = ("text", "value", "content", "thinking")
 
 
 def conversation(value: Any, field: str) -> list[Message]:
@@ -31,13 +43,21 @@ def conversation(value: Any, field: str) -> list[Message]:
         value = [value]
     if not isinstance(value, list) or not value:
         raise RowFault(f"{field} must be a list of messages, but is {show(value)}")
-    messages = []
+    messages: list[Message] = []
     for number, item in enumerate(value, 1):
         try:
-            messages.append(_message(item))
+            message = _message(item)
         except RowFault as error:
             raise RowFault(f"{field}, message {number}: {error}") from None
+        if messages and _continues(messages[-1], message):
+            _extend(messages[-1], message)
+        else:
+            messages.append(message)
     return messages
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def awaits_answer(fields: dict[str, Any]) -> bool:
@@ -45,89 +65,127 @@ def awaits_answer(fields: dict[str, Any]) -> bool:
     return bool(fields.get("messages")) and fields["messages"][-1]["role"] != "assistant"
 
 
-def structure(value: Any, what: str) -> Any:
-    """Read a value that must be a list or an object. If it is a string, the string holds its JSON."""
-    return parse_embedded(value, what) if isinstance(value, str) else value
+def _continues(turn: Message, message: Message) -> bool:
+    """ms-swift and OpenAI's Responses format give one turn's reasoning, text and calls a message each."""
+    if not turn["role"] == message["role"] == "assistant":
+        return False
+    if "reasoning_content" in turn and not turn["content"] and "tool_calls" not in turn:
+        return "reasoning_content" not in message
+    is_bare_call = "tool_calls" in message and not message["content"] and "reasoning_content" not in message
+    return is_bare_call and turn.get("weight", 1) == message.get("weight", 1)
 
 
-def objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = structure(value, what)
-    if value is None:
-        return []
-    items = [structure(item, what) for item in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(item, dict) for item in items):
-        raise RowFault(f"{what} must be a list of objects, but is {show(value)}")
-    return items
+def _extend(turn: Message, message: Message) -> None:
+    for key, value in message.items():
+        turn[key] = turn[key] + value if key in turn and key in ("content", "tool_calls", UNREAD) else value
 
 
 def _message(item: Any) -> Message:
     item = structure(item, "it")
     if not isinstance(item, dict):
         raise RowFault(f"it must be an object with a role and content, but is {show(item)}")
-    given = {folded(key): value for key, value in item.items() if value is not None}
-    given = {_OTHER_KEYS[key]: value for key, value in given.items() if key in _OTHER_KEYS} | given
+    given = {folded(key): value for key, value in _with_role(item).items() if value is not None}
+    for other, ours in _OTHER_KEYS.items():
+        if other in given and given.get(ours, given[other]) == given[other]:
+            given[ours] = given.pop(other)
     if "role" not in given:
         raise RowFault(f"it has no role, only {listed(item)}")
-    spelled = folded(str(given["role"]))
-    role = _OTHER_ROLES.get(spelled, spelled)
+    spelled = given.pop("role")
+    role = _OTHER_ROLES.get(folded(str(spelled)), folded(str(spelled)))
     if role not in ROLES:
-        raise RowFault(f"the role {show(given['role'])} is none of {', '.join(ROLES)}")
-    if spelled in ("function_call", "tool_call") and not given.get("tool_calls"):
-        given["tool_calls"] = given.pop("content", None)
-
-    calls = [_tool_call(call) for call in objects(given.get("tool_calls") or None, "tool_calls")]
-    if "content" not in given and not calls:
+        raise RowFault(f"the role {show(spelled)} is none of {', '.join(ROLES)}")
+    if folded(spelled) in _CALL_ROLES and not given.get("tool_calls"):
+        given["content"], given["tool_calls"] = split_call_text(given.get("content") or None)
+        if not given["tool_calls"]:
+            raise RowFault("it has no content")
+    if not any(key in given for key in ("content", "reasoning_content")) and not given.get("tool_calls"):
         raise RowFault("it has no content")
-    message: Message = {"role": role, "content": _content(given.get("content", ""), role)}
-    if calls:
+
+    # What is read is taken out of `given`, so that the rest can be named in a warning.
+    message: Message = {"role": role, "content": _content(given, role)}
+    if calls := tool_calls(given.pop("tool_calls", None)):
         message["tool_calls"] = calls
     for key in ("name", "tool_call_id", "reasoning_content"):
-        if isinstance(given.get(key), dict | list):
-            raise RowFault(f"{key} must be text, but is {show(given[key])}")
-        if given.get(key, "") != "":
-            message[key] = str(given[key])
-    if "weight" in given:
-        if given["weight"] not in (0, 1):
-            raise RowFault(f"weight must be 0 or 1, but is {show(given['weight'])}")
-        message["weight"] = int(given["weight"])
+        if isinstance(text := given.pop(key, ""), dict | list):
+            raise RowFault(f"{key} must be text, but is {show(text)}")
+        if text != "":
+            message[key] = str(text)
+    if (weight := _weight(given)) is not None:
+        message["weight"] = weight
+    if unread := [key for key, value in given.items() if value not in ("", [], {})]:
+        message[UNREAD] = unread
     return message
 
 
-def _content(value: Any, role: str) -> str:
+def _with_role(item: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's Responses format, calls, results and reasoning are items with a type and no role."""
+    kind, rest = item.get("type"), {key: value for key, value in item.items() if key != "type"}
+    if kind == "message":
+        return rest
+    if "role" in item or "from" in item:
+        return item
+    if kind == "function_call":
+        return {"role": "assistant", "tool_calls": [rest]}
+    if kind == "function_call_output":
+        return {"role": "tool", "content": rest.get("output"), "tool_call_id": rest.get("call_id")}
+    if kind == "reasoning":
+        parts = objects(rest.get("content") or rest.get("summary"), "its reasoning")
+        return {"role": "assistant", "reasoning": "\n\n".join(str(_part_value(part)) for part in parts)}
+    return item
+
+
+def _weight(given: dict[str, Any]) -> int | None:
+    weights = []
+    if "weight" in given:
+        if (weight := given.pop("weight")) not in (0, 1):
+            raise RowFault(f"weight must be 0 or 1, but is {show(weight)}")
+        weights.append(int(weight))
+    for flag in _FLAGS.keys() & given.keys():
+        if (value := truth(given[flag])) is not None:
+            weights.append(int(value != _FLAGS[flag]))
+            del given[flag]
+    return min(weights, default=None)
+
+
+def _content(given: dict[str, Any], role: str) -> str:
+    """The message's text. Parts that hold reasoning or calls move to those keys of `given`."""
+    value = given.pop("content", "")
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and all(_is_text_part(part) for part in value) and (value or role != "tool"):
-        return "".join(part["text"] for part in value)
-    kinds = [part.get("type") for part in value if isinstance(part, dict)] if isinstance(value, list) else []
+    parts = value if isinstance(value, list) else [None]
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    known = _TEXT_PARTS + (_REASONING_PARTS + _CALL_PARTS if role == "assistant" else ())
+    are_parts = all(
+        kind in known and (kind in _CALL_PARTS or isinstance(_part_value(part), str))
+        for kind, part in zip(kinds, parts, strict=True)
+    )
+    if are_parts and (parts or role != "tool"):
+        return _join_parts(parts, given)
     has_media = any(
         str(kind).removeprefix("input_").startswith(("image", "audio", "video")) for kind in kinds
     )
     if role == "tool" and not has_media:
         return json.dumps(value, ensure_ascii=False)
-    if others := [kind for kind in kinds if kind not in (None, "text")]:
+    if others := [kind for kind in kinds if kind is not None and kind not in known]:
         raise RowFault(f"its content has a part of type {show(others[0])}, and only text is supported")
     raise RowFault(f"its content must be text, but is {show(value)}")
 
 
-def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict)
-        and part.get("type") in ("text", "input_text", "output_text")
-        and isinstance(part.get("text"), str)
-    )
+def _join_parts(parts: list[dict[str, Any]], given: dict[str, Any]) -> str:
+    text = ""
+    for part in parts:
+        if part["type"] in _CALL_PARTS:
+            call = _part_value(part) or part.get("tool_call") or part
+            given["tool_calls"] = [*objects(given.get("tool_calls"), "tool_calls"), call]
+            continue
+        if part["type"] in _REASONING_PARTS:
+            given["reasoning_content"] = f"{given.get('reasoning_content', '')}{_part_value(part)}"
+        else:
+            text += _part_value(part)
+        others = part.keys() - {"type", *_PART_VALUES}
+        given |= {f"content.{key}": part[key] for key in sorted(others) if part[key] is not None}
+    return text
 
 
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = structure(call.get("function") or call, "a tool call's function")
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RowFault(f"a tool call needs a function's name, but is {show(call)}")
-    what = f"`arguments` of the call to {show(function['name'])}"
-    arguments = structure(function.get("arguments") or function.get("parameters") or {}, what)
-    if not isinstance(arguments, dict):
-        raise RowFault(f"{what} must be an object, but is {show(arguments)}")
-    identity = {} if call.get("id") is None else {"id": call["id"]}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def _part_value(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in _PART_VALUES if part.get(key) is not None), None)

@@ -1,23 +1,25 @@
-"""Alpaca, query/response and ShareGPT rows, rebuilt as the fields that the tasks read."""
+"""Rows in the forms of Alpaca, ShareGPT, OpenAI and others, rebuilt as the fields that the tasks read."""
 
 from collections.abc import Collection
 from typing import Any
 
+from nemo_lite.data.rows.cells import holds_conversation
 from nemo_lite.data.rows.conversations import (
     SYSTEM_ROLES,
     Message,
     awaits_answer,
     conversation,
     is_conversation,
-    structure,
 )
-from nemo_lite.data.values import RowFault, show
+from nemo_lite.data.rows.tools import tool_schemas
+from nemo_lite.data.values import RowFault, show, structure, truth
 
 _ANSWERS = {"response", "completion", "chosen"}
 # For each field, the fields that a task would read in its place.
 _COMPETING = {
     "text": ("messages", "completion", "response"),
     "messages": ("text", "completion", "response"),
+    "input_ids": ("text", "messages", "prompt", "completion", "response", "query"),
     "response": ("completion",),
     "rejected_response": ("chosen", "rejected"),
 }
@@ -39,10 +41,14 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     """The parts of a prompt that this row has, but that have no place in its form."""
     if is_built_from_query(values, renamed):
         return []
-    if "messages" in values or is_conversation(values.get("prompt")):
+    if "preferred_output" in values or "chosen_messages" in values:
+        return []
+    if "messages" in values or any(
+        holds_conversation(values.get(field)) for field in ("prompt", "completion", "chosen")
+    ):
         parts = ["history"]
     else:
-        parts = ["query", "input", "history", "system"]
+        parts = ["query", "input", "history", "system"] + ([] if "prompt" in values else ["response"])
     return [part for part in parts if values.get(part)]
 
 
@@ -53,6 +59,39 @@ def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
         for other in ("text", "prompt") if is_prompt else _COMPETING[field]:
             if other not in named:
                 values.pop(other, None)
+
+
+def translate_foreign(values: dict[str, Any]) -> None:
+    """Give other trainers' columns our names, where the row has their form. What is read leaves `values`."""
+    if "preferred_output" in values and "chosen" not in values and "input" in values:  # OpenAI's pairs
+        request = structure(values.pop("input"), "input")
+        request = request if isinstance(request, dict) else {"messages": request}
+        values["prompt"] = conversation(request.get("messages"), "input.messages")
+        if request.get("tools"):
+            values["tools"] = tool_schemas(request["tools"], "input.tools")
+        _move_conversations(values, preferred_output="chosen", non_preferred_output="rejected")
+    if values.get("rejected_messages") and values.keys().isdisjoint(
+        ("chosen", "rejected", "rejected_response")
+    ):
+        _move_conversations(values, chosen_messages="chosen", rejected_messages="rejected")
+        if "chosen" not in values and "messages" in values:
+            values["chosen"] = list(values["messages"])
+    if "kto_tag" in values and "label" not in values:
+        values["label"] = values.pop("kto_tag")
+    if any(is_conversation(values.get(field)) for field in ("messages", "prompt", "chosen")):
+        if values.get("functions") and "tools" not in values:
+            values["tools"] = tool_schemas(values.pop("functions"), "functions")
+        if (thinks := truth(values.get("enable_thinking"))) is not None:
+            del values["enable_thinking"]
+            values["chat_template_kwargs"] = {"enable_thinking": thinks} | values.get(
+                "chat_template_kwargs", {}
+            )
+
+
+def _move_conversations(values: dict[str, Any], **ours_by_theirs: str) -> None:
+    for theirs, ours in ours_by_theirs.items():
+        if theirs in values:
+            values[ours] = conversation(values.pop(theirs), theirs)
 
 
 def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
@@ -75,9 +114,24 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
                 values[field] = _answer(values[field], field)
 
     if values.get("system"):
-        for field in ("messages", "prompt"):
-            if is_conversation(values.get(field)):
-                _add_system(values[field], _text(values, "system"))
+        for messages in _openings(values):
+            _add_system(messages, _text(values, "system"))
+
+
+def _openings(values: dict[str, Any]) -> list[list[Message]]:
+    """The row's conversations that start at the chat's beginning, where a system message belongs."""
+    answers = [
+        values[field] for field in ("completion", "chosen", "rejected") if is_conversation(values.get(field))
+    ]
+    whole = [answer for answer in answers if answer[0]["role"] != "assistant"]
+    if answers and not whole and isinstance(values.get("prompt"), str) and values["prompt"]:
+        values["prompt"] = [{"role": "user", "content": values["prompt"]}]
+    prompts = [values[field] for field in ("messages", "prompt") if is_conversation(values.get(field))]
+    return (
+        prompts
+        if is_conversation(values.get("prompt"))
+        else prompts + (whole if prompts or whole else answers)
+    )
 
 
 def _completes_prompt(values: dict[str, Any], renamed: Collection[str]) -> bool:

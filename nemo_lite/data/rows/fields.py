@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_lite.data.rows import cells, dialects
-from nemo_lite.data.rows.columns import FIELDS, TURN_FIELDS, Columns
-from nemo_lite.data.rows.conversations import conversation, objects, structure
-from nemo_lite.data.values import RowFault, show
+from nemo_lite.data.rows.columns import FIELDS, FOREIGN, TURN_FIELDS, Columns
+from nemo_lite.data.rows.conversations import UNREAD, conversation, is_conversation
+from nemo_lite.data.rows.token_rows import read_token_row
+from nemo_lite.data.rows.tools import tool_schemas
+from nemo_lite.data.values import RowFault, show, structure, truth
 
-_TRUE, _FALSE = {"true", "t", "yes", "y", "1", "1.0"}, {"false", "f", "no", "n", "0", "0.0"}
+_CONTENT = ("messages", "prompt", "chosen", "text")
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,28 @@ class FieldReader:
     label_type: cells.LabelType | None  # None where the file has types of its own
     conversation_fields: frozenset[str]  # their strings are conversations in JSON
 
-    def read(self, record: dict[str, Any]) -> dict[str, Any]:
+    def read(self, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The row's fields, and the names of what it says that we do not read."""
         values = {}
         for ours, value in self.columns.pick(record).items():
             if (checked := self._checked(ours, value)) is not None:
                 values[ours] = checked
         dialects.drop_other_formats(values, self.columns.renamed_in_source)
+        dialects.translate_foreign(values)
         dialects.rebuild(values, self.columns.renames)
-        return {ours: value for ours, value in values.items() if ours in FIELDS}
+        leftovers: tuple[str, ...] = FOREIGN
+        if "input_ids" in values and values.keys().isdisjoint(_CONTENT):
+            read_token_row(values)
+        else:
+            leftovers += ("input_ids",)
+        unread = [
+            f"the column {name!r}" for name in leftovers if values.pop(name, None) not in (None, "", [])
+        ]
+        for messages in filter(is_conversation, (values.get(field) for field in ("messages", *TURN_FIELDS))):
+            unread += [
+                f"the message key {show(key)}" for message in messages for key in message.pop(UNREAD, ())
+            ]
+        return {ours: value for ours, value in values.items() if ours in FIELDS}, unread
 
     def _checked(self, ours: str, value: Any) -> Any:
         is_structure = ours in ("messages", "tools", "chat_template_kwargs", *self.conversation_fields)
@@ -42,7 +58,7 @@ class FieldReader:
         if ours == "margin":
             return _margin(cells.typed_margin(value) if self.label_type else value)
         if ours == "tools":
-            return objects(value, ours) or None
+            return tool_schemas(value, ours) or None
         if ours == "chat_template_kwargs":
             if not isinstance(options := structure(value, ours), dict | None):
                 raise RowFault(f"chat_template_kwargs must be an object, but is {show(value)}")
@@ -54,10 +70,9 @@ class FieldReader:
 
 def as_bool(value: Any) -> bool:
     """A label that says whether an answer is desirable."""
-    word = str(value).strip().casefold()
-    if word not in _TRUE and word not in _FALSE:
+    if (is_true := truth(value)) is None:
         raise RowFault(f"the label must be true/false, yes/no or 1/0, but is {show(value)}")
-    return word in _TRUE
+    return is_true
 
 
 def _turns(value: Any, ours: str) -> Any:

@@ -6,6 +6,8 @@ A row as one string keeps its own keys and types, which typed Arrow columns woul
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,8 @@ from pydantic import TypeAdapter
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.code_stamp import code_stamp
-from nemo_lite.data.readers.reading import Reading
-from nemo_lite.data.readers.sources import Source
+from nemo_lite.data.readers.reading import MAX_DOCUMENT_CHARACTERS, MAX_ROW_CHARACTERS, Reading, Records
+from nemo_lite.data.readers.sources import Part
 from nemo_lite.data.rows import cells, dialects
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns
 from nemo_lite.data.values import at, encode
@@ -25,6 +27,16 @@ from nemo_lite.support.errors import NemoLiteError
 BATCH_BYTES = 1 << 20
 MAX_LISTED_COLUMNS, MAX_LABEL_NAMES = 1000, 10_000
 _TEXT_FIELDS = {"text", "query", "response", *TURN_FIELDS}
+_CONTENT = {
+    "messages",
+    "prompt",
+    "chosen",
+    "text",
+    "query",
+    "input_ids",
+    "preferred_output",
+    "chosen_messages",
+}
 _FILE = "rows.arrow"
 _SCHEMA = pa.schema({"place": pa.string(), "record": pa.binary()})
 
@@ -33,6 +45,7 @@ _SCHEMA = pa.schema({"place": pa.string(), "record": pa.binary()})
 class Survey:
     """What one pass over a source found."""
 
+    name: str
     batch_sizes: list[int] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)  # an ordered set
     has_content: bool = False
@@ -44,15 +57,22 @@ class Survey:
     has_cells: bool = False
     is_json: bool = False
 
+    def __len__(self) -> int:
+        return sum(self.batch_sizes)
+
     def add(self, place: str, record: dict[str, Any], columns: Columns, delimiter: str | None) -> None:
         if not record.keys() <= self.columns.keys():
             has_room = len(self.columns) < MAX_LISTED_COLUMNS
             self.columns |= {column: None for column in record if has_room or columns.knows(column)}
         values = columns.pick(record)
-        self.has_content |= not values.keys().isdisjoint(("messages", "prompt", "chosen", "text", "query"))
+        self.has_content |= not values.keys().isdisjoint(_CONTENT)
         for part in dialects.unused_parts(values, columns.renames):
             self.unused_parts.setdefault(part, place)
-        if isinstance(label := values.get("label"), str) and len(self.label_names) < MAX_LABEL_NAMES:
+        if (
+            isinstance(label := values.get("label"), str)
+            and "input_ids" not in values
+            and len(self.label_names) < MAX_LABEL_NAMES
+        ):
             self.label_names.setdefault((label.strip() if delimiter else label)[:200], place)
         for ours, value in values.items():
             if ours in _TEXT_FIELDS and not self.filled.get(ours):
@@ -69,17 +89,36 @@ def read_batch(path: Path, index: int, start: int, stop: int) -> Iterator[tuple[
         return zip(batch["place"].to_pylist(), map(json.loads, batch["record"].to_pylist()), strict=True)
 
 
-def cache_records(source: Source, data: DataSettings, cache_dir: Path) -> tuple[Path, Survey]:
-    identity = [code_stamp(), source.name, source.stamp, data.encoding, data.columns]
-    entry = cached(cache_dir / "rows", identity, lambda folder: asdict(_write(source, data, folder / _FILE)))
+def cache_records(part: Part, data: DataSettings, limit: int | None, cache_dir: Path) -> tuple[Path, Survey]:
+    """Read the part's first `limit` rows, unless the cache has them."""
+    columns = Columns(data.columns)
+    max_characters = MAX_DOCUMENT_CHARACTERS if data.overlong == "split" else MAX_ROW_CHARACTERS
+    reading = Reading(data.encoding, columns.knows, data.sample_by, max_characters)
+
+    def build(folder: Path) -> dict[str, Any]:
+        try:
+            return asdict(_write(part.name, _records(part, reading, limit), reading, columns, folder / _FILE))
+        finally:
+            part.check_unchanged()  # If the file changed, that is also the cause of any error above.
+
+    settings = [data.encoding, data.columns, data.sample_by, max_characters, limit]
+    entry = cached(cache_dir / "rows", [code_stamp(), part.name, part.stamp, settings], build)
     return entry.folder / _FILE, TypeAdapter(Survey).validate_python(entry.summary)
 
 
-def _write(source: Source, data: DataSettings, path: Path) -> Survey:
-    survey, columns = Survey(), Columns(data.columns)
-    reading = Reading(data.encoding, columns.knows)
+def _records(part: Part, reading: Reading, limit: int | None) -> Records:
+    try:
+        yield from islice(part.records(reading), limit)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise NemoLiteError(
+            f"{part.key}: {part.name} is damaged, cut short or not what its name says ({error})."
+        ) from None
+
+
+def _write(name: str, found: Records, reading: Reading, columns: Columns, path: Path) -> Survey:
+    survey = Survey(name)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        for places, records in _batches(source, reading, columns, survey):
+        for places, records in _batches(found, reading, columns, survey):
             writer.write_batch(pa.record_batch([places, records], schema=_SCHEMA))
             survey.batch_sizes.append(len(places))
     survey.notes, survey.has_cells, survey.is_json = reading.notes, bool(reading.delimiter), reading.is_json
@@ -87,22 +126,17 @@ def _write(source: Source, data: DataSettings, path: Path) -> Survey:
 
 
 def _batches(
-    source: Source, reading: Reading, columns: Columns, survey: Survey
+    found: Records, reading: Reading, columns: Columns, survey: Survey
 ) -> Iterator[tuple[list, list]]:
     places, records, size = [], [], 0
-    try:
-        for place, record in source.records(reading):
-            with at(place):
-                records.append(encode(record))
-                survey.add(place, record, columns, reading.delimiter)
-            places.append(place)
-            size += len(records[-1])
-            if size >= BATCH_BYTES:
-                yield places, records
-                places, records, size = [], [], 0
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise NemoLiteError(
-            f"{source.key}: {source.name} is damaged, cut short or not what its name says ({error})."
-        ) from None
+    for place, record in found:
+        with at(place):
+            records.append(encode(record, partial(reading.check_length, place=place)))
+            survey.add(place, record, columns, reading.delimiter)
+        places.append(place)
+        size += len(records[-1])
+        if size >= BATCH_BYTES:
+            yield places, records
+            places, records, size = [], [], 0
     if places:
         yield places, records

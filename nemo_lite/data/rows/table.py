@@ -4,14 +4,15 @@ import operator
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.readers.sources import Source
 from nemo_lite.data.rows import cells
-from nemo_lite.data.rows.columns import TURN_FIELDS, Columns
+from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_meant_for_training, rename_advice
 from nemo_lite.data.rows.fields import FieldReader
 from nemo_lite.data.rows.label_names import spelling_notes
 from nemo_lite.data.rows.records import Survey, cache_records, read_batch
@@ -24,6 +25,18 @@ class Row:
     place: str  # "train.jsonl, line 12"
     original: dict[str, Any]  # as the file has it
     fields: dict[str, Any]  # under our names, without nulls
+    unread: list[str] = field(default_factory=list)  # such as "the message key 'id'"
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The rows that are taken from one batch of a cache file."""
+
+    path: Path
+    index: int
+    first: int
+    count: int
+    reader: FieldReader
 
 
 class Rows:
@@ -31,13 +44,29 @@ class Rows:
 
     def __init__(self, notes: list[str]) -> None:
         self.notes = notes
-        self._batches: list[tuple[Path, int, FieldReader]] = []  # each with its file and its number there
+        self.source_names: list[str] = []
+        self.source_starts: list[int] = []  # the first row of each source
+        self._batches: list[_Batch] = []
         self._starts = [0]  # the first row of each batch, and then the number of rows
 
-    def append(self, path: Path, batch_sizes: list[int], reader: FieldReader) -> None:
-        for index, size in enumerate(batch_sizes):
-            self._batches.append((path, index, reader))
-            self._starts.append(len(self) + size)
+    def add_source(self, name: str, parts: list[tuple[Path, list[int], FieldReader]], wanted: range) -> None:
+        """Each part comes with the sizes of its batches. `wanted` counts the rows of all parts."""
+        self.source_names.append(name)
+        self.source_starts.append(len(self))
+        start = 0
+        for path, sizes, reader in parts:
+            for index, size in enumerate(sizes):
+                if taken := range(max(start, wanted.start), min(start + size, wanted.stop)):
+                    self._batches.append(_Batch(path, index, taken.start - start, len(taken), reader))
+                    self._starts.append(len(self) + len(taken))
+                start += size
+
+    def chunks(self, most_rows: int) -> list[range]:
+        """Ranges that cover the rows. None crosses a batch, so long documents come a few at a time."""
+        batches = [range(start, stop) for start, stop in pairwise(self._starts)]
+        return [
+            batch[start : start + most_rows] for batch in batches for start in range(0, len(batch), most_rows)
+        ]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -54,50 +83,103 @@ class Rows:
         start, stop = wanted.start, wanted.stop
         while start < stop:
             index = bisect_right(self._starts, start) - 1
-            (path, batch, reader), offset = self._batches[index], self._starts[index]
-            for place, record in read_batch(path, batch, start - offset, stop - offset):
+            batch, offset = self._batches[index], self._starts[index]
+            span = batch.first + start - offset, batch.first + min(stop - offset, batch.count)
+            for place, record in read_batch(batch.path, batch.index, *span):
                 with at(place):
-                    fields = reader.read(record)
-                yield Row(place, record, fields)
+                    fields, unread = batch.reader.read(record)
+                yield Row(place, record, fields, unread)
             start = self._starts[index + 1]
 
 
 def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Rows:
-    key, repeats = sources[0].key, Counter(source.name for source in sources)
-    notes = [f"{key} names {name} {n} times, so its rows repeat." for name, n in repeats.items() if n > 1]
-    parts = [(source.name, *cache_records(source, data, cache_dir)) for source in sources]
-    notes += [f"{name} has no rows." for name, _, survey in parts if not survey.batch_sizes]
-    parts = [(name, path, survey) for name, path, survey in parts if survey.batch_sizes]
-    surveys = [survey for *_, survey in parts]
+    key, repeats = sources[0].key, Counter(part.name for source in sources for part in source.parts)
+    is_sliced = any(any(source.bounds) for source in sources)
+    notes = [
+        f"{key} names {name} {n} times, so its rows repeat."
+        for name, n in repeats.items()
+        if n > 1 and not is_sliced
+    ]
+    caps = _caps(sources, data)
+    read = [
+        _read_parts(source, cap, data, cache_dir, notes) for source, cap in zip(sources, caps, strict=True)
+    ]
+    surveys = [survey for parts in read for _, survey in parts]
     names = ", ".join(list(repeats)[:3]) + (", ..." if len(repeats) > 3 else "")
-    if not parts:
+    if not surveys:
         raise NemoLiteError(f"{key}: there are no rows in {names}.")
 
     # One rename serves all keys and sources, of which some may have our name already.
     all_columns = list({column: None for survey in surveys for column in survey.columns})
-    Columns(data.columns).check_renames(key, names, all_columns, may_be_ours=key != "data.train")
-    for name, _, survey in parts:
-        _check(key, name, survey, notes)
+    columns = Columns(data.columns)
+    columns.check_renames(key, names, all_columns, may_be_ours=key != "data.train")
+    for survey in surveys:
+        _check(key, survey, notes)
+    if unread := [name for name in all_columns if looks_meant_for_training(name) and not columns.knows(name)]:
+        notes.append(
+            f"{names}: the column(s) {listed(unread)} are not read. "
+            "If one holds a field, name it as in +data.columns.FIELD=COLUMN."
+        )
     label_type = cells.label_type([s.cell_kinds["label"] for s in surveys if "label" in s.cell_kinds], notes)
     notes += spelling_notes({name: place for s in surveys for name, place in s.label_names.items()})
+
     rows = Rows(notes)
-    for _, path, survey in parts:
-        conversation_fields = frozenset(
-            ours
-            for ours, kinds in survey.cell_kinds.items()
-            if ours in TURN_FIELDS and cells.holds_conversations(ours, kinds, survey.is_json, notes)
-        )
-        columns = Columns(data.columns, survey.columns)
-        reader = FieldReader(columns, label_type if survey.has_cells else None, conversation_fields)
-        rows.append(path, survey.batch_sizes, reader)
+    for source, cap, parts in zip(sources, caps, read, strict=True):
+        if not (wanted := source.select(sum(len(survey) for _, survey in parts))[:cap]) and any(
+            source.bounds
+        ):
+            raise NemoLiteError(f"{key}: the slice {source.name} has no rows.")
+        readers = [(path, s.batch_sizes, _field_reader(s, data, label_type, notes)) for path, s in parts]
+        rows.add_source(source.name, readers, wanted)
     return rows
 
 
-def _check(key: str, name: str, survey: Survey, notes: list[str]) -> None:
+def _caps(sources: list[Source], data: DataSettings) -> list[int | None]:
+    if not isinstance(data.max_rows, list):
+        return [data.max_rows] * len(sources)
+    if sources[0].key != "data.train":
+        return [None] * len(sources)
+    if len(data.max_rows) != len(sources):
+        raise NemoLiteError(
+            f"data.max_rows lists {len(data.max_rows)} caps, but data.train has {len(sources)} source(s)."
+        )
+    return list(data.max_rows)
+
+
+def _read_parts(
+    source: Source, cap: int | None, data: DataSettings, cache_dir: Path, notes: list[str]
+) -> list[tuple[Path, Survey]]:
+    parts, needed = [], source.rows_needed(cap)
+    for part in source.parts:
+        path, survey = cache_records(part, data, needed, cache_dir)
+        if not survey:
+            notes.append(f"{part.name} has no rows.")
+            continue
+        parts.append((path, survey))
+        if needed is not None and not (needed := needed - len(survey)):
+            break
+    return parts
+
+
+def _field_reader(
+    survey: Survey, data: DataSettings, labels: cells.LabelType, notes: list[str]
+) -> FieldReader:
+    conversation_fields = frozenset(
+        ours
+        for ours, kinds in survey.cell_kinds.items()
+        if ours in TURN_FIELDS and cells.holds_conversations(ours, kinds, survey.is_json, notes)
+    )
+    return FieldReader(
+        Columns(data.columns, survey.columns), labels if survey.has_cells else None, conversation_fields
+    )
+
+
+def _check(key: str, survey: Survey, notes: list[str]) -> None:
+    name = survey.name
     if not survey.has_content:
         raise NemoLiteError(
             f"{key}: {name} has no messages, prompt, chosen, text, instruction or query. Its columns are "
-            f"{listed(survey.columns)}. Name yours as in +data.columns.text=YOUR_COLUMN."
+            f"{listed(survey.columns)}. {rename_advice(survey.columns)}"
         )
     for ours in ("label", "margin"):
         if ours in survey.cell_kinds:

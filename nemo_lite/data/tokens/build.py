@@ -29,7 +29,8 @@ from nemo_lite.task_specs.labels import LabelSpace
 class Summary:
     """What is kept beside the tokens, so that a later run need not read the rows."""
 
-    splits: dict[str, str] = field(default_factory=dict)  # each split's file, relative to the folder
+    # Each split's file, relative to the folder, and the names of its sources.
+    splits: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     left_out: dict[int, str] = field(default_factory=dict)  # the reasons, by row of the split added last
@@ -52,7 +53,7 @@ class Builder:
         self, split: str, rows: Rows, task: TaskSpec, labels: LabelEncoder | None, val_fraction: float = 0
     ) -> None:
         key, data, summary = f"data.{split}", self.settings.data, self.summary
-        max_length = resolve_max_length(data, self.source.config)
+        max_length = resolve_max_length(data, self.source)
         last_turn = data.train_on == "last_turn"
         sequencer = SequenceBuilder(self._tokenizer, self._template, not task.has_head, last_turn)
         encoder = RowEncoder(task, sequencer, data, max_length, labels)
@@ -69,9 +70,12 @@ class Builder:
                 self._stop_ids |= encoded.stop_ids
         findings = tally.describe(len(rows), max_length)
         if not goes_last:
-            raise NemoLiteError(" ".join([f"{key} has no usable row.", *findings]))
+            raise NemoLiteError(" ".join([f"{key} has no usable row.", *findings, *rows.notes]))
         warnings = [*summary.warnings, *rows.notes, *(f"{key}: {finding}" for finding in findings)]
         summary.warnings = list(dict.fromkeys(warnings))
+
+        if data.max_rows and (split == "train" or not isinstance(data.max_rows, list)):
+            summary.notes.append(f"With data.max_rows={data.max_rows}, {key} has {len(rows):,} rows.")
 
         order = np.argsort(goes_last, kind="stable")
         parts = {split: order}
@@ -81,8 +85,8 @@ class Builder:
             summary.notes.append(
                 f"{held.sum():,} of the {len(held):,} examples of {key} are held out for validation."
             )
-        writer.finish(parts)
-        summary.splits |= {name: f"{split}/{name}.npy" for name in parts}
+        writer.finish(parts, rows.source_starts)
+        summary.splits |= {name: (f"{split}/{name}.npy", rows.source_names) for name in parts}
 
     def changes(self, has_head: bool) -> TokenizerChanges:
         needs_pad = has_head and has_tokenizer(self.source)

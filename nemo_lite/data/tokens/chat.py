@@ -1,14 +1,14 @@
 """Render a conversation with the chat template, and find the assistant's turns in the text."""
 
 import datetime
+import json
 import re
-from collections import Counter
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
-from nemo_lite.data.rows.conversations import SYSTEM_ROLES, Message
-from nemo_lite.data.tokens.markers import Markers, Span, find_markers
-from nemo_lite.data.tokens.report import Finding
+from nemo_lite.data.rows.conversations import Message
+from nemo_lite.data.tokens.markers import TOOL_PROBE, Markers, Segment, find_markers
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
 from nemo_lite.support.errors import NemoLiteError
@@ -30,11 +30,52 @@ class ChatTemplate:
         self.tokenizer, self.text, self.options, self.date = tokenizer, text, options, date
 
     def render(self, messages: list[Message], options: Options, generation_prompt: bool = False) -> str:
+        return self._apply(self._spelled(messages), options, generation_prompt)
+
+    def closing(self, messages: list[Message]) -> str:
+        """The marker that ends the last answer, if the template leaves it to the next turn."""
+        markers = self.markers
+        if not markers.ends_open_next_turn or messages[-1]["role"] != "assistant":
+            return ""
+        return markers.call_end if markers.call_end and "tool_calls" in messages[-1] else markers.ends[0]
+
+    def segments(
+        self, messages: list[Message], options: Options, text: str, trained: list[int]
+    ) -> list[Segment]:
+        """Where the `trained` messages are in `text`, which is their rendering with its `closing`."""
+        markers = self.markers
+        if not markers.ends or not markers.header:
+            raise RowFault(
+                "the chat template marks no start or no end of an assistant's turn. Choose another "
+                "with data.chat_template, or give the row as prompt and completion."
+            )
+        # A marker that was typed inside a message must open or close nothing. So the search runs on a second
+        # rendering of the same length, in which such markers are masked.
+        inputs = [self._spelled(messages), self.options | options]
+        masked = markers.mask(inputs)
+        searched = text if masked == inputs else self._apply(*masked) + self.closing(messages)
+        segments = markers.segments_in(searched)
+        found = _assign(segments, messages, set(trained), bool(markers.result_end))
+        if found is None or len(searched) != len(text):
+            turns = sum(message["role"] == "assistant" for message in messages)
+            raise RowFault(
+                f"the row has {turns} assistant turns, but the chat template wrote {len(segments)} that open "
+                f"with {markers.header!r} and close with {markers.ends[0]!r}. Choose another with "
+                "data.chat_template, or give each answer a row of its own, as prompt and completion."
+            )
+        return found
+
+    @cached_property
+    def stop_ids(self) -> set[int]:
+        """The tokens at which a model must stop when it is served with this template."""
+        added, markers = self.tokenizer.added_tokens, self.markers
+        return {added[end] for end in markers.ends if end in added and end != markers.inner_end}
+
+    def _apply(self, messages: list[Message], options: Options, generation_prompt: bool = False) -> str:
         if reserved := _RESERVED.intersection(options):
             raise RowFault(f"chat_template_kwargs cannot set {min(reserved)}.")
         templates, options = self._templates, self.options | options
         template = templates.get("tool_use" if options.get("tools") else "default") or templates["default"]
-        messages = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
         try:
             return self.tokenizer.pretrained.apply_chat_template(
                 messages,
@@ -43,31 +84,49 @@ class ChatTemplate:
                 add_generation_prompt=generation_prompt,
                 **options,
             )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise RowFault(f"the chat template fails on this conversation ({error}).") from None
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise RowFault(
+                f"the chat template fails on this conversation ({error}). If the row is right, "
+                "choose another template with data.chat_template."
+            ) from None
 
-    def assistant_spans(self, messages: list[Message], options: Options, text: str) -> list[Span]:
-        """Where each assistant message is in `text`: after its header, through its end marker."""
-        markers = self.markers
-        if not markers.ends or not markers.headers:
-            raise RowFault(
-                "the chat template marks no start or no end of an assistant's turn. Choose another "
-                "with data.chat_template, or give the row as prompt and completion."
-            )
-        # A marker that was typed inside a message must open or close nothing. So the search runs on a second
-        # rendering of the same length, in which such markers are masked.
-        inputs = [messages, self.options | options]
-        masked = markers.mask(inputs)
-        searched = text if masked == inputs else self.render(*masked)
-        spans = markers.turns_in(searched)
-        turns = sum(message["role"] == "assistant" for message in messages)
-        if len(spans) != turns or len(searched) != len(text):
-            raise RowFault(
-                f"the row has {turns} assistant turns, but the chat template wrote {len(spans)} that open "
-                f"with {markers.headers[0]!r} and close with {markers.ends[0]!r}. "
-                "Give the row as prompt and completion."
-            )
-        return spans
+    def _spelled(self, messages: list[Message]) -> list[Message]:
+        """The messages with the keys and types that this template reads."""
+        spelled = []
+        for message in messages:
+            message = {key: value for key, value in message.items() if key != "weight"}
+            # gpt-oss reads `thinking`, and refuses it in a message that has both text and calls.
+            is_refused = self._reasoning_key == "thinking" and message["content"] and "tool_calls" in message
+            if "reasoning_content" in message and not is_refused:
+                message[self._reasoning_key] = message["reasoning_content"]
+            if "tool_calls" in message and self._wants_argument_strings:
+                message = _with_argument_strings(message)
+            spelled.append(message)
+        return spelled
+
+    @cached_property
+    def _reasoning_key(self) -> str:
+        for key in "reasoning_content", "thinking", "reasoning":
+            if self._writes([TOOL_PROBE[0], TOOL_PROBE[3] | {key: "ProbeThought"}], "ProbeThought"):
+                return key
+        return "reasoning_content"
+
+    @cached_property
+    def _wants_argument_strings(self) -> bool:
+        """DeepSeek's templates add the arguments to a string, and others would print them as Python does."""
+        question, call = TOOL_PROBE[:2]
+        takes_objects = self._writes([question, call], "value") and not self._writes(
+            [question, call], "{'key'"
+        )
+        return not takes_objects and self._writes(
+            [question, _with_argument_strings(call)], '{"key": "value"}'
+        )
+
+    def _writes(self, messages: list[Message], text: str) -> bool:
+        try:
+            return text in self._apply(messages, {})
+        except RowFault:
+            return False
 
     @cached_property
     def markers(self) -> Markers:
@@ -94,44 +153,63 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             key = "data.chat_template" if self.text else "model.path"
             raise NemoLiteError(f"{key}: line {error.lineno} of the chat template: {error.message}") from None
-        except Exception:  # it compiles, and a real row may have what the greeting lacks
+        except Exception:  # It compiles, and a real row may have what the greeting lacks.
             pass
         return {name: _with_date(template, self.date) for name, template in templates.items()}
 
 
-def dropped_parts(
-    trained: list[Message], messages: list[Message], options: Options, text: str
-) -> set[Finding]:
-    """What the row holds, but the template did not write into `text`."""
-    found = set()
-    for message in trained:
-        inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-        reasoning = message.get("reasoning_content", inline)
-        if reasoning.strip() not in text:
-            found.add(Finding.REASONING_DROPPED)
-    for message in messages:
-        if message["role"] in SYSTEM_ROLES and message["content"].strip() not in text:
-            found.add(Finding.SYSTEM_DROPPED)
-        if message.get("tool_calls") and message["content"].rpartition("</think>")[2].strip() not in text:
-            found.add(Finding.TEXT_DROPPED)
-    if _drops_tools(messages, options, text):
-        found.add(Finding.TOOLS_DROPPED)
+def _with_argument_strings(message: Message) -> Message:
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        text = getattr(arguments, "text", None) or json.dumps(arguments, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls}
+
+
+def _assign(
+    segments: list[Segment], messages: list[Message], trained: set[int], spans_results: bool
+) -> list[Segment] | None:
+    """The segments of the trained messages, or None if they cannot be told from the others.
+
+    A template may write one message as several segments, as gpt-oss does with reasoning, or several
+    messages as one. So runs of assistant messages are matched with runs of segments.
+    """
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if len(segments) == len(turns):
+        return [segment for segment, turn in zip(segments, turns, strict=True) if turn in trained]
+    within_run = ("assistant", "tool") if spans_results else ("assistant",)
+    turn_runs = _runs(turns, [turn > 0 and messages[turn - 1]["role"] in within_run for turn in turns])
+    segment_runs = _runs(segments, [segment.continues for segment in segments])
+    if len(turn_runs) != len(segment_runs):
+        return None
+    found = []
+    for turn_run, segment_run in zip(turn_runs, segment_runs, strict=True):
+        if trained.issuperset(turn_run):
+            found += segment_run
+        elif not trained.isdisjoint(turn_run):
+            # Tools' results part the messages of this run, so a segment that follows another directly is
+            # of the same message.
+            touches = [False] + [second.start == first.stop for first, second in pairwise(segment_run)]
+            if len(groups := _runs(segment_run, touches)) != len(turn_run):
+                return None
+            found += [
+                each
+                for turn, group in zip(turn_run, groups, strict=True)
+                if turn in trained
+                for each in group
+            ]
     return found
 
 
-def _drops_tools(messages: list[Message], options: Options, text: str) -> bool:
-    """Each schema and each call writes its tool's name once more than the messages themselves do."""
-    calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    tools = [*(options.get("tools") or ()), *calls]
-    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
-    names = Counter(str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each)
-    if not names:
-        return False
-    written = [content for message in messages if (content := message["content"].strip()) in text]
-    return any(
-        text.count(name) < count + sum(content.count(name) for content in written)
-        for name, count in names.items()
-    )
+def _runs[T](items: list[T], continues: list[bool]) -> list[list[T]]:
+    runs: list[list[T]] = []
+    for item, joins in zip(items, continues, strict=True):
+        if runs and joins:
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+    return runs
 
 
 def _with_date(template: str, date: datetime.date) -> str:

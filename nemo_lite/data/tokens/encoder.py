@@ -1,5 +1,6 @@
 """Which examples a row gives for each task, and what happens to a row that is too long."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,20 +20,22 @@ from nemo_lite.data.tokens.report import Finding, Tally
 from nemo_lite.data.tokens.sequences import SequenceBuilder
 from nemo_lite.data.tokens.shapes import Part
 from nemo_lite.data.values import RowFault, at
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import TASKS, TaskSpec
 
+NO_LIMIT = 2**31 - 1
 _NEEDS = {
-    "answer": "messages, prompt and completion, or text",
+    "answer": "messages, prompt and completion, text, or input_ids",
     "pair": "chosen and rejected (with or without a prompt), or messages and rejected_response",
     "judged": "prompt, completion and label; messages and label; or chosen and rejected",
     "labelled": "text or messages",
 }
 _UNREAD = {
-    "answer": {"chosen", "rejected", "rejected_response", "label", "margin"},
-    "pair": {"text", "label"},
-    "judged": {"text", "margin"},
-    "labelled": {"prompt", "chosen", "rejected", "rejected_response", "margin"},
+    "answer": {"chosen", "rejected", "rejected_response", "label"},
+    "pair": {"text", "label", "input_ids"},
+    "judged": {"text", "input_ids"},
+    "labelled": {"prompt", "chosen", "rejected", "rejected_response"},
 }
 
 
@@ -45,6 +48,7 @@ class _Draft:
     label: list[float]
     prompt: Part
     goes_last: bool = False  # KTO: the rejected half of a pair
+    is_document: bool = False  # All of it is trained, so `data.overlong=split` can cut it anywhere.
 
     def prompt_hash(self, row_index: int) -> int:
         """A row with an empty prompt shares it with no other."""
@@ -86,20 +90,41 @@ class RowEncoder:
         for index, row in enumerate(rows.slice(start, stop), start):
             with at(row.place):
                 for draft in self._drafts(row):
-                    if isinstance(example := self._fit(draft), Finding):
-                        findings.add(example)
-                        result.left_out[index] = example.value.format(max_length=self.max_length)
+                    fitted, finding = self._fit(draft)
+                    self._count_tokens(draft, fitted, finding, result.tally)
+                    if finding:
+                        findings.add(finding)
+                    if finding and not fitted:
+                        result.left_out[index] = finding.value.format(max_length=self.max_length)
                         continue
-                    examples.append(example)
-                    source_rows.append(index)
-                    result.prompt_hashes.append(draft.prompt_hash(index))
-                    result.goes_last.append(draft.goes_last)
-                    result.last_ids.update(int(sequence.tokens[-1]) for sequence in example.sequences)
+                    examples += fitted
+                    source_rows += [index] * len(fitted)
+                    result.prompt_hashes += [draft.prompt_hash(index)] * len(fitted)
+                    result.goes_last += [draft.goes_last] * len(fitted)
+                    result.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
+            for name in row.unread + self._unread_fields(row.fields):
+                result.tally.unread.setdefault(name, row.place)
             while findings:
                 result.tally.add(findings.pop(), [row.place])
         result.arrays = ExampleArrays.of(examples, source_rows, self.record)
         result.stop_ids, self.sequencer.stop_ids = self.sequencer.stop_ids, set()
         return result
+
+    def _unread_fields(self, fields: shapes.Fields) -> list[str]:
+        """Fields for another task, except `text` and `prompt`, which mostly repeat what is read."""
+        names = _fields_not_read(self.task) & fields.keys() - {"text", "prompt"}
+        if self.task.rows == "answer":  # It has a finding of its own for a label.
+            names -= {"label"}
+        return [f"the field {name!r}, which task={self.task.name} does not use" for name in sorted(names)]
+
+    def _count_tokens(
+        self, draft: _Draft, fitted: list[Example], finding: Finding | None, tally: Tally
+    ) -> None:
+        tally.tokens += (whole := sum(map(len, draft.sequences)))
+        if finding:
+            tally.lost_tokens[finding] += whole - sum(
+                len(each) for example in fitted for each in example.sequences
+            )
 
     def _drafts(self, row: Row) -> list[_Draft]:
         fields = row.fields
@@ -120,7 +145,12 @@ class RowEncoder:
                 f"{_needs(self.task)}, but the row has {present or 'no values'}. {_advice(fields)}"
             )
         # A user who forgot task=kto would teach the bad answers too.
-        if self.task.rows == "answer" and not self.task.has_head and "label" in fields:
+        if (
+            self.task.rows == "answer"
+            and not self.task.has_head
+            and "label" in fields
+            and "input_ids" not in fields
+        ):
             self.sequencer.findings.add(Finding.LABEL_UNREAD)
         if (options or self.data.chat_template_kwargs) and self.sequencer.renders == renders:
             self.sequencer.findings.add(Finding.NO_TEMPLATE)
@@ -133,11 +163,25 @@ class RowEncoder:
         if messages := fields.get("messages"):
             sequence = self.sequencer.conversation(messages, options)
             return [_Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
+        if (ids := fields.get("input_ids")) is not None:
+            sequence = self.sequencer.token_ids(ids, None if self.task.has_head else fields.get("label"))
+            # Rows with the same tokens before their first target have the same prompt.
+            first_target = int(sequence.is_target.argmax()) if ids else 0
+            prompt = ids[:first_target] if first_target > 1 else ids
+            return [_Draft([sequence], 0, [], prompt, is_document=bool(sequence.is_target[1:].all()))]
         if "text" not in fields:
             return []
         if last_turn:
             self.sequencer.findings.add(Finding.NO_TURNS)
-        return [_Draft([self.sequencer.text(fields["text"])], 0, [], fields["text"])]
+        return [
+            _Draft(
+                [self.sequencer.text(fields["text"])],
+                0,
+                [],
+                fields["text"],
+                is_document=not self.task.has_head,
+            )
+        ]
 
     def _paired(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
         label = [fields.get("margin", 0.0)] if _reads_margin(self.task) else []
@@ -172,44 +216,65 @@ class RowEncoder:
         return [self._answered(*completion, options, [float(as_bool(fields["label"]))])]
 
     def _classified(self, fields: shapes.Fields, options: Options) -> list[_Draft]:
-        part = fields.get("text", fields.get("messages"))
+        part = fields.get("text", fields.get("messages", fields.get("input_ids")))
         if part is None:
             return []
         if is_conversation(part):
             sequence = self.sequencer.conversation(part, options)
+        elif isinstance(part, list):
+            sequence = self.sequencer.token_ids(part, None)
         else:
             sequence = self.sequencer.classifier_text(part)
         return [_Draft([sequence], 0, self.labels.encode(fields.get("label")) if self.labels else [], part)]
 
-    def _fit(self, draft: _Draft) -> Example | Finding:
-        """The example within the length limit, or the reason why it is left out."""
-        sequences, findings, limit = draft.sequences, self.sequencer.findings, self.max_length
+    def _fit(self, draft: _Draft) -> tuple[list[Example], Finding | None]:
+        """The examples within the length limit, and why tokens or the whole row are left out."""
+        sequences, limit, overlong = draft.sequences, self.max_length, self.data.overlong
         if not all(sequences):
-            return Finding.NO_TOKENS
+            return [], Finding.NO_TOKENS
         if self._lacks_targets(sequences):
-            return Finding.NO_TARGET
-        identical = Finding.IDENTICAL if _are_identical(sequences) else None
+            return [], Finding.NO_TARGET
+        cut, identical = None, Finding.IDENTICAL if _are_identical(sequences) else None
         if (longest := max(map(len, sequences))) > limit:
-            if self.data.overlong == "error":
+            if overlong == "error":
+                remedies = "drop, truncate or split" if draft.is_document else "drop or truncate"
                 raise RowFault(
                     f"the row has {longest:,} tokens, and data.max_length is {limit:,}. "
-                    "Raise that, or set data.overlong to drop or truncate."
+                    f"Raise that, or set data.overlong to {remedies}."
                 )
-            if self.data.overlong == "drop":
-                return Finding.OVERLONG
-            sequences = [TokenSequence(whole.tokens[:limit], whole.is_target[:limit]) for whole in sequences]
+            if overlong == "split" and draft.is_document:
+                return [
+                    Example((piece,), 0, np.empty(0, np.float32)) for piece in _pieces(sequences[0], limit)
+                ], None
+            if overlong != "truncate":
+                return [], Finding.OVERLONG_TEXT if draft.is_document else Finding.OVERLONG
+            sequences = [
+                TokenSequence(whole.tokens[:limit].copy(), whole.is_target[:limit].copy())
+                for whole in sequences
+            ]
             if draft.prompt_length >= limit or self._lacks_targets(sequences):
-                return Finding.ANSWER_CUT_OFF
-            findings.add(Finding.TRUNCATED)
+                return [], Finding.ANSWER_CUT_OFF
+            cut = Finding.TRUNCATED_TEXT if draft.is_document else Finding.TRUNCATED
             identical = identical or (Finding.IDENTICAL_WHEN_CUT if _are_identical(sequences) else None)
         if identical:
-            findings.add(identical)
+            self.sequencer.findings.add(identical)
         # KTO joins this prompt to another row's answer, whose first token needs one before it.
         prompt_length = max(draft.prompt_length, self.task.rows == "judged")
-        return Example(tuple(sequences), int(prompt_length), np.array(draft.label, np.float32))
+        return [Example(tuple(sequences), int(prompt_length), np.array(draft.label, np.float32))], cut
 
     def _lacks_targets(self, sequences: list[TokenSequence]) -> bool:
         return self.sequencer.needs_targets and not all(sequence.is_target.any() for sequence in sequences)
+
+
+def _pieces(document: TokenSequence, length: int) -> Iterator[TokenSequence]:
+    """A piece starts with the last token of the one before, so each token but the first is a target once."""
+    for start in range(0, len(document) - 1, length - 1):
+        tokens = document.tokens[start : start + length]
+        yield TokenSequence(tokens, np.arange(len(tokens)) > 0)
+
+
+def _fields_not_read(task: TaskSpec) -> set[str]:
+    return _UNREAD[task.rows] | (set() if _reads_margin(task) else {"margin"})
 
 
 def _reads_margin(task: TaskSpec) -> bool:
@@ -235,22 +300,24 @@ def _advice(fields: shapes.Fields) -> str:
     ) + " a column with +data.columns.OURS=THEIRS."
 
 
-def check_renames_are_read(data: DataSettings, task: TaskSpec) -> None:
-    for ours in Columns(data.columns).renames:
-        if ours in _UNREAD[task.rows] or (ours == "margin" and not _reads_margin(task)):
-            raise NemoLiteError(f"data.columns.{ours} has no effect on task={task.name}: {_needs(task)}.")
-
-
-def resolve_max_length(data: DataSettings, config: dict) -> int:
-    context = config.get("max_position_embeddings")
-    if context and data.max_length and data.max_length > context:
+def check_options_take_effect(data: DataSettings, task: TaskSpec) -> None:
+    if unread := sorted(Columns(data.columns).renames.keys() & _fields_not_read(task)):
+        raise NemoLiteError(f"data.columns.{unread[0]} has no effect on task={task.name}: {_needs(task)}.")
+    if data.overlong == "split" and (task.rows != "answer" or task.has_head):
         raise NemoLiteError(
-            f"data.max_length={data.max_length} is more than the model's context of {context} tokens "
-            "(max_position_embeddings)."
+            f"data.overlong=split cuts the text rows of SFT. For task={task.name}, use drop or truncate."
         )
-    if max_length := data.max_length or context:
-        return max_length
-    raise NemoLiteError("The model's config.json has no max_position_embeddings. Set data.max_length.")
+    if data.overlong == "split" and data.max_length == 1:
+        raise NemoLiteError("data.overlong=split needs a data.max_length of at least 2.")
+
+
+def resolve_max_length(data: DataSettings, source: ModelSource) -> int:
+    context = source.context_length
+    if context and data.max_length and data.max_length > context and source.context_is_binding:
+        raise NemoLiteError(
+            f"data.max_length={data.max_length} is more than the model's context of {context} tokens."
+        )
+    return data.max_length or context or NO_LIMIT
 
 
 def _are_identical(sequences: list[TokenSequence]) -> bool:

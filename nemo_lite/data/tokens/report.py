@@ -1,5 +1,6 @@
 """Findings about rows. Unlike a fault, a finding does not end the run: it is counted into a warning."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -11,10 +12,19 @@ class Finding(Enum):
         "left out for having more than {max_length} tokens "
         "(set data.overlong=truncate, or raise data.max_length if the model's context allows)"
     )
-    ANSWER_CUT_OFF = "left out because no answer starts within data.max_length={max_length} tokens"
+    OVERLONG_TEXT = (
+        "left out for having more than {max_length} tokens (set data.overlong=split to keep all of a text, "
+        "data.overlong=truncate for its start, or raise data.max_length if the model's context allows)"
+    )
+    ANSWER_CUT_OFF = (
+        "left out because no answer starts within data.max_length={max_length} tokens (raise that)"
+    )
     NO_TARGET = "left out for having no token to train on"
     NO_TOKENS = "left out for having no tokens"
-    TRUNCATED = "cut to data.max_length={max_length} tokens"
+    TRUNCATED = "cut to data.max_length={max_length} tokens (raise that if the model's context allows)"
+    TRUNCATED_TEXT = (
+        "cut to data.max_length={max_length} tokens (set data.overlong=split to train on all of a text)"
+    )
     IDENTICAL = "with identical chosen and rejected answers, which carry no preference"
     IDENTICAL_WHEN_CUT = "whose answers are identical once cut to data.max_length={max_length} tokens"
     LABEL_UNREAD = "with a label, which task=sft does not read (task=kto and task=seq_cls do)"
@@ -25,9 +35,17 @@ class Finding(Enum):
     )
     NO_TURNS = "of plain text, which has no turns: all of it is trained, despite data.train_on=last_turn"
     NO_TEMPLATE = "with tools or chat_template_kwargs that are not used, as the row is no conversation"
+    EARLIER_REASONING_DROPPED = (
+        "with reasoning that the chat template drops from earlier turns "
+        "(give each answer a row of its own that ends with it, and set data.train_on=last_turn for SFT)"
+    )
     REASONING_DROPPED = (
-        "with reasoning that the chat template dropped (many keep it only after the last user turn: "
-        "give each answer a row of its own, and set data.train_on=last_turn for SFT)"
+        "with reasoning that the chat template does not write, even in the last turn "
+        "(set data.chat_template to one that does)"
+    )
+    TURN_EMPTIED = (
+        "with a turn that is not trained, as the chat template drops its tool calls or leaves it empty "
+        "(set data.chat_template to one that does)"
     )
     SYSTEM_DROPPED = "with a system message that the chat template does not write (see data.chat_template)"
     TOOLS_DROPPED = "with tools or tool calls that the chat template does not write (see data.chat_template)"
@@ -44,21 +62,36 @@ class Finding(Enum):
 
 @dataclass
 class Tally:
-    counts: dict[Finding, int] = field(default_factory=dict)
+    counts: Counter[Finding] = field(default_factory=Counter)
     places: dict[Finding, list[str]] = field(default_factory=dict)
+    tokens: int = 0  # of all rows, at their full length
+    lost_tokens: Counter[Finding] = field(default_factory=Counter)
+    unread: dict[str, str] = field(
+        default_factory=dict
+    )  # what rows say and we do not read, with its first place
 
     def add(self, finding: Finding, places: list[str], count: int = 1) -> None:
-        self.counts[finding] = self.counts.get(finding, 0) + count
+        self.counts[finding] += count
         self.places[finding] = (self.places.get(finding, []) + places)[:_PLACES_SHOWN]
 
     def merge(self, other: "Tally") -> None:
         for finding, count in other.counts.items():
             self.add(finding, other.places[finding], count)
+        self.tokens += other.tokens
+        self.lost_tokens += other.lost_tokens
+        for name, place in other.unread.items():
+            self.unread.setdefault(name, place)
 
     def describe(self, row_count: int, max_length: int) -> list[str]:
-        return [
-            f"{self.counts[finding]:,} of {row_count:,} rows {finding.value.format(max_length=max_length)}. "
-            f"First: {'; '.join(self.places[finding])}."
-            for finding in Finding
-            if finding in self.counts
-        ]
+        lines = []
+        for finding in filter(self.counts.__contains__, Finding):
+            what = finding.value.format(max_length=max_length)
+            lost = self.lost_tokens[finding]
+            share = f"That loses {lost / self.tokens:.1%} of all tokens. " if lost else ""
+            lines.append(
+                f"{self.counts[finding]:,} of {row_count:,} rows {what}. "
+                f"{share}First: {'; '.join(self.places[finding])}."
+            )
+        if unread := [f"{name} (first in {place})" for name, place in self.unread.items()]:
+            lines.append(f"not read, and so without effect: {'; '.join(unread[:30])}.")
+        return lines

@@ -7,12 +7,15 @@ from numpy.typing import NDArray
 
 from nemo_lite.data.example import TokenSequence
 from nemo_lite.data.rows.conversations import Message, is_conversation
-from nemo_lite.data.tokens.chat import ChatTemplate, Options, dropped_parts
-from nemo_lite.data.tokens.markers import Span
+from nemo_lite.data.rows.token_rows import targets_of
+from nemo_lite.data.tokens.chat import ChatTemplate, Options
+from nemo_lite.data.tokens.dropped import dropped_parts
 from nemo_lite.data.tokens.report import Finding
 from nemo_lite.data.tokens.shapes import Part, is_ids, shared_length
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
+
+Span = tuple[int, int]  # of characters
 
 
 class SequenceBuilder:
@@ -30,18 +33,24 @@ class SequenceBuilder:
 
     def text(self, text: str) -> TokenSequence:
         """Every token is a target."""
-        ids = self._plain_with_eos("", text)
+        ids = self.tokenizer.plain_array(self.tokenizer.with_eos(text))
+        self.stop_ids.add(int(ids[-1]))
         return self._sequence(ids, np.ones(len(ids), np.bool_))
 
     def classifier_text(self, text: str) -> TokenSequence:
-        ids = self.tokenizer.encode(text, add_special_tokens=True).ids
+        ids = self.tokenizer.classifier_ids(text)
         return self._sequence(ids, np.zeros(len(ids), np.bool_))
 
+    def token_ids(self, ids: list[int], labels: Any) -> TokenSequence:
+        """Without labels, every token is a target."""
+        is_target = [True] * len(ids) if labels is None else targets_of(ids, labels)
+        return self._sequence(ids, np.array(is_target, np.bool_))
+
     def conversation(self, messages: list[Message], options: Options) -> TokenSequence:
-        trained = self._trained(messages, 0)
-        text, encoding = self._render(messages, options, trained)
-        spans = self._spans(messages, options, text, trained) if self.needs_targets else []
-        return self._sequence(encoding.ids, _tokens_within(encoding, spans))
+        text, encoding, trained = self._render(messages, options, 0)
+        return self._sequence(
+            encoding.ids, _tokens_within(encoding, self._spans(messages, options, text, trained))
+        )
 
     def answers(self, prompt: Part, answers: list[Part], options: Options) -> tuple[list[TokenSequence], int]:
         """The prompt joined to each answer, and the number of tokens before the answers start."""
@@ -72,7 +81,8 @@ class SequenceBuilder:
         if is_ids(answer):
             ids = prompt_ids + answer
         elif isinstance(prompt, str):
-            ids = self._plain_with_eos(prompt, answer)
+            ids = self.tokenizer.plain_ids(prompt + self.tokenizer.with_eos(answer))
+            self.stop_ids.add(ids[-1])
         else:
             ids = prompt_ids + self.tokenizer.encode(self.tokenizer.with_eos(answer)).ids
             self.stop_ids.add(ids[-1])
@@ -82,23 +92,30 @@ class SequenceBuilder:
         self, prompt: list[Message], prompt_ids: list[int], answer: list[Message], options: Options
     ) -> tuple[list[int], NDArray[np.bool_]]:
         messages = prompt + answer
-        trained = self._trained(messages, len(prompt))
-        text, encoding = self._render(messages, options, trained)
+        text, encoding, trained = self._render(messages, options, len(prompt))
         ids = encoding.ids
-        if not self.needs_targets or not trained:
+        if not trained:
             return ids, np.zeros(len(ids), np.bool_)
         markers = self.template.markers
+        # The targets run to the end of the text, unless the template has opened another turn there.
+        last_end, end = max(((text.rfind(end), end) for end in markers.ends), default=(-1, ""))
+        opens_next = (
+            last_end >= 0 and markers.header and text[last_end:].rstrip().endswith(markers.header.rstrip())
+        )
+        stop = last_end + len(end) if opens_next else len(text)
         if prompt and len(answer) == 1:
-            self._note_end(markers.ends[0] if markers.ends else "")
+            is_call = markers.call_end and end == markers.call_end
+            self._note_end(end if is_call else markers.ends[0] if markers.ends else "")
             lost = prompt_ids[shared_length(prompt_ids, ids) :]
-            lost_text = self.tokenizer.backend.decode(lost, skip_special_tokens=False)
-            if any(header in lost_text for header in markers.headers):
+            if markers.header and markers.header in self.tokenizer.backend.decode(
+                lost, skip_special_tokens=False
+            ):
                 self.findings.add(Finding.PROMPT_REWRITTEN)
-            return ids, np.ones(len(ids), np.bool_)
+            return ids, _tokens_within(encoding, [(0, stop)]) if opens_next else np.ones(len(ids), np.bool_)
         # The answer holds other voices, such as a tool's, or no prompt tells where it starts.
         spans = self._spans(messages, options, text, trained)
-        if trained[-1] == len(messages) - 1:
-            spans[-1] = (spans[-1][0], len(text))
+        if spans and trained[-1] == len(messages) - 1:
+            spans[-1] = (spans[-1][0], stop)
         return ids, _tokens_within(encoding, spans)
 
     def _trained(self, messages: list[Message], start: int) -> list[int]:
@@ -107,22 +124,34 @@ class SequenceBuilder:
         turns = turns[-1:] if self.last_turn else turns
         return [index for index in turns if messages[index].get("weight", 1) != 0]
 
-    def _render(self, messages: list[Message], options: Options, trained: list[int]) -> tuple[str, Any]:
+    def _render(self, messages: list[Message], options: Options, start: int) -> tuple[str, Any, list[int]]:
+        """The text, its tokens, and the turns from `start` on that are targets."""
         text = self.template.render(messages, options)
         self.renders += 1
         if not text:
             raise RowFault("the chat template writes nothing for this conversation.")
-        self.findings |= dropped_parts([messages[index] for index in trained], messages, options, text)
-        return text, self.tokenizer.encode(text)
+        findings, trained = dropped_parts(
+            self.template, messages, options, text, self._trained(messages, start)
+        )
+        if self.needs_targets and trained:
+            text += self.template.closing(messages)
+        self.findings |= findings if self.needs_targets else findings - {Finding.TURN_EMPTIED}
+        return text, self.tokenizer.encode(text), trained if self.needs_targets else []
 
     def _spans(self, messages: list[Message], options: Options, text: str, trained: list[int]) -> list[Span]:
         if not trained:
             return []
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        span_of = dict(zip(turns, self.template.assistant_spans(messages, options, text), strict=True))
-        last_turn = text[slice(*span_of[trained[-1]])]
-        self._note_end(next(end for end in self.template.markers.ends if last_turn.endswith(end)))
-        return [span_of[index] for index in trained]
+        markers, spans = self.template.markers, []
+        goes_on_at = None
+        for segment in self.template.segments(messages, options, text, trained):
+            self._note_end(markers.stop_for(segment.end))
+            # A model that does not stop after its reasoning writes the next header itself.
+            is_own_header = goes_on_at == segment.start - len(markers.header)
+            spans.append(
+                (segment.start - len(markers.header) if is_own_header else segment.start, segment.stop)
+            )
+            goes_on_at = segment.stop if segment.end == markers.inner_end else None
+        return spans
 
     def _note_end(self, marker: str) -> None:
         if marker in self.tokenizer.added_tokens:
@@ -130,21 +159,16 @@ class SequenceBuilder:
         else:
             self.findings.add(Finding.END_IS_NO_TOKEN)
 
-    def _plain_with_eos(self, prompt: str, answer: str) -> list[int]:
-        ids = self.tokenizer.plain_ids(prompt + self.tokenizer.with_eos(answer))
-        self.stop_ids.add(ids[-1])
-        return ids
-
-    def _sequence(self, ids: list[int], is_target: NDArray[np.bool_]) -> TokenSequence:
+    def _sequence(self, ids: list[int] | NDArray[np.int32], is_target: NDArray[np.bool_]) -> TokenSequence:
         is_target[: 1 if self.needs_targets else None] = False
         return TokenSequence(self.tokenizer.to_array(ids), is_target)
 
 
 def _tokens_within(encoding: Any, spans: list[Span]) -> NDArray[np.bool_]:
     """A token that straddles a span's edge counts as inside."""
-    inside = np.zeros(len(encoding), np.bool_)
+    inside = np.zeros(len(encoding.ids), np.bool_)
     if spans:
-        starts, ends = np.ascontiguousarray(np.array(encoding.offsets).T)
+        starts, ends = np.ascontiguousarray(np.asarray(encoding.offsets).T)
         for start, end in spans:
             inside[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
     return inside

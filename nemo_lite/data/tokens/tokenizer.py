@@ -2,25 +2,28 @@
 
 import re
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_lite.data.tokens.windows import WINDOW, encode_in_windows
 from nemo_lite.data.values import RowFault
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import load_tokenizer
 from nemo_lite.support.errors import NemoLiteError
 
 
+class _LongEncoding(NamedTuple):
+    ids: list[int]
+    offsets: NDArray[np.int32]
+
+
 class TextTokenizer:
     """Text to ids. The tokenizer loads on first use, so rows of token ids never wait for it."""
 
     def __init__(self, source: ModelSource) -> None:
-        if "vocab_size" not in source.config:
-            raise NemoLiteError(f"model.path: the config.json of {source.name} has no vocab_size.")
-        self.source = source
-        self.size: int = source.config["vocab_size"]
+        self.source, self.size = source, source.vocab_size
 
     @cached_property
     def pretrained(self) -> Any:
@@ -55,32 +58,52 @@ class TextTokenizer:
         return self.pretrained.eos_token
 
     @cached_property
-    def _bos_ids(self) -> list[int]:
+    def _special_ids(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer adds before and after a text."""
         encoding = self.backend.encode("a")
-        return encoding.ids[: encoding.special_tokens_mask.index(0)]
+        own = [index for index, is_special in enumerate(encoding.special_tokens_mask) if not is_special]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> Any:
+    def encode(self, text: str) -> Any:
+        """The text's `ids` and `offsets`, with no token added."""
+        if len(text) > WINDOW:
+            tokens = np.concatenate(list(encode_in_windows(self.backend, text)))
+            return _LongEncoding(tokens[:, 0].tolist(), tokens[:, 1:])
         try:
-            return self.backend.encode(text, add_special_tokens=add_special_tokens)
+            return self.backend.encode(text, add_special_tokens=False)
         except TypeError:
             raise RowFault("the text is not valid Unicode: it holds half of a surrogate pair.") from None
 
     def plain_ids(self, text: str) -> list[int]:
         """With one BOS if the tokenizer adds one, and never with an EOS that it would add."""
-        ids, bos = self.encode(text).ids, self._bos_ids
+        ids, bos = self.encode(text).ids, self._special_ids[0]
         return ids if ids[: len(bos)] == bos else bos + ids
 
-    def with_eos(self, text: str) -> str:
-        return text if text.endswith(self.eos) else text + self.eos
+    def plain_array(self, text: str) -> NDArray[np.int32]:
+        """As `plain_ids`, but a long document takes only four bytes for each token."""
+        if len(text) <= WINDOW:
+            return np.array(self.plain_ids(text), np.int32)
+        parts = [tokens[:, 0].copy() for tokens in encode_in_windows(self.backend, text)]
+        bos = np.array(self._special_ids[0], np.int32)
+        return np.concatenate(parts if np.array_equal(parts[0][: len(bos)], bos) else [bos, *parts])
 
-    def to_array(self, ids: list[int]) -> NDArray[np.int32]:
+    def classifier_ids(self, text: str) -> list[int]:
+        """As `tokenizer(text)`, but a text that starts with a BOS gets no second one."""
+        return self.plain_ids(text) + self._special_ids[1]
+
+    def with_eos(self, text: str) -> str:
+        """White space after a final EOS is dropped, as nothing follows the end of a text."""
+        head, eos, tail = text.rpartition(self.eos)
+        return head + eos if eos and not tail.strip() else text + self.eos
+
+    def to_array(self, ids: list[int] | NDArray[np.int32]) -> NDArray[np.int32]:
         try:
-            tokens = np.array(ids, np.int32)
-            if not ids or tokens.view(np.uint32).max() < self.size:  # a negative id wraps around
+            tokens = np.asarray(ids, np.int32)
+            if tokens.view(np.uint32).max(initial=0) < self.size:  # A negative id wraps around.
                 return tokens
         except OverflowError:
             pass
-        wrong = next(id_ for id_ in ids if not 0 <= id_ < self.size)
+        wrong = next(int(id_) for id_ in ids if not 0 <= id_ < self.size)
         loaded = "backend" in self.__dict__ and 0 <= wrong < 2**32
         token = self.backend.id_to_token(wrong) if loaded else None
         raise RowFault(

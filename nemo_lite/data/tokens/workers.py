@@ -17,39 +17,41 @@ from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 CHUNK_ROWS = 256
-_ROWS_PER_WORKER, _MOST_WORKERS = 4096, 16
+_CHUNKS_PER_WORKER, _MOST_WORKERS = 16, 16
 
-_worker_job: Callable[[int], EncodedRows]
+_worker_job: Callable[[range], EncodedRows]
 
 
 def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | None) -> Iterable[EncodedRows]:
-    def job(start: int) -> EncodedRows:
-        return encoder.encode(rows, start, min(start + CHUNK_ROWS, len(rows)))
+    def job(chunk: range) -> EncodedRows:
+        return encoder.encode(rows, chunk.start, chunk.stop)
 
-    starts = range(0, len(rows), CHUNK_ROWS)
-    workers = num_workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(rows) // _ROWS_PER_WORKER)
-    workers = min(workers, len(starts) - 1)
-    results = _forked(job, starts, workers) if workers > 1 else map(job, starts)
+    chunks = rows.chunks(CHUNK_ROWS)
+    workers = num_workers or min(
+        len(os.sched_getaffinity(0)), _MOST_WORKERS, len(chunks) // _CHUNKS_PER_WORKER
+    )
+    workers = min(workers, len(chunks) - 1)
+    results = _forked(job, chunks, workers) if workers > 1 else map(job, chunks)
     # The bar has no refresh thread, as that could hold a lock at the moment of the fork.
     return track(
         results,
         f"Tokenizing {key}",
-        len(starts),
+        len(chunks),
         auto_refresh=False,
         console=console.err,
-        disable=len(starts) <= 4,
+        disable=len(chunks) <= 4,
     )
 
 
-def _forked(job: Callable[[int], EncodedRows], starts: range, workers: int) -> Iterator[EncodedRows]:
+def _forked(job: Callable[[range], EncodedRows], chunks: list[range], workers: int) -> Iterator[EncodedRows]:
     """Forked workers inherit the loaded tokenizer, and never import the caller's script again."""
-    yield job(starts[0])  # The first chunk runs here, so that the tokenizer is loaded before the fork.
+    yield job(chunks[0])  # The first chunk runs here, so that the tokenizer is loaded before the fork.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
     try:
         with warnings.catch_warnings():
             # The workers touch nothing that the caller's other threads may have locked.
             warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-            results = pool.map(_run_job, starts[1:])
+            results = pool.map(_run_job, chunks[1:])
         yield from results
     except BrokenProcessPool:
         raise NemoLiteError(
@@ -59,7 +61,7 @@ def _forked(job: Callable[[int], EncodedRows], starts: range, workers: int) -> I
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(job: Callable[[int], EncodedRows]) -> None:
+def _start_worker(job: Callable[[range], EncodedRows]) -> None:
     global _worker_job
     _worker_job = job
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -75,5 +77,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _run_job(start: int) -> EncodedRows:
-    return _worker_job(start)
+def _run_job(chunk: range) -> EncodedRows:
+    return _worker_job(chunk)

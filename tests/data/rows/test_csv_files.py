@@ -135,3 +135,25 @@ def test_a_row_of_totals_is_pointed_out(files):
 
 def test_an_empty_text_in_a_single_column_is_a_row_and_a_blank_line_is_not(files):
     assert files.fields("a.csv", 'text\na\n""\n\n \nb\n') == [{"text": "a"}, {"text": ""}, {"text": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        ("1 NaN 2", [1, None, 2]),
+        ("0.5 nan", [0.5, None]),
+        ("a NaN b", ["a", None, "b"]),
+        ("en nan", ["en", "nan"]),
+    ],
+)
+def test_nan_is_a_missing_label(files, cells, labels):
+    rows = files.read(files.write("a.csv", "text,label\n" + "".join(f"x,{cell}\n" for cell in cells.split())))
+    assert repr([row.fields.get("label") for row in rows]) == repr(labels)
+    assert len(rows.notes) == ("nan" in labels)
+
+
+def test_lists_that_pandas_printed_are_pointed_out(files):
+    printed = "[{'role': 'user', 'content': 'q'}\n {'role': 'assistant', 'content': 'a'}]"
+    assert "without commas" in files.error("a.csv", f',messages\n0,"{printed}"\n')
+    notes = files.read(files.write("b.csv", 'prompt,completion\n"[9, 8]",[7]\n')).notes
+    assert len(notes) == 2 and all("looks like token ids" in note for note in notes)

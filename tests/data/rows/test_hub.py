@@ -47,6 +47,7 @@ def hub(files, monkeypatch):
         ("acme/set", "data.train", ["train-0", "train-1"]),
         ("acme/set", "data.test", ["test"]),
         ("acme/set:test", "data.val", ["test"]),
+        ("acme/set:train[:1]", "data.train", ["train-0"]),
         ("acme/set:extra:train", "data.val", ["extra"]),
     ],
 )
@@ -58,7 +59,7 @@ def test_config_and_split(files, hub, name, key, labels):
 def test_a_commit_is_fetched_once_and_is_the_stamp(files, hub):
     def stamp(name):
         assert files.read(name)[0].place == "acme/set/test.csv, line 2"
-        return find_sources("data.train", [name])[0].stamp
+        return find_sources("data.train", [name])[0].parts[0].stamp
 
     first, old = stamp("acme/set:test"), hub.commit
     assert (stamp("acme/set:test"), len(hub.downloads)) == (first, 1)
@@ -79,3 +80,39 @@ def test_a_commit_is_fetched_once_and_is_the_stamp(files, hub):
 def test_hub_errors(files, hub, name, expected):
     assert expected in files.error(name, key="data.val")
     assert not hub.downloads
+
+
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: data/train-*
+  - split: test
+    path: data/test-*
+---
+"""
+
+
+@pytest.mark.parametrize("card", [CARD, "No metadata."], ids=["card", "guessed"])
+def test_offline_a_data_set_comes_from_the_hubs_cache(files, monkeypatch, tmp_path, card):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repo = tmp_path / "hub" / "datasets--acme--set"
+    snapshot = repo / "snapshots" / ("a" * 40)
+    for folder in snapshot / "data", repo / "refs", repo / "blobs":
+        folder.mkdir(parents=True)
+    (repo / "refs" / "main").write_text(snapshot.name)
+    (snapshot / "README.md").write_text(card)
+
+    def download(shard):
+        (repo / "blobs" / str(shard)).write_text(f"text\n00{shard}\n")
+        (snapshot / "data" / f"train-0000{shard}-of-00002.csv").symlink_to(f"../../../blobs/{shard}")
+
+    download(0)
+    assert "not all files of acme/set are in the hub's cache" in files.error("acme/set")
+    download(1)
+    assert files.fields("acme/set") == [{"text": "000"}, {"text": "001"}]
+    for absent in "acme/set:test", "acme/other":
+        message = files.error(absent)
+        assert "cache" in message and "login" not in message

@@ -1,5 +1,6 @@
 import datetime
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -49,18 +50,19 @@ def test_slices_cross_batches_and_files_and_survive_pickling(files, monkeypatch)
         ("gone", "OWNER/NAME"),
         ("parts/*.csv", "no file matches parts/*.csv"),
         ("parts", "is a folder, but no saved data set"),
-        ("parts/a.xlsx", "is in no format that is read"),
+        ("parts/a.xls", "is in no format that is read"),
+        ("parts/a.jsonl[:5]", "set data.max_rows"),
         ("s3://bucket/a.jsonl", "is a URL"),
     ],
 )
 def test_bad_sources(files, name, expected):
-    files.write("parts/a.xlsx", "x")
+    files.write("parts/a.xls", "x")
     assert expected in files.error(name)
 
 
 def test_the_stamp_follows_the_content(files):
     def stamp(name, text):
-        return sources.find_sources("data.train", [files.write(name, [{"text": text}])])[0].stamp
+        return sources.find_sources("data.train", [files.write(name, [{"text": text}])])[0].parts[0].stamp
 
     assert stamp("a.jsonl", "a") == stamp("moved.jsonl", "a") != stamp("a.jsonl", "b")
 
@@ -75,7 +77,7 @@ def test_the_cache_follows_the_settings(files):
 def test_the_cache_is_reused_renewed_and_mended(files, monkeypatch):
     first = files.read(files.write("a.csv", "Title\ntext,label\na,1\n"))
     with monkeypatch.context() as patch:
-        patch.delattr(sources.LocalSource, "records")
+        patch.delattr(sources.LocalPart, "records")
         again = files.read("a.csv")
     assert (list(again), again.notes) == (list(first), first.notes)
     next(files.cache.rglob("*.arrow")).write_bytes(b"cut")
@@ -118,3 +120,41 @@ def test_json_features_of_a_saved_data_set(files):
     datasets.Dataset.from_list([written], features=features).save_to_disk("saved")
     (row,) = files.read("saved")
     assert row.fields == row.original == written
+
+
+def test_a_file_that_is_saved_again_while_it_is_read_leaves_no_entry(files, monkeypatch):
+    content, read = [{"text": "a"}, {"text": "b"}], sources.LocalPart.records
+
+    def read_during_a_save(part, reading):
+        files.write("a.jsonl", content[:1])
+        yield from read(part, reading)
+        files.write("a.jsonl", content)
+
+    files.write("a.jsonl", content)
+    os.utime("a.jsonl", (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(sources.LocalPart, "records", read_during_a_save)
+        assert "a.jsonl changed while it was read" in files.error("a.jsonl")
+    assert files.fields("a.jsonl") == content
+
+
+def test_max_rows_caps_each_source_and_reads_no_further(files):
+    for name in "a1", "a2", "b":
+        files.write(f"{name}.jsonl", [{"text": f"{name}-{number}"} for number in range(3)])
+    files.write("a3.jsonl", "broken")
+    rows = files.read("a*.jsonl", "b.jsonl", max_rows=4)
+    assert texts(rows) == ["a1-0", "a1-1", "a1-2", "a2-0", "b-0", "b-1", "b-2"]
+    assert (rows.source_names, rows.source_starts) == (["a*.jsonl", "b.jsonl"], [0, 4])
+    assert texts(files.read("a*.jsonl", "b.jsonl", max_rows=[1, None])) == ["a1-0", "b-0", "b-1", "b-2"]
+    assert len(files.read("b.jsonl", key="data.val", max_rows=[1, None])) == 3
+
+
+@pytest.mark.parametrize("bounds", [":3", "5:9", "-4:", ":-15", "10%:45%", "75%:", ":1000"])
+def test_a_slice_takes_the_rows_that_datasets_takes(files, monkeypatch, bounds):
+    monkeypatch.setattr(records, "BATCH_BYTES", 40)
+    whole = datasets.Dataset.from_dict({"text": list(map(str, range(17)))})
+    datasets.DatasetDict({"train": whole}).save_to_disk("saved")
+    [span] = datasets.ReadInstruction.from_spec(f"train[{bounds}]").to_absolute({"train": 17})
+    expected = whole[span.from_ : span.to]["text"]
+    assert texts(files.read(f"saved:train[{bounds}]")) == expected
+    assert texts(files.read(f"saved:train[{bounds}]", max_rows=2)) == expected[:2]

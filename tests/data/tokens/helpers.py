@@ -15,6 +15,7 @@ from nemo_lite.hf.source import TINY_MODEL, ModelSource
 from tests.settings import settings_for
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 DAY = datetime.date(2025, 3, 9)
 BOS, EOS, IM_END = 257, 258, 260
 LLAMA3_TOKENS = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -29,9 +30,7 @@ def assistant(content, **more):
 
 
 def trl_template(name):
-    return (
-        Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
-    ).read_text()
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text()
 
 
 def edit_json(path, **changes):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nemo_lite.data import code_stamp
-from nemo_lite.data.prepare import prepare_data
+from nemo_lite.data.prepare import prepare_data, prepare_evaluation
 from nemo_lite.data.tokens.build import Builder
 from nemo_lite.support.errors import NemoLiteError
 from tests.data.tokens.helpers import DAY, Project, assistant, edit_json, user
@@ -166,3 +166,46 @@ def test_the_caches_follow_the_code_that_fills_them(monkeypatch):
     code_stamp.code_stamp.__wrapped__()
     for name in "hf/tokenizer.py", "data/tokens/chat.py", "data/rows/fields.py", "data/readers/hub.py":
         assert any(path.endswith(name) for path in hashed)
+
+
+def test_the_validation_split_is_pinned(project):
+    rows = [{"prompt": f"Q{index}", "completion": "A"} for index in range(40)]
+    assert project.prepare(rows, val_fraction=0.2, seed=7).val.source_rows.tolist() == [
+        0,
+        3,
+        5,
+        14,
+        18,
+        22,
+        26,
+        38,
+    ]
+
+
+def test_zeroed_tokens_are_not_trained_on(project):
+    before = project.prepare(ROWS).train
+    expected, path = project.texts(before[0]), before.path.with_name("tokens.bin")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert project.texts(project.prepare(ROWS).train[0]) == expected
+
+
+def test_each_example_knows_its_source(project):
+    first, second = (
+        project.write("a.jsonl", [{"text": "x" * 600}, *ROWS[:6]]),
+        project.write("b.jsonl", ROWS[6:9]),
+    )
+    settings = project.settings(val_fraction=0.3)
+    settings = settings.model_copy(
+        update={"data": settings.data.model_copy(update={"train": [first, second]})}
+    )
+    data = pickle.loads(pickle.dumps(prepare_data(settings, project.source, DAY)))
+    for split in data.train, data.val:
+        assert split.source_names == (first, second)
+        assert split.sources.tolist() == [int(row >= 7) for row in split.source_rows]
+
+
+def test_an_evaluation_reads_only_its_test_rows_and_keeps_the_heads_classes(project):
+    project.model(head=["no", "maybe", "yes"], problem_type="single_label_classification")
+    settings = project.settings("seq_cls", train="gone.jsonl", test=[{"text": "a", "label": "yes"}])
+    data = prepare_evaluation(settings, project.source, DAY)
+    assert data.train is data.test and data.test.labels.tolist() == [[2]] and data.val is None
