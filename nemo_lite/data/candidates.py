@@ -31,9 +31,8 @@ class _CandidateRows(Rows):
     def __init__(self, rows: list[Row], notes: list[str]) -> None:
         super().__init__(notes)
         self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
+        self._starts.append(len(rows))
+        self.source_names, self.source_starts = ["candidates"], [0]
 
     def slice(self, start: int, stop: int) -> Iterator[Row]:
         return iter(self._rows[start:stop])
@@ -67,7 +66,7 @@ def prepare_candidates(
     builder.add("test", scored_rows, replace(REWARD, rows="answer"), None)
     scored = PredictionData(
         rows=scored_rows,
-        examples=Examples(scratch / summary.splits["test"]),
+        examples=Examples(scratch / summary.splits["test"][0]),
         left_out=summary.left_out,
         task="reward",
         label_space=head,

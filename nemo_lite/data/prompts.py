@@ -8,12 +8,11 @@ from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
-from nemo_lite.data.tokens.encoder import resolve_max_length
+from nemo_lite.data.tokens.encoder import NO_LIMIT, resolve_max_length
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import read_chat_template
-from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,8 @@ class Prompter:
         self.tokenizer = TextTokenizer(source)
         text = read_chat_template(data.chat_template) if data.chat_template else None
         self.template = ChatTemplate(self.tokenizer, text, data.chat_template_kwargs, date)
-        self.max_length = resolve_max_length(data, source.config)
-        try:
-            self.context = resolve_max_length(data.model_copy(update={"max_length": None}), source.config)
-        except NemoLiteError:  # The model names no limit of its own.
-            self.context = self.max_length
+        self.max_length = resolve_max_length(data, source)
+        self.context = max(source.context_length or NO_LIMIT, self.max_length)
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         if isinstance(prompt, str):
@@ -68,10 +64,8 @@ class Prompter:
         return self.tokenizer.to_array(ids).tolist()
 
     def stop_ids(self, has_conversations: bool) -> list[int]:
-        """The model's own end tokens, and the one that ends a turn in the chat template."""
-        ends = self.template.markers.ends[:1] if has_conversations else ()
-        added = self.tokenizer.added_tokens
-        return sorted(self.tokenizer.stop_ids | {added[end] for end in ends if end in added})
+        """The model's own end tokens, and those that end a turn in the chat template."""
+        return sorted(self.tokenizer.stop_ids | (self.template.stop_ids if has_conversations else set()))
 
     def decode(self, reply: list[int], continues: list[int] | None = None) -> str:
         """Give the prompt of plain text as `continues`: alone, a reply may lose the space that opens it."""
@@ -91,9 +85,9 @@ class Prompter:
 
     def _written_call(self, question: Question, answer: Message) -> str:
         messages: list[Any] = [*question.prompt, answer]
-        text = self.template.render(messages, question.options)
-        turn = text[slice(*self.template.assistant_spans(messages, question.options, text)[-1])]
-        return next(turn.removesuffix(end) for end in self.template.markers.ends if turn.endswith(end))
+        text = self.template.render(messages, question.options) + self.template.closing(messages)
+        segments = self.template.segments(messages, question.options, text, [len(messages) - 1])
+        return text[segments[0].start : segments[-1].stop].removesuffix(segments[-1].end)
 
 
 def is_exact_match(reply: str, answer: str) -> bool:
