@@ -88,6 +88,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     export("checkpoint", type=Path, metavar="CHECKPOINT_OR_RUN", help="a run means its newest checkpoint")
     export("out", type=Path, metavar="OUT", help="a new or empty folder")
     export("--base-model", metavar="DIR", help="for LoRA: where the base model is now")
+    export("--best", action="store_true", help="the run's best checkpoint by checkpoint.monitor")
+    export("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the run's own")
     return parser, parsers
 
 

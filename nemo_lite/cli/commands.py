@@ -10,10 +10,11 @@ from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.config.unread import check_for_chat
+from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.run import supervisor
 from nemo_lite.run.compare import compare_runs
+from nemo_lite.run.results import metrics_of_model
 from nemo_lite.run.sweep import Sweep
-from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -79,14 +80,14 @@ def export(arguments: Namespace) -> int:
     out = arguments.out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
-    from nemo_lite.checkpoint.to_hf import export_checkpoint
-    from nemo_lite.run.resume import open_checkpoint
+    from nemo_lite.run.export import export_run
 
-    checkpoint = open_checkpoint(arguments.checkpoint.expanduser())
-    if arguments.base_model is not None and not checkpoint.manifest.export.peft.is_lora:
-        raise NemoLiteError(f"--base-model is for LoRA, and {checkpoint.folder} holds the whole model.")
-    export_checkpoint(checkpoint.folder, out, parse(load_config()).cache_path, arguments.base_model)
-    console.info(f"The model of step {checkpoint.manifest.step} is in {arguments.out}")
+    path, cache = arguments.checkpoint.expanduser(), parse(load_config()).cache_path
+    options = {"base_model": arguments.base_model, "dtype": arguments.dtype}
+    checkpoint = export_run(path, out, cache, best=arguments.best, **options)
+    manifest, run = checkpoint.manifest, RunFolder(checkpoint.folder.resolve().parent.parent)
+    metrics = metrics_of_model(run, manifest.step)
+    write_model_card(out, manifest.export.base.path, manifest.resume_invariants, manifest.step, metrics)
     return 0
 
 

@@ -1,7 +1,5 @@
 """What a run's folder says about one of its models: for the plots, `compare` and the model card."""
 
-from pathlib import Path
-
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.hf.model_card import write_model_card
 
@@ -26,7 +24,3 @@ def metrics_of_model(run: RunFolder, step: int | None) -> dict[str, float]:
 def write_card_of_run(run: RunFolder, base_model: str | None) -> None:
     if (record := run.record()) and (step := exported_step(run)) is not None and run.hf.is_dir():
         write_model_card(run.hf, base_model, record.resume_invariants, step, metrics_of_model(run, step))
-
-
-def run_of_checkpoint(checkpoint: Path) -> RunFolder:
-    return RunFolder(checkpoint.resolve().parent.parent)

@@ -1,6 +1,7 @@
 """What a user sees of finished runs: the step lines, the plots, `compare` and the model card."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,14 @@ def test_the_card_describes_the_exported_model_and_names_no_path(runs):
         assert (card.data.library_name, card.data.base_model) == (library, None)
         assert f"| `val_loss` | {exported_line(runs / 'worst')['val_loss']:.4g} |" in card.text
         assert "| `loss.beta` | `0.2` |" in card.text and "task=dpo" in card.text and "/" not in card.text
+
+
+def test_the_export_command_writes_the_card_of_its_step(cli, runs):
+    assert cli("export", runs / "last", "out", "--dtype", "bfloat16")[0] == 0
+    assert Path("out/README.md").read_text() == (runs / "last/hf/README.md").read_text()
+    assert "bfloat16" in Path("out/config.json").read_text()
+    assert cli("export", shutil.copytree(runs / "worst", "moved"), "best", "--best")[0] == 0
+    assert Path("best/README.md").read_text() == (runs / "worst/hf/README.md").read_text()
 
 
 def test_only_a_card_that_nobody_has_edited_is_replaced(tmp_path):
