@@ -1,6 +1,8 @@
 """The manual's commands, Python blocks and links. A new page or command is picked up as it is."""
 
 import csv
+import io
+import json
 import re
 import shlex
 import shutil
@@ -16,8 +18,8 @@ from nemo_lite import load_config
 from nemo_lite.bench.cases import CASES
 from nemo_lite.cli import main
 from nemo_lite.config.parse import parse
-from tests.models import make_model, write_rows
-from tests.rows import HEADS, make_rows
+from tests.models import make_model, train, write_rows
+from tests.rows import make_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,10 +27,16 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 SCRIPT = re.compile(r"(?:recipes|tools)/(\w+)\.py")
 STEPS, MOST_RANKS = 2, 4
 
-# They install, or need a cluster or a GPU. A command of ours behind one of them is still parsed.
+# They install, are other programs, or need a cluster or a GPU.
+# A command of ours behind one of them is still parsed.
 NOT_RUN = (
     "pip ",
     "tools/run ",
+    "tar ",
+    "hf ",
+    "vllm ",
+    "python llama_cpp_python",
+    "micromamba ",
     "torchrun ",
     "srun ",
     "pytest ",
@@ -75,9 +83,9 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return {head: make_model(folder / str(head), head) for head in (None, HEADS["seq_cls"])}
+    return make_model(folder / "language")
 
 
 def values(arguments):
@@ -101,15 +109,28 @@ def write_data(path, task, given):
         write_rows(path, rows)
 
 
-def with_stand_ins(arguments, models):
+def write_bank_questions(intents):
+    """Made-up rows in the columns of the walkthrough's files."""
+    rows = [(f"Question {number}?", json.loads(intents)[0]) for number in range(56)]
+    for name in ("train.csv", "test.csv"):
+        with open(name, "w", newline="") as file:
+            csv.writer(file).writerows([("text", "category"), *rows])
+
+
+def task_of_model(path):
+    return OmegaConf.load(Path(path).parent / "config.yaml").task.name
+
+
+def with_stand_ins(arguments, model):
     """Makes the files that a command names, unless an earlier command of its page has."""
     command, given = arguments[0], values(arguments)
-    changed = {}
-    task = given.get("task") or given.get("experiment", "sft").removesuffix("_lora")
-    if (model := given.get("model.path")) and not Path(model).exists():
-        changed["model.path"] = models[HEADS["seq_cls"] if command == "predict" else None]
-    if command == "predict":
-        task = "seq_cls" if changed else OmegaConf.load(Path(model).parent / "config.yaml").task.name
+    if command == "compare":
+        return arguments
+    task = given.get("task") or given.get("experiment", "sft").split("_lora")[0]
+    missing = [key for key in ("model.path", "model.reference") if not Path(given.get(key, ".")).exists()]
+    changed = dict.fromkeys(missing, model)
+    if command == "predict" and not changed and task_of_model(given["model.path"]) == "seq_cls":
+        task = "seq_cls"
     for key in {"data.train", "data.val", "data.test"} & set(given):
         for name in given[key].strip("[]").split(","):
             if not (path := Path(name.replace("*", "part"))).exists():
@@ -120,7 +141,7 @@ def with_stand_ins(arguments, models):
     gpu_words = {"precision=fp8", "model.backend=te", "trainer.accelerator=gpu"}
     if command in ("train", "verify") and (is_large or gpu_words & set(arguments)):
         command = "plan"
-    if command in ("train", "predict", "verify"):
+    if command in ("train", "evaluate", "predict", "chat", "verify"):
         changed["trainer.accelerator"] = "cpu"
     if command == "train":
         changed["trainer.max_steps"] = STEPS
@@ -139,7 +160,13 @@ def check_without_running(arguments):
 
 
 @pages_with(commands)
-def test_the_commands_run(page, models, monkeypatch, capfd):
+def test_the_commands_run(page, model, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    for text in blocks(page, "yaml"):
+        if name := re.match(r"# (\S+\.yaml)\n", text):
+            Path(name[1]).write_text(text)
+    if page.stem == "walkthrough":
+        test_the_python_blocks_run(page)
     for words in commands(page):
         line, arguments = " ".join(words), ours(words)
         if words[0] == "cd":
@@ -149,12 +176,16 @@ def test_the_commands_run(page, models, monkeypatch, capfd):
                 check_without_running(arguments)
         else:
             assert arguments, f"{line} is no command of ours, and is not in NOT_RUN"
-            status = main(with_stand_ins(arguments, models))
+            status = main(with_stand_ins(arguments, model))
             assert status == 0, f"{line}\n{capfd.readouterr().err}"
 
 
 @pages_with(lambda page: blocks(page, "python"))
 def test_the_python_blocks_run(page):
+    if page.stem == "walkthrough":
+        write_bank_questions(re.search(r"INTENTS = (.+)", page.read_text())[1])
+    if page.stem == "serving":
+        train(Path("runs/dpo"), "trainer.max_steps=1")
     for text in blocks(page, "python"):
         names = {"__name__": "__main__"}
         exec(compile(text, page.name, "exec"), names)

@@ -93,11 +93,17 @@ class ScoringProgress(Callback):
     """For `predict` and `evaluate`."""
 
     def on_predict_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        total = int((trainer.num_test_batches if trainer.testing else trainer.num_predict_batches)[0])
-        self._ticks = iter(console.track(range(total), total, "Scoring"))
-        next(self._ticks)
+        self._start(int(trainer.num_predict_batches[0]))
+
+    def on_test_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._start(int(trainer.num_test_batches[0]))
 
     def on_predict_batch_end(self, *_: Any) -> None:
         next(self._ticks, None)
 
-    on_test_epoch_start, on_test_batch_end = on_predict_epoch_start, on_predict_batch_end
+    def on_test_batch_end(self, *_: Any) -> None:
+        next(self._ticks, None)
+
+    def _start(self, total: int) -> None:
+        self._ticks = iter(console.track(range(total), total, "Scoring"))
+        next(self._ticks)

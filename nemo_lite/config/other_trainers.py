@@ -7,7 +7,7 @@ docs/other-trainers.md has the same map as tables.
 _EQUIVALENTS = {
     "model.path": "model_name_or_path base_model model_id adapters lora_model_dir",
     "model.revision": "model_revision",
-    "model.reference": "ref_model ref_model_name_or_path",
+    "model.reference": "ref_model ref_model_name_or_path ref_load",
     "model.recompute=full": (
         "gradient_checkpointing activation_checkpointing recompute_granularity recompute_method "
         "recompute_num_layers"
@@ -93,10 +93,10 @@ _LEFT_OUT = {
     ),
     "its random noise would make the result depend on the layout": "neftune_noise_alpha",
     "bf16 has the range of fp32, and needs no loss scaling. Use precision=bf16": "fp16",
-    "only plain LoRA is built. rsLoRA's scale is peft.alpha times the square root of the rank": (
+    "only plain LoRA is built. For rsLoRA's scale, multiply peft.alpha by sqrt(rank)": (
         "use_dora use_rslora"
     ),
-    "the fastest kernels that fit the model are picked for you": (
+    "the kernels are picked to fit the model": (
         "attn_implementation flash_attention attention_backend use_liger_kernel torch_compile"
     ),
     "the reference's log-probabilities are always computed once, before training, and cached": (
@@ -105,7 +105,9 @@ _LEFT_OUT = {
     "no token is ever dropped for an expert's capacity, as that would depend on the layout": (
         "moe_expert_capacity_factor"
     ),
-    "interleaved pipelines are not built yet": "virtual_pipeline_model_parallel_size",
+    "interleaved pipelines are not built yet": (
+        "virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage"
+    ),
     "rows are packed by their lengths, so there is no padding to save": "group_by_length",
     "the optimizer is always AdamW, with its state sharded over the ranks": "optimizer",
     "a run uploads nothing. Run `hf upload NAME RUN/hf` when it has ended": "push_to_hub hub_model_id",

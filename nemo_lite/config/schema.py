@@ -253,7 +253,7 @@ class Settings(Section):
 
 def config_keys() -> dict[str, FieldInfo]:
     """Every key by its dotted name. An open map, such as `loss`, is one key."""
-    keys = {}
+    keys: dict[str, FieldInfo] = {}
     for name, field in Settings.model_fields.items():
         section = field.annotation
         if isinstance(section, type) and issubclass(section, Section):

@@ -28,6 +28,7 @@ _ONLY_FOR_MEGATRON = [
 ]
 _ONLY_FOR_ROWS = [
     *("data.test", "data.encoding", "data.columns", "data.max_length", "data.overlong"),
+    *("data.sample_by", "data.max_rows"),
     *("data.global_batch_size", "data.micro_batch_tokens", "data.micro_batch_size"),
     *("generate.samples", "resume", "output_dir", "trainer.num_nodes"),
 ]
@@ -51,6 +52,8 @@ def check_for_prediction(settings: Settings) -> None:
     if settings.model.path is None:
         raise NemoLiteError("Set model.path to a model, such as the hf/ folder of a run.")
     _refuse_delayed_scaling(settings)
+    if settings.data.overlong == "split":
+        raise NemoLiteError("predict gives one result for each row, so it cannot take data.overlong=split.")
     _refuse(settings, "predict does not train", _ONLY_FOR_TRAINING + _ONLY_FOR_A_LOSS)
     if not settings.data.test:
         raise NemoLiteError("Set data.test to the rows to predict.")

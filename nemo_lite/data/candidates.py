@@ -4,6 +4,7 @@ import datetime
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PredictionData
@@ -56,7 +57,7 @@ def prepare_candidates(
             answers.append(prompter.answer_text(question))
         options = {name: row.fields[name] for name in ("tools", "chat_template_kwargs") if name in row.fields}
         for number, text in enumerate(texts[-1], 1):
-            fields = {"prompt": question.prompt, "completion": text, **options}
+            fields: dict[str, Any] = {"prompt": question.prompt, "completion": text, **options}
             each_candidate.append(Row(f"{row.place}, candidate {number}", fields, fields))
 
     builder = Builder(

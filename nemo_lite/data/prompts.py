@@ -76,12 +76,13 @@ class Prompter:
         return whole.removeprefix(opening) if whole.startswith(opening) else self.decode(reply)
 
     def answer_text(self, question: Question) -> str | None:
-        """The held-out answer, as a model that knows it would write it."""
+        """The held-out answer, as a model that knows it would write it. An empty cell is no answer."""
         answer = question.answer
         if isinstance(answer, dict):
-            return self._written_call(question, answer) if answer.get("tool_calls") else answer["content"]
-        text = self.decode(answer) if isinstance(answer, list) else answer
-        return text and text.rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "")
+            answer = self._written_call(question, answer) if answer.get("tool_calls") else answer["content"]
+        elif isinstance(answer, list):
+            answer = self.decode(answer)
+        return (answer or "").rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "") or None
 
     def _written_call(self, question: Question, answer: Message) -> str:
         messages: list[Any] = [*question.prompt, answer]

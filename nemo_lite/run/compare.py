@@ -58,7 +58,9 @@ def _metrics(run: RunFolder) -> dict[str, str]:
     metrics = metrics_of_model(run, exported_step(run))
     steps = {"steps": run.final_metrics().get("step"), "exported step": exported_step(run)}
     shown = {name: f"{step:,}" for name, step in steps.items() if step is not None}
-    return shown | {name: f"{value:.4g}" for name, value in metrics.items()}
+    return shown | {
+        name: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" for name, value in metrics.items()
+    }
 
 
 def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:

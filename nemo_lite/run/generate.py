@@ -59,7 +59,7 @@ class _Generating:
 
     def __call__(self) -> None:
         rank, rank_count = dist.get_rank(), dist.get_world_size()
-        group = dist.new_group(backend="gloo", timeout=self.settings.parallel.timeout)
+        group: Any = dist.new_group(backend="gloo", timeout=self.settings.parallel.timeout)
         model = load_language_model(self.source, self.dtype, self.devices[rank % len(self.devices)])
         rounds: Any = list(batched(self.batches, rank_count))
         if self.settings.trainer.enable_progress_bar:

@@ -1,5 +1,6 @@
 """`predict` and `chat` with a language model, against transformers' generation of each row alone."""
 
+import datetime
 import io
 import json
 import math
@@ -12,11 +13,15 @@ import transformers
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.cli import main
 from nemo_lite.config.schema import GenerateSettings, ModelSettings
+from nemo_lite.data.prompts import Prompter, Question
 from nemo_lite.hf import generation
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.run import generate
 from nemo_lite.run.supervisor import predict
+from nemo_lite.support.console import printable
+from tests.data.tokens.helpers import trl_template
 from tests.models import make_model, train, write_rows
+from tests.settings import settings_for
 
 QUESTIONS = ["Hi", "What lies beside the red box?", "Why?", "Say two words, please.", "Go on"]
 CHATS = [{"id": i, "messages": [{"role": "user", "content": text}]} for i, text in enumerate(QUESTIONS)]
@@ -84,9 +89,20 @@ def test_the_last_answer_is_held_out_in_every_form_of_row(tmp_path, model):
         {"prompt": asked, "completion": answer},
         {"prompt": asked, "chosen": right, "rejected": "no"},
         {"query": "Why?", "response": "Because."},
+        {"query": "Why?", "response": ""},
     ]
-    assert [line["prediction"] for line in predicted(tmp_path / "out", model, rows)] == [right] * 4
+    assert [line["prediction"] for line in predicted(tmp_path / "out", model, rows)] == [right] * 5
     assert metrics(tmp_path / "out") == {"test_exact_match": 0.75}
+
+
+def test_a_held_out_tool_call_is_the_text_that_the_template_writes(tmp_path, model):
+    (tmp_path / "tools.jinja").write_text(trl_template("qwen2_5"))
+    settings = settings_for(f"model.path={model}", f"data.chat_template={tmp_path / 'tools.jinja'}")
+    prompter = Prompter(ModelSource.open(settings.model), settings.data, datetime.date.today())
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "box"}}}
+    messages = [*CHATS[0]["messages"], {"role": "assistant", "content": "", "tool_calls": [call]}]
+    written = prompter.answer_text(Question.of({"messages": messages}))
+    assert written == '<tool_call>\n{"name": "look", "arguments": {"at": "box"}}\n</tool_call>'
 
 
 def test_the_template_gets_the_rows_tools_and_the_runs_options(tmp_path, model):
@@ -192,8 +208,6 @@ def test_a_reward_model_picks_the_best_of_the_samples(tmp_path, model):
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(model, monkeypatch, capfd):
-    from nemo_lite.support.console import printable
-
     opening = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     first = alone(model, opening)
     second = alone(
