@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from nemo_lite.checkpoint.index import read_index
 from nemo_lite.checkpoint.invariants import ResumeInvariants, check_same_invariants, describe_changes
 from nemo_lite.checkpoint.reading import Damaged, load_plain, read_box, reading
+from nemo_lite.data.store import TOKENIZATION_VERSION
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.support.cache import file_hash, hash_of
 from nemo_lite.support.errors import NemoLiteError
@@ -29,6 +31,7 @@ class Manifest(BaseModel):
     has_optimizer: bool
     resume_invariants: ResumeInvariants
     export: ExportPlan
+    tokenization_version: int = 1  # The first release stored none. `write` stores the current one.
     file_sizes: dict[str, int] = {}
     file_checksums: dict[str, str] = {}  # The first release stored none.
 
@@ -36,6 +39,7 @@ class Manifest(BaseModel):
         """Write the manifest into a folder whose other files are complete."""
         paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
         values = self.model_dump(mode="json", by_alias=True) | {
+            "tokenization_version": TOKENIZATION_VERSION,
             "file_sizes": {name: path.stat().st_size for name, path in paths.items()},
             "file_checksums": {
                 name: known_checksums.get(name) or file_hash(path) for name, path in paths.items()
@@ -113,7 +117,17 @@ class StoredCheckpoint:
     def check_resumable(self, invariants: dict[str, Any]) -> None:
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
-        check_same_invariants(self.manifest.resume_invariants, invariants, self.folder)
+        before = self.manifest.resume_invariants
+        is_older = self.manifest.tokenization_version < TOKENIZATION_VERSION
+        if is_older and (changes := describe_changes(before, invariants, ["data.train", "data.val"])):
+            raise NemoLiteError(
+                f"Cannot resume from {self.folder}, because its rows have changed: {changes}. This version "
+                "of nemo-lite corrects the tokens or targets of some kinds of rows, so they can differ "
+                "though the files are unchanged. In that case, finish the run with the version that began "
+                f"it, or run `nemo-lite export {shlex.quote(str(self.folder))} NEW_FOLDER` and start a new "
+                "run with model.path=NEW_FOLDER."
+            )
+        check_same_invariants(before, invariants, self.folder)
 
     def check_loadable(self, invariants: dict[str, Any]) -> None:
         """For scoring, only what gives the stored tensors their meaning must agree."""

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import DictConfig
-from rich.table import Table
-from rich.text import Text
 
 from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
 from nemo_lite.config.instantiate import escaped
@@ -34,6 +32,10 @@ class _Job:
     metric: str = ""
     value: float = math.nan
     failure: str | None = "stopped"
+
+    def cells(self) -> tuple[str, ...]:
+        result = self.failure or f"{self.metric} {self.value:.4g}"
+        return self.label, self.steps, result, str(self.folder.path) if self.folder else ""
 
 
 class Sweep:
@@ -93,17 +95,7 @@ class Sweep:
         self._held.close()
         if not self._jobs:
             return
-        table = Table(box=None, pad_edge=False)
-        for heading in ("Job", "Steps", "Result", "Folder"):
-            table.add_column(heading)
-        for job in self._jobs.values():
-            result = job.failure or f"{job.metric} {job.value:.4g}"
-            cells = job.label, job.steps, result, str(job.folder.path) if job.folder else ""
-            table.add_row(*(Text(console.printable(cell)) for cell in cells))
-        # The table gets its full width, as a folder's name is of no use when it is cut short.
-        table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum
-        console.out.print()
-        console.out.print(table, crop=False)
+        console.table(("Job", "Steps", "Result", "Folder"), [job.cells() for job in self._jobs.values()])
         if self._root and (runs := {job.label: job.folder for job in self._jobs.values() if job.folder}):
             save_plot(self._root / "sweep.png", runs)
             console.info(f"The loss curves are in {self._root / 'sweep.png'}")

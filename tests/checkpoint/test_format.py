@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -52,6 +53,20 @@ def test_a_key_that_a_stored_run_lacks_has_its_old_meaning(monkeypatch):
         with pytest.raises(NemoLiteError, match=r"optim.flavour \(plain before, spicy now\)"):
             check_same_invariants(before, before | {"optim.flavour": "spicy"}, FORMAT_1)
         assert stored.model_dump(by_alias=True)["maths"] == before
+
+
+def test_other_tokens_than_an_older_version_made_get_advice_that_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    for folder, is_older in [
+        (Path("run/checkpoints/step-000002"), True),
+        (unbroken() / "checkpoints/step-000009", False),
+    ]:
+        checkpoint = StoredCheckpoint.open(folder)
+        with pytest.raises(NemoLiteError, match=r"data\.train") as refusal:
+            checkpoint.check_resumable(checkpoint.manifest.resume_invariants | {"data.train": "other"})
+        commands = re.findall("corrects the tokens.*`nemo-lite (.*)`", str(refusal.value))
+        assert [runs.cli.main(command.split()) for command in commands] == ([0] if is_older else [])
+    assert train(tmp_path / "new", "model.path=NEW_FOLDER", "trainer.max_steps=1").metrics["step"] == 1
 
 
 def read_with_megatron(checkpoint, out):
