@@ -54,6 +54,8 @@ def check_for_prediction(settings: Settings) -> None:
     _refuse_delayed_scaling(settings)
     if settings.data.overlong == "split":
         raise NemoLiteError("predict gives one result for each row, so it cannot take data.overlong=split.")
+    if isinstance(settings.data.max_rows, list):
+        raise NemoLiteError("A list in data.max_rows is for the sources of data.train. Give one number.")
     _refuse(settings, "predict does not train", _ONLY_FOR_TRAINING + _ONLY_FOR_A_LOSS)
     if not settings.data.test:
         raise NemoLiteError("Set data.test to the rows to predict.")

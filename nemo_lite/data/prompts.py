@@ -2,6 +2,7 @@
 
 import datetime
 from dataclasses import dataclass
+from itertools import compress, takewhile
 from typing import Any
 
 from nemo_lite.config.schema import DataSettings
@@ -29,6 +30,8 @@ class Question:
             options["tools"] = fields["tools"]
         answered = shapes.read_pair(fields) if shapes.is_pair(fields) else shapes.read_completion(fields)
         prompt: Any
+        if answered is None and "messages" not in fields and "input_ids" in fields:
+            return cls(*_split_at_last_targets(fields["input_ids"], fields.get("label")), options)
         if answered is None:
             prompt = next((fields[name] for name in ("messages", "prompt", "text") if name in fields), None)
         elif is_conversation(answered[1][0]):
@@ -36,12 +39,21 @@ class Question:
         else:
             return cls(answered[0], answered[1][0], options)
         if prompt is None:
-            raise RowFault("there is no prompt. The row needs messages, prompt, query or text")
+            raise RowFault("there is no prompt. The row needs messages, prompt, query, text or input_ids")
         if is_conversation(prompt) and prompt[-1]["role"] == "assistant":
             if len(prompt) == 1:
                 raise RowFault("the conversation has only an answer, and nothing to prompt it with")
             return cls(prompt[:-1], prompt[-1], options)
         return cls(prompt, None, options)
+
+
+def _split_at_last_targets(ids: list[int], labels: Any) -> tuple[list[int], list[int] | None]:
+    """The last run of labels that are not -100 is the answer, if some prompt comes before it."""
+    is_target = [label != -100 for label in labels] if isinstance(labels, list) else []
+    starts = [place for place in range(1, len(is_target)) if is_target[place] and not is_target[place - 1]]
+    if not starts:
+        return ids, None
+    return ids[: starts[-1]], list(compress(ids[starts[-1] :], is_target[starts[-1] :]))
 
 
 class Prompter:
@@ -81,7 +93,7 @@ class Prompter:
         if isinstance(answer, dict):
             answer = self._written_call(question, answer) if answer.get("tool_calls") else answer["content"]
         elif isinstance(answer, list):
-            answer = self.decode(answer)
+            answer = self.decode(list(takewhile(lambda id_: id_ not in self.tokenizer.stop_ids, answer)))
         return (answer or "").rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "") or None
 
     def _written_call(self, question: Question, answer: Message) -> str:

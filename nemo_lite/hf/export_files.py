@@ -35,14 +35,18 @@ def _declare_end_token(files: dict[str, bytes], config: dict[str, Any], trained:
     names = {int(id_): token for id_, token in tokenizer_config.get("added_tokens_decoder", {}).items()}
     names = {id_: _text(token) for id_, token in (names | {token["id"]: token for token in added}).items()}
     old_eos = _text(tokenizer_config.get("eos_token"))
-    # If plain rows ended in the old EOS and conversations in another token, a chat needs that other one.
-    end = next((id_ for id_ in trained if names.get(id_, old_eos) != old_eos), None)
-    templates = [text for name, text in files.items() if name.endswith(".jinja")]
-    templates.append(json.dumps(tokenizer_config.get("chat_template")).encode())
-    # A template that writes `eos_token` would give other text if that token changed.
-    if end is not None and not any(b"eos_token" in template for template in templates):
-        _set_special_token(files, "eos_token", names[end])
-    if trained and (end := trained[0] if end is None else end) not in (known := eos_ids(config)):
+    template = "".join(text.decode() for name, text in files.items() if name.endswith(".jinja"))
+    template = template or str(tokenizer_config.get("chat_template"))
+    ends = [id_ for id_ in trained if id_ in names]
+    # A template that writes the old EOS is made for it, and would give other text if `eos_token` changed.
+    if "eos_token" in template or (old_eos and old_eos in template):
+        ends = [id_ for id_ in ends if names[id_] == old_eos]
+    if not ends:
+        return
+    # Plain rows and tool calls may end in other tokens than the usual turn, which the template writes most.
+    end = max(ends, key=lambda id_: template.count(names[id_]))
+    _set_special_token(files, "eos_token", names[end])
+    if end not in (known := eos_ids(config)):
         config["eos_token_id"] = [end, *known] if isinstance(config.get("eos_token_id"), list) else end
 
 

@@ -34,9 +34,8 @@ def test_only_what_the_run_changed_differs_from_the_source(project, dtype_key):
     (source / "config.json").write_text(
         (source / "config.json").read_text().replace("torch_dtype", dtype_key)
     )
-    folder = export(project, None, TokenizerChanges(stop_token_ids=(IM_END,)), "bfloat16")
-    changed = {dtype_key: "bfloat16", "eos_token_id": IM_END}
-    assert read(folder / "config.json") == read(source / "config.json") | changed
+    folder = export(project, None, TokenizerChanges(stop_token_ids=(EOS,)), "bfloat16")
+    assert read(folder / "config.json") == read(source / "config.json") | {dtype_key: "bfloat16"}
     assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()}
     for path in source.iterdir():
         assert path.name == "config.json" or (folder / path.name).read_bytes() == path.read_bytes()
@@ -63,16 +62,16 @@ def test_a_base_model_given_a_template_stops_at_its_end_of_turn(project, has_gen
     assert model.generation_config.eos_token_id == [EOS, IM_END]
 
 
-@pytest.mark.parametrize("template_writes_eos", [False, True])
-def test_a_trained_end_token_reaches_the_files_that_llama_cpp_reads(project, template_writes_eos):
+@pytest.mark.parametrize(("ending", "end"), [("", IM_END), ("{{ eos_token }}", EOS), ("<|eos|>", EOS)])
+def test_a_trained_end_token_reaches_the_files_that_llama_cpp_reads(project, ending, end):
     source = project.model(eos_token_id=EOS)
     edit_json(source / "tokenizer_config.json", eos_token="<|eos|>")
     (source / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<|eos|>"}}))
-    template = trl_template("qwen2_5") + ("{{ eos_token }}" if template_writes_eos else "")
+    template = trl_template("qwen2_5") + ending
     folder = export(project, None, TokenizerChanges(template, stop_token_ids=(EOS, IM_END)))
-    assert read(folder / "config.json")["eos_token_id"] == IM_END
+    assert read(folder / "config.json")["eos_token_id"] == end
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    assert tokenizer.eos_token_id == (EOS if template_writes_eos else IM_END)
+    assert tokenizer.eos_token_id == end
 
 
 def test_a_classifier_scores_the_same_alone_and_padded(project):

@@ -95,6 +95,12 @@ def test_the_last_answer_is_held_out_in_every_form_of_row(tmp_path, model):
     assert metrics(tmp_path / "out") == {"test_exact_match": 0.75}
 
 
+def test_a_row_of_ids_holds_out_its_last_targets():
+    question = Question.of({"input_ids": [5, 6, 7, 8, 9], "label": [-100, 6, -100, 8, -100]})
+    assert (question.prompt, question.answer) == ([5, 6, 7], [8])
+    assert Question.of({"input_ids": [5, 6], "label": [5, 6]}).answer is None
+
+
 def test_a_held_out_tool_call_is_the_text_that_the_template_writes(tmp_path, model):
     (tmp_path / "tools.jinja").write_text(trl_template("qwen2_5"))
     settings = settings_for(f"model.path={model}", f"data.chat_template={tmp_path / 'tools.jinja'}")
