@@ -68,3 +68,4 @@ def assert_matches(report, tolerance):
     assert report.worst[0][1] < tolerance, report.worst[:5]
     assert report.loss_error < tolerance, (report.loss, report.expected_loss)
     assert report.norm_error < tolerance
+    assert report.flips.passed, report.flips

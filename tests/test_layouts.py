@@ -5,6 +5,7 @@ import itertools
 import lightning
 import pytest
 
+from tests.models import FAMILIES
 from tests.parity import assert_matches, prepare, run_checks
 from tests.rows import TASKS, make_rows
 
@@ -34,6 +35,12 @@ OPTIONS = {
     "mix": "loss=mix +loss.weights={orpo:1.0,sigmoid:1.0}",
     "embeddings": "peft.modules_to_save=[embed_tokens,lm_head]",
     "some": "peft.targets=[q_proj,v_proj,up_proj]",
+    "ep": "parallel.ep=2",
+    "ep4": "parallel.ep=4",
+    "etp": "parallel.expert_tp=2",
+    "balance": "model.router_aux_loss_coef=0.5",
+    "router": "peft.targets=[router,up_proj,down_proj]",
+    "whole_router": "peft.modules_to_save=[router]",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
 }
 MODELS = {
@@ -45,7 +52,17 @@ MODELS = {
     "odd": {"hidden_size": 40, "intermediate_size": 52},  # GTP pads every weight
     "pad": {"pad_token_id": ord("a")},  # in most rows, as a chat model's end of turn is
     "pad_from_end": {"pad_token_id": ord("a") - 261},
+    "three": {"num_hidden_layers": 3},
+    "window": {"model_type": "mistral", "sliding_window": 5},
+    "some_windows": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 1,
+    },
+    **FAMILIES,
 }
+MIXTURES = ("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "glm4_moe")
 AXES = ("tp", "sp", "cp", "pp", "gtp", "dp")
 PAIRS = [pair for pair in itertools.combinations(AXES, 2) if pair != ("tp", "sp")]
 FORMS = ("packed", "padded")
@@ -78,6 +95,38 @@ CASES = {
     + ["dpo gtp pp full pp_first", "sft sp dp overlap selective tied", "kto pp dp overlap tied"]
     + ["reward sp cp lora", "sft sp pp lora full", "seq_cls cp dp overlap lora"],
 }
+CASES[1] += [f"sft {family} {form}" for family in FAMILIES for form in ("packed", "lora")]
+CASES[1] += ["dpo qwen3_moe balance", "kto mixtral balance rows", "reward granitemoe balance padded"]
+CASES[1] += [
+    "sft glm4_moe lora router",
+    "sft granitemoe lora whole_router",
+    "dpo window",
+    "sft some_windows padded",
+]
+CASES[2] += [
+    f"{task} {MIXTURES[(number + shift) % 5]} {split} {form}"
+    for number, task in enumerate(TASKS)
+    for shift, (split, form) in enumerate(itertools.product(("ep", "etp"), FORMS))
+]
+CASES[2] += ["sft pp three", "sft qwen2_moe pp balance", "dpo qwen3_moe sp balance", "sft glm4_moe gtp"]
+CASES[2] += [
+    "sft mixtral ep one_row",
+    "dpo granitemoe etp lora",
+    "sft qwen2_moe etp sp lora router",
+    "dpo cp window",
+]
+CASES[4] += [
+    f"{TASKS[(number + shift) % 5]} {MIXTURES[(2 * number + shift) % 5]} {axis} {split} "
+    f"{FORMS[(number + shift) % 2]}"
+    for number, axis in enumerate(("sp", "cp", "pp", "gtp", "dp"))
+    for shift, split in enumerate(("ep", "etp"))
+]
+CASES[4] += ["dpo qwen2_moe sp cp ep etp balance full", "sft granitemoe ep4 gtp sp balance overlap"]
+CASES[4] += [
+    "kto glm4_moe pp ep lora selective",
+    "reward qwen3_moe ep4 one_row balance",
+    "sft qwen3_moe pp sp ep balance",
+]
 
 
 def check_for(case, ranks, folder):

@@ -105,7 +105,7 @@ def test_a_cpu_plan_follows_the_rules_of_a_cpu_run(shown):
         shown("trainer.accelerator=cpu", "precision=fp8")
     with pytest.raises(NemoLiteError, match="--gpu-memory has no effect"):
         shown("trainer.accelerator=cpu", gpu_memory=8)
-    with pytest.raises(NemoLiteError, match="must divide the model's 2 layers"):
+    with pytest.raises(NemoLiteError, match="more than the model's 2 layers"):
         shown("trainer.devices=4", "parallel.pp=4")
 
 

@@ -21,8 +21,9 @@ def test_a_mismatch_gives_a_failing_status(monkeypatch, capsys):
     expected_step = check.expected_step
 
     def with_a_doubled_gradient(*arguments):
-        loss, gradients = expected_step(*arguments)
-        return loss, gradients | {"model.norm.weight": 2 * gradients["model.norm.weight"]}
+        expected = expected_step(*arguments)
+        expected.gradients["model.norm.weight"] *= 2
+        return expected
 
     monkeypatch.setattr(check, "expected_step", with_a_doubled_gradient)
     assert main(["verify", "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 1

@@ -34,6 +34,14 @@ class AdamStep:
     grad_divisor: float  # A divisor above 1 clips the gradient.
 
 
+class HeadNorms(NamedTuple):
+    """RMSNorm on each head of the queries and of the keys, before they turn."""
+
+    query_gain: Tensor
+    key_gain: Tensor
+    eps: float
+
+
 class AttentionKernel(nn.Module):
     """`forward` takes queries, keys and values, each [T, heads, d], and the spans, and gives [T, heads·d]."""
 
@@ -42,7 +50,7 @@ class AttentionKernel(nn.Module):
 
     def __init__(self, attention: Attention, config: Any, groups: Any) -> None:
         super().__init__()
-        self.scale, self.cp_group = attention.scale, groups.cp
+        self.scale, self.window, self.cp_group = attention.scale, attention.scores.window, groups.cp
 
     def suits(self, spans: AttentionSpans) -> bool:
         return True
@@ -63,10 +71,21 @@ class Backend:
     # Products choose a kernel for each length; attention compiles one for each power of two of its sizes.
     tunes_for_each_size: bool
 
-    # (qkv [T, all heads, d], key-value heads, cos and sin [T, d/2]) -> query, key and value, each [T, heads,
-    # d] A shared prompt's keys and values come out once for each answer.
-    split_and_rotate: Callable[[Tensor, int, Tensor, Tensor, AttentionSpans], tuple[Tensor, Tensor, Tensor]]
+    # (qkv [T, all heads, d], key-value heads, cos, sin, spans, norms) -> query, key and value, each [T,
+    # heads, d] A shared prompt's keys and values come out once for each answer.
+    split_and_rotate: Callable[
+        [Tensor, int, Tensor, Tensor, AttentionSpans, HeadNorms | None], tuple[Tensor, Tensor, Tensor]
+    ]
     swiglu: Callable[[Tensor], Tensor]
+
+    # Experts. Their rows are sorted by expert, and `ends` [E] says where each expert's rows end.
+    weighted_swiglu: Callable[[Tensor, Tensor], Tensor]  # It also multiplies each row by its weight.
+    sum_rows: Callable[[Tensor, Tensor], Tensor]  # (rows [N, H], places [T, K]) -> the sums of K rows, [T, H]
+    grouped_product: Callable[
+        [Tensor, Tensor, Tensor], Tensor
+    ]  # (rows [N, I], matrices [E, I, O], ends) -> [N, O]
+    # fp32 [E, O, I] += each expert's [N, O]ᵀ [N, I], given `ends`
+    add_grouped_gradient: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.
     log_sum_exp: Callable[[Tensor, int], Tensor]  # (logits, real) -> fp32 [T]

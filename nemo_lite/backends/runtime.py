@@ -83,7 +83,8 @@ class Runtime:
             return True
         tokens = Packing.resolve(settings, layout, self.device_type).token_budget
         return (
-            tokens * model.hidden_size * model.layers[0].mlp.width < _HIDES_THE_HOST * layout.tp * layout.cp
+            tokens * model.hidden_size * model.layers[0].mlp.active_width
+            < _HIDES_THE_HOST * layout.tp * layout.cp
         )
 
     def _check_gpu(self, gpu: int) -> None:

@@ -1,5 +1,6 @@
 """Plain torch layers, for any device."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
-from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend
+from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend, HeadNorms
 from nemo_lite.batching.micro_batch import AttentionSpans
+
+_LEAST_BLOCK = 256
 
 
 class RMSNorm(nn.RMSNorm):
@@ -36,17 +39,18 @@ def gather_keys(key: Tensor, value: Tensor, spans: AttentionSpans, cp_group: Any
 
 
 class FlashAttention(AttentionKernel):
-    label, traits = "torch FlashAttention-2", {"scale"}
+    label, traits = "torch FlashAttention-2", {"scale", "window"}
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
         key, value = gather_keys(key, value, spans, self.cp_group)
         sizes = spans.query_bounds, spans.key_bounds, spans.longest_slot, spans.longest_slot
         flash = torch.ops.aten._flash_attention_forward
-        return flash(query, key, value, *sizes, 0.0, True, False, scale=self.scale)[0].flatten(1)
+        window = {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
+        return flash(query, key, value, *sizes, 0.0, True, False, scale=self.scale, **window)[0].flatten(1)
 
 
 class PlainAttention(AttentionKernel):
-    label, traits = "torch SDPA", {"scale"}
+    label, traits = "torch SDPA", {"scale", "window"}
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
         key, value = gather_keys(key, value, spans, self.cp_group)
@@ -59,9 +63,23 @@ class PlainAttention(AttentionKernel):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[rows, length, heads, d] in, [rows · length, heads · d] out."""
         queries, keys = query.shape[1], key.shape[1]
-        mask = (
-            None if queries == keys else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        )
+        if self.window and queries > (block := max(self.window, _LEAST_BLOCK)):
+            # Each block of queries gets only the keys in its windows, so no mask grows with the length
+            # squared.
+            stops = [*range(block, queries, block), queries]
+            parts = []
+            for start, stop in pairwise([0, *stops]):
+                seen = slice(max(start + keys - queries - self.window + 1, 0), stop + keys - queries)
+                parts.append(
+                    self._attend(query[:, start:stop], key[:, seen], value[:, seen]).unflatten(
+                        0, (len(query), -1)
+                    )
+                )
+            return torch.cat(parts, 1).flatten(0, 1)
+        mask = None
+        if queries != keys or self.window:
+            mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+            mask = mask.triu(keys - queries - self.window + 1) if self.window else mask
         # The heads are repeated by hand, because enable_gqa sends fp32 on a GPU to a quadratic kernel.
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
@@ -72,15 +90,20 @@ class PlainAttention(AttentionKernel):
 
 
 def split_and_rotate(
-    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans
+    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans, norms: HeadNorms | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    cos, sin = cos[:, None], sin[:, None]
+    cos, sin, pairs = cos[:, None], sin[:, None], cos.shape[1]
 
     def rotate(heads: Tensor) -> Tensor:
-        first, second = heads.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
+        first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
 
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if norms is not None:
+        query, key = (
+            F.rms_norm(x.contiguous(), gain.shape, gain, norms.eps)
+            for x, gain in ((query, norms.query_gain), (key, norms.key_gain))
+        )
     query, key, value = rotate(query), rotate(key), value.contiguous()
     if spans.key_places is None:
         return query, key, value
@@ -90,6 +113,29 @@ def split_and_rotate(
 def swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def weighted_swiglu(gate_and_up: Tensor, weights: Tensor) -> Tensor:
+    return swiglu(gate_and_up) * weights[:, None].to(gate_and_up.dtype)
+
+
+def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[places].sum(1)
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    is_aligned = all(size % 8 == 0 for size in matrices.shape[1:])  # torch's kernel needs rows of 16 bytes.
+    if rows.is_cuda and rows.dtype == torch.bfloat16 and is_aligned and len(rows):
+        return F.grouped_mm(rows, matrices, offs=ends)
+    spans = pairwise([0, *ends.tolist()])
+    return torch.cat(
+        [rows[start:stop] @ matrix for matrix, (start, stop) in zip(matrices, spans, strict=True)]
+    )
+
+
+def add_grouped_gradient(total: Tensor, grads: Tensor, rows: Tensor, ends: Tensor) -> None:
+    for matrix, (start, stop) in zip(total, pairwise([0, *ends.tolist()]), strict=True):
+        add_weight_gradient(matrix, grads[start:stop], rows[start:stop])
 
 
 def log_sum_exp(logits: Tensor, real: int) -> Tensor:
@@ -107,14 +153,24 @@ def logit_gradients(logits: Tensor, real: int, total: Tensor, columns: Tensor, g
 def add_weight_gradient(total: Tensor, logit_grads: Tensor, hidden: Tensor) -> None:
     if hidden.dtype == total.dtype:
         total.addmm_(logit_grads.T, hidden)
+    elif total.is_cuda:
+        torch.addmm(total, logit_grads.T, hidden, out_dtype=total.dtype, out=total)
     else:
         total.add_(logit_grads.T @ hidden)
+
+
+def adopt_edits(weight: Tensor, master: Tensor) -> None:
+    """Where a weight is not its master, rounded, a callback has edited it, and the master must follow."""
+    if weight.dtype != master.dtype:
+        torch.where(weight == master.to(weight.dtype), master, weight, out=master)
 
 
 def adam(shards: list[AdamTensors], step: AdamStep) -> None:
     if not shards:
         return
     weights, masters, grads, exp_avgs, exp_avg_sqs = map(list, zip(*shards, strict=True))
+    for weight, master in zip(weights, masters, strict=True):
+        adopt_edits(weight, master)
     torch._fused_adamw_(
         masters,
         grads,
@@ -148,6 +204,10 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         tunes_for_each_size=False,
         split_and_rotate=split_and_rotate,
         swiglu=swiglu,
+        weighted_swiglu=weighted_swiglu,
+        sum_rows=sum_rows,
+        grouped_product=grouped_product,
+        add_grouped_gradient=add_grouped_gradient,
         log_sum_exp=log_sum_exp,
         logit_gradients=logit_gradients,
         add_weight_gradient=add_weight_gradient,

@@ -57,6 +57,10 @@ class MicroBatch:
     sums_per_sequence: int
     tokens: Tensor
     positions: Tensor
+    uses: Tensor  # How many sequences each token belongs to: 0 for padding, and 2 for a shared prompt.
+    origins: (
+        Tensor  # Each token's place among all the step's tokens, sequence after sequence. Padding has -1.
+    )
     spans: AttentionSpans
     target_sources: Tensor  # the token that predicts each target
     target_tokens: Tensor
@@ -114,6 +118,13 @@ def build_micro_batch(
         targets.append(sequence.tokens[where])
         sums.append(width * number + which)
 
+    uses, origins = np.zeros(length, np.float32), np.full(length, -1)
+    firsts = np.cumsum([0, *(len(sequence) for example in examples for sequence in example.sequences)])
+    per_row = len(examples[0].sequences)
+    for number, place in enumerate(places):
+        uses[place] += 1
+        origins[place] = firsts[rows[number // per_row] * per_row + number % per_row] + np.arange(len(place))
+
     holdings = [_held_by(rank, slots, packing.layout.cp) for rank in range(packing.layout.cp)]
     held = holdings[cp_rank]
     local = np.full(length, -1)
@@ -122,10 +133,12 @@ def build_micro_batch(
     is_mine = local_sources >= 0
     return MicroBatch(
         rows=_long(rows),
-        sequences_per_row=len(examples[0].sequences),
+        sequences_per_row=per_row,
         sums_per_sequence=width,
         tokens=_long(tokens[held]),
         positions=_long(positions[held]),
+        uses=torch.from_numpy(uses[held]),
+        origins=_long(origins[held]),
         spans=_attention_spans(slots, holdings, cp_rank, packing),
         target_sources=_long(local_sources[is_mine]),
         target_tokens=_long(np.concatenate(targets)[is_mine]),

@@ -4,13 +4,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import distributed, fp8_utils
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.tensor_parallel.gtp_api import is_gtp_param
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
@@ -25,6 +26,7 @@ from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.build import build_gpt
 from nemo_lite.model.log_probs import OutputLayer
+from nemo_lite.model.moe import balance
 from nemo_lite.model.parts import BatchContext
 from nemo_lite.model.pieces import Placement, checksums, load_weights
 from nemo_lite.model.readout import Readout
@@ -44,6 +46,15 @@ class StepResult:
     loss: float
     grad_norm: float
     outputs: Tensor  # [rows, sequences, width]
+    metrics: dict[str, float]  # Of the routers, if the model has any.
+
+
+class _Shares(NamedTuple):
+    """This rank's parts of a step's numbers. Each sums over the world to the whole."""
+
+    loss: Tensor
+    outputs: Tensor
+    routed: Tensor  # [layers, 2, experts], as in `balance`.
 
 
 class Engine:
@@ -92,6 +103,8 @@ class Engine:
         is_fp32, chosen = runtime.precision == "fp32", self.settings.model.backend != "auto"
         if on_gpu and runtime.backend == "torch" and not chosen and not is_fp32:
             console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
+        if runtime.scaling and self.model.architecture.experts:
+            console.info("The routed experts stay in bf16. The other linear layers run in FP8.")
         if runtime.backend == "te" and is_fp32:
             console.warn(
                 "Transformer Engine multiplies fp32 as TF32. model.backend=torch keeps all the bits."
@@ -100,6 +113,13 @@ class Engine:
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
         if self.optimizer is None:
+            if self.groups.layout.gtp > 1 and any(
+                not p.requires_grad and is_gtp_param(p) for p in self.pieces
+            ):
+                raise NemoLiteError(
+                    "Frozen weights do not work with parallel.gtp: Megatron's GTP reuses the buffer of a "
+                    "frozen weight."
+                )
             settings, groups, config = self.settings, self.groups.collection, self.gpt.config
             options = distributed.DistributedDataParallelConfig(
                 use_distributed_optimizer=True,
@@ -125,9 +145,11 @@ class Engine:
     def warm_up(self, steps: Iterable[Step]) -> None:
         """Have the kernels for these steps' sizes chosen and compiled now, as each would stall a step."""
         layout = self.groups.layout
-        # Under GTP and CP a layer that ran alone would leave its peers waiting. Recomputation would fire
+        # Under GTP, CP and EP a layer that ran alone would leave its peers waiting. Recomputation would fire
         # DDP's hooks.
-        entangled = layout.gtp > 1 or layout.cp > 1 or self.settings.model.recompute == "selective"
+        entangled = (
+            layout.gtp * layout.cp * layout.expert_ranks > 1 or self.settings.model.recompute == "selective"
+        )
         if entangled or not self.backend.tunes_for_each_size:
             return
         layers, seen = self.gpt.decoder.layers, set()
@@ -169,7 +191,7 @@ class Engine:
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""
         with self._megatron_running(), torch.no_grad():
-            _, outputs = self._run(step, None, None)
+            outputs = self._run(step).outputs
             dist.all_reduce(outputs, group=self.groups.world)
             return outputs
 
@@ -182,24 +204,59 @@ class Engine:
     ) -> StepResult:
         """`meanwhile` runs on the host once the device has all its work."""
         optimizer = self.prepare_to_train()
+        optimizer.check_frozen()
         with self._megatron_running():
+            balance_loss, balance_gradient = self._balance(step)
             self._wrapped.zero_grad_buffer()
-            loss, outputs = self._run(step, loss_of, token_gradient)
-            squared_norm = torch.zeros_like(loss) + optimizer.squared_norm(self.copies)
-        totals = torch.cat([loss, squared_norm, outputs.flatten().double()])
+            shares = self._run(
+                step, loss_of, token_gradient, counts_routing=True, balance_gradient=balance_gradient
+            )
+            squared_norm = torch.zeros_like(shares.loss) + optimizer.squared_norm(self.copies)
+        totals = torch.cat([squared_norm, *(share.flatten().double() for share in shares)])
         dist.all_reduce(totals, group=self.groups.world)
         if meanwhile is not None:
             meanwhile()
-        totals = totals.cpu()  # This is the step's one wait for the device.
-        return StepResult(totals[0].item(), totals[1].sqrt().item(), totals[2:].float().view_as(outputs))
+        # This is the step's one wait for the device.
+        squared_norm, loss, outputs, routed = totals.cpu().split([1, *(share.numel() for share in shares)])
+        metrics = (
+            {"expert_imbalance": balance.imbalance(routed.view_as(shares.routed))} if len(routed) else {}
+        )
+        if balance_loss is not None:
+            metrics["router_aux_loss"] = balance_loss.item()
+            loss += self.settings.model.router_aux_loss_coef * metrics["router_aux_loss"]
+        return StepResult(
+            loss.item(), squared_norm.sqrt().item(), outputs.float().view_as(shares.outputs), metrics
+        )
 
-    def _run(self, step: Step, loss_of: LossOf | None, token_gradient: float | None) -> tuple[Tensor, Tensor]:
-        """This rank's part of the loss and of the outputs: they sum over the world to the step's."""
-        groups = self.groups.collection
-        loss = torch.zeros(1, dtype=torch.float64, device=self.device)
+    def _balance(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
+        """The balance loss needs the whole global batch's choices first, which costs a forward pass."""
+        coefficient, experts = self.settings.model.router_aux_loss_coef, self.model.architecture.experts
+        if not coefficient or experts is None:
+            return None, None
+        with torch.no_grad():
+            routed = self._run(step, counts_routing=True).routed
+        dist.all_reduce(routed, group=self.groups.world)
+        loss, gradient = balance.balance_loss(routed, experts.chosen)
+        return loss, coefficient * gradient
+
+    def _run(
+        self,
+        step: Step,
+        loss_of: LossOf | None = None,
+        token_gradient: float | None = None,
+        counts_routing: bool = False,
+        balance_gradient: Tensor | None = None,
+    ) -> _Shares:
+        """Run the step's micro-batches through Megatron's schedule. With `loss_of`, backward too."""
+        groups, architecture = self.groups.collection, self.model.architecture
         width = self.model.head_size or step.micro_batches[0].sums_per_sequence
-        outputs = torch.zeros(*step.target_counts.shape, width, device=self.device)
-        is_reporting_rank = groups.tp.rank() == groups.cp.rank() == 0  # Its peers hold the same numbers.
+        experts = architecture.experts.count if architecture.experts else 0
+        shares = _Shares(
+            torch.zeros(1, dtype=torch.float64, device=self.device),
+            torch.zeros(*step.target_counts.shape, width, device=self.device),
+            torch.zeros(len(architecture.layers), 2, experts, dtype=torch.float64, device=self.device),
+        )
+        is_reporting_rank = groups.tp.rank() == groups.cp.rank() == 0  # Its peers hold the same outputs.
 
         def forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch = next(batches).to(self.device)
@@ -207,14 +264,17 @@ class Engine:
             def on_last_stage(numbers: Tensor) -> tuple[Tensor, int, None]:
                 share = loss_of(numbers, batch.rows) if loss_of else numbers.new_zeros(())
                 if is_reporting_rank:
-                    loss.add_(share.detach())
-                    outputs.index_copy_(0, batch.rows, numbers.detach())
+                    shares.loss.add_(share.detach())
+                    shares.outputs.index_copy_(0, batch.rows, numbers.detach())
                 return share, 0, None  # Given three values, the schedule does not rescale the loss.
 
             readout, context = self._describe(batch, token_gradient)
+            context.routed, context.balance_gradient = {} if counts_routing else None, balance_gradient
             result = model(
                 batch.tokens[None], None, None, packed_seq_params=context, output_processor=readout
             )
+            for layer, tally in (context.routed or {}).items():
+                shares.routed[layer] += tally
             return result, on_last_stage
 
         self.gpt.train(loss_of is not None)
@@ -231,13 +291,20 @@ class Engine:
             p2p_communicator=P2PCommunicator(groups.pp, self.gpt.config) if pipeline else None,
         )
         self.gpt.train()
-        return loss, outputs
+        return shares
 
     def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, BatchContext]:
+        model, has_head = self.model.architecture, self.model.head_size is not None
         readout = Readout(
-            batch, self.groups, self._output_layer, token_gradient, self.model.head_size is not None
+            batch,
+            self.groups,
+            self._output_layer,
+            token_gradient,
+            has_head,
+            bool(model.experts),
+            model.logit_scale,
         )
-        context = BatchContext(spans=batch.spans, read=readout.kept)
+        context = BatchContext(batch=batch, read=readout.kept)
         for rope, frequencies in self._frequencies.items():
             angles = batch.positions[:, None] * frequencies
             context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale

@@ -16,7 +16,7 @@ from nemo_lite.batching.step import Step
 from nemo_lite.engine.engine import Engine
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console
-from nemo_lite.support.cache import cached, entries
+from nemo_lite.support.cache import cached, entries, hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 _ROWS = "rows.npy"
@@ -33,6 +33,8 @@ class Reference:
         runtime = engine.runtime
         self._row = np.dtype([("key", np.uint64), ("sums", np.float32, shape)])
         kind = [fingerprint, runtime.backend, runtime.precision, runtime.scaling, *shape]
+        if any(windows := engine.model.architecture.windows):  # The fingerprint leaves them out.
+            kind.append(hash_of(windows))
         folder = engine.settings.cache_path / "reference" / "-".join(map(str, kind))
         caches = runtime.scaling != "delayed"  # Delayed scales depend on the batches that ran before.
         self._table = self._indexed(

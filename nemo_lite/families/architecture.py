@@ -1,21 +1,23 @@
 """A Hugging Face config, reduced to the numbers that change the maths. The rest is refused by name."""
 
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from nemo_lite.families import FAMILIES
 from nemo_lite.families.base import ROPE_TYPES
-from nemo_lite.families.layers import Layer
+from nemo_lite.families.layers import Experts, Layer
+from nemo_lite.families.splitting import check_layout
 from nemo_lite.families.table import EMBEDDING, LM_HEAD, OUTPUTS, SCORE, Shapes, Table, TensorRow, norm
-from nemo_lite.parallel.layout import Layout, divisors
+from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass(frozen=True)
 class Architecture:
+    model_type: str
     layers: tuple[Layer, ...]
-    layer_tensors: tuple[TensorRow, ...] = field(repr=False)
     hidden_size: int
     vocab_size: int
     pad_token_id: int | None
@@ -23,6 +25,13 @@ class Architecture:
     norm_eps: float
     tied: bool
     init_std: float
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    has_balance_loss: bool = False  # Whether transformers has a load-balancing loss for the family.
+    carried: tuple[
+        str, ...
+    ] = ()  # Tensors whose names start so are not ours, and go to the export as they are.
+    spelling: int = 0  # Which of the family's spellings the files use.
 
     @classmethod
     def read(cls, source: Any) -> "Architecture":
@@ -35,16 +44,9 @@ class Architecture:
         except Exception as error:  # Its validators raise several unrelated types.
             raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
         family, pad = FAMILIES[config.model_type], config.pad_token_id
-        layers = tuple(family.layer(config, index) for index in range(config.num_hidden_layers))
-        tensors = tuple(
-            replace(row, name=f"model.layers.{index}.{row.name}", layer=index)
-            for index, layer in enumerate(layers)
-            # Matrices come first, because the fingerprints in stored checkpoints hash this order.
-            for row in sorted(family.tensors(layer, config.hidden_size), key=lambda row: len(row.shape) == 1)
-        )
         return cls(
-            layers=layers,
-            layer_tensors=tensors,
+            model_type=config.model_type,
+            layers=tuple(family.layer(config, index) for index in range(config.num_hidden_layers)),
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,
             pad_token_id=pad + config.vocab_size if pad is not None and pad < 0 else pad,
@@ -52,7 +54,32 @@ class Architecture:
             norm_eps=config.rms_norm_eps,
             tied=config.tie_word_embeddings,
             init_std=config.initializer_range,
+            **family.model(config),
         )
+
+    def as_stored(self, names: Collection[str]) -> "Architecture":
+        """The same model, in the spelling that most of the files' tensor names follow."""
+        spellings = [replace(self, spelling=each) for each in range(len(FAMILIES[self.model_type].spellings))]
+        return max(spellings, key=lambda model: sum(row.name in names for row in model.layer_tensors))
+
+    @cached_property
+    def layer_tensors(self) -> list[TensorRow]:
+        tensors_of = FAMILIES[self.model_type].spellings[self.spelling]
+        return [
+            replace(row, name=f"model.layers.{index}.{row.name}", layer=index)
+            for index, layer in enumerate(self.layers)
+            # Matrices come first, because the fingerprints in stored checkpoints hash this order.
+            for row in sorted(tensors_of(layer, self.hidden_size), key=lambda row: len(row.shape) == 1)
+        ]
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """They are alike in every layer that has them."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)), None)
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [layer.attention.scores.window for layer in self.layers]
 
     def table(self, head_size: int | None) -> Table:
         """Every tensor of the transformers model, with a `score` head or else the language head."""
@@ -72,34 +99,21 @@ class Architecture:
         return {name: row.shape for name, row in self.table(head_size).items()}
 
     def check_layout(self, layout: Layout) -> None:
-        attention, width = self.layers[0].attention, self.layers[0].mlp.width
-        splittable = math.gcd(attention.heads, attention.kv_heads, width)
-        if splittable % layout.tp:
-            raise NemoLiteError(
-                f"parallel.tp={layout.tp} must divide the model's {attention.heads} heads, "
-                f"{attention.kv_heads} key-value heads and MLP width {width}. It may be "
-                f"{divisors(splittable)}."
-            )
-        if len(self.layers) % layout.pp:
-            raise NemoLiteError(
-                f"parallel.pp={layout.pp} must divide the model's {len(self.layers)} layers. "
-                f"It may be {divisors(len(self.layers))}."
-            )
+        check_layout(self.layers, layout)
 
     def for_length(self, longest: int) -> "Architecture":
-        """The same model for rows up to this length. Within a window, attention is full attention."""
-        layers = []
-        for layer in self.layers:
+        """The same model for rows up to this length.
+
+        A window that holds every row is full attention, which is faster.
+        """
+
+        def widened(layer: Layer) -> Layer:
             scores = layer.attention.scores
-            if scores.window is not None and longest > scores.window:
-                raise NemoLiteError(
-                    f"The model's sliding_window of {scores.window} tokens is not supported for longer "
-                    f"rows, and one has {longest}. Set data.max_length={scores.window}."
-                )
-            layers.append(
-                replace(layer, attention=replace(layer.attention, scores=replace(scores, window=None)))
-            )
-        return replace(self, layers=tuple(layers))
+            if scores.window is None or scores.window < longest:
+                return layer
+            return replace(layer, attention=replace(layer.attention, scores=replace(scores, window=None)))
+
+        return replace(self, layers=tuple(map(widened, self.layers)))
 
 
 def _refuse_unsupported(name: str, config: dict[str, Any]) -> None:

@@ -1,22 +1,30 @@
 """What a family's file supplies, and the readers of config fields that most families share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from nemo_lite.families.layers import Attention, Layer, Rope, Scores
-from nemo_lite.families.table import TensorRow, llama_tensors
+from nemo_lite.families.table import TensorRow, usual_tensors
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # The config fields that would change the maths, each with the one value that our layers compute.
 USUAL_VALUES = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1}
 
 
+Spelling = Callable[[Layer, int], list[TensorRow]]  # It lists a layer's tensors, given the hidden size.
+# transformers writes most families' experts one by one, and also reads them stacked.
+USUAL_SPELLINGS = (usual_tensors, partial(usual_tensors, stacked=True))
+
+
 @dataclass(frozen=True)
 class Family:
     layer: Callable[[Any, int], Layer]  # It takes transformers' config and the layer's index.
-    tensors: Callable[[Layer, int], list[TensorRow]] = llama_tensors  # It takes a layer and the hidden size.
+    spellings: Sequence[Spelling] = USUAL_SPELLINGS  # The published one comes first.
     only_values: Mapping[str, Any] = field(default_factory=lambda: USUAL_VALUES)
+    # It takes the config, and gives those fields of `Architecture` that differ from their defaults.
+    model: Callable[[Any], dict[str, Any]] = lambda _: {}
 
 
 def attention_of(config: Any, scores: Scores | None = None, **traits: Any) -> Attention:
@@ -37,8 +45,13 @@ def _rope(config: Any, head_dim: int) -> Rope:
 
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        turning = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+        exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     return Rope(tuple(frequencies.tolist()), float(scale))
+
+
+def with_balance_loss(_config: Any) -> dict[str, Any]:
+    return {"has_balance_loss": True}

@@ -1,11 +1,14 @@
 """What a layer computes, as plain numbers. The model, the kernels and the planner all read these."""
 
 from dataclasses import dataclass, fields
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # One for each pair of a head's values that turns.
+    frequencies: tuple[
+        float, ...
+    ]  # One for each pair of values that turns. The rest of a head stays as it is.
     scale: float = 1.0
 
 
@@ -41,8 +44,41 @@ class Attention:
 class Mlp:
     width: int
 
+    @property
+    def active_width(self) -> int:
+        return self.width
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's router logits become its choice of experts, and their weights."""
+
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    renormalizes: bool = True  # Whether the chosen experts' weights are made to sum to one.
+    scale: float = 1.0
+    has_selection_bias: bool = False  # A fixed bias that sways the choice, but not the weights.
+    # The experts lie in equal groups, and a token may choose only within its best groups.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # By each token.
+    width: int
+    routing: Routing = Routing()
+    shared: Mlp | None = None  # Every token goes through this one too.
+    shared_is_gated: bool = False
+
+    @property
+    def active_width(self) -> int:
+        """The width of the dense MLP that would do as much work for a token."""
+        return self.chosen * self.width + (self.shared.width if self.shared else 0)
+
 
 @dataclass(frozen=True)
 class Layer:
     attention: Attention
-    mlp: Mlp
+    mlp: Mlp | Experts
+    residual_scale: float = 1.0  # Each branch is multiplied by this before it joins the residual.

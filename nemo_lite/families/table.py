@@ -4,17 +4,29 @@ Loading, checkpoints, the export, LoRA, `verify`, `plan` and the benchmark all r
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
-from nemo_lite.families.layers import Attention, Layer, Mlp
+from nemo_lite.families.layers import Attention, Experts, Layer, Mlp
 from nemo_lite.parallel.layout import Layout
 
 EMBEDDING, LM_HEAD, SCORE = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 OUTPUTS, INPUTS = -2, -1  # These are the two dimensions of a linear layer's weight.
+ROUTER = "router"  # LoRA adapts a router only under this name.
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
+
+
+@dataclass(frozen=True)
+class RankPlace:
+    """Which share of the split tensors a rank holds."""
+
+    tp: int = 0
+    expert_tp: int = 0
+    experts: range = range(0)
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,11 @@ class TensorRow:
     start: Literal["normal", "ones", "zeros", "lora_a"] = "normal"  # For a tensor that no file holds.
     target: str | None = None  # The name by which `peft.targets` adapts this weight.
     layer: int | None = None
+    # The number of the expert that this tensor belongs to, or "all" if its first dimension counts them.
+    # `parallel.expert_tp` then takes the place of TP.
+    expert: int | Literal["all"] | None = None
+    parts: int = 1  # The split dimension holds this many projections, and each is split on its own.
+    is_fixed: bool = False  # transformers keeps it as a buffer, in fp32, and never trains it.
 
     @property
     def size(self) -> int:
@@ -37,15 +54,30 @@ class TensorRow:
     def is_vocabulary(self) -> bool:
         return self.layer is None and self.split is not None
 
-    def boxes(self, layout: Layout, tp_rank: int) -> list[tuple[Shape, Shape]]:
+    @property
+    def is_dense_linear(self) -> bool:
+        """Whether one of the back end's linear layers holds it, which GTP shards and FP8 casts."""
+        return self.target is not None and self.split is not None and self.expert is None
+
+    def boxes(self, layout: Layout, place: RankPlace) -> list[tuple[Shape, Shape]]:
         """The offsets and the sizes of the parts of this tensor that a rank holds, before GTP cuts them."""
-        offsets, sizes = [0] * len(self.shape), list(self.shape)
-        if self.split is not None:
-            whole = self.shape[self.split]
-            share = (layout.padded_vocab(whole) if self.is_vocabulary else whole) // layout.tp
-            offsets[self.split] = tp_rank * share
-            sizes[self.split] = min(max(whole - tp_rank * share, 0), share)
-        return [(tuple(offsets), tuple(sizes))]
+        if isinstance(self.expert, int) and self.expert not in place.experts:
+            return []
+        spans = [
+            [(0, size)] for size in self.shape
+        ]  # For each dimension, the starts and lengths that are held.
+        rank, degree = (place.tp, layout.tp) if self.expert is None else (place.expert_tp, layout.expert_tp)
+        if self.split is not None and degree > 1:
+            whole = self.shape[self.split] // self.parts
+            share = (layout.padded_vocab(whole) if self.is_vocabulary else whole) // degree
+            length = min(max(whole - rank * share, 0), share)
+            spans[self.split] = [(part * whole + rank * share, length) for part in range(self.parts)]
+        if self.expert == "all":
+            is_one_box = all(len(each) == 1 for each in spans)
+            spans[0] = (
+                [(place.experts.start, len(place.experts))] if is_one_box else [(e, 1) for e in place.experts]
+            )
+        return [(tuple(at for at, _ in box), tuple(size for _, size in box)) for box in product(*spans)]
 
 
 Table = dict[str, TensorRow]
@@ -69,7 +101,12 @@ def attention_tensors(attention: Attention, hidden: int) -> list[TensorRow]:
             TensorRow(f"{name}.bias", (n,), "attention.qkv.bias", 0, "zeros") for name, n in widths.items()
         ]
     if attention.qk_norm:
-        rows += [norm(f"self_attn.{x}_norm", attention.head_dim, f"attention.{x}_norm") for x in "qk"]
+        rows += [
+            TensorRow(
+                f"self_attn.{x}_norm.weight", (attention.head_dim,), f"attention.{x}_gain", start="ones"
+            )
+            for x in "qk"
+        ]
     return rows
 
 
@@ -81,11 +118,61 @@ def mlp_tensors(mlp: Mlp, hidden: int, name: str = "mlp", module: str = "mlp") -
     ]
 
 
-def llama_tensors(layer: Layer, hidden: int) -> list[TensorRow]:
-    """One layer's tensors, under the names that most families share with Llama."""
+def router(name: str, experts: Experts, hidden: int) -> TensorRow:
+    return TensorRow(f"{name}.weight", (experts.count, hidden), "mlp.router.weight", target=ROUTER)
+
+
+def experts_one_by_one(
+    name: str, experts: Experts, hidden: int, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> list[TensorRow]:
+    """`names` are the family's own for the gate, the up and the down projection."""
+    like = mlp_tensors(Mlp(experts.width), hidden, module="mlp.experts")
+    return [
+        replace(row, name=f"{name}.{expert}.{own}.weight", target=own, expert=expert)
+        for expert in range(experts.count)
+        for own, row in zip(names, like, strict=True)
+    ]
+
+
+def experts_stacked(gate_up: str, down: str, experts: Experts, hidden: int) -> list[TensorRow]:
+    """One tensor holds all gate and up projections, each gate first, and another all down projections."""
+
+    def stack(name: str, shape: Shape, module: str, split: int, parts: int) -> TensorRow:
+        target = name.removesuffix(".weight").rpartition(".")[2]
+        path = f"mlp.experts.{module}.weight"
+        return TensorRow(name, (experts.count, *shape), path, split, target=target, expert="all", parts=parts)
+
+    return [
+        stack(gate_up, (2 * experts.width, hidden), "gate_up", OUTPUTS, parts=2),
+        stack(down, (hidden, experts.width), "down", INPUTS, parts=1),
+    ]
+
+
+def norms_and_attention(layer: Layer, hidden: int) -> list[TensorRow]:
     return [
         norm("input_layernorm", hidden, "attention_norm"),
         norm("post_attention_layernorm", hidden, "mlp_norm"),
         *attention_tensors(layer.attention, hidden),
-        *mlp_tensors(layer.mlp, hidden),
     ]
+
+
+def usual_tensors(
+    layer: Layer, hidden: int, stacked: bool = False, shared: str = "mlp.shared_expert"
+) -> list[TensorRow]:
+    """One layer's tensors, under the names that most families share with Llama and Qwen."""
+    rows, mlp = norms_and_attention(layer, hidden), layer.mlp
+    if isinstance(mlp, Mlp):
+        return rows + mlp_tensors(mlp, hidden)
+    rows.append(router("mlp.gate", mlp, hidden))
+    if stacked:
+        rows += experts_stacked("mlp.experts.gate_up_proj", "mlp.experts.down_proj", mlp, hidden)
+    else:
+        rows += experts_one_by_one("mlp.experts", mlp, hidden)
+    if mlp.routing.has_selection_bias:
+        name = "mlp.gate.e_score_correction_bias"
+        rows.append(TensorRow(name, (mlp.count,), "mlp.router.selection_bias", start="zeros", is_fixed=True))
+    if mlp.shared is not None:
+        rows += mlp_tensors(mlp.shared, hidden, shared, "mlp.shared")
+    if mlp.shared_is_gated:
+        rows.append(TensorRow(f"{shared}_gate.weight", (1, hidden), "mlp.shared_gate"))
+    return rows

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -38,6 +39,11 @@ class ExportPlan(BaseModel):
     seed: int
     head_size: int | None
     peft: PeftSettings
+    copies_from_base: bool = False  # Whether the model has tensors that the run does not train.
+
+    @property
+    def needs_base(self) -> bool:
+        return self.copies_from_base or self.peft.is_lora
 
 
 def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) -> None:
@@ -51,12 +57,13 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
         with files.whole_folder(folder) as draft:
             _keep_other_files(folder, draft, [*_WRITTEN, *plan.files])
             files.write_files(draft, plan.files)
-            if plan.peft.is_lora:
-                model, base = _open_base(plan, cache)
+            model, base = _open_base(plan, cache) if plan.needs_base else (None, None)
+            if model and base and plan.peft.is_lora:
                 adapter = dict(trained)
                 _write_adapter(draft / "adapter", plan, model, adapter)
                 trained = _merged(model, base, adapter, dtype)
-            _write_shards(draft, trained, dtype)
+            rounded = ((name, tensor.to(dtype)) for name, tensor in trained)
+            _write_shards(draft, chain(rounded, _untrained(base) if base else ()))
     except (OSError, SafetensorError) as error:
         raise NemoLiteError(f"Could not write {folder}: {error}.") from None
 
@@ -72,10 +79,10 @@ def _keep_other_files(folder: Path, draft: Path, written: list[str]) -> None:
         shutil.copytree(folder, draft, symlinks=True, ignore=ignore, dirs_exist_ok=True)
 
 
-def _write_shards(folder: Path, tensors: Tensors, dtype: torch.dtype) -> None:
+def _write_shards(folder: Path, tensors: Tensors) -> None:
     shards: list[list[str]] = []
     waiting: dict[str, Tensor] = {}
-    total = 0
+    total = flushed = 0
 
     def flush() -> None:
         _save(waiting, folder / str(len(shards)))
@@ -83,9 +90,10 @@ def _write_shards(folder: Path, tensors: Tensors, dtype: torch.dtype) -> None:
         waiting.clear()
 
     for name, tensor in tensors:
-        stored = tensor.to(dtype).cpu().contiguous()
-        if waiting and stored.nbytes + sum(other.nbytes for other in waiting.values()) > SHARD_BYTES:
+        stored = tensor.cpu().contiguous()
+        if waiting and total - flushed + stored.nbytes > SHARD_BYTES:
             flush()
+            flushed = total
         waiting[name] = stored
         total += stored.nbytes
     flush()
@@ -110,9 +118,15 @@ def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeig
     source = ModelSource.open(plan.base)
     model = Architecture.read(source)
     if fingerprint(source, model, plan.seed, cache) != plan.base_fingerprint:
-        raise NemoLiteError(f"{source.name} is not the model that these adapters were trained on.")
-    trained = TrainedModel(model, plan.head_size, plan.peft)
+        raise NemoLiteError(f"{source.name} is not the model that this run was trained on.")
+    trained = TrainedModel(model.as_stored(source.tensors), plan.head_size, plan.peft)
     return trained, InitialWeights.find(source, model, trained.base, False, plan.seed)
+
+
+def _untrained(base: InitialWeights) -> Iterator[tuple[str, Tensor]]:
+    """These keep the type that they have in the source."""
+    for name in (*(name for name, row in base.table.items() if row.is_fixed), *base.carried):
+        yield name, base.read(name)
 
 
 def _merged(
@@ -120,12 +134,12 @@ def _merged(
 ) -> Iterator[tuple[str, Tensor]]:
     updates, errors = [], []
     adapted = {row.name: model.factors(row) for row in model.adapted}
-    for name in model.base:
+    for name in (name for name, row in model.base.items() if not row.is_fixed):
         weight = adapter[name] if name in adapter else base.read(name)
         if name in adapted:
             a, b = (adapter[factor.name] for factor in adapted[name])
             before = weight.to(a)
-            weight = torch.addmm(before, b, a, alpha=model.peft.alpha / model.peft.rank)
+            weight = before.add(b @ a, alpha=model.peft.alpha / model.peft.rank)
             updates.append(torch.dist(weight, before).item())
             # The error is measured against the base as the run rounded it.
             errors.append(torch.dist(weight.to(dtype).to(a) - before.to(dtype), weight - before).item())

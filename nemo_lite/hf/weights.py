@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.cache import cached, file_hash
 from nemo_lite.support.errors import NemoLiteError
 
+# Stored checkpoints hold these families' fingerprints, which therefore must not gain a part.
+_DESCRIBED_BY_THE_NUMBERS = ("llama", "mistral", "qwen2", "qwen3")
+# RoPE is hashed in rounded form, and the scores' window is dropped where no row is longer than it.
+_NOT_TRAITS = ("rope", "scores", "spelling", "context_length", "carried")
+
 
 @dataclass(frozen=True)
 class InitialWeights:
@@ -25,6 +30,7 @@ class InitialWeights:
     files: dict[str, Path]  # The tensors that are not here are drawn from the seed.
     seed: int
     init_std: float
+    carried: tuple[str, ...]  # Stored tensors that are no part of the model that we train.
 
     @classmethod
     def find(
@@ -38,7 +44,12 @@ class InitialWeights:
                 raise NemoLiteError(
                     f"{path}: {name} has the shape {shape}, but the config gives {shapes[name]}."
                 )
-            if name not in shapes and name not in (LM_HEAD, SCORE) and not name.endswith("inv_freq"):
+            if (
+                name not in shapes
+                and name not in (LM_HEAD, SCORE)
+                and not name.endswith("inv_freq")
+                and not name.startswith(model.carried)
+            ):
                 raise NemoLiteError(f"{path} holds {name}, which a model of this config does not have.")
         missing = [name for name in shapes if name not in stored and name != SCORE and ".lora_" not in name]
         if missing == [LM_HEAD] and SCORE in source.tensors:
@@ -50,7 +61,10 @@ class InitialWeights:
             raise NemoLiteError(
                 f"model.path: {source.name} lacks {len(missing)} tensor(s), such as {missing[0]}."
             )
-        weights = cls(table, {name: path for name, (path, _) in stored.items()}, seed, model.init_std)
+        carried = tuple(name for name in stored if name.startswith(model.carried))
+        weights = cls(
+            table, {name: path for name, (path, _) in stored.items()}, seed, model.init_std, carried
+        )
         has_both = model.tied and LM_HEAD in stored and SCORE not in shapes
         if has_both and not torch.equal(weights.read(LM_HEAD), weights.read(EMBEDDING)):
             raise NemoLiteError(
@@ -60,29 +74,57 @@ class InitialWeights:
         return weights
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        """The tensor, to be sliced. Of a stored one only the slices are read."""
+    def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
+        """The tensor, to be sliced.
+
+        Of a stored one only the slices are read. `device` is where it will go.
+        """
         if name in self.files:
             with safe_open(self.files[name], "pt") as file:
                 yield file.get_slice(name)
         else:
-            yield self._draw(name)
+            yield self._draw(name, device)
 
     def read(self, name: str) -> Tensor:
         with self.open(name) as stored:
             return stored[:]
 
-    def _draw(self, name: str) -> Tensor:
+    def _draw(self, name: str, device: torch.device | str) -> Tensor:
         """Seeded by the tensor's name, so that every layout draws the same model."""
-        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), self.seed))
-        row = self.table[name]
-        values = torch.empty(row.shape)
+        row, seed = self.table[name], xxhash.xxh32_intdigest(name.encode(), self.seed)
+        if row.expert is not None and row.start == "normal":
+            return _hashed_uniform(row.size, seed, device).view(row.shape).mul_(self.init_std * 3**0.5)
+        generator, values = torch.Generator().manual_seed(seed), torch.empty(row.shape)
         if row.start == "lora_a":
             bound = row.shape[-1] ** -0.5
             return values.uniform_(-bound, bound, generator=generator)
         if row.start == "normal":
             return values.normal_(0, self.init_std, generator=generator)
         return values.fill_(row.start == "ones")
+
+
+def _hashed_uniform(count: int, seed: int, device: torch.device | str) -> Tensor:
+    """Values from -1 to 1.
+
+    Experts are too many to draw on the host, and a hash gives the same on any device.
+    """
+    bits = torch.arange(seed << 30, (seed << 30) + count, device=device)
+    for multiplier in (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85):
+        bits *= multiplier  # The product wraps around.
+        bits ^= bits >> 32
+    return (bits.mul_(0x1C69B3F74AC4AE35) >> 40).float().div_(2**23)
+
+
+def _traits(description: Any) -> Any:
+    """The fields that differ from their defaults, so that a field added later changes no fingerprint."""
+    if not is_dataclass(description):
+        return [_traits(each) for each in description] if isinstance(description, tuple) else description
+    values = {
+        field.name: getattr(description, field.name)
+        for field in fields(description)
+        if getattr(description, field.name) != field.default
+    }
+    return {name: _traits(value) for name, value in values.items() if name not in _NOT_TRAITS}
 
 
 def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
@@ -94,7 +136,8 @@ def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path
     weights = (
         [seed, model.init_std] if source.is_random else [_file_hash(f, cache) for f in source.weight_files]
     )
-    return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights]).encode())
+    traits = [] if model.model_type in _DESCRIBED_BY_THE_NUMBERS else [_traits(model), attention.scores.scale]
+    return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights, *traits]).encode())
 
 
 def _file_hash(path: Path, cache: Path) -> str:

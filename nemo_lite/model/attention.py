@@ -3,9 +3,9 @@
 import copy
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
+from nemo_lite.backends.base import HeadNorms
 from nemo_lite.families.layers import Attention
 from nemo_lite.model.parts import BatchContext, Parts
 
@@ -23,7 +23,10 @@ class SelfAttention(nn.Module):
                 True  # The kernel keeps that tensor anyway, so no FP8 copy is kept.
             )
         if attention.qk_norm:
-            self.q_norm, self.k_norm = parts.head_norm(head_dim), parts.head_norm(head_dim)
+            # Each TP rank sees only its own heads.
+            self.q_gain, self.k_gain = (
+                parts.parameter(head_dim, sum_gradients_across_tp_domain=True) for _ in "qk"
+            )
         config = copy.copy(parts.config)
         config.num_attention_heads, config.num_query_groups, config.kv_channels = heads, kv_heads, head_dim
         kinds = parts.backend.kernels_for(attention)
@@ -31,15 +34,16 @@ class SelfAttention(nn.Module):
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
         qkv = self.qkv(hidden)[0]
-        qkv, kv_heads = qkv.view(len(qkv), -1, self.description.head_dim), self.local_kv_heads
-        if self.description.qk_norm:
-            query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-            qkv = torch.cat([self.q_norm(query.contiguous()), self.k_norm(key.contiguous()), value], dim=1)
+        qkv = qkv.view(len(qkv), -1, self.description.head_dim)
         mixed = self.parts.maybe_recomputed(partial(self._attend, context), qkv)
         return self.out(mixed.unsqueeze(1))[0]
 
     def _attend(self, context: BatchContext, qkv: Tensor) -> Tensor:
-        spans, (cos, sin) = context.spans, context.rotations[self.description.rope]
-        assert spans is not None
-        heads = self.parts.backend.split_and_rotate(qkv, self.local_kv_heads, cos, sin, spans)
+        spans, (cos, sin) = context.batch.spans, context.rotations[self.description.rope]
+        norms = (
+            HeadNorms(self.q_gain, self.k_gain, self.parts.config.layernorm_epsilon)
+            if self.description.qk_norm
+            else None
+        )
+        heads = self.parts.backend.split_and_rotate(qkv, self.local_kv_heads, cos, sin, spans, norms)
         return next(kernel for kernel in self.kernels if kernel.suits(spans))(*heads, spans)  # type: ignore[operator]

@@ -38,10 +38,11 @@ def build_gpt(
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=recompute == "none")
     config = _transformer_config(model, runtime, layout, recompute)
     fuses_norms = runtime.fuses_norms(settings, model, layout)
-    parts = Parts(backend, config, groups.collection, fuses_norms, recompute == "selective")
+    parts = Parts(backend, config, groups, fuses_norms, recompute == "selective")
     layers = [
         ModuleSpec(
-            DecoderLayer, {"layer": model.layers[i], "parts": parts, "is_last": i == len(model.layers) - 1}
+            DecoderLayer,
+            {"layer": model.layers[i], "index": i, "parts": parts, "is_last": i == len(model.layers) - 1},
         )
         for i in layout.layers_of(stage, len(model.layers))
     ]
@@ -65,13 +66,17 @@ def build_gpt(
             gpt.embedding.register_forward_hook(
                 partial(_hold_pad_row, model.pad_token_id, part), with_kwargs=True
             )
+        if model.embedding_scale != 1:
+            gpt.embedding.register_forward_hook(
+                lambda _module, _inputs, output: output * model.embedding_scale
+            )
         # A recomputed layer gets a backward pass only if its input needs one, and the embedding may be
         # frozen.
         gpt.embedding.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
     if gpt.post_process and trained.head_size is not None:
         gpt.output_layer.weight.data = torch.empty(0)  # GTP keeps a reference to this weight.
         gpt.output_layer = ScoreHead(model.hidden_size, trained.head_size, runtime.dtype)
-    add_adapters(gpt, trained, groups)
+    add_adapters(gpt, trained, parts)
     if layout.gtp > 1:
         gtp.classify_gtp_remat_chains([gpt])
     return gpt

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.runtime import chunk_rows
+from nemo_lite.model.parts import already_added
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,12 @@ class _LogProbs(torch.autograd.Function):
             grads, upstream = _Gradients(layer, hidden), upstream.contiguous()
             for chunk, logits in layer.chunks(hidden):
                 grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream[chunk])
-        weight_grad = None
-        if is_gtp_param(weight):  # once a micro-batch, also with no targets, or its peers would hang
+        if is_gtp_param(
+            weight
+        ):  # This runs once a micro-batch, also with no targets, or its peers would hang.
             weight.wgrad_reduce_scatter(grads.weight)
-        elif weight.requires_grad:
-            # DDP's hook must still fire, and adds this zero at most.
-            weight.grad_added_to_main_grad = True
-            weight_grad = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
-        return grads.hidden, weight_grad, None, None, None
+            return grads.hidden, None, None, None, None
+        return grads.hidden, already_added(weight), None, None, None
 
 
 class _LocalWeight:

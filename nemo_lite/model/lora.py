@@ -6,44 +6,34 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_lite.families.table import OUTPUTS, TensorRow
+from nemo_lite.families.table import OUTPUTS, ROUTER, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
-from nemo_lite.parallel.groups import ProcessGroups
+from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
+from nemo_lite.model.parts import Parts
 
 
 class Adapter(nn.Module):
     """The update of one linear layer, which may hold several projections and adapt only some of them."""
 
     def __init__(
-        self,
-        projections: list[TensorRow],
-        adapted: set[str],
-        like: Tensor,
-        model: TrainedModel,
-        groups: ProcessGroups,
+        self, projections: list[TensorRow], adapted: set[str], rank: int, scale: float, parts: Parts
     ) -> None:
         super().__init__()
-        rank, self.tp = model.peft.rank, groups.collection.tp
-        self.scale, self.sequence_parallel = model.peft.alpha / rank, groups.layout.sequence_parallel
+        self.tp, self.scale, self.sequence_parallel = parts.groups.tp, scale, parts.config.sequence_parallel
         self.splits_outputs = projections[0].split == OUTPUTS
         # For each of the linear layer's outputs, the number of its projection among the adapted ones, or -1.
         owners: list[int] = []
         count = 0
         for row in projections:
-            ((_, (outputs, inputs)),) = row.boxes(groups.layout, self.tp.rank())
+            ((_, (outputs, inputs)),) = row.boxes(parts.ranks.layout, RankPlace(self.tp.rank()))
             owners += [count if row.name in adapted else -1] * outputs
             count += row.name in adapted
-        owner = torch.tensor(owners, device=like.device)
+        owner = torch.tensor(owners, device=torch.cuda.current_device())
         self.places = (owner >= 0).nonzero()[:, 0], owner[owner >= 0]
         self.spread_shape = len(owners), count, rank
-        self.a = self._factor(like.new_empty(count * rank, inputs), is_split=not self.splits_outputs)
-        self.b = self._factor(like.new_empty(len(self.places[0]), rank), is_split=self.splits_outputs)
-
-    def _factor(self, values: Tensor, is_split: bool) -> nn.Parameter:
-        factor: Any = nn.Parameter(values)
-        # Under SP a factor that is not split sees only this rank's tokens.
-        factor.sum_gradients_across_tp_domain = self.sequence_parallel and not is_split
-        return factor
+        # Under SP a factor that is not split sees only this rank's tokens, so its gradient is summed over TP.
+        self.a = parts.parameter(count * rank, inputs, sequence_parallel=self.splits_outputs)
+        self.b = parts.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         narrow = self._across_tp(inputs.squeeze(1) @ self.a.T)
@@ -77,12 +67,23 @@ class _AddProduct(torch.autograd.Function):
         return grad, grad.squeeze(1) @ b, grad.squeeze(1).T @ narrow
 
 
-def add_adapters(gpt: Any, model: TrainedModel, groups: ProcessGroups) -> None:
-    adapted = {row.name for row in model.adapted}
-    for path, rows in model.on_stage(groups.layout, groups.collection.pp.rank()).items():
-        if any(row.name in adapted for row in rows):
-            linear = gpt.get_submodule(path.removesuffix(".weight"))
-            linear.adapter = Adapter(rows, adapted, linear.weight, model, groups)
+def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
+    adapted, rank, scale = (
+        {row.name for row in model.adapted},
+        model.peft.rank,
+        model.peft.alpha / model.peft.rank,
+    )
+    for path, rows in model.on_stage(parts.ranks.layout, parts.groups.pp.rank()).items():
+        if not any(row.name in adapted for row in rows):
+            continue
+        linear = gpt.get_submodule(path.removesuffix(".weight"))
+        if rows[0].target == ROUTER:
+            linear.adapter = RouterAdapter(rows[0], rank, scale, parts)
+        elif rows[0].expert is not None:
+            is_adapted = [row.name in adapted for row in rows if row.expert == rows[0].expert]
+            linear.adapter = ExpertAdapter(linear.weight, is_adapted, rows[0].split, rank, scale, parts)
+        else:
+            linear.adapter = Adapter(rows, adapted, rank, scale, parts)
             linear.register_forward_hook(_add_update)
 
 

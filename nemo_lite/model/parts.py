@@ -3,24 +3,30 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from megatron.core.activation_policy.recompute.checkpointing import precision_aware_checkpoint
 from megatron.core.packed_seq_params import PackedSeqParams
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.batching.micro_batch import AttentionSpans
+from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.families.layers import Rope
+from nemo_lite.parallel.groups import ProcessGroups
 
 
 @dataclass
 class BatchContext(PackedSeqParams):
     """This travels with the call, not on a module, as a pipeline has several micro-batches in flight."""
 
-    spans: AttentionSpans | None = None
+    batch: MicroBatch = None  # type: ignore[assignment]
     rotations: dict[Rope, tuple[Tensor, Tensor]] = field(
         default_factory=dict
     )  # Each token's cosines and sines.
     read: Tensor | None = None  # The tokens whose final hidden state is needed. None keeps them all.
+    # If this is set, each router notes here, under its layer's index, how often it chose each expert and the
+    # sum of each one's probabilities.
+    routed: dict[int, Tensor] | None = None
+    balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,22 @@ class Parts:
 
     backend: Backend
     config: Any  # Megatron's TransformerConfig.
-    groups: Any  # Megatron's ProcessGroupCollection.
+    ranks: ProcessGroups
     fuses_norms: bool  # Whether a branch's first linear layer holds the norm before it.
     is_selective: bool  # Whether the insides of attention and the MLP are recomputed.
+
+    @property
+    def groups(self) -> Any:
+        return self.ranks.collection
+
+    def parameter(self, *shape: int, dtype: torch.dtype | None = None, **marks: bool) -> Any:
+        """`marks` tell Megatron which ranks share the gradient."""
+        values = torch.empty(
+            shape, dtype=dtype or self.config.params_dtype, device=torch.cuda.current_device()
+        )
+        parameter = nn.Parameter(values)
+        vars(parameter).update(marks)
+        return parameter
 
     def first_linear(self, outputs: int, bias: bool = False) -> Any:
         """It opens a residual branch, and TP splits its outputs."""
@@ -48,11 +67,6 @@ class Parts:
             return lambda hidden: (hidden, hidden)
         return self.backend.residual_norm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
 
-    def head_norm(self, head_dim: int) -> Any:
-        norm = self.backend.norm(self.config, head_dim, self.config.layernorm_epsilon)
-        norm.weight.sum_gradients_across_tp_domain = True  # Each TP rank sees only its own heads.
-        return norm
-
     def maybe_recomputed(self, function: Any, hidden: Tensor) -> Tensor:
         if self.is_selective and hidden.requires_grad:
             return precision_aware_checkpoint(function, self.config, self.groups.tp, hidden)
@@ -63,3 +77,14 @@ class Parts:
         return kind(
             inputs, outputs, is_expert=False, tp_group=self.groups.tp, pg_collection=self.groups, **options
         )
+
+
+def already_added(weight: Any) -> Tensor | None:
+    """What a backward pass returns for a weight whose `main_grad` it has added to.
+
+    DDP's hook must still fire.
+    """
+    if not weight.requires_grad:
+        return None
+    weight.grad_added_to_main_grad = True
+    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)

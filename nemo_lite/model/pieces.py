@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nemo_lite.families.table import EMBEDDING
+from nemo_lite.families.table import EMBEDDING, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.parallel.groups import ProcessGroups
@@ -69,6 +70,9 @@ class Placement:
         self.pieces: dict[Any, list[Piece]] = {}
         # Parameters whose values another TP, GTP or pipeline rank also holds, and reports in our place.
         self.copies: set[Any] = set()
+        count = model.architecture.experts.count // groups.layout.ep if model.architecture.experts else 0
+        experts = range(collection.ep.rank() * count, (collection.ep.rank() + 1) * count)
+        place = RankPlace(collection.tp.rank(), collection.expt_tp.rank(), experts)
         for path, rows in model.on_stage(groups.layout, collection.pp.rank()).items():
             if path not in parameters:
                 path = path.removesuffix(rows[0].parameter) + _FUSED_NORMS[rows[0].parameter]
@@ -76,29 +80,34 @@ class Placement:
             parameter.requires_grad_(rows[0].name in model.trained)
             pieces, start = [], 0
             for row in rows:
-                for offsets, sizes in row.boxes(groups.layout, collection.tp.rank()):
+                for offsets, sizes in row.boxes(groups.layout, place):
                     pieces.append(Piece(row.name, offsets, sizes, start))
                     start += math.prod(sizes)
             is_sharded = getattr(parameter, "is_gtp_weight_remat", False)
             first = collection.gtp_remat.rank() * parameter.numel() if is_sharded else 0
             self.pieces[parameter] = cut(pieces, first, first + parameter.numel())
-            if (
-                (rows[0].split is None and collection.tp.rank() > 0)
-                or (not is_sharded and collection.gtp_remat.rank() > 0)
-                or (rows[0].name == EMBEDDING and collection.pp.rank() > 0)
-            ):
+            if _is_copy(rows[0], is_sharded, collection):
                 self.copies.add(parameter)
         assert not parameters, f"The table has no tensor for {list(parameters)}."
+
+
+def _is_copy(row: TensorRow, is_sharded: bool, groups: Any) -> bool:
+    if row.expert is not None:
+        return row.split is None and groups.expt_tp.rank() > 0
+    return (
+        (row.split is None and groups.tp.rank() > 0)
+        or (not is_sharded and groups.gtp_remat.rank() > 0)
+        or (row.name == EMBEDDING and groups.pp.rank() > 0)
+    )
 
 
 def load_weights(pieces: dict[Any, list[Piece]], weights: InitialWeights) -> None:
     def load(parameter: Tensor) -> None:
         parameter.data.zero_()  # Padding rows stay zero.
-        for name in {piece.name for piece in pieces[parameter]}:
-            with weights.open(name) as stored:
-                for piece in pieces[parameter]:
-                    if piece.name == name:
-                        piece.view(parameter.data).copy_(stored[piece.box])
+        for name, its_pieces in groupby(pieces[parameter], lambda piece: piece.name):
+            with weights.open(name, parameter.device) as stored:
+                for piece in its_pieces:
+                    piece.view(parameter.data).copy_(stored[piece.box])
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as readers:
         list(readers.map(load, pieces))

@@ -36,11 +36,16 @@ class Readout:
     output_layer: OutputLayer
     token_gradient: float | None
     has_head: bool
+    has_experts: bool
+    logit_scale: float
 
     @property
     def kept(self) -> Tensor | None:
-        """The tokens that the last layer hands on, in this order. SP needs equal parts, so it keeps all."""
-        if self.groups.layout.sequence_parallel:
+        """The tokens that the last layer hands on, in this order.
+
+        None means all of them: SP needs equal parts, and a router's statistics count every token.
+        """
+        if self.groups.layout.sequence_parallel or self.has_experts:
             return None
         return self.batch.last_tokens.clamp(min=0) if self.has_head else self.batch.target_sources
 
@@ -59,7 +64,7 @@ class Readout:
     def _last_hidden(self, hidden: Tensor) -> Tensor:
         """Each sequence's last hidden state, or zeros where another CP rank holds it."""
         tp, last_tokens = self.groups.collection.tp, self.batch.last_tokens
-        if not self.groups.layout.sequence_parallel:
+        if self.kept is not None:
             return hidden[: len(last_tokens)] * (last_tokens >= 0)[:, None]
         index = last_tokens - tp.rank() * len(hidden)
         is_here = (index >= 0) & (index < len(hidden))
@@ -72,8 +77,15 @@ class Readout:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)
             sources = hidden.index_select(0, batch.target_sources)
         else:
-            sources = hidden[: len(batch.target_sources)]
+            is_whole = self.kept is None
+            sources = (
+                hidden.index_select(0, batch.target_sources)
+                if is_whole
+                else hidden[: len(batch.target_sources)]
+            )
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
+        if self.logit_scale != 1:  # The output layer is linear, so scaling its input scales the logits.
+            sources = sources * self.logit_scale
         log_probs = self.output_layer.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
         # In float64 the order of a GPU's atomic additions leaves no trace.
         sums = log_probs.new_zeros(len(batch.last_tokens) * batch.sums_per_sequence, dtype=torch.float64)

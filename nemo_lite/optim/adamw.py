@@ -11,7 +11,9 @@ from torch import Tensor
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
 from nemo_lite.backends.megatron_private import Patches, owned_range
+from nemo_lite.backends.torch_layers import adopt_edits
 from nemo_lite.config.schema import OptimSettings
+from nemo_lite.support.errors import NemoLiteError
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,25 @@ class MegatronOptimizer(torch.optim.Optimizer):
             # Only Megatron's own scheduler would apply wd_mult, which spares norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
         self._shards = {shard.master: shard for each in self._megatron for shard in _shards_of(each)}
+        self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         self.state.update({master: shard.moments for master, shard in self._shards.items()})
 
     def shards(self) -> Iterator[Shard]:
         return iter(self._shards.values())
+
+    def check_frozen(self) -> None:
+        """A callback may freeze a parameter at any time, but one that began frozen has no state."""
+        if any(parameter.requires_grad for parameter in self._frozen):
+            raise NemoLiteError(
+                "A callback unfroze a parameter that was frozen when the optimizer was built, so it has no "
+                "gradient buffer. Leave it trainable in `setup`, and freeze it in `on_fit_start` instead."
+            )
+
+    def adopt_edits(self) -> None:
+        """Bring a callback's edits of the weights into the masters. An update does this by itself."""
+        with torch.no_grad():
+            for shard in self.shards():
+                adopt_edits(shard.weight, shard.master)
 
     def squared_norm(self, copies: Container[Any]) -> Tensor | float:
         """This rank's share of the gradient's squared norm. Other ranks count the parameters in `copies`."""
@@ -112,7 +129,7 @@ class MegatronOptimizer(torch.optim.Optimizer):
         shards = [
             AdamTensors(self._shards[master].weight, master, master.grad, **self.state[master])
             for master in group["params"]
-            if master.grad is not None
+            if master.grad is not None and self._shards[master].parameter.requires_grad
         ]
         options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
         self._adam(shards, AdamStep(self._steps_taken, grad_divisor=self._grad_divisor, **options))

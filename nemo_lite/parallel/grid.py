@@ -55,6 +55,21 @@ class RankGrid:
         moved = np.moveaxis(self.ranks, dims, range(-len(dims), 0))
         return sorted(sorted(group) for group in moved.reshape(-1, size).tolist())
 
+    def expert_groups(self, layout: Layout) -> dict[str, Groups]:
+        """Each stage's ranks, factored again.
+
+        Neighbours share an expert first, and then a copy of all experts.
+        """
+        stages = np.array(self.groups("tp", "cp", "gtp", "dp")).reshape(
+            layout.pp, -1, layout.ep, layout.expert_tp
+        )
+        return {
+            "expert_tp": stages.reshape(-1, layout.expert_tp).tolist(),
+            "ep": stages.swapaxes(2, 3).reshape(-1, layout.ep).tolist(),
+            "experts": stages.reshape(-1, layout.expert_ranks).tolist(),
+            "expert_dp": np.moveaxis(stages, 1, 3).reshape(-1, stages.shape[1]).tolist(),
+        }
+
 
 def _check_partition(axis: str, groups: Groups, degree: int, world_size: int) -> None:
     ranks = [rank for group in groups for rank in group]

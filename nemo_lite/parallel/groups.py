@@ -34,8 +34,9 @@ _made: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 class ProcessGroups:
     layout: Layout
     collection: ProcessGroupCollection
-    world: dist.ProcessGroup  # for tensors on the run's device
-    control: dist.ProcessGroup  # gloo: decisions and objects, which must not wait for the GPU
+    world: dist.ProcessGroup  # This one is for tensors on the run's device.
+    control: dist.ProcessGroup  # Decisions and objects go over gloo, so that they never wait for the GPU.
+    experts: dist.ProcessGroup  # The EP and expert TP ranks, which exchange tokens.
 
     @property
     def data_rank(self) -> int:
@@ -69,18 +70,19 @@ def build_groups(
 
     fields = {field: kept.get(field) or mine(grid.groups(*axes)) for field, axes in _FIELD_AXES.items()}
     alone = mine([[rank] for rank in range(layout.world_size)])
+    expert_groups = {name: mine(groups) for name, groups in grid.expert_groups(layout).items()}
     collection = ProcessGroupCollection(
         **fields,
         embd=mine([sorted({stages[0], stages[-1]}) for stages in grid.groups("pp")]),
-        # There are no learned positions and no experts, but a field left unset would mean the global group.
+        # A field left unset would mean the global group, so even those that nothing reads are set.
         pos_embd=alone,
-        ep=alone,
-        expt_tp=fields["tp"],
-        expt_dp=fields["dp_cp"],
+        ep=expert_groups["ep"],
+        expt_tp=expert_groups["expert_tp"],
+        expt_dp=expert_groups["expert_dp"],
         expt_gtp_remat=None,
         tp_ep_pp=fields["mp"],
     )
-    return ProcessGroups(layout, collection, fields["intra_dist_opt"], control)
+    return ProcessGroups(layout, collection, fields["intra_dist_opt"], control, expert_groups["experts"])
 
 
 def group_of(ranks: Sequence[int], backend: str, parallel: ParallelSettings, purpose: str = "model") -> Any:

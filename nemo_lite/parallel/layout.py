@@ -16,6 +16,9 @@ class Layout:
     dp: int = 1
     pp: int = 1
     sequence_parallel: bool = False
+    # The experts factor a pipeline stage's ranks a second time, so these two add no ranks.
+    ep: int = 1
+    expert_tp: int = 1
 
     @classmethod
     def resolve(cls, parallel: ParallelSettings, world_size: int) -> "Layout":
@@ -28,7 +31,14 @@ class Layout:
                 f"or set trainer.devices to a multiple of {replica}."
             )
         sequence_parallel = tp > 1 and parallel.sequence_parallel is not False
-        return cls(tp, cp, gtp, world_size // replica, pp, sequence_parallel)
+        ep, expert_tp, stage = parallel.ep, parallel.expert_tp, world_size // pp
+        if stage % (ep * expert_tp):
+            raise NemoLiteError(
+                f"parallel.ep x expert_tp = {ep} x {expert_tp} does not divide the {stage} rank(s) of a "
+                f"pipeline stage. The product may be {divisors(stage)}; or set trainer.devices to a multiple "
+                f"of {math.lcm(replica, ep * expert_tp * pp)}."
+            )
+        return cls(tp, cp, gtp, world_size // replica, pp, sequence_parallel, ep, expert_tp)
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -37,6 +47,15 @@ class Layout:
     @property
     def world_size(self) -> int:
         return math.prod(self.degrees.values())
+
+    @property
+    def stage_size(self) -> int:
+        return self.world_size // self.pp
+
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks hold one copy of a layer's experts between them."""
+        return self.ep * self.expert_tp
 
     @property
     def data_ranks(self) -> int:
@@ -49,11 +68,13 @@ class Layout:
         return 2 * self.cp if self.cp > 1 else 1
 
     def __str__(self) -> str:
-        axes = [f"{axis.upper()}={degree}" for axis, degree in self.degrees.items() if degree > 1]
+        degrees = self.degrees | {"ep": self.ep, "etp": self.expert_tp}
+        axes = [f"{axis.upper()}={degree}" for axis, degree in degrees.items() if degree > 1]
         return " ".join(axes + ["SP"] * self.sequence_parallel) or "one rank"
 
     def layers_of(self, stage: int, layers: int) -> range:
-        return range(stage * layers // self.pp, (stage + 1) * layers // self.pp)
+        """The last stage also runs the output layer, so it is never one of those with a layer more."""
+        return range(math.ceil(stage * layers / self.pp), math.ceil((stage + 1) * layers / self.pp))
 
     def padded_vocab(self, vocab_size: int) -> int:
         return round_up(vocab_size, 16 * self.tp * self.gtp)

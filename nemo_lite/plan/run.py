@@ -3,6 +3,7 @@
 import datetime
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,10 @@ from nemo_lite.training.prepared_run import PreparedRun
 
 
 class _WithoutWeights(ModelSource):
+    @property
+    def tensors(self) -> Any:
+        return {}
+
     @property
     def head_size(self) -> int | None:
         """As the config gives it. A run reads the stored tensor, which may mean a download."""

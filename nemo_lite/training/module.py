@@ -101,6 +101,7 @@ class GPTModule(lightning.LightningModule):
             "grad_norm": result.grad_norm,
             "lr": optimizer.param_groups[0]["lr"],
             "tokens_per_s": step.tokens / (time.perf_counter() - started),
+            **result.metrics,
         }
         return {"loss": torch.tensor(result.loss), "metrics": self._step_metrics}
 
@@ -152,6 +153,10 @@ class GPTModule(lightning.LightningModule):
     # Setting up and restoring
 
     def setup(self, stage: str) -> None:
+        self.build()
+
+    def build(self) -> None:
+        """The strategy calls this once the ranks are joined, so a callback's `setup` finds the model."""
         strategy = strategy_of(self.trainer)
         groups, device, prepared = strategy.groups, strategy.root_device, self.prepared
         if self._data.prepared.data_identity != self.prepared.data_identity:

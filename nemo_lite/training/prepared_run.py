@@ -20,6 +20,7 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights, fingerprint
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Task, build_task
 
 _DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on"}
@@ -49,6 +50,11 @@ class PreparedRun:
         if layout is not None:
             architecture.check_layout(layout)
         _ = TrainedModel(architecture, None, settings.peft).adapted  # This refuses a wrong peft.targets.
+        if settings.model.router_aux_loss_coef and not architecture.has_balance_loss:
+            raise NemoLiteError(
+                "model.router_aux_loss_coef has no effect: transformers has no balance loss for "
+                f"{architecture.model_type}."
+            )
         data = read_data(settings, source, date)
         splits = [split for split in (data.train, data.val, data.test) if split is not None]
         task = build_task(settings, data.label_space)
@@ -88,7 +94,13 @@ class PreparedRun:
 
     @cached_property
     def model(self) -> TrainedModel:
-        return TrainedModel(self.architecture, self.head_size, self.settings.peft)
+        # Only experts are stored under more than one spelling, and only the files tell which.
+        architecture = (
+            self.architecture.as_stored(self.source.tensors)
+            if self.architecture.experts
+            else self.architecture
+        )
+        return TrainedModel(architecture, self.head_size, self.settings.peft)
 
     @property
     def trained(self) -> Shapes:
@@ -110,6 +122,7 @@ class PreparedRun:
         sections = settings.model_dump(mode="json", include=include).items()
         return {f"{group}.{key}": value for group, section in sections for key, value in section.items()} | {
             "seed": settings.seed,
+            "model.router_aux_loss_coef": settings.model.router_aux_loss_coef,
             "precision": runtime.precision,
             "precision.scaling": runtime.scaling,
             "model.path": self.fingerprint,
@@ -132,6 +145,7 @@ class PreparedRun:
             seed=self.settings.seed,
             head_size=self.head_size,
             peft=self.settings.peft,
+            copies_from_base=self.model.base.keys() != self.trained.keys() or bool(self.weights.carried),
         )
 
     def report(self) -> None:
@@ -144,6 +158,11 @@ class PreparedRun:
             console.info(note)
         for warning in self.data.warnings:
             console.warn(warning)
+        if self.head_size and not _has_head_class(self.architecture.model_type):
+            console.warn(
+                f"transformers has no classification class for {self.architecture.model_type}, so the export "
+                "loads in `nemo-lite predict`, but not in AutoModelForSequenceClassification."
+            )
         if frozen := self._frozen_end_tokens():
             console.warn(
                 f"The answers end in token {frozen}, which this model does not stop at yet, and LoRA leaves "
@@ -155,3 +174,9 @@ class PreparedRun:
         if self.head_size or (EMBEDDING if self.architecture.tied else LM_HEAD) in self.trained:
             return []
         return sorted(set(self.data.tokenizer_changes.stop_token_ids) - self.source.stop_token_ids)
+
+
+def _has_head_class(model_type: str) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+    return model_type in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES

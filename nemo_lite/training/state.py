@@ -30,15 +30,20 @@ def boxes(engine: Engine, values_of: Callable[[Shard], dict[str, Tensor]], each_
 
 
 def _shards(engine: Engine) -> Iterator[Shard]:
+    """A tensor is held whole if there is no optimizer, or if a callback froze it beforehand."""
     if engine.optimizer is not None:
-        return engine.optimizer.shards()
-    return (Shard(p, 0, p.numel(), p.data, {}) for p in engine.pieces if p.requires_grad)
+        engine.optimizer.adopt_edits()
+        yield from engine.optimizer.shards()
+    for parameter, pieces in engine.pieces.items():
+        if not hasattr(parameter, "main_grad") and pieces and pieces[0].name in engine.model.trained:
+            yield Shard(parameter, 0, parameter.numel(), parameter.data, {})
 
 
 def _reports(parameter: Any, engine: Engine) -> bool:
-    """Whether this rank is the one that reports its values. Without an optimizer, DP peers hold the same."""
-    has_own_shard = engine.optimizer is not None or engine.groups.collection.dp_cp.rank() == 0
-    return has_own_shard and parameter not in engine.copies
+    """Whether this rank is the one that reports its values. Outside the optimizer, DP peers hold the same."""
+    groups = engine.groups.collection
+    peers = groups.dp_cp if getattr(parameter, "allreduce", True) else groups.expt_dp
+    return parameter not in engine.copies and (hasattr(parameter, "main_grad") or peers.rank() == 0)
 
 
 def _contents(with_moments: bool) -> Callable[[Shard], dict[str, Tensor]]:

@@ -38,6 +38,12 @@ def main(config: DictConfig, shrink: bool) -> bool:
     )
     for name, error in report.worst[:_WORST_SHOWN]:
         console.info(f"  {error:.1e}  {name}")
+    if (flips := report.flips).choices:
+        console.info(
+            f"Of {flips.choices:,} choices of experts, rounding flipped {flips.close:,} close calls, and "
+            f"{flips.far:,} differ by more than that ({flips.allowed:.0%} may). The gradients are those "
+            "under transformers' choices."
+        )
     verdict = "matches" if report.passed else "DOES NOT match"
     console.info(
         f"This layout ({hardware.layout}) {verdict} transformers, at a tolerance of {report.tolerance:g}."

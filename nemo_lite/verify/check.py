@@ -3,7 +3,8 @@
 import datetime
 import math
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.verify.expected import expected_step
+from nemo_lite.verify.routing import Flips, Replay
 
 # fp32 leaves room for the order of sums only. bf16 keeps 8 bits a value, and FP8 3 or 4.
 TOLERANCES = {"fp32": 1e-5, "bf16": 5e-2, "fp8": 3e-1}
@@ -32,6 +34,7 @@ class Report:
     norm_error: float
     gradient_errors: dict[str, float]
     tolerance: float
+    flips: Flips
 
     @property
     def loss_error(self) -> float:
@@ -45,24 +48,25 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return all(error <= self.tolerance for error in (self.loss_error, self.norm_error, self.worst[0][1]))
+        errors = self.loss_error, self.norm_error, self.worst[0][1]
+        return self.flips.passed and all(error <= self.tolerance for error in errors)
 
 
 @dataclass(frozen=True)
 class MovedWeights(InitialWeights):
     """As if trained a little. At the start, log-ratios and LoRA's B are zero, and would hide faults."""
 
-    trained: tuple[str, ...] = ()
+    trained: Container[str] = ()
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Any]:
+    def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
         with super().open(name) as stored:
             if name not in self.trained:
                 yield stored
                 return
             values = stored[:].float()
             noise = torch.randn(
-                values.shape, generator=torch.Generator().manual_seed(self.trained.index(name))
+                values.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
             )
             yield values + noise * 0.02 * (values.square().mean().sqrt() if values.any() else 0.5)
 
@@ -74,6 +78,7 @@ class Check:
     weights: MovedWeights
     expected_loss: float
     expected_gradients: Path
+    expected_choices: list[torch.Tensor]
 
     @classmethod
     def prepare(cls, settings: Settings, hardware: Hardware, scratch: Path) -> "Check":
@@ -84,12 +89,12 @@ class Check:
         prepared = replace(
             prepared, settings=settings.model_copy(update={"cache_dir": str(scratch / "cache")})
         )
-        weights = MovedWeights(**vars(prepared.weights), trained=tuple(prepared.trained))
-        loss, gradients = expected_step(prepared, weights, hardware.devices[0], hardware.runtime.dtype)
-        if not any(gradient.any() for gradient in gradients.values()):
+        weights = MovedWeights(**vars(prepared.weights), trained=frozenset(prepared.trained))
+        expected = expected_step(prepared, weights, hardware.devices[0], hardware.runtime.dtype)
+        if not any(gradient.any() for gradient in expected.gradients.values()):
             raise NemoLiteError("The first step's rows give no gradient, so there is nothing to compare.")
-        save_file(gradients, path := scratch / f"{uuid.uuid4().hex}.safetensors")
-        return cls(prepared, hardware, weights, loss, path)
+        save_file(expected.gradients, path := scratch / f"{uuid.uuid4().hex}.safetensors")
+        return cls(prepared, hardware, weights, expected.loss, path, expected.choices)
 
     def __call__(self, *callbacks: lightning.Callback) -> Report:
         from nemo_lite.training.datamodule import DataModule
@@ -120,6 +125,7 @@ class _Compare(lightning.Callback):
         from nemo_lite.model.pieces import load_weights
 
         load_weights(module.engine.pieces, self._check.weights)
+        self._replay = Replay(module.engine, self._check.expected_choices)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         from nemo_lite.training.state import boxes
@@ -142,4 +148,6 @@ class _Compare(lightning.Callback):
         metrics, check = outputs["metrics"], self._check
         norm_error = abs(metrics["grad_norm"] - self._norm) / self._norm
         tolerance = TOLERANCES[check.hardware.runtime.precision]
-        self.report = Report(metrics["loss"], check.expected_loss, norm_error, self._errors, tolerance)
+        self.report = Report(
+            metrics["loss"], check.expected_loss, norm_error, self._errors, tolerance, self._replay.flips()
+        )

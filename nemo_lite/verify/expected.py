@@ -1,11 +1,17 @@
 """A step's loss and gradients from transformers in fp32, one unpadded sequence at a time."""
 
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
@@ -14,63 +20,114 @@ from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
 
 
+@dataclass(frozen=True)
+class Expected:
+    loss: float
+    gradients: dict[str, Tensor]
+    choices: list[Tensor]  # For each layer with experts, those that each of the step's tokens chose.
+
+
 class _Model:
+    """transformers' own language model.
+
+    It converts the tensors from their stored names, and gradients back.
+    """
+
     def __init__(
         self, prepared: PreparedRun, weights: InitialWeights, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.prepared, self.device = prepared, device
-        # Rounded as the run rounds them, so that only the arithmetic differs.
-        self.tensors = {name: weights.read(name).to(device, dtype).float() for name in weights.table}
-        config = transformers.AutoConfig.from_pretrained(prepared.source.folder, trust_remote_code=False)
-        with torch.device("meta"):
-            self.trunk: Any = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
-        self.trunk.rotary_emb = type(self.trunk.rotary_emb)(config).to(device)
-
-    def outputs(self, example: Example) -> Tensor:
-        """[sequences, width], as `Scored.outputs` holds them."""
-        weights, rows = self._merged(), []
-        trunk = {
-            name.removeprefix("model."): value for name, value in weights.items() if name.startswith("model.")
+        self.prepared, self.device, self.dtype, self.weights = prepared, device, dtype, weights
+        trained = prepared.model
+        self.factors = {
+            row.name: [self._read(each.name).requires_grad_() for each in trained.factors(row)]
+            for row in trained.adapted
         }
+        with torch.no_grad():
+            tensors = {name: self._read(name) + self._update(name) for name in trained.base}
+        self.score_weight = tensors.pop(SCORE).requires_grad_() if SCORE in tensors else None
+        if not trained.architecture.tied:
+            tensors.setdefault(LM_HEAD, tensors[EMBEDDING].clone())  # A model with a head never runs it.
+        config = transformers.AutoConfig.from_pretrained(prepared.source.folder, trust_remote_code=False)
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        options = {"experts_implementation": "eager"} if trained.architecture.experts else {}
+        with quiet_transformers():
+            self.module: Any = kind.from_pretrained(
+                None, config=config, state_dict=tensors, dtype=torch.float32, **options
+            )
+        self.module.to(device).eval()
+        self.choices: dict[Any, list[Tensor]] = defaultdict(list)
+        for name, part in self.module.named_modules():
+            if name.endswith(".experts"):
+                part.register_forward_pre_hook(lambda part, inputs: self.choices[part].append(inputs[1]))
+
+    def _read(self, name: str) -> Tensor:
+        """Rounded as the run rounds it, so that only the arithmetic differs."""
+        dtype = torch.float32 if self.weights.table[name].is_fixed else self.dtype
+        return self.weights.read(name).to(self.device, dtype).float()
+
+    def _update(self, name: str) -> Any:
+        if name not in self.factors:
+            return 0
+        (a, b), peft = self.factors[name], self.prepared.settings.peft
+        return peft.alpha / peft.rank * (b @ a)
+
+    def outputs(self, example: Example) -> tuple[Tensor, Tensor]:
+        """The row's part of `Scored.outputs`, and the routers' logits [layers, tokens, experts]."""
+        rows, router_logits = [], []
         shortest = min(int(sequence.is_target.sum()) for sequence in example.sequences)
+        options = {"use_cache": False} | ({"output_router_logits": True} if self._has_balance_loss else {})
         for sequence in example.sequences:
             tokens = torch.tensor(sequence.tokens, dtype=torch.long, device=self.device)
-            result = torch.func.functional_call(self.trunk, trunk, (tokens[None],), {"use_cache": False})
-            hidden = result.last_hidden_state[0]
-            if SCORE in weights:
-                rows.append(weights[SCORE] @ hidden[-1])
-                continue
-            output_layer = weights.get(LM_HEAD, weights[EMBEDDING])
-            targets = np.flatnonzero(sequence.is_target)
-            parts = [targets[:shortest], targets[shortest:]]
-            if self.prepared.task.needs_prompt:
-                parts.append(np.arange(1, example.prompt_length if not rows else 0))
-            rows.append(torch.stack([_log_prob_sum(hidden, output_layer, tokens, part) for part in parts]))
-        return torch.stack(rows)
+            if self.score_weight is not None:
+                result = self.module.base_model(tokens[None], **options)
+                rows.append(self.score_weight @ result.last_hidden_state[0, -1])
+            else:
+                targets = np.flatnonzero(sequence.is_target)
+                parts = [targets[:shortest], targets[shortest:]]
+                if self.prepared.task.needs_prompt:
+                    parts.append(np.arange(1, example.prompt_length if not rows else 0))
+                places = torch.from_numpy(np.concatenate(parts)).to(self.device)
+                result = self.module(tokens[None], logits_to_keep=places - 1, **options)
+                log_probs = result.logits[0].log_softmax(-1).gather(1, tokens[places, None]).double()
+                rows.append(
+                    torch.stack([part.sum() for part in log_probs.split(list(map(len, parts)))]).float()
+                )
+            router_logits.append(
+                torch.stack(result.router_logits)
+                if self._has_balance_loss
+                else torch.zeros(0, len(tokens), 0)
+            )
+        return torch.stack(rows), torch.cat(router_logits, 1)
+
+    @property
+    def _has_balance_loss(self) -> bool:
+        return bool(self.prepared.settings.model.router_aux_loss_coef)
 
     @torch.no_grad()
     def score(self, examples: list[Example]) -> Tensor:
-        return torch.stack([self.outputs(example) for example in examples])
+        return torch.stack([self.outputs(example)[0] for example in examples])
 
-    def _merged(self) -> dict[str, Tensor]:
-        peft = self.prepared.settings.peft
-        weights = {name: value for name, value in self.tensors.items() if ".lora_" not in name}
-        for name in filter(lambda name: ".lora_A." in name, self.tensors):
-            update = self.tensors[name.replace("lora_A", "lora_B")] @ self.tensors[name]
-            base = name.replace(".lora_A", "")
-            weights[base] = weights[base] + peft.alpha / peft.rank * update
-        return weights
-
-
-def _log_prob_sum(hidden: Tensor, output_layer: Tensor, tokens: Tensor, positions: np.ndarray) -> Tensor:
-    index = torch.from_numpy(positions).to(hidden.device)
-    log_probs = (hidden[index - 1] @ output_layer.T).log_softmax(-1)
-    return log_probs.gather(1, tokens[index, None]).double().sum().float()
+    def gradients(self) -> dict[str, Tensor]:
+        """By the stored names. A factor's follows from that of the weight which it was merged into."""
+        parameters = self.module.named_parameters()
+        grads = {
+            name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in parameters
+        }
+        grads |= revert_weight_conversion(self.module, dict(grads))
+        if self.score_weight is not None:
+            grads[SCORE] = self.score_weight.grad
+        for row in self.prepared.model.adapted:
+            found = torch.autograd.grad(self._update(row.name), self.factors[row.name], grads[row.name])
+            grads |= {
+                factor.name: grad
+                for factor, grad in zip(self.prepared.model.factors(row), found, strict=True)
+            }
+        return {name: grads[name].to("cpu", copy=True).contiguous() for name in self.prepared.trained}
 
 
 def expected_step(
     prepared: PreparedRun, policy_weights: InitialWeights, device: torch.device, dtype: torch.dtype
-) -> tuple[float, dict[str, Tensor]]:
+) -> Expected:
     task, examples = (
         prepared.task.to(device),
         [prepared.data.train[row] for row in prepared.order.batch(0).tolist()],
@@ -82,6 +139,9 @@ def expected_step(
         reference, joined_reference = initial.score(examples), initial.score(joined) if joined else None
         del initial
     policy = _Model(prepared, policy_weights, device, dtype)
+    with torch.no_grad():
+        results = [policy.outputs(example) for example in examples]
+    choices = [torch.cat(each).cpu() for each in policy.choices.values()]
     if task.needs_kl:
         kl = torch.zeros(len(examples), device=device)
         if joined_reference is not None:
@@ -91,13 +151,34 @@ def expected_step(
     )
     labels = torch.tensor(np.stack([row.label for row in examples]), device=device)
     prompts = torch.tensor([max(row.prompt_length - 1.0, 0) for row in examples], device=device)
-    scored = Scored(policy.score(examples).requires_grad_(), reference, counts.float(), labels, kl, prompts)
+    outputs, router_logits = (
+        [each.requires_grad_() for each in column] for column in zip(*results, strict=True)
+    )
+    scored = Scored(torch.stack(outputs), reference, counts.float(), labels, kl, prompts)
     loss = task.loss(scored, scored.totals)
+    if (coefficient := prepared.settings.model.router_aux_loss_coef) and (
+        experts := prepared.architecture.experts
+    ):
+        balance_loss = sys.modules[type(policy.module).__module__].load_balancing_loss_func
+        loss = loss + coefficient * balance_loss(
+            torch.cat(router_logits, 1).unbind(), experts.count, experts.chosen
+        )
 
-    # The loss sees the whole batch at once; its gradient then goes back through one row at a time.
-    (output_grads,) = torch.autograd.grad(loss, scored.outputs)
-    trained = {name: policy.tensors[name].requires_grad_() for name in prepared.trained}
-    for example, output_grad in zip(examples, output_grads, strict=True):
-        policy.outputs(example).backward(output_grad)
+    # The loss sees the whole batch at once. Its gradient then goes back through one row at a time.
+    loss.backward()
+    for example, leaves in zip(examples, results, strict=True):
+        pairs = zip(policy.outputs(example), leaves, strict=True)
+        sum((result * leaf.grad).sum() for result, leaf in pairs if leaf.grad is not None).backward()  # type: ignore[union-attr]
     task.cpu()
-    return loss.item(), {name: tensor.grad.cpu() for name, tensor in trained.items()}  # type: ignore[union-attr]
+    return Expected(loss.item(), policy.gradients(), choices)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    had_bar = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bar:
+            transformers.logging.enable_progress_bar()

@@ -16,13 +16,21 @@ from nemo_lite.backends.kernels import attention  # noqa: E402
 from nemo_lite.engine import engine  # noqa: E402
 
 CALLED_BY_KERNELS = [
-    (kernels.rope, "_turn"),
+    *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
     *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "_keys_and_values")),
 ]
 
 
 def every_kernel():
-    for module in (kernels.activation, kernels.adam, attention, kernels.norm, kernels.rope, kernels.softmax):
+    for module in (
+        kernels.activation,
+        kernels.adam,
+        attention,
+        kernels.experts,
+        kernels.norm,
+        kernels.rope,
+        kernels.softmax,
+    ):
         yield from ((module, name) for name, f in vars(module).items() if isinstance(f, triton.JITFunction))
 
 
@@ -53,14 +61,15 @@ def interpreted():
 class WithKernels(lightning.Callback):
     """On every rank, the torch back end gets the kernels that the Transformer Engine one has."""
 
-    def setup(self, *_, **__):
+    def setup(self, trainer, module, stage):
         self.stack = ExitStack()
         patch = self.stack.enter_context(interpreted())
-        patch.setattr(kernels.adam, "WORTH_A_LAUNCH", 0)
         patch.setattr(torch_layers.PlainAttention, "forward", attention.TritonAttention.forward)
         patch.setattr(
             engine, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
         )
+        vars(module).pop("engine", None)  # It may have been built before this hook.
+        module.build()
 
     def on_fit_start(self, trainer, module):
         assert module.engine.backend.adam is kernels.adam.update

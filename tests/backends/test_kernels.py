@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nemo_lite.backends.base import AdamStep, AdamTensors
+from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
 from tests.backends.interpreter import attention, interpreted, kernels, torch_layers
 
 
@@ -32,24 +32,58 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize(("groups", "per_group", "size"), [(2, 4, 16), (3, 3, 24), (1, 1, 8)])
+@pytest.mark.parametrize(
+    ("groups", "per_group", "size", "pairs"), [(2, 4, 16, 8), (3, 3, 24, 5), (1, 1, 8, 4)]
+)
 @pytest.mark.parametrize("shared", [False, True])
-def test_split_and_rotate(groups, per_group, size, shared):
+@pytest.mark.parametrize("normed", [False, True])
+def test_split_and_rotate(groups, per_group, size, pairs, shared, normed):
     # A prompt of two tokens, then answers of two and one.
     spans = SimpleNamespace(
         key_index=torch.tensor([0, 1, 2, 3, 0, 1, 4]),
         key_places=torch.tensor([[0, 1, 2, 3, 6], [4, 5, -1, -1, -1]]) if shared else None,
     )
-    angles, qkv = torch.randn(5, size // 2), torch.randn(5, groups * (per_group + 2), size)
-    assert_same_values_and_gradient(
-        kernels.rope.split_and_rotate,
-        torch_layers.split_and_rotate,
-        qkv,
-        groups,
-        angles.cos(),
-        angles.sin(),
-        spans,
+    angles, heads = torch.randn(5, pairs), groups * (per_group + 2)
+
+    def with_gains(split_and_rotate, leaf):
+        norms = HeadNorms(leaf[0], leaf[1], 0.1) if normed else None
+        return split_and_rotate(
+            leaf[2:].view(5, heads, size), groups, angles.cos(), angles.sin(), spans, norms
+        )
+
+    ours, plain = (partial(with_gains, each.split_and_rotate) for each in (kernels.rope, torch_layers))
+    assert_same_values_and_gradient(ours, plain, torch.randn(2 + 5 * heads, size))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(3, 24), (2, 1100), (0, 8)])
+def test_weighted_swiglu(rows, width):
+    def with_weights(weighted_swiglu, leaf):
+        return weighted_swiglu(leaf[:, 1:], leaf[:, 0])
+
+    ours, plain = (partial(with_weights, each.weighted_swiglu) for each in (kernels.activation, torch_layers))
+    assert_same_values_and_gradient(ours, plain, torch.randn(rows, 1 + 2 * width))
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 24), (3, 2100)])
+def test_sum_rows(count, width):
+    rows, places = torch.randn(7, width), torch.randint(7, (4, count))
+    torch.testing.assert_close(kernels.experts.sum_rows(rows, places), rows[places].sum(1))
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(136, 24), (8, 264)])
+def test_the_experts_products_with_some_experts_idle(device, outputs, inputs):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16  # The interpreter has no bf16 product.
+    counts = torch.tensor([0, 65, 1, 0, 64, 0])
+    experts, ends = torch.arange(6).repeat_interleave(counts), counts.cumsum(0).int()
+    rows, grads, weight = (
+        torch.randn(shape).to(dtype) for shape in ((130, inputs), (130, outputs), (6, outputs, inputs))
     )
+    total = torch.randn(6, outputs, inputs)
+    exact = total.double().index_add(0, experts, grads.double()[:, :, None] * rows.double()[:, None])
+    kernels.experts.add_grouped_gradient(total, grads, rows, ends)
+    assert_near(total, exact, torch.float32)
+    exact = (weight.double()[experts] @ rows.double()[..., None])[..., 0]
+    assert_near(torch_layers.grouped_product(rows, weight.mT, ends), exact, dtype)
 
 
 def test_swiglu_hands_the_quantizer_the_largest_magnitude():
@@ -114,8 +148,7 @@ def test_the_norm_adds_the_residuals_gradient(monkeypatch, device, tokens, width
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
-def test_adam_follows_torchs_in_float64_and_stays_inside_its_shards(monkeypatch, ours, dtype):
-    monkeypatch.setattr(kernels.adam, "WORTH_A_LAUNCH", 100)
+def test_adam_follows_torchs_in_float64_and_stays_inside_its_shards(ours, dtype):
     options = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": 0.3}
     masters, moments = torch.randn(4000), torch.zeros(2, 4000)
     weights = masters.to(dtype)  # in fp32, the same memory
@@ -138,6 +171,15 @@ def test_adam_follows_torchs_in_float64_and_stays_inside_its_shards(monkeypatch,
             assert_near(moment[part], reference.state[exact][name][part], torch.float32)
     assert torch.equal(masters[outside], before[outside]) and not moments[:, outside].any()
     assert torch.equal(weights[outside], before[outside].to(dtype))
+
+
+@pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
+def test_adam_takes_over_an_edited_weight_and_keeps_the_other_masters(ours):
+    master = torch.randn(100).bfloat16().float() * (1 + 2**-10)
+    weight, expected = master.bfloat16(), master.clone()
+    weight[::3] = expected[::3] = 7.0
+    ours([AdamTensors(weight, master, *torch.zeros(3, 100))], AdamStep(1, 0.0, (0.9, 0.9), 1e-8, 0.0, 1.0))
+    assert torch.equal(master, expected) and torch.equal(weight, expected.bfloat16())
 
 
 def attend_in_float64(query, key, value, spans):

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_lite.backends.base import AdamStep, AdamTensors
+from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
 from tests.backends.interpreter import CALLED_BY_KERNELS, attention, every_kernel, kernels
 
 
@@ -39,13 +39,24 @@ def launch_all(tokens):
     turning, results = torch.zeros(2, tokens, 32), []
     for places in (None, torch.zeros(2, tokens, dtype=torch.int64)):
         spans = SimpleNamespace(key_places=places, key_index=range(tokens))
-        results += kernels.rope.split_and_rotate(bf16(tokens, 48, 64), 8, *turning, spans)
+        results += kernels.rope.split_and_rotate(bf16(tokens, 48, 64), 8, *turning, spans, None)
+        results += kernels.rope.split_and_rotate(
+            bf16(tokens, 32, 128), 8, *turning, spans, HeadNorms(bf16(128), bf16(128), 1e-6)
+        )
     heads = (bf16(tokens, count, 64) for count in (32, 8, 8))
     results.append(attention.attend(*heads, SimpleNamespace(lengths=[(tokens, tokens)]), 0.125))
     for quantize in (None, lambda values, _: values):
         results.append(kernels.activation.swiglu(bf16(tokens, 1, 16384), quantize, quantize))
     for weight in (bf16(2048), bf16(2048).detach()):
         results += kernels.norm._NormAndResidual.apply(bf16(tokens, 1, 2048), weight, 1e-5)
+    results.append(
+        kernels.activation.weighted_swiglu(bf16(tokens, 1536), torch.zeros(tokens, requires_grad=True))
+    )
+    kernels.experts.sum_rows(bf16(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64))
+    ends = torch.zeros(2, dtype=torch.int32)
+    kernels.experts.add_grouped_gradient(
+        torch.zeros(2, 1536, 2048), bf16(tokens, 1536), bf16(tokens, 2048), ends
+    )
     sum(result.sum() for result in results).backward()
     logits, numbers = bf16(tokens, 128256), torch.zeros(tokens)
     kernels.softmax.log_sum_exp(logits, 128256)

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 
 import httpx
 import pytest
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError
 from nemo_lite.hf import source
-from tests.models import make_model, train, write_rows
+from tests.models import make_model, train
 from tests.parity import assert_matches, prepare, run_checks
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -73,7 +74,6 @@ def test_sharded_weights_go_in_and_out_unchanged(family, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"model_type": "mistral", "sliding_window": 16}, "sliding_window of 16 .* data.max_length=16"),
         ({"intermediate_size": 96}, r"has the shape \(64, 128\), but the config gives \(64, 96\)"),
         ({"num_hidden_layers": 3}, "lacks 9 tensor"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
@@ -88,16 +88,19 @@ def test_what_is_not_supported_is_refused_by_name(change, named, tmp_path):
     assert not (tmp_path / "run" / "config.yaml").exists()
 
 
-def test_ktos_joined_rows_must_fit_the_sliding_window_too(tmp_path):
-    model = make_model(tmp_path / "model", model_type="mistral", sliding_window=32)
-    rows = [{"prompt": [5] * n, "completion": [6] * (30 - n), "label": n > 9} for n in (4, 26)]
-    with pytest.raises(NemoLiteError, match="one has 52"):
-        train(
-            tmp_path / "run",
-            "task=kto",
-            f"model.path={model}",
-            f"data.train={write_rows(tmp_path / 'a.jsonl', rows)}",
-        )
+def test_a_window_holds_for_ktos_joined_rows_and_for_rows_of_many_blocks(tmp_path):
+    model = {"model_type": "mistral", "sliding_window": 32, "max_position_embeddings": 1024}
+    draw = partial(random.Random(0).choices, range(256))
+    # Only the joined rows are longer than the window.
+    short = [{"prompt": draw(k=n), "completion": draw(k=30 - n), "label": n > 9} for n in (4, 26)]
+    long = [{"prompt": draw(k=300), "chosen": draw(k=290), "rejected": draw(k=530)}]
+    checks = {
+        task: prepare(tmp_path / task, task, "", model, rows)
+        for task, rows in (("kto", short), ("dpo", long))
+    }
+    assert checks["kto"].prepared.architecture.windows == [32, 32]
+    for report in run_checks(checks).values():
+        assert_matches(report, 1e-5)
 
 
 def test_missing_or_damaged_weights(tmp_path):

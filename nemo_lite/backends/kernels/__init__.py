@@ -6,7 +6,7 @@
 from dataclasses import replace
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.kernels import activation, adam, norm, rope, softmax
+from nemo_lite.backends.kernels import activation, adam, experts, norm, rope, softmax
 
 
 def with_kernels(backend: Backend) -> Backend:
@@ -15,6 +15,9 @@ def with_kernels(backend: Backend) -> Backend:
         residual_norm=norm.ResidualNorm,
         split_and_rotate=rope.split_and_rotate,
         swiglu=activation.swiglu,
+        weighted_swiglu=activation.weighted_swiglu,
+        sum_rows=experts.sum_rows,
+        add_grouped_gradient=experts.add_grouped_gradient,
         log_sum_exp=softmax.log_sum_exp,
         logit_gradients=softmax.logit_gradients,
         adam=adam.update,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @triton.jit
 def _swiglu(  # type: ignore[no-untyped-def]
-    both, result, grad_both, maxima, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    both, result, grad_both, maxima, weights, weight_grads, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
@@ -21,9 +21,14 @@ def _swiglu(  # type: ignore[no-untyped-def]
     opening = tl.sigmoid(gate)
     if grad_both is None:
         written = gate * opening * up
+        if weights is not None:
+            written *= tl.load(weights + token)
         tl.store(result + token * WIDTH + column, written, inside)
-    else:  # `result` holds the result's gradient
+    else:  # In the backward pass, `result` holds the result's gradient.
         grad = tl.load(result + token * WIDTH + column, inside, 0.0).to(tl.float32)
+        if weights is not None:
+            tl.store(weight_grads + tl.program_id(0), tl.sum(grad * gate * opening * up))
+            grad *= tl.load(weights + token)
         grad_gate, grad_up = grad * up * opening * (1 + gate * (1 - opening)), grad * gate * opening
         tl.store(grad_both + at_gate, grad_gate, inside)
         tl.store(grad_both + at_gate + WIDTH, grad_up, inside)
@@ -32,28 +37,43 @@ def _swiglu(  # type: ignore[no-untyped-def]
         tl.store(maxima + tl.program_id(0), tl.max(tl.abs(written)))
 
 
-def _launch_swiglu(both: Tensor, result: Tensor, grad_both: Tensor | None, quantize: Any) -> Tensor:
+def _launch_swiglu(
+    both: Tensor, result: Tensor, grad_both: Tensor | None, weights: Tensor | None, quantize: Any
+) -> tuple[Tensor, Tensor | None]:
     width, block = result.shape[-1], 1024
-    programs = result.numel() // width * triton.cdiv(width, block)
-    maxima = both.new_empty(programs, dtype=torch.float32) if quantize else None
-    _swiglu[(programs,)](both, result, grad_both, maxima, width, block)
+    shape = (
+        result.numel() // width,
+        triton.cdiv(width, block),
+    )  # There is a program for each block of each row.
+    maxima = both.new_empty(shape, dtype=torch.float32) if quantize else None
+    weight_grads = None if weights is None or grad_both is None else weights.new_empty(shape)
+    if len(result):
+        _swiglu[(shape[0] * shape[1],)](both, result, grad_both, maxima, weights, weight_grads, width, block)
     written = result if grad_both is None else grad_both
-    return written if maxima is None else quantize(written, maxima.max())
+    return written if maxima is None else quantize(written, maxima.max()), weight_grads
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor, quantize: Any, quantize_grad: Any) -> Tensor:
+    def forward(ctx: Any, both: Tensor, weights: Tensor | None, quantize: Any, quantize_grad: Any) -> Tensor:
         both, ctx.quantize = both.contiguous(), quantize_grad
-        ctx.save_for_backward(both)
-        return _launch_swiglu(both, both.new_empty(*both.shape[:-1], both.shape[-1] // 2), None, quantize)
+        ctx.save_for_backward(both, weights)
+        result = both.new_empty(*both.shape[:-1], both.shape[-1] // 2)
+        return _launch_swiglu(both, result, None, weights, quantize)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (both,) = ctx.saved_tensors
-        return _launch_swiglu(both, grad.contiguous(), torch.empty_like(both), ctx.quantize), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        both, weights = ctx.saved_tensors
+        grad_both, parts = _launch_swiglu(
+            both, grad.contiguous(), torch.empty_like(both), weights, ctx.quantize
+        )
+        return grad_both, None if parts is None else parts.sum(1), None, None
 
 
 def swiglu(both: Tensor, quantize: Any = None, quantize_grad: Any = None) -> Tensor:
     """`quantize(values, largest magnitude)` makes the FP8 tensor that the next linear layer takes."""
-    return _SwiGLU.apply(both, quantize, quantize_grad)
+    return _SwiGLU.apply(both, None, quantize, quantize_grad)
+
+
+def weighted_swiglu(both: Tensor, weights: Tensor) -> Tensor:
+    return _SwiGLU.apply(both, weights.contiguous(), None, None)

@@ -1,17 +1,14 @@
 """AdamW in one pass, which also clips the gradient and rounds the weight that the model uses.
 
-It moves 30 bytes a parameter. torch's fused kernel and the copy after it move 34, or 38 when they clip.
+It moves 32 bytes a parameter. torch's fused kernel, with the passes before and after it, moves about 55.
 """
 
 import triton
 import triton.language as tl
 
-from nemo_lite.backends import torch_layers
 from nemo_lite.backends.base import AdamStep, AdamTensors
 
-_BLOCK = 512  # four values a thread in both types, so none is reordered through shared memory
-# A smaller tensor takes longer to launch than to update, so those share torch's launches.
-WORTH_A_LAUNCH = 2**20
+_BLOCK = 512  # That is four values a thread in both types, so none is reordered through shared memory.
 
 
 @triton.jit
@@ -22,6 +19,9 @@ def _adam(  # type: ignore[no-untyped-def]
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
     value, gradient = tl.load(master + at, inside, 0.0), tl.load(grad + at, inside, 0.0) * grad_factor
+    # A weight that is not its master, rounded, has been edited by a callback, and the master must follow.
+    in_use = tl.load(weight + at, inside, 0.0)
+    value = tl.where(in_use == value.to(in_use.dtype), value, in_use.to(tl.float32))
     mean, square = tl.load(exp_avg + at, inside, 0.0), tl.load(exp_avg_sq + at, inside, 0.0)
     mean += mean_rate * (gradient - mean)
     square += square_rate * (gradient * gradient - square)
@@ -44,10 +44,6 @@ def update(shards: list[AdamTensors], step: AdamStep) -> None:
         step.eps,
         step.lr * step.weight_decay,
     )
-    small = []
     for shard in shards:
-        if (count := shard.master.numel()) < WORTH_A_LAUNCH:
-            small.append(shard)
-        else:
-            _adam[(triton.cdiv(count, _BLOCK),)](*shard, count, *map(float, numbers), _BLOCK)
-    torch_layers.adam(small, step)
+        count = shard.master.numel()
+        _adam[(triton.cdiv(count, _BLOCK),)](*shard, count, *map(float, numbers), _BLOCK)

@@ -1,4 +1,7 @@
-"""Split the fused projection into queries, keys and values, and rotate them, in one pass."""
+"""Split the fused projection into queries, keys and values, normalize their heads and turn them, in one pass.
+
+A head is read in three parts: the two halves of the values that turn, and the rest.
+"""
 
 from typing import Any
 
@@ -7,89 +10,180 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nemo_lite.backends.base import HeadNorms
+from nemo_lite.batching.micro_batch import AttentionSpans
+
 
 @triton.jit(do_not_specialize_on_alignment=["second_places"])
 def _rotate(  # type: ignore[no-untyped-def]
-    qkv, query, key, value, cos, sin, first_places, second_places,
-    QUERIES: tl.constexpr, GROUPS: tl.constexpr, HALF: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
+    qkv, grad_qkv, query, key, value, cos, sin, first_places, second_places,
+    query_gain, key_gain, gain_grads, eps,
+    QUERIES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
+    """In the backward pass `grad_qkv` is set, and `query`, `key` and `value` hold gradients."""
     token = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, HALF_BLOCK)[None, :]
-    c, s = (
-        tl.load(cos + token * HALF + column, column < HALF),
-        tl.load(sin + token * HALF + column, column < HALF),
+    row, at_query, at_key = (
+        token * (QUERIES + 2 * GROUPS) * SIZE,
+        token * QUERIES * SIZE,
+        token * GROUPS * SIZE,
     )
-    row = qkv + token * (QUERIES + 2 * GROUPS) * 2 * HALF + column
-
-    head = tl.arange(0, QUERY_BLOCK)[:, None]
-    joined = row + head * 2 * HALF
-    apart = query + (token * QUERIES + head) * 2 * HALF + column
-    inside = (head < QUERIES) & (column < HALF)
-    _turn(joined, apart, apart, inside, None, c, s, HALF, BACKWARD)
-
-    group = tl.arange(0, GROUP_BLOCK)[:, None]
-    joined = row + (QUERIES + group) * 2 * HALF
-    inside, within = (group < GROUPS) & (column < HALF), group * 2 * HALF + column
-    if first_places is None:
-        first = token * GROUPS * 2 * HALF + within
-        second, has_copy = first, None
-    else:
-        first = tl.load(first_places + token) * GROUPS * 2 * HALF + within
-        second = tl.load(second_places + token) * GROUPS * 2 * HALF + within
-        has_copy = inside & (second >= 0)
-    _turn(joined, key + first, key + second, inside, has_copy, c, s, HALF, BACKWARD)
+    cos += token * HALF
+    sin += token * HALF
+    copy = None
+    if first_places is not None:
+        at_key, copy = (
+            tl.load(first_places + token) * GROUPS * SIZE,
+            tl.load(second_places + token) * GROUPS * SIZE,
+        )
     _turn(
-        joined + GROUPS * 2 * HALF, value + first, value + second, inside, has_copy, 1.0, 0.0, HALF, BACKWARD
+        qkv,
+        grad_qkv,
+        row,
+        query,
+        at_query,
+        None,
+        cos,
+        sin,
+        query_gain,
+        gain_grads,
+        0,
+        eps,
+        QUERIES,
+        SIZE,
+        HALF,
     )
+    row += QUERIES * SIZE
+    _turn(qkv, grad_qkv, row, key, at_key, copy, cos, sin, key_gain, gain_grads, 1, eps, GROUPS, SIZE, HALF)
+
+    column = tl.arange(0, _power_of_2(GROUPS * SIZE))
+    row, inside = row + GROUPS * SIZE, column < GROUPS * SIZE
+    if grad_qkv is None:
+        _write(value, at_key, copy, column, inside, tl.load(qkv + row + column, inside))
+    else:
+        tl.store(grad_qkv + row + column, _read(value, at_key, copy, column, inside), inside)
+
+
+@triton.constexpr_function
+def _power_of_2(size):  # type: ignore[no-untyped-def]
+    return 1 << (max(int(getattr(size, "value", size)), 1) - 1).bit_length()
+
+
+@triton.jit
+def _read(source, at, copy, place, inside):  # type: ignore[no-untyped-def]
+    """A shared prompt's keys and values have a copy, whose gradient is added.
+
+    A negative `copy` means none.
+    """
+    values = tl.load(source + at + place, inside, 0.0).to(tl.float32)
+    if copy is not None:
+        values += tl.load(source + copy + place, inside & (copy >= 0), 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _write(target, at, copy, place, inside, values):  # type: ignore[no-untyped-def]
+    tl.store(target + at + place, values, inside)
+    if copy is not None:
+        tl.store(target + copy + place, values, inside & (copy >= 0))
 
 
 @triton.jit
 def _turn(  # type: ignore[no-untyped-def]
-    joined, apart, copy, inside, has_copy, c, s, HALF: tl.constexpr, BACKWARD: tl.constexpr
-):
-    """From `joined` to `apart` and its copy. Backward, their sum turns the other way."""
-    if BACKWARD:
-        low, high = tl.load(apart, inside).to(tl.float32), tl.load(apart + HALF, inside).to(tl.float32)
-        if has_copy is not None:
-            low, high = low + tl.load(copy, has_copy, 0.0), high + tl.load(copy + HALF, has_copy, 0.0)
-        tl.store(joined, low * c + high * s, inside)
-        tl.store(joined + HALF, high * c - low * s, inside)
+    qkv, grad_qkv, row, apart, at, copy, cos, sin, gain, gain_grads, WHICH: tl.constexpr, eps,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    head = tl.arange(0, _power_of_2(HEADS))[:, None]
+    column, beyond = (
+        tl.arange(0, _power_of_2(HALF))[None, :],
+        tl.arange(0, _power_of_2(SIZE - 2 * HALF))[None, :],
+    )
+    turns, stays = column < HALF, beyond < SIZE - 2 * HALF
+    at_low, at_rest = head * SIZE + column, head * SIZE + 2 * HALF + beyond
+    inside, inside_rest = (head < HEADS) & turns, (head < HEADS) & stays
+    c, s = tl.load(cos + column, turns, 0.0), tl.load(sin + column, turns, 0.0)
+    if grad_qkv is None or gain is not None:
+        low, high = _read(qkv, row, None, at_low, inside), _read(qkv, row, None, at_low + HALF, inside)
+        rest = _read(qkv, row, None, at_rest, inside_rest)
+    if gain is not None:
+        squares = tl.sum(low * low + high * high, 1)
+        if SIZE > 2 * HALF:
+            squares += tl.sum(rest * rest, 1)
+        scale = tl.rsqrt(squares / SIZE + eps)[:, None]
+        low, high, rest = low * scale, high * scale, rest * scale
+        gain_low, gain_high = _read(gain, 0, None, column, turns), _read(gain, HALF, None, column, turns)
+        gain_rest = _read(gain, 2 * HALF, None, beyond, stays)
+
+    if grad_qkv is None:
+        if gain is not None:
+            low, high, rest = low * gain_low, high * gain_high, rest * gain_rest
+        _write(apart, at, copy, at_low, inside, low * c - high * s)
+        _write(apart, at, copy, at_low + HALF, inside, high * c + low * s)
+        if SIZE > 2 * HALF:
+            _write(apart, at, copy, at_rest, inside_rest, rest)
     else:
-        low, high = tl.load(joined, inside).to(tl.float32), tl.load(joined + HALF, inside).to(tl.float32)
-        low, high = low * c - high * s, high * c + low * s
-        tl.store(apart, low, inside)
-        tl.store(apart + HALF, high, inside)
-        if has_copy is not None:
-            tl.store(copy, low, has_copy)
-            tl.store(copy + HALF, high, has_copy)
-
-
-def _launch_rotate(qkv: Tensor, parts: list[Tensor], turning: tuple[Any, ...], backward: bool) -> None:
-    (tokens, queries, size), groups = parts[0].shape, parts[1].shape[1]
-    blocks = map(triton.next_power_of_2, (groups, queries, size // 2))
-    _rotate[(tokens,)](qkv, *parts, *turning, queries, groups, size // 2, *blocks, backward)
+        first, second = _read(apart, at, copy, at_low, inside), _read(apart, at, copy, at_low + HALF, inside)
+        for_low, for_high = first * c + second * s, second * c - first * s
+        for_rest = _read(apart, at, copy, at_rest, inside_rest)
+        if gain is not None:
+            mine = gain_grads + (tl.program_id(0).to(tl.int64) * 2 + WHICH) * SIZE
+            tl.store(mine + column, tl.sum(for_low * low, 0)[None, :], turns)
+            tl.store(mine + HALF + column, tl.sum(for_high * high, 0)[None, :], turns)
+            for_low, for_high = for_low * gain_low, for_high * gain_high
+            # This part of the gradient would only change the head's length, which the norm undoes.
+            along = tl.sum(for_low * low + for_high * high, 1)
+            if SIZE > 2 * HALF:
+                tl.store(mine + 2 * HALF + beyond, tl.sum(for_rest * rest, 0)[None, :], stays)
+                for_rest *= gain_rest
+                along += tl.sum(for_rest * rest, 1)
+            along = along[:, None] / SIZE
+            for_low, for_high = (for_low - along * low) * scale, (for_high - along * high) * scale
+            for_rest = (for_rest - along * rest) * scale
+        _write(grad_qkv, row, None, at_low, inside, for_low)
+        _write(grad_qkv, row, None, at_low + HALF, inside, for_high)
+        if SIZE > 2 * HALF:
+            _write(grad_qkv, row, None, at_rest, inside_rest, for_rest)
 
 
 class _SplitAndRotate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, groups: int, cos: Tensor, sin: Tensor, spans: Any
+        ctx: Any,
+        qkv: Tensor,
+        query_gain: Any,
+        key_gain: Any,
+        eps: float,
+        groups: int,
+        cos: Tensor,
+        sin: Tensor,
+        spans: Any,
     ) -> tuple[Tensor, ...]:
         tokens, heads, size = ctx.shape = qkv.shape
         shared = spans.key_places is not None
         keys = len(spans.key_index) if shared else tokens
-        ctx.turning = (cos, sin, *(spans.key_places if shared else (None, None)))
-        shapes = (tokens, heads - 2 * groups), (keys, groups), (keys, groups)
-        parts = [qkv.new_empty(*shape, size) for shape in shapes]
-        _launch_rotate(qkv.contiguous(), parts, ctx.turning, backward=False)
+        ctx.turning = (cos, sin, *(spans.key_places if shared else (None, None)), query_gain, key_gain)
+        ctx.sizes = eps, heads - 2 * groups, groups, size, cos.shape[1]
+        parts = [
+            qkv.new_empty(*shape, size)
+            for shape in ((tokens, heads - 2 * groups), (keys, groups), (keys, groups))
+        ]
+        _rotate[(tokens,)](qkv, None, *parts, *ctx.turning, None, *ctx.sizes)
+        ctx.save_for_backward(None if query_gain is None else qkv)
         return tuple(parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (qkv,), (tokens, _, size) = ctx.saved_tensors, ctx.shape
         grad_qkv = grads[0].new_empty(ctx.shape)
-        _launch_rotate(grad_qkv, [grad.contiguous() for grad in grads], ctx.turning, backward=True)
-        return grad_qkv, None, None, None, None
+        # Each token's share of the two gains' gradients. Summing them afterwards keeps the order fixed.
+        shares = None if qkv is None else qkv.new_empty(tokens, 2, size, dtype=torch.float32)
+        _rotate[(tokens,)](
+            qkv, grad_qkv, *(grad.contiguous() for grad in grads), *ctx.turning, shares, *ctx.sizes
+        )
+        gain_grads = (None, None) if shares is None else shares.sum(0).to(ctx.turning[-1].dtype)
+        return grad_qkv, *gain_grads, *[None] * 5
 
 
-split_and_rotate = _SplitAndRotate.apply
+def split_and_rotate(
+    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans, norms: HeadNorms | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _SplitAndRotate.apply(qkv.contiguous(), *(norms or (None, None, 0.0)), kv_heads, cos, sin, spans)

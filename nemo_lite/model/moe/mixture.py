@@ -1,0 +1,110 @@
+"""The whole layer. No token is dropped, however uneven the experts' load is."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import all_to_all
+from torch import Tensor, nn
+
+from nemo_lite.backends.base import Backend
+from nemo_lite.families.layers import Experts
+from nemo_lite.model.mlp import GatedMlp
+from nemo_lite.model.moe.experts import LocalExperts
+from nemo_lite.model.moe.router import Router
+from nemo_lite.model.parts import BatchContext, Parts
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
+        super().__init__()
+        self.backend, self.layout, self.group = parts.backend, parts.ranks.layout, parts.ranks.experts
+        self.local_count = experts.count // self.layout.ep
+        self.router, self.experts = Router(experts, layer, parts), LocalExperts(experts, parts)
+        self.shared = GatedMlp(experts.shared, parts) if experts.shared else None
+        self.shared_gate = None
+        if experts.shared_is_gated:
+            self.shared_gate = parts.parameter(1, parts.config.hidden_size, sequence_parallel=True)
+
+    def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
+        tokens = hidden.squeeze(1)
+        choices, weights = self.router(tokens, context)
+        if self.layout.expert_tp > 1:
+            choices, weights = self._as_slices(choices), weights.repeat_interleave(self.layout.expert_tp, 1)
+        order = _Order(choices, self.local_count * self.group.size(), self.backend)
+        run = self.experts if self.group.size() == 1 else self._run_on_owners
+        result = order.collect(run(order.spread(tokens), order.sort(weights), order.ends)).unsqueeze(1)
+        if self.shared is None:
+            return result
+        shared = self.shared(hidden, context)
+        return result + (
+            shared if self.shared_gate is None else shared * (hidden @ self.shared_gate.T).sigmoid()
+        )
+
+    def _as_slices(self, choices: Tensor) -> Tensor:
+        """An expert's slices add up to it, so a token chooses each slice as if it were an expert.
+
+        They are numbered rank by rank.
+        """
+        slices = self.layout.expert_tp
+        owners = choices[..., None] // self.local_count * slices + torch.arange(slices, device=choices.device)
+        return (owners * self.local_count + choices[..., None] % self.local_count).flatten(1)
+
+    def _run_on_owners(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """Send the rows to their experts' ranks and fetch the results.
+
+        Each exchange's backward is its reverse.
+        """
+        sent = ends.diff(prepend=ends.new_zeros(1))
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.group)
+        # The host must know the sizes, so this is the layer's one wait for the device.
+        to_each, from_each = torch.stack([sent, received]).view(2, self.group.size(), -1).sum(2).tolist()
+        rows, weights = (all_to_all(self.group, each, from_each, to_each) for each in (rows, weights))
+        # The rows arrive rank by rank, and must be sorted by expert again.
+        experts = torch.arange(len(received), device=received.device) % self.local_count
+        experts = experts.repeat_interleave(received, output_size=len(rows))
+        order = _Order(experts[:, None], self.local_count, self.backend)
+        results = order.collect(self.experts(order.spread(rows), order.sort(weights), order.ends))
+        return all_to_all(self.group, results, to_each, from_each)
+
+
+class _Order:
+    """The choices [T, K] as T·K rows, sorted by expert. Nothing here waits for the device."""
+
+    def __init__(self, choices: Tensor, count: int, backend: Backend) -> None:
+        # A radix sort takes a pass for each byte of its keys.
+        experts, self._order = choices.flatten().short().sort(stable=True)
+        numbers = torch.arange(count, dtype=experts.dtype, device=experts.device)
+        self.ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        rows = torch.arange(len(experts), device=experts.device)
+        self._rows = (
+            torch.empty_like(rows).scatter_(0, self._order, rows).view_as(choices)
+        )  # Each token's rows.
+        self._tokens = self._order[:, None] // choices.shape[1]  # Each row's token.
+        self._backend = backend
+
+    def sort(self, weights: Tensor) -> Tensor:
+        return weights.flatten().gather(0, self._order)
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        return _SumRows.apply(tokens, self._tokens, self._rows, self._backend)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        return _SumRows.apply(rows, self._rows, self._tokens, self._backend)
+
+
+class _SumRows(torch.autograd.Function):
+    """Spreading and collecting are each other's backward pass.
+
+    Both only read, so no sum depends on timing.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor, reverse_places: Tensor, backend: Backend) -> Tensor:
+        ctx.reverse_places, ctx.backend = reverse_places, backend
+        return backend.sum_rows(rows, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.backend.sum_rows(grad, ctx.reverse_places), None, None, None

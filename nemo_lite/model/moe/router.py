@@ -1,0 +1,103 @@
+"""Which experts each token chooses, with what weights, and the statistics of those choices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_lite.families.layers import Experts
+from nemo_lite.model.parts import BatchContext, Parts
+
+
+class Router(nn.Module):
+    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
+        super().__init__()
+        self.experts, self.layer, self.tp = experts, layer, parts.groups.tp
+        # Each TP rank routes other tokens, so the gradient is summed over them.
+        self.weight = parts.parameter(experts.count, parts.config.hidden_size, sequence_parallel=True)
+        if experts.routing.has_selection_bias:
+            self.selection_bias = parts.parameter(experts.count, dtype=torch.float32)
+        self.adapter: nn.Module | None = None
+        self.choose = BestExperts(experts.chosen)
+
+    def forward(self, hidden: Tensor, context: BatchContext) -> tuple[Tensor, Tensor]:
+        """[T, H] in; the chosen experts and their fp32 weights out, each [T, K]."""
+        routing = self.experts.routing
+        logits = _Logits.apply(hidden, self.weight)
+        if self.adapter is not None:
+            logits = logits + self.adapter(hidden)
+        scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
+        choices = self.choose(self._merits(logits.detach(), scores.detach()), context)
+        if context.routed is not None and self.layer not in context.routed:  # A recomputation counts nothing.
+            context.routed[self.layer] = _tally(choices, scores.detach(), self.mine(context.batch.uses))
+        if context.balance_gradient is not None:
+            scores = _AddGradient.apply(scores, self.mine(context.batch.uses), context.balance_gradient)
+        weights = scores.gather(1, choices)
+        if routing.renormalizes:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return choices, weights if routing.scale == 1 else weights * routing.scale
+
+    def mine(self, per_token: Tensor) -> Tensor:
+        """The part of a micro-batch's tokens that SP gives this rank."""
+        return per_token.view(self.tp.size(), -1)[self.tp.rank()]
+
+    def _merits(self, logits: Tensor, scores: Tensor) -> Tensor:
+        """A token chooses the experts for which these are highest."""
+        routing = self.experts.routing
+        merits = scores + self.selection_bias.detach() if routing.has_selection_bias else logits
+        if routing.chosen_groups == routing.groups:
+            return merits
+        groups = merits.unflatten(1, (routing.groups, -1))
+        ranked = groups.topk(2).values.sum(-1)  # A group is as good as its two best experts.
+        worst = ranked.topk(routing.groups - routing.chosen_groups, largest=False).indices
+        return groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+
+
+class BestExperts(nn.Module):
+    """This is a module so that `verify` can watch the choices with a hook."""
+
+    def __init__(self, chosen: int) -> None:
+        super().__init__()
+        self.chosen = chosen
+
+    def forward(self, merits: Tensor, context: BatchContext) -> Tensor:
+        return merits.topk(self.chosen, sorted=False).indices
+
+
+def _tally(choices: Tensor, scores: Tensor, uses: Tensor) -> Tensor:
+    """[2, E]: how often each expert is chosen, and the sum of its scores. Padding has no uses."""
+    chosen = torch.zeros_like(scores).scatter_(1, choices, 1)
+    return (torch.stack([chosen, scores]) * uses[:, None]).sum(1)
+
+
+class _Logits(torch.autograd.Function):
+    """The product keeps its fp32 sums.
+
+    Rounded to bf16, they would change the choice of a few tokens in a hundred.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight)
+        if hidden.is_cuda and hidden.dtype != torch.float32:
+            return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        return hidden.float() @ weight.float().T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        grad = grad.to(weight.dtype)
+        return grad @ weight, None if hidden is None else grad.T @ hidden
+
+
+class _AddGradient(torch.autograd.Function):
+    """The balance loss is linear in each token's scores, so its gradient is simply added to theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, uses: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(uses, gradient)
+        return scores.view_as(scores)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.addr(*ctx.saved_tensors), None, None

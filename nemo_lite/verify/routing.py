@@ -1,0 +1,73 @@
+"""Tell a choice of experts that rounding has flipped from one that is wrong.
+
+A flipped choice changes a token's result by far more than rounding does. So the checked step takes
+transformers' choices in place of its own, and each choice that differs is judged by how close the call was.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# For each precision: how far apart two experts may lie in a close call, in standard deviations of the token's
+# merits, and the share of choices that may differ by more. Errors add up over layers, so a few always do in
+# bf16.
+_CLOSE_CALLS = {"fp32": (1e-3, 0.0), "bf16": (0.1, 0.01), "fp8": (0.5, 0.01)}
+
+
+@dataclass(frozen=True)
+class Flips:
+    choices: int  # One for each token in each layer.
+    close: int
+    far: int
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.far <= self.allowed * self.choices
+
+
+class Replay:
+    def __init__(self, engine: Any, expected: list[Tensor]) -> None:
+        from nemo_lite.model.moe.router import Router
+
+        self._control, (self._gap, self._allowed) = (
+            engine.groups.control,
+            _CLOSE_CALLS[engine.runtime.precision],
+        )
+        self._counts: dict[Any, list[int]] = {}
+        layers = [
+            index
+            for index, layer in enumerate(engine.model.architecture.layers)
+            if hasattr(layer.mlp, "routing")
+        ]
+        for router in (module for module in engine.gpt.modules() if isinstance(module, Router)):
+            theirs = expected[layers.index(router.layer)].to(engine.device)
+            router.choose.register_forward_hook(partial(self._replace, router, theirs))
+
+    def _replace(self, router: Any, expected: Tensor, _module: Any, inputs: Any, ours: Tensor) -> Tensor:
+        merits, context = inputs
+        if context.routed is None:  # The pass scores other rows than the step's own.
+            return ours
+        origins = router.mine(context.batch.origins)
+        is_real, theirs = origins >= 0, expected[origins]
+        spread = merits.where(merits.isfinite(), merits.amax(1, keepdim=True)).std(1)
+        gap = ((merits.gather(1, ours).amin(1) - merits.gather(1, theirs).amin(1)) / spread)[is_real]
+        # The key keeps a recomputed layer from counting twice.
+        key = router.layer, *context.batch.rows.tolist()
+        self._counts[key] = [
+            len(gap),
+            int(((gap > 0) & (gap <= self._gap)).sum()),
+            int((gap > self._gap).sum()),
+        ]
+        return theirs.where(is_real[:, None], ours)
+
+    def flips(self) -> Flips:
+        """Every rank must call this."""
+        counts = torch.tensor([[0, 0, 0], *self._counts.values()]).sum(0)
+        dist.all_reduce(counts, group=self._control)
+        choices, close, far = counts.tolist()
+        return Flips(choices, close, far, self._allowed)
