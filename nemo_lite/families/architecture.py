@@ -14,6 +14,10 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
 
+class NoLayers(NemoLiteError):
+    """We have no layers of our own for the model's family, or for a field of its config."""
+
+
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
@@ -125,11 +129,11 @@ def _refuse_unsupported(name: str, config: dict[str, Any]) -> None:
         ("the RoPE type", rope_type, ROPE_TYPES),
     ):
         if value not in known:
-            raise NemoLiteError(
+            raise NoLayers(
                 f"model.path: {name} has {what} {value!r}, which is not supported. These are: "
                 f"{', '.join(known)}."
             )
     only_values = {"quantization_config": None, "is_causal": True, **FAMILIES[str(model_type)].only_values}
     for key, only in only_values.items():
         if (value := (config | rope).get(key)) not in (None, only):
-            raise NemoLiteError(f"model.path: {name}'s config has {key}={value!r}, which is not supported.")
+            raise NoLayers(f"model.path: {name}'s config has {key}={value!r}, which is not supported.")
