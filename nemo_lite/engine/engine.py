@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core import distributed, fp8_utils
+from megatron.core import distributed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.tensor_parallel.gtp_api import is_gtp_param
@@ -17,22 +17,15 @@ from torch import Tensor
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.megatron_private import Patches, release_model
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.backends.torch_layers import torch_backend
-from nemo_lite.batching.micro_batch import MicroBatch
-from nemo_lite.batching.packing import Packing, last_layer_rows
 from nemo_lite.batching.step import Step
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
-from nemo_lite.model.build import build_gpt
-from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.model.moe import balance
-from nemo_lite.model.parts import BatchContext
-from nemo_lite.model.pieces import Placement, checksums, load_weights
-from nemo_lite.model.readout import Readout
+from nemo_lite.model.network import Network, OwnNetwork, Pass
+from nemo_lite.model.pieces import checksums
 from nemo_lite.optim.adamw import MegatronOptimizer
 from nemo_lite.parallel.groups import ProcessGroups
-from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 # (a micro-batch's outputs, which of the step's rows they are) -> their share of the step's loss
@@ -66,49 +59,28 @@ class Engine:
         groups: ProcessGroups,
         device: torch.device,
     ) -> None:
-        architecture = model.architecture
-        architecture.check_layout(groups.layout)
-        runtime = Runtime.resolve(settings, device.type, [device.index or 0])
-        self.settings, self.model, self.runtime, self.groups, self.device = (
-            settings,
-            model,
-            runtime,
-            groups,
-            device,
-        )
-        self.patches, self._weights = Patches(runtime, groups), weights
+        model.architecture.check_layout(groups.layout)
+        self.settings, self.model, self.groups, self.device = settings, model, groups, device
+        self.runtime = Runtime.resolve(settings, device.type, [device.index or 0])
+        self.patches, self._weights = Patches(self.runtime, groups), weights
         self.optimizer: MegatronOptimizer | None = None
+        self.network: Network = OwnNetwork(settings, model, self.runtime, groups, device)
         with self._megatron_running():
-            self.backend = self._choose_backend()
-            self.gpt = self._wrapped = build_gpt(model, settings, runtime, self.backend, groups)
-            placement = Placement(self.gpt, model, groups)
-            self.pieces, self.copies = placement.pieces, placement.copies
-            load_weights(self.pieces, weights)
+            self.network.build(weights)
+        self.gpt = self._wrapped = self.network.module
+        self.pieces, self.copies = self.network.pieces, self.network.copies
         self._initial_checksums = checksums(self.pieces)
-        self._output_layer = OutputLayer(
-            self.backend, architecture.vocab_size, groups.collection.tp, runtime.chunk_logits
-        )
-        ropes = {layer.attention.rope for layer in architecture.layers}
-        self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in ropes}
+
+    @property
+    def backend(self) -> Backend:
+        return self.network.backend
+
+    @backend.setter
+    def backend(self, backend: Backend) -> None:
+        self.network.backend = backend
 
     def report(self) -> None:
-        runtime, on_gpu = self.runtime, self.device.type == "cuda"
-        scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
-        kernels = (kernel for layer in self.gpt.decoder.layers for kernel in layer.attention.kernels)
-        console.info(
-            f"Running on {runtime.device_type} ({self.groups.layout}) in {runtime.precision}{scaling}. "
-            f"Back end: {self.backend.name}. Attention: "
-            f"{', else '.join(dict.fromkeys(k.label for k in kernels))}."
-        )
-        is_fp32, chosen = runtime.precision == "fp32", self.settings.model.backend != "auto"
-        if on_gpu and runtime.backend == "torch" and not chosen and not is_fp32:
-            console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
-        if runtime.scaling and self.model.architecture.experts:
-            console.info("The routed experts stay in bf16. The other linear layers run in FP8.")
-        if runtime.backend == "te" and is_fp32:
-            console.warn(
-                "Transformer Engine multiplies fp32 as TF32. model.backend=torch keeps all the bits."
-            )
+        self.network.report()
 
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
@@ -144,38 +116,10 @@ class Engine:
 
     def warm_up(self, steps: Iterable[Step]) -> None:
         """Have the kernels for these steps' sizes chosen and compiled now, as each would stall a step."""
-        layout = self.groups.layout
-        # Under GTP, CP and EP a layer that ran alone would leave its peers waiting. Recomputation would fire
-        # DDP's hooks.
-        entangled = (
-            layout.gtp * layout.cp * layout.expert_ranks > 1 or self.settings.model.recompute == "selective"
-        )
-        if entangled or not self.backend.tunes_for_each_size:
-            return
-        layers, seen = self.gpt.decoder.layers, set()
-        batches = (batch for step in steps for part in step.parts for batch in part.micro_batches)
         with self._megatron_running():
-            for batch in (batch.to(self.device) for batch in batches):
-                _, context = self._describe(batch, None)
-                tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
-                attention = [(size - 1).bit_length() for size in batch.spans.sizes]
-                read = 0 if context.read is None else last_layer_rows(len(context.read))
-                # Whether the batch is short may decide the attention kernel.
-                for layer, sizes in (
-                    (layers[0], (tokens, *attention, batch.spans.is_short)),
-                    (layers[-1], (read,)),
-                ):
-                    if sizes not in seen:
-                        seen.add(sizes)
-                        self._run_on_zeros(layer, tokens, context)
-
-    def _run_on_zeros(self, layer: Any, tokens: int, context: BatchContext) -> None:
-        """Forward and backward, with none of DDP's gradient hooks fired."""
-        shape = tokens, 1, self.model.architecture.hidden_size
-        hidden = torch.zeros(shape, dtype=self.runtime.dtype, device=self.device, requires_grad=True)
-        with fp8_utils.get_fp8_context(self.gpt.config):
-            output, _ = layer(hidden, packed_seq_params=context)
-        torch.autograd.grad(output, hidden, torch.zeros_like(output))
+            self.network.warm_up(
+                batch for step in steps for part in step.parts for batch in part.micro_batches
+            )
 
     @contextmanager
     def initial_weights(self) -> Iterator[None]:
@@ -183,7 +127,7 @@ class Engine:
         edited = {}
         if checksums(self.pieces) != self._initial_checksums:
             edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
-            load_weights(self.pieces, self._weights)
+            self.network.load(self._weights)
         yield
         for parameter, values in edited.items():
             parameter.data.copy_(values)
@@ -256,6 +200,7 @@ class Engine:
             torch.zeros(*step.target_counts.shape, width, device=self.device),
             torch.zeros(len(architecture.layers), 2, experts, dtype=torch.float64, device=self.device),
         )
+        this_pass = Pass(token_gradient, shares.routed if counts_routing else None, balance_gradient)
         is_reporting_rank = groups.tp.rank() == groups.cp.rank() == 0  # Its peers hold the same outputs.
 
         def forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:
@@ -268,14 +213,7 @@ class Engine:
                     shares.outputs.index_copy_(0, batch.rows, numbers.detach())
                 return share, 0, None  # Given three values, the schedule does not rescale the loss.
 
-            readout, context = self._describe(batch, token_gradient)
-            context.routed, context.balance_gradient = {} if counts_routing else None, balance_gradient
-            result = model(
-                batch.tokens[None], None, None, packed_seq_params=context, output_processor=readout
-            )
-            for layer, tally in (context.routed or {}).items():
-                shares.routed[layer] += tally
-            return result, on_last_stage
+            return self.network.forward(model, batch, this_pass), on_last_stage
 
         self.gpt.train(loss_of is not None)
         pipeline = self.groups.layout.pp > 1
@@ -292,31 +230,6 @@ class Engine:
         )
         self.gpt.train()
         return shares
-
-    def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, BatchContext]:
-        model, has_head = self.model.architecture, self.model.head_size is not None
-        readout = Readout(
-            batch,
-            self.groups,
-            self._output_layer,
-            token_gradient,
-            has_head,
-            bool(model.experts),
-            model.logit_scale,
-        )
-        context = BatchContext(batch=batch, read=readout.kept)
-        for rope, frequencies in self._frequencies.items():
-            angles = batch.positions[:, None] * frequencies
-            context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
-        return readout, context
-
-    def _choose_backend(self) -> Backend:
-        if self.runtime.backend == "torch":
-            return torch_backend(self.device, self.runtime.dtype)
-        from nemo_lite.backends.te_layers import te_backend
-
-        packing = Packing.resolve(self.settings, self.groups.layout, self.device.type)
-        return te_backend(packing, self.device, self.runtime, self.settings.peft.is_lora)
 
     @contextmanager
     def _megatron_running(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from nemo_lite.backends.runtime import import_megatron
 import_megatron()
 from nemo_lite.backends import kernels, torch_layers  # noqa: E402
 from nemo_lite.backends.kernels import attention  # noqa: E402
-from nemo_lite.engine import engine  # noqa: E402
+from nemo_lite.model import network  # noqa: E402
 
 CALLED_BY_KERNELS = [
     *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
@@ -66,7 +66,7 @@ class WithKernels(lightning.Callback):
         patch = self.stack.enter_context(interpreted())
         patch.setattr(torch_layers.PlainAttention, "forward", attention.TritonAttention.forward)
         patch.setattr(
-            engine, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
+            network, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
         )
         vars(module).pop("engine", None)  # It may have been built before this hook.
         module.build()

@@ -1,0 +1,177 @@
+"""What the engine asks of a model, and how the one made of our own layers answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import fp8_utils
+from torch import Tensor
+
+from nemo_lite.backends.base import Backend
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.backends.torch_layers import torch_backend
+from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.packing import Packing, last_layer_rows
+from nemo_lite.config.schema import Settings
+from nemo_lite.families.trained import TrainedModel
+from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.model.build import build_gpt
+from nemo_lite.model.log_probs import OutputLayer
+from nemo_lite.model.parts import BatchContext
+from nemo_lite.model.pieces import Piece, Placement, load_weights
+from nemo_lite.model.readout import Readout
+from nemo_lite.parallel.groups import ProcessGroups
+from nemo_lite.support import console
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What is the same for all micro-batches of one pass over a step."""
+
+    token_gradient: float | None = None  # d loss / d log-probability, where it is known beforehand
+    routed: Tensor | None = None  # If this is set, the routers add their tallies to it, as in `balance`.
+    balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
+
+
+class Network(ABC):
+    """This rank's model. It is built and called only while the engine's patches to Megatron hold."""
+
+    module: Any  # Megatron's DDP wraps this, and its schedule runs it.
+    backend: Backend
+    pieces: dict[Any, list[Piece]]
+    copies: set[Any]  # Parameters whose values another rank reports in our place.
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: TrainedModel,
+        runtime: Runtime,
+        groups: ProcessGroups,
+        device: torch.device,
+    ) -> None:
+        self.settings, self.model, self.runtime = settings, model, runtime
+        self.groups, self.device = groups, device
+
+    @abstractmethod
+    def build(self, weights: InitialWeights) -> None:
+        """Set the four attributes above, and load the weights."""
+
+    @abstractmethod
+    def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
+        """Call `wrapped`, which is `module` or its DDP. The last stage gives [rows, sequences, width]."""
+
+    @abstractmethod
+    def report(self) -> None:
+        """Say what runs, and on which kernels."""
+
+    @abstractmethod
+    def warm_up(self, batches: Iterable[MicroBatch]) -> None:
+        """Have the kernels for these sizes chosen and compiled now, as each would stall a step."""
+
+    def load(self, weights: InitialWeights) -> None:
+        load_weights(self.pieces, weights)
+
+
+class OwnNetwork(Network):
+    """Megatron's `GPTModel`, filled with our layers."""
+
+    def build(self, weights: InitialWeights) -> None:
+        architecture, runtime, groups = self.model.architecture, self.runtime, self.groups
+        self.backend = self._choose_backend()
+        self.module = build_gpt(self.model, self.settings, runtime, self.backend, groups)
+        placement = Placement(self.module, self.model, groups)
+        self.pieces, self.copies = placement.pieces, placement.copies
+        self.load(weights)
+        self._output_layer = OutputLayer(
+            self.backend, architecture.vocab_size, groups.collection.tp, runtime.chunk_logits
+        )
+        ropes = {layer.attention.rope for layer in architecture.layers}
+        self._frequencies = {rope: torch.tensor(rope.frequencies, device=self.device) for rope in ropes}
+
+    def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
+        readout, context = self._describe(batch, this_pass.token_gradient)
+        context.routed = None if this_pass.routed is None else {}
+        context.balance_gradient = this_pass.balance_gradient
+        result = wrapped(batch.tokens[None], None, None, packed_seq_params=context, output_processor=readout)
+        if this_pass.routed is not None:
+            for layer, tally in (context.routed or {}).items():
+                this_pass.routed[layer] += tally
+        return result
+
+    def report(self) -> None:
+        runtime, on_gpu = self.runtime, self.device.type == "cuda"
+        scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
+        kernels = (kernel for layer in self.module.decoder.layers for kernel in layer.attention.kernels)
+        console.info(
+            f"Running on {runtime.device_type} ({self.groups.layout}) in {runtime.precision}{scaling}. "
+            f"Back end: {self.backend.name}. Attention: "
+            f"{', else '.join(dict.fromkeys(k.label for k in kernels))}."
+        )
+        is_fp32, chosen = runtime.precision == "fp32", self.settings.model.backend != "auto"
+        if on_gpu and runtime.backend == "torch" and not chosen and not is_fp32:
+            console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
+        if runtime.scaling and self.model.architecture.experts:
+            console.info("The routed experts stay in bf16. The other linear layers run in FP8.")
+        if runtime.backend == "te" and is_fp32:
+            console.warn(
+                "Transformer Engine multiplies fp32 as TF32. model.backend=torch keeps all the bits."
+            )
+
+    def warm_up(self, batches: Iterable[MicroBatch]) -> None:
+        layout = self.groups.layout
+        # Under GTP, CP and EP a layer that ran alone would leave its peers waiting. Recomputation would fire
+        # DDP's hooks.
+        entangled = (
+            layout.gtp * layout.cp * layout.expert_ranks > 1 or self.settings.model.recompute == "selective"
+        )
+        if entangled or not self.backend.tunes_for_each_size:
+            return
+        layers, seen = self.module.decoder.layers, set()
+        for batch in (batch.to(self.device) for batch in batches):
+            _, context = self._describe(batch, None)
+            tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
+            attention = [(size - 1).bit_length() for size in batch.spans.sizes]
+            read = 0 if context.read is None else last_layer_rows(len(context.read))
+            # Whether the batch is short may decide the attention kernel.
+            for layer, sizes in (
+                (layers[0], (tokens, *attention, batch.spans.is_short)),
+                (layers[-1], (read,)),
+            ):
+                if sizes not in seen:
+                    seen.add(sizes)
+                    self._run_on_zeros(layer, tokens, context)
+
+    def _run_on_zeros(self, layer: Any, tokens: int, context: BatchContext) -> None:
+        """Forward and backward, with none of DDP's gradient hooks fired."""
+        shape = tokens, 1, self.model.architecture.hidden_size
+        hidden = torch.zeros(shape, dtype=self.runtime.dtype, device=self.device, requires_grad=True)
+        with fp8_utils.get_fp8_context(self.module.config):
+            output, _ = layer(hidden, packed_seq_params=context)
+        torch.autograd.grad(output, hidden, torch.zeros_like(output))
+
+    def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, BatchContext]:
+        model, has_head = self.model.architecture, self.model.head_size is not None
+        readout = Readout(
+            batch,
+            self.groups,
+            self._output_layer,
+            token_gradient,
+            has_head,
+            bool(model.experts),
+            model.logit_scale,
+        )
+        context = BatchContext(batch=batch, read=readout.kept)
+        for rope, frequencies in self._frequencies.items():
+            angles = batch.positions[:, None] * frequencies
+            context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
+        return readout, context
+
+    def _choose_backend(self) -> Backend:
+        if self.runtime.backend == "torch":
+            return torch_backend(self.device, self.runtime.dtype)
+        from nemo_lite.backends.te_layers import te_backend
+
+        packing = Packing.resolve(self.settings, self.groups.layout, self.device.type)
+        return te_backend(packing, self.device, self.runtime, self.settings.peft.is_lora)
