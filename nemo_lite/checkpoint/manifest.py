@@ -29,6 +29,7 @@ class Manifest(BaseModel):
     step: int
     date: datetime.date
     has_optimizer: bool
+    averaged_updates: int = 0  # If there are any, the stored weights are an average of that many.
     resume_invariants: ResumeInvariants
     export: ExportPlan
     tokenization_version: int = 1  # The first release stored none. `write` stores the current one.

@@ -24,6 +24,7 @@ from nemo_lite.checkpoint.reading import read_box, reading
 from nemo_lite.support.errors import NemoLiteError
 
 WEIGHT = "weight/"  # A key is a tensor's name after this prefix, or after a moment's, such as "exp_avg/".
+CURRENT = "current/"  # Where the weights are an average, training goes on from these.
 
 
 @dataclass(frozen=True)

@@ -62,10 +62,17 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
                 adapter = dict(trained)
                 _write_adapter(draft / "adapter", plan, model, adapter)
                 trained = _merged(model, base, adapter, dtype)
-            rounded = ((name, tensor.to(dtype)) for name, tensor in trained)
+            rounded = ((name, _rounded(name, tensor, dtype)) for name, tensor in trained)
             _write_shards(draft, chain(rounded, _untrained(base) if base else ()))
     except (OSError, SafetensorError) as error:
         raise NemoLiteError(f"Could not write {folder}: {error}.") from None
+
+
+def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = tensor.to(dtype)
+    if dtype == torch.float16 and rounded.isinf().any():
+        raise NemoLiteError(f"{name} has values beyond float16's range. Export in bfloat16 or float32.")
+    return rounded
 
 
 def _keep_other_files(folder: Path, draft: Path, written: list[str]) -> None:
@@ -145,8 +152,9 @@ def _merged(
             errors.append(torch.dist(weight.to(dtype).to(a) - before.to(dtype), weight - before).item())
         yield name, weight
     if (error := math.hypot(*errors)) > _ROUNDING_TO_REPORT * (update := math.hypot(*updates)):
+        short_name = "fp16" if dtype == torch.float16 else "bf16"
         console.warn(
-            f"The adapters' update is so small that merging it into bf16 weights makes an error of "
+            f"The adapters' update is so small that merging it into {short_name} weights makes an error of "
             f"{error / update:.0%} of it. The export's adapter/ holds it exactly."
         )
 

@@ -49,8 +49,8 @@ class Hardware:
             problem = f"trainer.devices needs GPU {max(indices)}, but {available} GPU(s) are visible."
             advice = " Each rank must see all its node's GPUs: ask srun for --gpus-per-node."
             raise NemoLiteError(problem + advice if launched else problem)
-        runtime = Runtime.resolve(settings, device_type)
         gpus = indices if device_type == "cuda" else []
+        runtime = Runtime.resolve(settings, device_type, gpus)
         if limit and all(torch.cuda.get_device_capability(gpu) >= _BLACKWELL for gpu in gpus):
             os.environ.pop(_CONNECTIONS, None)
             limit = {}

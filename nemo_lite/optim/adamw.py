@@ -118,9 +118,8 @@ class MegatronOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 self._update(group)
-            if (
-                not self._model.ddp_config.overlap_param_gather
-            ):  # Otherwise the next forward pass gathers them.
+            # With overlap, the next forward pass gathers the new weights.
+            if not self._model.ddp_config.overlap_param_gather:
                 with self._patches.applied():
                     self._model.start_param_sync()
         return loss
@@ -137,8 +136,10 @@ class MegatronOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Lightning calls this after the step has made its gradients. The next step clears them itself."""
 
-    def masters_changed(self, steps_taken: int) -> None:
-        self._steps_taken = steps_taken
+    def masters_changed(self, steps_taken: int | None = None) -> None:
+        """Bring the masters into the model. After a load, `steps_taken` is that of the loaded moments."""
+        if steps_taken is not None:
+            self._steps_taken = steps_taken
         with self._patches.applied(), torch.no_grad():
             for shard in self.shards():
                 shard.weight.copy_(shard.master)

@@ -10,22 +10,38 @@ from nemo_lite.support import console
 
 
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
-    """As in transformers: a warm-up starts from 0, and a decay ends at 0."""
+    """As in transformers: a warm-up starts from 0, and a decay would reach its floor after the last step."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, settings: OptimSettings, total_steps: int) -> None:
-        warmup = settings.warmup_steps
-        self.warmup = math.ceil(warmup * total_steps if warmup < 1 else warmup)
-        if self.warmup >= total_steps > 1:
-            console.warn(f"optim.warmup_steps={warmup:g} outlasts the run, so optim.lr is never reached.")
         self.settings, self.total_steps = settings, total_steps
+        self.warmup = self.decay_start = _in_steps(settings.warmup_steps, total_steps)
+        if self.warmup >= total_steps > 1:
+            console.warn(
+                f"optim.warmup_steps={settings.warmup_steps:g} outlasts the run, "
+                "so optim.lr is never reached."
+            )
+        elif settings.schedule == "wsd":
+            wanted_start = total_steps - _in_steps(settings.decay_steps, total_steps)
+            self.decay_start = max(wanted_start, self.warmup)
+            if wanted_start < self.warmup:
+                console.warn(
+                    f"optim.decay_steps={settings.decay_steps:g} is more than the warm-up leaves of the run, "
+                    f"so the rate decays over the last {total_steps - self.warmup:,} steps."
+                )
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        step = self.last_epoch
-        done = min((step - self.warmup) / max(self.total_steps - self.warmup, 1), 1)
-        decays = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        share = step / self.warmup if step < self.warmup else decays[self.settings.schedule]
-        return [self.settings.lr * share] * len(self.optimizer.param_groups)
+        return [self.settings.lr * self._share_of_peak(self.last_epoch)] * len(self.optimizer.param_groups)
+
+    def _share_of_peak(self, step: int) -> float:
+        if step < self.warmup:
+            return step / self.warmup
+        if step < self.decay_start or self.settings.schedule == "constant":
+            return 1.0
+        done = min((step - self.decay_start) / max(self.total_steps - self.decay_start, 1), 1)
+        decay = (1 + math.cos(math.pi * done)) / 2 if self.settings.schedule == "cosine" else 1 - done
+        floor = self.settings.min_lr_ratio
+        return floor + (1 - floor) * decay
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.last_epoch}
@@ -36,3 +52,8 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
+
+
+def _in_steps(length: float, total_steps: int) -> int:
+    """A length below 1 is a share of all steps."""
+    return math.ceil(length * total_steps if length < 1 else length)

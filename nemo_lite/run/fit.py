@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 import lightning
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nemo_lite.batching.order import RowOrder
 from nemo_lite.callbacks.checkpoints import Checkpoints, stopped_early
@@ -42,7 +43,10 @@ def fit(job: Job) -> None:
         run_logger(settings, job.record.id, job.folder.path.resolve().name) as logger,
     ):
         trainer = build_trainer(settings, job.hardware, logger=logger, **_trainer_arguments(job, checkpoints))
-        trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
+        except MisconfigurationException as error:
+            raise NemoLiteError(f"Lightning refuses a callback or a trainer.* value: {error}") from None
         exported = _export_and_save(job, trainer, module, checkpoints)
         stop.deferred = False
         checkpoints.stop_if_asked(trainer)
@@ -84,7 +88,7 @@ def _export_and_save(
         advice = " The last step is saved: resume=auto tries the export again."
         raise NemoLiteError(f"{failure}{advice}") if settings.checkpoint.keep_last else failure
     if best is not None and job.prepared.data.test is not None:
-        state.restore(module.engine, StoredCheckpoint.open(best), with_moments=False)
+        state.load_weights(module.engine, StoredCheckpoint.open(best))
     return step
 
 
@@ -97,6 +101,8 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         *job.callbacks,
         checkpoints,
     ]
+    if any(isinstance(callback, BasePredictionWriter) for callback in callbacks):
+        console.warn("A training run predicts nothing, so its BasePredictionWriter writes nothing.")
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options.enable_progress_bar and not has_own_bar:
         callbacks.insert(0, Progress(job.total_steps))

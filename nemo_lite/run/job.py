@@ -35,6 +35,17 @@ class Job:
                 vars(callback).pop("log_dict", None)
         return [callback.state_dict() for callback in self.callbacks]
 
+    def hand_back(self, states: list[dict[str, Any]]) -> None:
+        """The ranks had copies of the caller's callbacks, so the originals get the first rank's states."""
+        for callback, state in zip(self.callbacks, states, strict=True):
+            if state:
+                from nemo_lite.training.lightning_private import (
+                    mend_state_loading,  # Lightning is slow to import.
+                )
+
+                mend_state_loading(callback)
+                callback.load_state_dict(state)
+
 
 def main_objects(config: Any) -> dict[str, Any]:
     if isinstance(config, dict | list):

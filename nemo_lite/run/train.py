@@ -74,10 +74,8 @@ def launch(
         settings = parse(config)
 
         def look() -> Start:
-            if goes_on_in(folder, settings.resume):
-                once.held.enter_context(
-                    folder.locked()
-                )  # A running job could otherwise move on after it is read.
+            if goes_on_in(folder, settings.resume):  # A job that still runs could move on after it is read.
+                once.held.enter_context(folder.locked())
             return find_start(settings.resume, folder)
 
         start = once(look)
@@ -116,9 +114,7 @@ def launch(
             job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, named)
             states = run_on_ranks(job, hardware, timeout)
             if hardware.launched is None and hardware.layout.world_size > 1:
-                for callback, state in zip(callbacks, states, strict=True):
-                    if state:
-                        callback.load_state_dict(state)
+                job.hand_back(states)
         return folder, once(lambda: _close(folder, settings))
 
 

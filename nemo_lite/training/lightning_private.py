@@ -4,6 +4,7 @@ import signal
 from typing import Any
 
 import lightning
+from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
@@ -51,6 +52,17 @@ def set_device(module: lightning.LightningModule, device: Any) -> None:
 def omit_wandb_anonymous(logger: Any) -> None:
     """Lightning always passes this argument, and wandb warns that it is deprecated."""
     logger._wandb_init.pop("anonymous", None)
+
+
+def averaging_options(callback: Any) -> dict[str, Any]:
+    """The arguments that a WeightAveraging would hand to torch's AveragedModel, but for `use_buffers`."""
+    return {"device": callback._device, **callback._kwargs}
+
+
+def mend_state_loading(callback: Any) -> None:
+    """Lightning's SpikeDetection loads its state into an attribute that it does not have."""
+    if isinstance(callback, SpikeDetection):
+        vars(callback).setdefault("running", callback.running_mean)
 
 
 def loop_progress(trainer: lightning.Trainer, step: int, steps_per_epoch: int) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from nemo_lite.engine.engine import Engine
 from nemo_lite.engine.reference import Reference
 from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
+from nemo_lite.optim.average import WeightAverage
 from nemo_lite.optim.schedule import Schedule
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support.errors import NemoLiteError
@@ -43,6 +44,7 @@ class GPTModule(lightning.LightningModule):
         super().__init__()
         self.prepared, self.task = prepared, prepared.task
         self.reference: Reference | None = None
+        self.average: WeightAverage | None = None  # A WeightAveraging callback sets this for its fit.
         self.evaluation_metrics: dict[str, float] = {}
         self._evaluated: list[Scored] = []
 
@@ -171,6 +173,7 @@ class GPTModule(lightning.LightningModule):
             raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
 
     def configure_optimizers(self) -> Any:
+        self.average = None  # That of an earlier fit has become the weights.
         optimizer = self.engine.prepare_to_train()
         schedule = Schedule(optimizer, self.prepared.settings.optim, self._total_steps())
         schedule.load_state_dict({"step": self.global_step})  # a Trainer that fits again goes on
@@ -202,7 +205,7 @@ class GPTModule(lightning.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[OURS] = state.snapshot(
-            self.engine, self.prepared, self.global_step, "optimizer_states" in checkpoint
+            self.engine, self.prepared, self.global_step, "optimizer_states" in checkpoint, self.average
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -222,7 +225,10 @@ class GPTModule(lightning.LightningModule):
                 self.trainer, stored.manifest.step, self.prepared.order.steps_per_epoch
             )
         self.score_reference()
-        state.restore(self.engine, stored, with_moments=resuming)
+        if resuming:
+            state.resume(self.engine, stored, self.average)
+        else:
+            state.load_weights(self.engine, stored)
 
     @property
     def _data(self) -> DataModule:

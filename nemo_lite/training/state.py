@@ -10,10 +10,12 @@ from torch import Tensor
 
 from nemo_lite.checkpoint.io import Snapshot
 from nemo_lite.checkpoint.manifest import Manifest, StoredCheckpoint
-from nemo_lite.checkpoint.tensors import WEIGHT, Box, load_boxes
+from nemo_lite.checkpoint.tensors import CURRENT, WEIGHT, Box, load_boxes
 from nemo_lite.engine.engine import Engine
 from nemo_lite.model.pieces import cut
 from nemo_lite.optim.adamw import Shard
+from nemo_lite.optim.average import WeightAverage
+from nemo_lite.support import console
 from nemo_lite.training.prepared_run import PreparedRun
 
 
@@ -46,30 +48,56 @@ def _reports(parameter: Any, engine: Engine) -> bool:
     return parameter not in engine.copies and (hasattr(parameter, "main_grad") or peers.rank() == 0)
 
 
-def _contents(with_moments: bool) -> Callable[[Shard], dict[str, Tensor]]:
-    return lambda shard: (
-        {WEIGHT: shard.master} | {f"{name}/": m for name, m in shard.moments.items() if with_moments}
-    )
+def _moments(shard: Shard) -> dict[str, Tensor]:
+    return {f"{name}/": moment for name, moment in shard.moments.items()}
 
 
-def snapshot(engine: Engine, prepared: PreparedRun, step: int, with_moments: bool) -> Snapshot:
+def snapshot(
+    engine: Engine, prepared: PreparedRun, step: int, with_moments: bool, average: WeightAverage | None
+) -> Snapshot:
     with_moments &= engine.optimizer is not None
+
+    def contents(shard: Shard) -> dict[str, Tensor]:
+        weights, to_go_on = shard.master, _moments(shard)
+        if average is not None and average.updates:
+            weights, to_go_on[CURRENT] = average.averaged(shard), average.current(shard)
+        tensors = {WEIGHT: weights} | (to_go_on if with_moments else {})
+        return {prefix: values.float() for prefix, values in tensors.items()}
+
     manifest = Manifest(
         step=step,
         date=prepared.date,
         has_optimizer=with_moments,
+        averaged_updates=average.updates if average else 0,
         resume_invariants=prepared.resume_invariants(engine.runtime),
         export=prepared.export_plan(engine.runtime),
     )
-    contents = _contents(with_moments)
-    in_fp32 = boxes(
-        engine, lambda shard: {key: value.float() for key, value in contents(shard).items()}, True
-    )
-    return Snapshot(manifest, in_fp32)
+    return Snapshot(manifest, boxes(engine, contents, each_once=True))
 
 
-def restore(engine: Engine, stored: StoredCheckpoint, with_moments: bool) -> None:
-    load_boxes(boxes(engine, _contents(with_moments), each_once=False), stored.folder)
+def load_weights(engine: Engine, stored: StoredCheckpoint) -> None:
+    """Load the model that the checkpoint would export."""
+    _load(engine, stored, lambda shard: {WEIGHT: shard.master})
+
+
+def resume(engine: Engine, stored: StoredCheckpoint, average: WeightAverage | None) -> None:
+    updates = stored.manifest.averaged_updates
+    if average is not None:
+        average.updates = updates
+    elif updates:
+        console.warn(
+            f"{stored.folder} was saved with weight averaging. This run has none, so its average is dropped."
+        )
+
+    def contents(shard: Shard) -> dict[str, Tensor]:
+        averaged = {WEIGHT: average.averaged(shard)} if average is not None and updates else {}
+        return {CURRENT if updates else WEIGHT: shard.master} | averaged | _moments(shard)
+
+    _load(engine, stored, contents)
+
+
+def _load(engine: Engine, stored: StoredCheckpoint, contents: Callable[[Shard], dict[str, Tensor]]) -> None:
+    load_boxes(boxes(engine, contents, each_once=False), stored.folder)
     if engine.optimizer is not None:
         engine.optimizer.masters_changed(stored.manifest.step)
 

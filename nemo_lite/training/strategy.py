@@ -25,6 +25,7 @@ from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.quiet import quiet_libraries
 from nemo_lite.training.lightning_private import DDPStrategyWithoutIdleLauncher
+from nemo_lite.training.shipped_callbacks import adapt_shipped_callbacks
 
 
 class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
@@ -63,7 +64,11 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
     def setup_environment(self) -> None:
         """A user's own Trainer is spared Megatron's remarks too, until `teardown`."""
         self._quiet.enter_context(quiet_libraries(keep_lightning_log=True))
+        module: Any = self.lightning_module
+        adapt_shipped_callbacks(module.trainer)
         super().setup_environment()
+        if hasattr(module, "build"):  # A callback's `setup`, which may freeze weights, precedes the module's.
+            module.build()
 
     def setup_distributed(self) -> None:
         if hasattr(self, "groups"):

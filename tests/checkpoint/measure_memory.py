@@ -25,14 +25,15 @@ class Measure(lightning.Callback):
         self.folder = folder
 
     def on_train_end(self, trainer, module):
-        from nemo_lite.training import state, tensors
+        from nemo_lite.checkpoint import tensors
+        from nemo_lite.training import state
 
         def save(**options):
             trainer.save_checkpoint(self.folder / f"dp{trainer.world_size}", False, options)
             trainer.strategy.checkpoint_io.wait()
 
         def load(dp):
-            boxes = state.boxes(module.engine, state._contents(with_moments=True), each_once=False)
+            boxes = state.snapshot(module.engine, module.prepared, 1, True, None).boxes
             tensors.load_boxes(boxes, self.folder / f"dp{dp}")
 
         actions = {

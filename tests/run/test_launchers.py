@@ -56,12 +56,12 @@ def task_in(folder, *arguments):
     return runs.command(*arguments)
 
 
-def srun(folders, *overrides):
+def srun(folders, *overrides, container=dict):
     """Each task's exit status and error output. A task runs in its node's folder."""
     port, overrides = {"MASTER_PORT": str(free_port())}, [*runs.options(), "output_dir=run", *overrides]
     errors = [folder / f"errors-{rank}" for rank, folder in enumerate(folders)]
     tasks = [
-        runs.start_process(task_in, folder, overrides, slurm(rank) | port, errors[rank])
+        runs.start_process(task_in, folder, overrides, container(slurm(rank)) | port, errors[rank])
         for rank, folder in enumerate(folders)
     ]
     return [runs.exit_status(task) for task in tasks], [path.read_text() for path in errors]
@@ -76,7 +76,7 @@ def test_a_slurm_job_is_preempted_and_requeued(tmp_path):
     command = ["resume=auto", f"+callbacks.preempt._target_={__name__}.Preempt"]
     statuses, errors = srun([tmp_path] * 2, *command)
     assert statuses == [138, 138] and "SIGUSR1 stopped the run after step 4" in errors[0]
-    assert srun([tmp_path] * 2, *command) == ([0, 0], ["", ""])
+    assert srun([tmp_path] * 2, *command, container=in_enroot) == ([0, 0], ["", ""])
     assert_same_run(tmp_path / "run", unbroken(), 1e-5)
 
 
