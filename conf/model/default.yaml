@@ -7,3 +7,5 @@ backend: auto
 recompute: none
 reference: null  # for DPO and KTO; model.path, as it starts
 router_aux_loss_coef: 0.0
+freeze: []
+new_tokens: []

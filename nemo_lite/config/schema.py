@@ -95,6 +95,8 @@ class ModelSettings(Section):
     recompute: Literal["none", "selective", "full"]
     reference: Name | None = None
     router_aux_loss_coef: NonNegative = 0.0
+    freeze: Names = Field(default_factory=list)
+    new_tokens: Names = Field(default_factory=list)
 
 
 class DataSettings(Section):
