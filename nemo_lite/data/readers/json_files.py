@@ -43,13 +43,19 @@ def _by_line(lines: Iterator[str], name: str, reading: Reading) -> Records:
 
 
 def _streamed(lines: Iterator[str], name: str, first_place: str, reading: Reading) -> Records:
+    """The rest of the file, in the memory of one row. It is slower, and knows no line numbers."""
     import json_stream
     from json_stream.select_tokenizer import default_tokenizer
+
+    place, count, row_length = first_place, 0, 0
+    failure: Exception | None = None
 
     def chunks() -> Iterator[str]:
         nonlocal row_length, failure
         try:
             for line in lines:
+                # `cat` puts a file's byte-order mark right behind a row that has no line end.
+                line = line.replace('}\ufeff{"', '}{"')
                 for start in range(0, len(line), 4096):
                     row_length += min(4096, len(line) - start)
                     reading.check_length(row_length // 2, place)  # Half of it may be indentation.
@@ -62,8 +68,6 @@ def _streamed(lines: Iterator[str], name: str, first_place: str, reading: Readin
         pairs = pairwise(chain(default_tokenizer(file), [None]))
         return (token for token, following in pairs if (token, following) != ((0, ","), (0, "]")))
 
-    place, count, row_length = first_place, 0, 0
-    failure: Exception | None = None
     try:
         for value in json_stream.load_many(chunks(), tokenizer=tokens):
             if is_array := isinstance(value, json_stream.base.TransientStreamingJSONList):

@@ -152,7 +152,7 @@ def _content(given: dict[str, Any], role: str) -> str:
     value = given.pop("content", "")
     if isinstance(value, str):
         return value
-    parts = value if isinstance(value, list) else [None]
+    parts: list[Any] = value if isinstance(value, list) else [None]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     known = _TEXT_PARTS + (_REASONING_PARTS + _CALL_PARTS if role == "assistant" else ())
     are_parts = all(

@@ -39,7 +39,9 @@ class FieldReader:
         unread = [
             f"the column {name!r}" for name in leftovers if values.pop(name, None) not in (None, "", [])
         ]
-        for messages in filter(is_conversation, (values.get(field) for field in ("messages", *TURN_FIELDS))):
+        for messages in filter(
+            is_conversation, (values.get(field, []) for field in ("messages", *TURN_FIELDS))
+        ):
             unread += [
                 f"the message key {show(key)}" for message in messages for key in message.pop(UNREAD, ())
             ]

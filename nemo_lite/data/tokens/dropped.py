@@ -11,7 +11,8 @@ def dropped_parts(
     template: ChatTemplate, messages: list[Message], options: Options, text: str, trained: list[int]
 ) -> tuple[set[Finding], list[int]]:
     """The findings, and those of the `trained` turns that are still worth training in `text`."""
-    found, emptied = set(), set()
+    found: set[Finding] = set()
+    emptied = set()
     for index in trained:
         message = messages[index]
         if (reasoning := _reasoning(message)) not in text:

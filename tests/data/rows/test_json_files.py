@@ -2,6 +2,8 @@ import gzip
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 ROWS = [
     {"text": "2024-01-02", "label": 1},
@@ -19,6 +21,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
         json.dumps(ROWS),
         "[" + "".join(line + ",\n" for line in LINES) + "]",
         " ".join(LINES),
+        "\ufeff".join(LINES),
         json.dumps(ROWS).replace('"NA"', '"NA", "label": NaN'),
         json.dumps({"data": ROWS}, indent=2),
         json.dumps(ROWS, indent=2),
@@ -75,3 +78,17 @@ def test_gzip(files):
     content = gzip.compress("\n".join(LINES).encode())
     assert files.fields("a.jsonl.gz", content) == ROWS
     assert "b.jsonl.gz is damaged, cut short" in files.error("b.jsonl.gz", content[:-20])
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8
+)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(VALUES, min_size=1, max_size=8), st.booleans(), st.sampled_from([None, 1]))
+def test_an_array_gives_back_any_values(files, values, ensure_ascii, indent):
+    written = [{"text": "é🙂" * 2100, "other": value} for value in values]
+    rows = files.read(files.write("a.json", json.dumps(written, ensure_ascii=ensure_ascii, indent=indent)))
+    assert repr([row.original for row in rows]) == repr(written)
