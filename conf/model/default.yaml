@@ -5,6 +5,7 @@ reset_head: false
 trust_remote_code: false
 backend: auto
 recompute: none
+quantize: null
 reference: null  # for DPO and KTO; model.path, as it starts
 router_aux_loss_coef: 0.0
 freeze: []

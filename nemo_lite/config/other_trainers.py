@@ -12,6 +12,7 @@ _EQUIVALENTS = {
         "gradient_checkpointing activation_checkpointing recompute_granularity recompute_method "
         "recompute_num_layers"
     ),
+    "model.quantize=nf4, with peft=lora": "load_in_4bit load_in_8bit bnb_4bit_quant_type quant_bits",
     "model.router_aux_loss_coef": "moe_aux_loss_coeff",
     "task=sft, dpo, kto, reward or seq_cls": "rlhf_type rl stage task_type",
     "loss=NAME, as in loss=ipo": "loss_type",
@@ -123,6 +124,7 @@ _CHOICES = {
     "task/pretrain": "Use task=sft on rows of `text`.",
     "task/ppo": _NOT_BUILT,
     "task/grpo": _NOT_BUILT,
+    "peft/qlora": "Use peft=lora model.quantize=nf4.",
     "peft/full": "Use peft=none.",
     "precision/fp16": "bf16 has the range of fp32, and needs no loss scaling: use precision=bf16.",
 }

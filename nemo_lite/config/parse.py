@@ -151,8 +151,14 @@ def _refuse_ignored_options(settings: Settings) -> None:
         "peft=lora does not work with parallel.gtp: Megatron's GTP reuses the buffer of a frozen weight.": (
             settings.peft.is_lora and parallel.gtp > 1
         ),
-        "precision=fp8 needs Transformer Engine's layers, not model.backend=torch.": (
-            settings.precision.name == "fp8" and model.backend == "torch"
+        f"precision=fp8 needs Transformer Engine's layers, not model.backend={model.backend}.": (
+            settings.precision.name == "fp8" and model.backend in ("torch", "transformers")
+        ),
+        "model.quantize holds frozen weights, so it needs peft=lora.": (
+            model.quantize is not None and not settings.peft.is_lora
+        ),
+        "model.quantize does not work with precision=fp8: use precision=bf16.": (
+            model.quantize is not None and settings.precision.name == "fp8"
         ),
         "checkpoint.keep_last=0 writes no checkpoint, so the other checkpoint.* keys have no effect.": (
             checkpoint.keep_last == 0 and _asks_for_saves(checkpoint)
@@ -217,6 +223,8 @@ def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
     splits = {"": True, "val_": settings.data.has_validation, "test_": settings.data.test}
     prefixes = [prefix for prefix, is_present in splits.items() if is_present]
     names = [prefix + name for prefix in prefixes for name in ("loss", *settings.task.spec.metrics)]
-    names += ["step", "grad_norm", "lr", "tokens_per_s"]
+    names += ["step", "grad_norm", "lr", "tokens_per_s", "expert_imbalance"]
+    if settings.model.router_aux_loss_coef:
+        names.append("router_aux_loss")
     if metric not in (None, *names):
         raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")

@@ -91,8 +91,9 @@ class ModelSettings(Section):
     random_init: bool
     reset_head: bool
     trust_remote_code: bool
-    backend: Literal["auto", "te", "torch"]
+    backend: Literal["auto", "te", "torch", "transformers"]
     recompute: Literal["none", "selective", "full"]
+    quantize: Literal["nf4"] | None = None
     reference: Name | None = None
     router_aux_loss_coef: NonNegative = 0.0
     freeze: Names = Field(default_factory=list)
