@@ -72,6 +72,10 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
         prepared.notes.insert(
             0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."
         )
+    if known := len(set(settings.model.new_tokens)) - len(source.new_token_ids):
+        prepared.warnings.append(
+            f"{known} of model.new_tokens are in the tokenizer already, and stay as they are."
+        )
     if task.rows == "judged":
         prepared.warnings += _kto_balance(prepared.train, settings.loss)
     return prepared

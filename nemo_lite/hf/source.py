@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
+from nemo_lite.hf.new_tokens import add_special_tokens
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.hub import plain_hub_errors
 from nemo_lite.support.quiet import NoHubBar
@@ -19,7 +20,6 @@ TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
-GENERIC_TOKENIZER = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is.
 SIDE_FILES = [
     GENERATION_CONFIG,
     "tokenizer.json",
@@ -56,6 +56,8 @@ class ModelSource:
     is_on_hub: bool
     is_random: bool
     trust_remote_code: bool
+    is_edited: bool = False  # Whether `side_files` or `config` differ from the files in `folder`.
+    new_token_ids: tuple[int, ...] = ()
 
     @classmethod
     def open(cls, model: ModelSettings) -> "ModelSource":
@@ -68,7 +70,7 @@ class ModelSource:
             raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
         paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
         side_files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        _correct_tokenizer_class(side_files, folder)
+        is_edited = _correct_tokenizer_class(side_files, folder)
         return cls(
             name=name,
             folder=folder,
@@ -77,6 +79,25 @@ class ModelSource:
             is_on_hub=not Path(name).expanduser().is_dir(),
             is_random=model.random_init or model.path is None,
             trust_remote_code=model.trust_remote_code,
+            is_edited=is_edited,
+        ).with_new_tokens(model.new_tokens)
+
+    def with_new_tokens(self, tokens: list[str]) -> "ModelSource":
+        """Add the tokens that the tokenizer lacks. They take the embedding's spare rows before it grows."""
+        if not tokens:
+            return self
+        if "tokenizer.json" not in self.side_files:
+            raise NemoLiteError(f"model.new_tokens needs a tokenizer.json, and {self.name} has none.")
+        tokenizer, settings = self.side_json("tokenizer.json"), self.side_json(TOKENIZER_CONFIG)
+        if not (ids := add_special_tokens(tokenizer, settings, tokens)):
+            return self
+        edited = {"tokenizer.json": _dump(tokenizer), TOKENIZER_CONFIG: _dump(settings)}
+        text_config = self.text_config | {"vocab_size": max(self.vocab_size, max(ids) + 1)}
+        config = (
+            text_config if self.text_config is self.config else self.config | {"text_config": text_config}
+        )
+        return replace(
+            self, config=config, side_files=self.side_files | edited, is_edited=True, new_token_ids=ids
         )
 
     @cached_property
@@ -176,18 +197,22 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
 
 
-def _correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> None:
+def _correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> bool:
     """DeepSeek's byte-level tokenizers claim to be Llama's, a class that would drop their spaces.
 
     transformers 5.17 corrects that only for known hub names, so neither a folder nor an export gets it.
     """
     if b'"LlamaTokenizer' not in files.get(TOKENIZER_CONFIG, b"") or "tokenizer.json" not in files:
-        return
+        return False
     config = _parse_json(files[TOKENIZER_CONFIG], folder / TOKENIZER_CONFIG)
     decoder = _parse_json(files["tokenizer.json"], folder / "tokenizer.json").get("decoder")
-    if '"ByteLevel"' in json.dumps(decoder) and "auto_map" not in config:
-        config["tokenizer_class"] = GENERIC_TOKENIZER
-        files[TOKENIZER_CONFIG] = json.dumps(config, indent=2, ensure_ascii=False).encode()
+    if is_wrong := '"ByteLevel"' in json.dumps(decoder) and "auto_map" not in config:
+        files[TOKENIZER_CONFIG] = _dump(config | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    return is_wrong
+
+
+def _dump(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode()
 
 
 def eos_ids(config: dict[str, Any]) -> list[int]:

@@ -1,14 +1,17 @@
 """The model's tokenizer and chat template, and what a run changes about them."""
 
 import datetime
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import xxhash
 
 from nemo_lite.hf.source import (
-    GENERIC_TOKENIZER,
     PROCESSOR_TEMPLATE,
     TOKENIZER_CONFIG,
     ModelSource,
@@ -16,6 +19,7 @@ from nemo_lite.hf.source import (
     read_json,
 )
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.files import write_files
 
 TEMPLATE_FILE = "chat_template.jinja"
 
@@ -37,19 +41,11 @@ def load_tokenizer(source: ModelSource) -> Any:
         raise NemoLiteError(
             f"model.path: {source.name} has no tokenizer, so only rows of token ids can be read."
         )
-    from transformers import (
-        AutoTokenizer,
-        PreTrainedTokenizerFast,
-    )  # This takes seconds, and a cached run never needs it.
+    from transformers import AutoTokenizer  # This takes seconds, and a cached run never needs it.
 
-    named = source.side_json(TOKENIZER_CONFIG).get("tokenizer_class")
-    is_corrected = (
-        named == GENERIC_TOKENIZER
-        and read_json(source.folder / TOKENIZER_CONFIG).get("tokenizer_class") != named
-    )
     try:
-        loader = PreTrainedTokenizerFast if is_corrected else AutoTokenizer
-        tokenizer = loader.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        with _folder_of(source) as folder:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain `Exception`s
         if "trust_remote_code" in str(error):
             raise NemoLiteError(
@@ -62,6 +58,16 @@ def load_tokenizer(source: ModelSource) -> Any:
         "chat_template"
     )
     return tokenizer
+
+
+@contextmanager
+def _folder_of(source: ModelSource) -> Iterator[Path]:
+    if not source.is_edited:
+        yield source.folder
+        return
+    with TemporaryDirectory() as folder:
+        write_files(Path(folder), source.side_files | {"config.json": json.dumps(source.config).encode()})
+        yield Path(folder)
 
 
 def tokenizer_stamp(source: ModelSource, chat_template: str | None, date: datetime.date) -> list[Any]:

@@ -49,7 +49,7 @@ def test_a_processors_files_are_kept_and_its_template_serves(project):
     assert project.source.side_files["preprocessor_config.json"] == b'{"size": 8}'
 
 
-def test_a_byte_level_tokenizer_that_claims_llamas_class_keeps_its_spaces(project, monkeypatch):
+def test_a_byte_level_tokenizer_that_claims_llamas_class_keeps_its_spaces(project):
     import transformers
 
     edit_json(project.model() / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
@@ -59,9 +59,17 @@ def test_a_byte_level_tokenizer_that_claims_llamas_class_keeps_its_spaces(projec
         "Ġ",
         "b",
     ]
-    # transformers 5.17 follows the claim for any folder.
-    monkeypatch.setattr(
-        transformers.AutoTokenizer, "from_pretrained", transformers.LlamaTokenizer.from_pretrained
-    )
     assert load_tokenizer(project.source).tokenize("a b") == ["a", "Ġ", "b"]
     assert project.source.side_json("tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
+@pytest.mark.parametrize(("rows", "grown"), [(262, 264), (300, 300)])
+def test_new_tokens_take_the_next_free_ids(project, rows, grown):
+    listed = {"261": {"content": "<|only_here|>", "special": True}}
+    edit_json(project.model(vocab_size=rows) / "tokenizer_config.json", added_tokens_decoder=listed)
+    tokens = ["<a>", "<|eos|>", "<b>", "<a>"]
+    data = project.prepare([{"text": "<b>x<|only_here|><a>"}], model={"new_tokens": tokens})
+    assert data.train[0].sequences[0].tokens.tolist() == [257, 263, 120, 261, 262, 258]
+    assert (project.source.new_token_ids, project.source.vocab_size) == ((262, 263), grown)
+    assert load_tokenizer(project.source).decode([262, 120], skip_special_tokens=True) == "x"
+    assert "1 of model.new_tokens are in the tokenizer already" in data.warnings[0]
