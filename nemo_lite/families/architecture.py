@@ -82,6 +82,16 @@ class Architecture:
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)), None)
 
     @property
+    def embedding(self) -> str:
+        """The stored name of the input embedding."""
+        return EMBEDDING
+
+    @property
+    def lm_head(self) -> str:
+        """The stored name of the language head. A tied model's table has no row for it."""
+        return LM_HEAD
+
+    @property
     def windows(self) -> list[int | None]:
         return [layer.attention.scores.window for layer in self.layers]
 

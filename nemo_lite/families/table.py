@@ -45,6 +45,7 @@ class TensorRow:
     expert: int | Literal["all"] | None = None
     parts: int = 1  # The split dimension holds this many projections, and each is split on its own.
     is_fixed: bool = False  # transformers keeps it as a buffer, in fp32, and never trains it.
+    is_transposed: bool = False  # A linear layer's weight that is stored as [inputs, outputs], as in GPT-2.
 
     @property
     def size(self) -> int:

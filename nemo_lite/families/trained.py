@@ -10,7 +10,6 @@ from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import (
     EMBEDDING,
     INPUTS,
-    LM_HEAD,
     OUTPUTS,
     ROUTER,
     SCORE,
@@ -67,6 +66,8 @@ class TrainedModel:
         """LoRA's A and B. TP splits the factor that has the dimension which it splits in the weight."""
         name, module = weight.name.removesuffix(".weight"), weight.parameter.removesuffix(".weight")
         *stack, outputs, inputs = weight.shape
+        if weight.is_transposed:
+            outputs, inputs = inputs, outputs
 
         def factor(letter: str, shape: tuple[int, int], dimension: int, start: Any) -> TensorRow:
             return replace(
@@ -77,6 +78,7 @@ class TrainedModel:
                 split=dimension if weight.split == dimension else None,
                 start=start,
                 target=None,
+                is_transposed=False,
             )
 
         rank = self.peft.rank
@@ -100,7 +102,8 @@ class TrainedModel:
     def _saved_whole(self) -> set[str]:
         """What LoRA trains beside the adapters. A tied weight is one tensor, under either name."""
         tied, modules = self.architecture.tied, self.peft.modules_to_save
-        savable = {"embed_tokens": [EMBEDDING], "lm_head": [EMBEDDING if tied else LM_HEAD], "score": [SCORE]}
+        embedding, lm_head = self.architecture.embedding, self.architecture.lm_head
+        savable = {"embed_tokens": [embedding], "lm_head": [embedding if tied else lm_head], "score": [SCORE]}
         if routers := [row.name for row in self.base.values() if row.target == ROUTER]:
             savable[ROUTER] = routers
         if set(modules) - set(savable):

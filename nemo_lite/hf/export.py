@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_lite.config.schema import ModelSettings, PeftSettings
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
 from nemo_lite.hf.weights import InitialWeights, fingerprint
@@ -146,23 +146,25 @@ def _merged(
         if name in adapted:
             a, b = (adapter[factor.name] for factor in adapted[name])
             before = weight.to(a)
-            weight = before.add(b @ a, alpha=model.peft.alpha / model.peft.rank)
+            update = (b @ a).mT if model.base[name].is_transposed else b @ a
+            weight = before.add(update, alpha=model.peft.alpha / model.peft.rank)
             updates.append(torch.dist(weight, before).item())
             # The error is measured against the base as the run rounded it.
             errors.append(torch.dist(weight.to(dtype).to(a) - before.to(dtype), weight - before).item())
         yield name, weight
-    if (error := math.hypot(*errors)) > _ROUNDING_TO_REPORT * (update := math.hypot(*updates)):
+    if (error := math.hypot(*errors)) > _ROUNDING_TO_REPORT * (norm := math.hypot(*updates)):
         short_name = "fp16" if dtype == torch.float16 else "bf16"
         console.warn(
             f"The adapters' update is so small that merging it into {short_name} weights makes an error of "
-            f"{error / update:.0%} of it. The export's adapter/ holds it exactly."
+            f"{error / norm:.0%} of it. The export's adapter/ holds it exactly."
         )
 
 
 def _write_adapter(folder: Path, plan: ExportPlan, model: TrainedModel, adapter: dict[str, Tensor]) -> None:
     tensors = dict(adapter)
-    if model.architecture.tied and EMBEDDING in tensors and SCORE not in tensors:
-        tensors[LM_HEAD] = tensors[EMBEDDING].clone()  # PEFT keeps a copy for each module
+    if model.architecture.tied and model.architecture.embedding in tensors and SCORE not in tensors:
+        # PEFT keeps a copy for each module.
+        tensors[model.architecture.lm_head] = tensors[model.architecture.embedding].clone()
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if plan.head_size is None else "SEQ_CLS",

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE, Table
+from nemo_lite.families.table import SCORE, Table
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.cache import cached, file_hash
 from nemo_lite.support.errors import NemoLiteError
@@ -46,13 +46,13 @@ class InitialWeights:
                 )
             if (
                 name not in shapes
-                and name not in (LM_HEAD, SCORE)
+                and name not in (model.lm_head, SCORE)
                 and not name.endswith("inv_freq")
                 and not name.startswith(model.carried)
             ):
                 raise NemoLiteError(f"{path} holds {name}, which a model of this config does not have.")
         missing = [name for name in shapes if name not in stored and name != SCORE and ".lora_" not in name]
-        if missing == [LM_HEAD] and SCORE in source.tensors:
+        if missing == [model.lm_head] and SCORE in source.tensors:
             raise NemoLiteError(
                 f"model.path: {source.name} has a score head in place of the language head "
                 "that this task trains."
@@ -65,10 +65,10 @@ class InitialWeights:
         weights = cls(
             table, {name: path for name, (path, _) in stored.items()}, seed, model.init_std, carried
         )
-        has_both = model.tied and LM_HEAD in stored and SCORE not in shapes
-        if has_both and not torch.equal(weights.read(LM_HEAD), weights.read(EMBEDDING)):
+        has_both = model.tied and model.lm_head in stored and SCORE not in shapes
+        if has_both and not torch.equal(weights.read(model.lm_head), weights.read(model.embedding)):
             raise NemoLiteError(
-                f"model.path: {source.name} sets tie_word_embeddings, but its {LM_HEAD} differs from "
+                f"model.path: {source.name} sets tie_word_embeddings, but its {model.lm_head} differs from "
                 "its embedding. Set tie_word_embeddings to false in its config.json."
             )
         return weights

@@ -12,7 +12,7 @@ from nemo_lite.batching.order import RowOrder
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, Shapes
+from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
@@ -171,7 +171,8 @@ class PreparedRun:
             )
 
     def _frozen_end_tokens(self) -> list[int]:
-        if self.head_size or (EMBEDDING if self.architecture.tied else LM_HEAD) in self.trained:
+        model = self.model.architecture
+        if self.head_size or (model.embedding if model.tied else model.lm_head) in self.trained:
             return []
         return sorted(set(self.data.tokenizer_changes.stop_token_ids) - self.source.stop_token_ids)
 
