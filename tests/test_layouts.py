@@ -41,6 +41,7 @@ OPTIONS = {
     "balance": "model.router_aux_loss_coef=0.5",
     "router": "peft.targets=[router,up_proj,down_proj]",
     "whole_router": "peft.modules_to_save=[router]",
+    "nf4": "peft=lora peft.rank=4 model.quantize=nf4",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
 }
 MODELS = {
@@ -52,6 +53,12 @@ MODELS = {
     "odd": {"hidden_size": 40, "intermediate_size": 52},  # GTP pads every weight
     "pad": {"pad_token_id": ord("a")},  # in most rows, as a chat model's end of turn is
     "pad_from_end": {"pad_token_id": ord("a") - 261},
+    "blocks": {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+    },
     "three": {"num_hidden_layers": 3},
     "window": {"model_type": "mistral", "sliding_window": 5},
     "some_windows": {
@@ -127,6 +134,8 @@ CASES[4] += [
     "reward qwen3_moe ep4 one_row balance",
     "sft qwen3_moe pp sp ep balance",
 ]
+CASES[1] += ["sft nf4 qwen2", "reward granitemoe blocks nf4 full"]
+CASES[2] += ["dpo sp blocks nf4", "kto tp blocks nf4", "sft qwen2_moe blocks etp nf4", "seq_cls pp nf4"]
 
 
 def check_for(case, ranks, folder):

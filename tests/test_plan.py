@@ -13,10 +13,11 @@ from nemo_lite import NemoLiteError, load_config, plan, train
 from nemo_lite.bench.cases import CASES
 from nemo_lite.bench.workload import SHAPES
 from nemo_lite.hf import source
-from nemo_lite.plan.activations import Activations, MicroBatchSizes
+from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.plan.machine import GIB, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
+from tests.models import FAMILIES
 from tests.settings import settings_for
 
 DOC = Path(__file__).parents[1] / "docs" / "plan.md"
@@ -202,12 +203,19 @@ class Counter(lightning.Callback):
         "task=sft peft=lora peft.rank=4",
         "task=sft peft=lora peft.rank=4 peft.targets=[q_proj]",
         "task=reward",
+        *(f"task=sft {family}" for family in ("qwen3_moe", "qwen2_moe", "mixtral model.recompute=selective")),
     ],
 )
 def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
     family = "qwen3" if "reward" in overrides else "llama"
-    model = model_folder(tmp_path / "model", model_type=family, head_dim=32, num_hidden_layers=3)
-    overrides = [model, "model.random_init=true", "trainer.accelerator=cpu", *overrides.split()]
+    config = next((FAMILIES[word] for word in overrides.split() if word in FAMILIES), {"model_type": family})
+    model = model_folder(tmp_path / "model", **config | {"head_dim": 32, "num_hidden_layers": 3})
+    overrides = [
+        model,
+        "model.random_init=true",
+        "trainer.accelerator=cpu",
+        *(w for w in overrides.split() if "=" in w),
+    ]
     overrides += ["data.global_batch_size=6", "data.micro_batch_size=6", "data.val_fraction=0"]
     counter, config = Counter(), load_config([*overrides, "logger=none", f"output_dir={tmp_path / 'run'}"])
     with pytest.raises(Counted):
@@ -238,10 +246,14 @@ def test_each_axis_splits_what_it_should(llama_8b):
 @pytest.mark.parametrize(
     ("overrides", "gpu_memory", "kinds"),
     [
-        ("trainer.devices=8", 79, ["In this", "In another", "On more", "With LoRA,"]),
-        ("trainer.devices=1 data.micro_batch_size=4", 24, ["On more", "With LoRA,"]),
-        ("trainer.devices=2 peft=lora", 16, ["In another", "On more"]),
-        ("trainer.devices=2 parallel.gtp=2", 24, ["On more", "With LoRA,"]),
+        (
+            "trainer.devices=8 data.micro_batch_tokens=8192",
+            79,
+            ["In this", "In another", "On more", "With LoRA,", "With QLoRA,"],
+        ),
+        ("trainer.devices=1 data.micro_batch_size=4", 24, ["On more", "With LoRA,", "With QLoRA,"]),
+        ("trainer.devices=2 peft=lora", 16, ["In another", "On more", "With QLoRA,"]),
+        ("trainer.devices=2 parallel.gtp=2", 24, ["On more", "With LoRA,", "With QLoRA,"]),
     ],
 )
 def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory, kinds):
@@ -255,9 +267,17 @@ def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory
 
 
 def test_the_report_gives_the_remedies_or_says_that_there_is_none(shown, llama_8b):
-    text = shown(*llama_8b, "trainer.devices=8")
+    text = shown(*llama_8b, "trainer.devices=8", "data.micro_batch_tokens=8192")
     assert "It does NOT fit" in text and re.search(r"In another layout .*\n  parallel.tp=2", text)
     assert "No layout or setting fits on up to 64 such GPUs" in shown(*llama_8b, gpu_memory=0.1)
+
+
+@pytest.mark.parametrize(
+    ("gpu_memory", "budgets"), [(141, [24576]), (79, [18432]), (48, range(2049, 8192)), (8, [2048])]
+)
+def test_the_default_micro_batch_is_as_large_as_pays_and_fits(tmp_path, gpu_memory, budgets):
+    run, _ = planned(*CASES["qwen3"].write(tmp_path), gpu_memory=gpu_memory)
+    assert run.packing.token_budget in budgets
 
 
 def test_fp32_is_planned_with_the_back_end_that_trains_it():

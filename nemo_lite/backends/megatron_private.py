@@ -20,6 +20,7 @@ from megatron.core.tensor_parallel import gtp_api, layers, random
 from megatron.core.utils import GlobalMemoryBuffer
 
 from nemo_lite.backends.runtime import Runtime
+from nemo_lite.backends.torch_layers import add_weight_gradient
 from nemo_lite.parallel.groups import ProcessGroups
 
 Patch = tuple[Any, str, Any]
@@ -27,18 +28,16 @@ Patch = tuple[Any, str, Any]
 
 class Patches:
     def __init__(self, runtime: Runtime, groups: ProcessGroups) -> None:
-        self._patches = _for_explicit_groups(groups)
-        if runtime.backend == "torch":
+        self._patches = _for_explicit_groups(groups) + _for_fused_gradients()
+        if runtime.backend != "te":
             self._patches += _for_gtp_without_te()
-        else:
-            self._patches += _for_fused_gradients()
         if runtime.scaling is not None:
             self._patches += _for_fp8(groups.collection.tp)
         if runtime.device_type == "cpu":
             self._patches += _for_cpu()
         for owner, name, _ in self._patches:
-            # A module that failed to import a name from Transformer Engine still mentions it.
-            if not hasattr(owner, name) and not (owner is gtp and name in inspect.getsource(gtp)):
+            # A module that failed to import a name from Transformer Engine or Apex still mentions it.
+            if not hasattr(owner, name) and not (owner in (gtp, layers) and _mentions(owner, name)):
                 raise AttributeError(
                     f"{owner.__name__} has no {name} to patch: is megatron-core 0.21.0 installed?"
                 )
@@ -53,6 +52,10 @@ class Patches:
                     undo.callback(delattr, owner, name)
                 setattr(owner, name, replacement)
             yield
+
+
+def _mentions(module: Any, name: str) -> bool:
+    return name in inspect.getsource(module)
 
 
 def reset_gtp() -> None:
@@ -86,8 +89,6 @@ def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:
         (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", True),
         # The row-parallel layer does not pass its group on to the function for frozen weights.
         (layers, "get_tensor_model_parallel_group_if_none", lambda group, *_, **__: group or tp),
-        # The output layer demands Apex for a fusion, though it never runs: see model/log_probs.py.
-        (layers, "_grad_accum_fusion_available", True),
         # Megatron picks its inner Adam at import. It only holds the state here, and torch's suits any device.
         (optimizer, "USING_PYTORCH_OPTIMIZER", True),
     ]
@@ -97,7 +98,13 @@ def _for_fused_gradients() -> list[Patch]:
     def add_rows(tokens: torch.Tensor, grad: torch.Tensor, main_grad: torch.Tensor) -> None:
         main_grad.index_add_(0, tokens.flatten(), grad.flatten(0, -2).float())
 
+    def add_product(inputs: torch.Tensor, grad: torch.Tensor, main_grad: torch.Tensor) -> None:
+        add_weight_gradient(main_grad, grad, inputs)
+
     return [
+        # Megatron's linear layers need Apex to add straight into the fp32 gradient, which torch can do too.
+        (layers, "_grad_accum_fusion_available", True),
+        (layers, "fused_weight_gradient_mlp_cuda", SimpleNamespace(wgrad_gemm_accum_fp32=add_product)),
         # Megatron's kernel compiles again for a new length, and makes a dense gradient for a long pack.
         (fused_embedding_wgrad, "can_accumulate_embedding_wgrad", lambda *_: True),
         (fused_embedding_wgrad, "accumulate_embedding_wgrad", add_rows),

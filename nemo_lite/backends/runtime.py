@@ -11,16 +11,18 @@ from typing import Literal
 
 import torch
 
-from nemo_lite.batching.packing import Packing
+from nemo_lite.batching.packing import DEFAULT_TOKENS
 from nemo_lite.config.schema import Settings, TrainerSettings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.numbers import round_up
 from nemo_lite.support.quiet import quiet_libraries
 
 # A micro-batch's tokens x hidden size x MLP size. With less, the GPU waits for the host, and a separate
 # norm's launches cost more than its kernel saves.
 _HIDES_THE_HOST = 8192 * 2048 * 8192
+_PAYS, _MOST_TOKENS = 2 * _HIDES_THE_HOST, 32768
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,14 @@ class Runtime:
         return "float32" if self.precision == "fp32" else "bfloat16"
 
     @property
+    def has_kernels(self) -> bool:
+        """Whether our Triton kernels run. The torch back end in fp32 stays plain torch, as the reference."""
+        return self.device_type == "cuda" and (self.precision != "fp32" or self.backend == "te")
+
+    @property
     def chunk_logits(self) -> int:
-        """How many logits exist at once. The torch back end also makes fp32 copies of them."""
-        return 2**29 if self.backend == "te" else 2**27 if self.device_type == "cuda" else 2**25
+        """How many logits exist at once. Without the kernels, fp32 copies of them exist too."""
+        return 2**29 if self.has_kernels else 2**27 if self.device_type == "cuda" else 2**25
 
     def fuses_norms(self, settings: Settings, model: Architecture, layout: Layout) -> bool:
         """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""
@@ -81,10 +88,20 @@ class Runtime:
         if settings.model.recompute == "selective":
             # The fused norm is recomputed together with the MLP, which saves memory.
             return True
-        tokens = Packing.resolve(settings, layout, self.device_type).token_budget
+        tokens = settings.data.micro_batch_tokens or self.paying_tokens(model, layout)
+        return waits_for_the_host(tokens, model, layout)
+
+    def paying_tokens(self, model: Architecture, layout: Layout) -> int:
+        """The size from which a larger micro-batch gains nothing on a GPU. It shrinks as the layers grow."""
+        if layout.pp > 1:  # A pipeline idles unless it has many micro-batches.
+            return DEFAULT_TOKENS["cuda"]
+        if model.experts:  # Each micro-batch reads all experts and adds to all their gradients.
+            return _MOST_TOKENS * layout.tp * layout.cp
+        wanted = _PAYS / (model.hidden_size * model.layers[0].mlp.active_width) * (2 if self.scaling else 1)
         return (
-            tokens * model.hidden_size * model.layers[0].mlp.active_width
-            < _HIDES_THE_HOST * layout.tp * layout.cp
+            min(max(round_up(int(wanted), 4096), DEFAULT_TOKENS["cuda"]), _MOST_TOKENS)
+            * layout.tp
+            * layout.cp
         )
 
     def _check_gpu(self, gpu: int) -> None:
@@ -94,6 +111,11 @@ class Runtime:
                 f"precision={self.precision} needs compute capability {needed[self.precision]}, "
                 f"and GPU {gpu}, {torch.cuda.get_device_name(gpu)}, has {capability}."
             )
+
+
+def waits_for_the_host(tokens: int, model: Architecture, layout: Layout) -> bool:
+    work = tokens * model.hidden_size * model.layers[0].mlp.active_width
+    return work < _HIDES_THE_HOST * layout.tp * layout.cp
 
 
 def chunk_rows(logits: int, vocabulary: int) -> int:

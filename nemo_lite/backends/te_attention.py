@@ -13,7 +13,6 @@ from transformer_engine.pytorch.attention.dot_product_attention import dot_produ
 from transformer_engine.pytorch.cpp_extensions import fused_attn
 
 from nemo_lite.backends.base import AttentionKernel
-from nemo_lite.backends.kernels.attention import TritonAttention
 from nemo_lite.batching.micro_batch import AttentionSpans, build_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.data.example import Example, TokenSequence
@@ -130,6 +129,4 @@ def fused_kernels(model: Attention, packing: Packing, device: torch.device) -> l
         return []
     if _last_kernel() != "cudnn" or packing.layout.cp > 1:
         return [TEAttention] if _last_kernel() else []
-    # Our kernel gains nothing on heads of 128, and it has been timed on no other kind of GPU.
-    ours_is_faster = model.head_dim == 64 and torch.cuda.get_device_capability(device) == (9, 0)
-    return [TritonAttention, CudnnAttention] if ours_is_faster else [CudnnAttention]
+    return [CudnnAttention]

@@ -11,10 +11,9 @@ from megatron.core.extensions import transformer_engine as layers
 from torch import Tensor
 
 from nemo_lite.backends.base import AttentionKernel, Backend
-from nemo_lite.backends.kernels import activation, with_kernels
+from nemo_lite.backends.kernels import activation
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.backends.te_attention import fused_kernels
-from nemo_lite.backends.torch_layers import torch_backend
 from nemo_lite.batching.packing import Packing
 from nemo_lite.families.layers import Attention
 from nemo_lite.support import console
@@ -40,9 +39,9 @@ def _fp8_swiglu(both: Tensor) -> Tensor:
     return activation.swiglu(both, forward, backward)
 
 
-def te_backend(packing: Packing, device: torch.device, runtime: Runtime, lora: bool) -> Backend:
-    base = with_kernels(torch_backend(device, runtime.dtype))
-
+def with_transformer_engine(
+    base: Backend, packing: Packing, device: torch.device, runtime: Runtime, lora: bool
+) -> Backend:
     @cache
     def attention_kernels(attention: Attention) -> list[type[AttentionKernel]]:
         fallback = base.attention_kernels(attention)
@@ -64,7 +63,6 @@ def te_backend(packing: Packing, device: torch.device, runtime: Runtime, lora: b
         norm_and_column_linear=layers.TELayerNormColumnParallelLinear,
         norm=layers.TENorm,
         attention_kernels=attention_kernels,
-        tunes_for_each_size=True,
         swiglu=_fp8_swiglu if runtime.scaling == "current" and not lora else base.swiglu,
         add_weight_gradient=_add_weight_gradient,
     )

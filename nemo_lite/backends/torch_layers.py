@@ -139,7 +139,9 @@ def add_grouped_gradient(total: Tensor, grads: Tensor, rows: Tensor, ends: Tenso
 
 
 def log_sum_exp(logits: Tensor, real: int) -> Tensor:
-    return logits[:, :real].float().logsumexp(-1)
+    values = logits[:, :real].float()
+    total = values.logsumexp(-1)
+    return torch.stack([total, values.amax(-1) if real else total])
 
 
 def logit_gradients(logits: Tensor, real: int, total: Tensor, columns: Tensor, gradients: Tensor) -> Tensor:
@@ -150,13 +152,13 @@ def logit_gradients(logits: Tensor, real: int, total: Tensor, columns: Tensor, g
     return result.mul_(gradients[:, None]).to(logits.dtype)
 
 
-def add_weight_gradient(total: Tensor, logit_grads: Tensor, hidden: Tensor) -> None:
+def add_weight_gradient(total: Tensor, grads: Tensor, hidden: Tensor) -> None:
     if hidden.dtype == total.dtype:
-        total.addmm_(logit_grads.T, hidden)
+        total.addmm_(grads.T, hidden)
     elif total.is_cuda:
-        torch.addmm(total, logit_grads.T, hidden, out_dtype=total.dtype, out=total)
+        torch.addmm(total, grads.T, hidden, out_dtype=total.dtype, out=total)
     else:
-        total.add_(logit_grads.T @ hidden)
+        total.add_(grads.T @ hidden)
 
 
 def adopt_edits(weight: Tensor, master: Tensor) -> None:

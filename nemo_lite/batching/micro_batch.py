@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,8 +19,11 @@ from nemo_lite.data.example import Example
 from nemo_lite.support.numbers import round_up
 
 # A sequence's log-probability is kept as two sums: as many targets as its row's shortest answer has, and
-# the rest. `ld_alpha` weights the second. ORPO asks for one more, over the first sequence's prompt.
+# the rest. `ld_alpha` weights the second.
 SUMS = 2
+# A task may ask for a third: the log-probability of the first sequence's prompt, or the number of targets
+# that are the model's likeliest token.
+ThirdSum = Literal["prompt", "hits"] | None
 _FEW_KEYS = 3072  # Up to here our Triton attention kernel beats cuDNN. At 4,096 they are level.
 
 
@@ -54,7 +57,7 @@ class MicroBatch:
 
     rows: Tensor  # which of the step's rows these are
     sequences_per_row: int
-    sums_per_sequence: int
+    third_sum: ThirdSum
     tokens: Tensor
     positions: Tensor
     uses: Tensor  # How many sequences each token belongs to: 0 for padding, and 2 for a shared prompt.
@@ -66,6 +69,10 @@ class MicroBatch:
     target_tokens: Tensor
     target_sums: Tensor  # into [rows, sequences, sums], flattened
     last_tokens: Tensor  # of each sequence; -1 where another CP rank holds it
+
+    @property
+    def sums_per_sequence(self) -> int:
+        return SUMS + bool(self.third_sum)
 
     def to(self, device: torch.device) -> "MicroBatch":
         return _moved(self, device)
@@ -91,7 +98,7 @@ class _Slot:
 
 
 def build_micro_batch(
-    examples: Sequence[Example], rows: list[int], packing: Packing, cp_rank: int, with_prompts: bool = False
+    examples: Sequence[Example], rows: list[int], packing: Packing, cp_rank: int, third_sum: ThirdSum = None
 ) -> MicroBatch:
     """Lay out `rows` of a step's `examples`. With no rows it is a filler, which has no target."""
     slots, places = _lay_out([examples[row] for row in rows], packing)
@@ -101,14 +108,14 @@ def build_micro_batch(
         tokens[slot.start : slot.start + len(slot.tokens)] = slot.tokens
         positions[slot.start : slot.start + slot.size] = len(slot.prefix) + np.arange(slot.size)
 
-    width = SUMS + with_prompts
+    width = SUMS + bool(third_sum)
     sources, targets, sums = [_NONE], [_NONE], [_NONE]
     sequences = [(examples[row], sequence) for row in rows for sequence in examples[row].sequences]
     for number, ((example, sequence), place) in enumerate(zip(sequences, places, strict=True)):
         shortest = min(int(other.is_target.sum()) for other in example.sequences)
         where = np.flatnonzero(sequence.is_target)
         which = (np.arange(len(where)) >= shortest).astype(np.int64)
-        if with_prompts and number % len(example.sequences) == 0:
+        if third_sum == "prompt" and number % len(example.sequences) == 0:
             prompt = np.arange(1, example.prompt_length)
             where, which = (
                 np.concatenate([prompt, where]),
@@ -134,7 +141,7 @@ def build_micro_batch(
     return MicroBatch(
         rows=_long(rows),
         sequences_per_row=per_row,
-        sums_per_sequence=width,
+        third_sum=third_sum,
         tokens=_long(tokens[held]),
         positions=_long(positions[held]),
         uses=torch.from_numpy(uses[held]),

@@ -11,7 +11,7 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.numbers import round_up
 
 _TILE, _FEW_TILES = 128, 16
-_DEFAULT_TOKENS = {"cuda": 8192, "cpu": 2048}
+DEFAULT_TOKENS = {"cuda": 8192, "cpu": 2048}  # On a GPU the planner usually finds a better budget.
 
 
 def last_layer_rows(read: int) -> int:
@@ -37,7 +37,7 @@ class Packing:
             packed=data.padding_free,
             share_prompt=data.share_prompt and data.padding_free and layout.cp == 1,
             multiple=layout.length_multiple(settings.precision, data.pad_seq_length_to_mult),
-            token_budget=data.micro_batch_tokens or _DEFAULT_TOKENS[device_type],
+            token_budget=data.micro_batch_tokens or DEFAULT_TOKENS[device_type],
             row_budget=data.micro_batch_size,
             tile=_TILE if device_type == "cuda" and data.pad_seq_length_to_mult is None else 1,
         )

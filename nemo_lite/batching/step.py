@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from nemo_lite.batching.micro_batch import MicroBatch, build_micro_batch
+from nemo_lite.batching.micro_batch import MicroBatch, ThirdSum, build_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.data.example import Example
 
@@ -29,13 +29,13 @@ class Step:
         return [self] if self.extra is None else [self, self.extra]
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepBuilder:
     packing: Packing
     data_rank: int
     cp_rank: int
     extra_rows: Callable[[Sequence[Example]], list[Example]]
-    with_prompts: bool
+    third_sum: ThirdSum
 
     def __call__(self, examples: Sequence[Example]) -> Step:
         extra = self.extra_rows(examples)
@@ -47,7 +47,7 @@ class StepBuilder:
         return replace(self._build(examples), micro_batches=[whole] * times)
 
     def _micro_batch(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
-        return build_micro_batch(examples, rows, self.packing, self.cp_rank, self.with_prompts)
+        return build_micro_batch(examples, rows, self.packing, self.cp_rank, self.third_sum)
 
     def _build(self, examples: Sequence[Example]) -> Step:
         lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])

@@ -41,11 +41,13 @@ def main(argv: list[str]) -> None:
         parser.error(f"there is no case {unknown.pop()}; the cases are {', '.join(CASES)}")
     if arguments.baselines and not _BASELINES.is_dir():
         raise NemoLiteError("The baselines are in a checkout's tools/baselines: run tools/bench.py there.")
-    wanted = {*names, *["dpo"] * ("dpo-cached" in names)}
+    wanted = set(names)
+    if "dpo-cached" in wanted:
+        wanted.add("dpo")
     cases = {name: case for name, case in CASES.items() if name in wanted or "all" in wanted}
 
     # First, while this process holds no GPU memory.
-    for baseline in (baseline for case in cases.values() for baseline in case.baselines):
+    for baseline in dict.fromkeys(baseline for case in cases.values() for baseline in case.baselines):
         if arguments.baselines == "all" or (arguments.baselines and "mcore" in baseline):
             _run_baseline(baseline)
     from nemo_lite.bench.measure import measure
@@ -53,7 +55,7 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name, case in cases.items():
             recipe = [*case.write(Path(scratch) / name), f"cache_dir={scratch}/cache", *overrides]
-            measure(case.name, recipe, arguments.profile)
+            measure(f"nemo_lite {name}", recipe, arguments.profile)
 
 
 def _run_baseline(command: str) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,12 @@ from nemo_lite.hf.source import TINY_MODEL
 class Case:
     task: str = "sft"
     precision: str = "bf16"
-    remark: str = ""
     shape: str = "1b"
-    micro_batch_tokens: int = 16384  # as in the Megatron baseline
+    micro_batch_tokens: int | None = 16384  # The Megatron baseline has this budget. None takes the default.
     row_length: int | None = None  # in place of the workload's lengths
     step_tokens: int = 32768  # with row_length
     overrides: tuple[str, ...] = ()
     baselines: tuple[str, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return " ".join(filter(None, ["nemo_lite", self.task, self.precision, self.remark]))
 
     @property
     def rows_per_step(self) -> int:
@@ -36,9 +31,13 @@ class Case:
         """Write the model's config and the rows, and return the recipe's overrides."""
         # A classifier reads only text, and this tokenizer gives a BOS and then a token for each letter.
         shutil.copytree(TINY_MODEL, folder / "model")
-        config = {"model_type": "llama", "max_position_embeddings": 32768, **workload.SHAPES[self.shape]}
+        config = {"max_position_embeddings": 32768, **workload.SHAPES[self.shape]}
         (folder / "model" / "config.json").write_text(json.dumps(config))
         rows = workload.rows(self.rows_per_step * workload.STEPS, length=self.row_length)
+        vocabulary = config["vocab_size"]  # In a small one, the ids wrap around.
+        rows = [
+            {column: [token % vocabulary for token in ids] for column, ids in row.items()} for row in rows
+        ]
         lines = (json.dumps(self._row(row, number)) + "\n" for number, row in enumerate(rows))
         (folder / "rows.jsonl").write_text("".join(lines))
         return [
@@ -49,7 +48,7 @@ class Case:
             f"data.train={folder / 'rows.jsonl'}",
             "data.shuffle=false",
             f"data.global_batch_size={self.rows_per_step}",
-            f"data.micro_batch_tokens={self.micro_batch_tokens}",
+            f"data.micro_batch_tokens={self.micro_batch_tokens or 'null'}",
             "optim.lr=1e-5",
             "optim.weight_decay=0.01",
             "trainer.accelerator=gpu",
@@ -70,25 +69,41 @@ class Case:
         return {"prompt": row["prompt"], "completion": row["chosen"], **label}
 
 
-_CONSUMER_CARD = ("peft=lora", "model.backend=torch", "model.recompute=full")
+_LORA, _TORCH, _NF4, _RECOMPUTE = (
+    "peft=lora",
+    "model.backend=torch",
+    "model.quantize=nf4",
+    "model.recompute=full",
+)
+_ONE_LONG_ROW = Case(shape="8b", micro_batch_tokens=4096, row_length=4096, step_tokens=4096)
+_LORA_8B = Case(shape="8b", micro_batch_tokens=8192)
+_QWEN3 = Case(shape="qwen3", micro_batch_tokens=None)
+_MOE_30B = Case(shape="moe-30b", micro_batch_tokens=None, overrides=(_LORA, "peft.rank=8", _RECOMPUTE))
 CASES = {
     "sft": Case(baselines=("peer_mcore.py sft bf16", "peer_trl.py sft")),
     "sft-fp8": Case(precision="fp8", baselines=("peer_mcore.py sft fp8",)),
     "dpo": Case("dpo", baselines=("peer_mcore.py dpo bf16", "peer_trl.py dpo")),
-    "dpo-cached": Case("dpo", remark="cached"),  # it finds what `dpo` left
+    "dpo-cached": Case("dpo"),  # It finds the reference numbers that `dpo` left.
     "kto": Case("kto"),
     "reward": Case("reward"),
     "seq_cls": Case("seq_cls"),
-    "lora-8b": Case(remark="lora 8b", shape="8b", micro_batch_tokens=8192, overrides=("peft=lora",)),
-    "lora-8b-small": Case(
-        remark="lora 8b torch recompute",
-        shape="8b",
-        micro_batch_tokens=4096,
-        row_length=4096,
-        step_tokens=4096,
-        overrides=_CONSUMER_CARD,
+    "sft-torch": Case(overrides=(_TORCH,)),
+    "sft-transformers": Case(overrides=("model.backend=transformers",), baselines=("peer_trl.py sft",)),
+    "qwen3": replace(_QWEN3, baselines=("peer_mcore.py sft bf16 8192 qwen3",)),
+    "qwen3-fp8": replace(_QWEN3, precision="fp8"),
+    "qwen3-torch": replace(_QWEN3, overrides=(_TORCH,)),
+    "moe": Case(
+        shape="moe",
+        micro_batch_tokens=None,
+        baselines=("peer_mcore.py sft bf16 16384 moe", "peer_trl.py sft 16 moe"),
     ),
-} | {
-    f"rows-{size}k": Case(remark=f"{size}k rows", row_length=size * 1024, micro_batch_tokens=size * 1024)
-    for size in (4, 8, 16, 32)
-}
+    "moe-30b": _MOE_30B,
+    "moe-30b-nf4": replace(_MOE_30B, micro_batch_tokens=8192, overrides=(*_MOE_30B.overrides, _TORCH, _NF4)),
+    "lora-3b": Case(shape="3b", micro_batch_tokens=None, overrides=(_LORA,)),
+    "lora-3b-torch": Case(shape="3b", micro_batch_tokens=None, overrides=(_LORA, _TORCH)),
+    "lora-8b": replace(_LORA_8B, overrides=(_LORA,)),
+    "lora-8b-torch": replace(_LORA_8B, overrides=(_LORA, _TORCH)),
+    "qlora-8b": replace(_LORA_8B, overrides=(_LORA, _TORCH, _NF4)),
+    "lora-8b-small": replace(_ONE_LONG_ROW, overrides=(_LORA, _TORCH, _RECOMPUTE)),
+    "qlora-8b-small": replace(_ONE_LONG_ROW, overrides=(_LORA, _TORCH, _RECOMPUTE, _NF4)),
+} | {f"rows-{size}k": Case(row_length=size * 1024, micro_batch_tokens=size * 1024) for size in (4, 8, 16, 32)}

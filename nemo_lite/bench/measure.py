@@ -107,7 +107,9 @@ def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) 
     model, examples, task = prepared.architecture, prepared.data.train, prepared.task
     lengths, prompts = examples.lengths[rows].astype(float), examples.prompt_lengths[rows].astype(float)
     shared = prompts * prepared.has_pairs
-    linear = 2 * sum(row.size for row in model.layer_tensors if row.target) * (lengths.sum() - shared.sum())
+    share = model.experts.chosen / model.experts.count if model.experts else 1
+    active = sum(row.size * (1 if row.expert is None else share) for row in model.layer_tensors if row.target)
+    linear = 2 * active * (lengths.sum() - shared.sum())
     if not task.has_head:
         linear += 2 * model.vocab_size * model.hidden_size * examples.target_counts[rows].sum()
     query_width = sum(layer.attention.heads * layer.attention.head_dim for layer in model.layers)

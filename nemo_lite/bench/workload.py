@@ -1,18 +1,35 @@
 """The benchmark's fixed work: model shapes, seeded rows, and the figure. The baselines share it."""
 
+from typing import Any
+
 import numpy as np
 
-_LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "num_attention_heads": 32}
-SHAPES = {  # keyword arguments of transformers.LlamaConfig; weights are random
-    "1b": _LLAMA
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "8b": _LLAMA
-    | {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "tie_word_embeddings": False,
-    },
+_LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "num_attention_heads": 32}
+_QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
+
+
+def _sizes(hidden: int, intermediate: int, layers: int, tied: bool) -> dict[str, Any]:
+    widths = {"hidden_size": hidden, "intermediate_size": intermediate}
+    return widths | {"num_hidden_layers": layers, "tie_word_embeddings": tied}
+
+
+_EXPERTS = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_QWEN3_MOE = (
+    _QWEN3 | _EXPERTS | {"model_type": "qwen3_moe", "num_attention_heads": 32, "num_key_value_heads": 4}
+)
+# Arguments of transformers.AutoConfig.for_model. The weights are random.
+SHAPES: dict[str, dict[str, Any]] = {
+    "1b": _LLAMA | _sizes(2048, 8192, 16, tied=True),
+    "3b": _LLAMA | _sizes(3072, 8192, 28, tied=True) | {"num_attention_heads": 24},  # Llama-3.2-3B
+    "8b": _LLAMA | _sizes(4096, 14336, 32, tied=False),
+    "qwen3": _QWEN3 | _sizes(2048, 6144, 28, tied=True) | {"num_attention_heads": 16},  # Qwen3-1.7B
+    "moe-30b": _QWEN3_MOE | _sizes(2048, 6144, 48, tied=False),  # Qwen3-30B-A3B
+    "moe": _QWEN3_MOE | _sizes(2048, 6144, 4, tied=False) | {"vocab_size": 12800},  # A twelfth of it.
 }
 ROWS_PER_STEP = {"sft": 64, "dpo": 32}
 MAX_LENGTH = 4096

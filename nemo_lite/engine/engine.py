@@ -42,6 +42,10 @@ class StepResult:
     metrics: dict[str, float]  # Of the routers, if the model has any.
 
 
+class OutOfMemory(NemoLiteError):
+    pass
+
+
 class _Shares(NamedTuple):
     """This rank's parts of a step's numbers. Each sums over the world to the whole."""
 
@@ -240,7 +244,7 @@ class Engine:
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                 raise
-            raise NemoLiteError(
+            raise OutOfMemory(
                 f"Out of memory on {self.device}. Lower data.micro_batch_tokens (or data.micro_batch_size) "
                 "or data.max_length, set model.recompute=full or peft=lora, or split the model with "
                 "parallel.tp, parallel.pp or parallel.cp. `nemo-lite plan` with the same overrides shows "

@@ -1,9 +1,10 @@
 """Which layouts can split a model's layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nemo_lite.families.layers import Experts, Layer, Mlp
+from nemo_lite.families.table import INPUTS, TensorRow
 from nemo_lite.parallel.layout import Layout, divisors
 from nemo_lite.support.errors import NemoLiteError
 
@@ -46,4 +47,19 @@ def _check_experts(experts: Experts, layout: Layout) -> None:
             fitting = divisors(math.gcd(size, layout.stage_size // other))
             raise NemoLiteError(
                 f"parallel.{key}={degree} must divide the model's {what}. Here it may be {fitting}."
+            )
+
+
+def check_blocks(rows: Iterable[TensorRow], layout: Layout, block: int) -> None:
+    """Quantized values are the same in every layout only if no rank holds part of a block."""
+    for row in (row for row in rows if row.is_projection):
+        inputs, key = row.shape[INPUTS], "tp" if row.expert is None else "expert_tp"
+        if inputs % block:
+            raise NemoLiteError(
+                f"model.quantize needs inputs in whole blocks of {block}, and {row.name} has {inputs}."
+            )
+        if row.split == INPUTS and inputs // block % getattr(layout, key):
+            raise NemoLiteError(
+                f"parallel.{key}={getattr(layout, key)} would split a quantized block of {row.name}. "
+                f"For that weight it may be {divisors(inputs // block)}."
             )

@@ -56,9 +56,14 @@ class TensorRow:
         return self.layer is None and self.split is not None
 
     @property
+    def is_projection(self) -> bool:
+        """Whether it is a linear weight of a block, and no router. These are what `model.quantize` packs."""
+        return self.target not in (None, ROUTER)
+
+    @property
     def is_dense_linear(self) -> bool:
         """Whether one of the back end's linear layers holds it, which GTP shards and FP8 casts."""
-        return self.target is not None and self.split is not None and self.expert is None
+        return self.is_projection and self.expert is None
 
     def boxes(self, layout: Layout, place: RankPlace) -> list[tuple[Shape, Shape]]:
         """The offsets and the sizes of the parts of this tensor that a rank holds, before GTP cuts them."""

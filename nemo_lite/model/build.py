@@ -38,7 +38,9 @@ def build_gpt(
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=recompute == "none")
     config = _transformer_config(model, runtime, layout, recompute)
     fuses_norms = runtime.fuses_norms(settings, model, layout)
-    parts = Parts(backend, config, groups, fuses_norms, recompute == "selective")
+    parts = Parts(
+        backend, config, groups, fuses_norms, recompute == "selective", settings.model.quantize is not None
+    )
     layers = [
         ModuleSpec(
             DecoderLayer,
@@ -124,7 +126,7 @@ def _transformer_config(model: Architecture, runtime: Runtime, layout: Layout, r
         pipeline_dtype=runtime.dtype,
         transformer_impl="transformer_engine" if uses_te else "local",
         # Under GTP, Transformer Engine 2.21 would hand autograd a gradient of the gathered weight's shape.
-        gradient_accumulation_fusion=uses_te and layout.gtp == 1,
+        gradient_accumulation_fusion=runtime.has_kernels and layout.gtp == 1,
         use_cpu_initialization=runtime.device_type == "cpu",
         perform_initialization=False,
         **options,

@@ -27,8 +27,10 @@ class OutputLayer:
 
     def log_probs(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, known_gradient: float | None
-    ) -> Tensor:
-        """`hidden` [N, H] -> [N]. Its gradient is this TP rank's part of a sum.
+    ) -> tuple[Tensor, Tensor]:
+        """The targets' log-probabilities [N], and whether each target is the likeliest token.
+
+        The gradient of `hidden` [N, H] is this TP rank's part of a sum.
 
         With `known_gradient`, d loss / d log-probability, the gradients are made while the logits are
         at hand. Otherwise the backward pass computes the logits again.
@@ -47,24 +49,23 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         vocabulary: OutputLayer,
         gradient: float | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         layer = _LocalWeight(weight, vocabulary)
         columns = targets - layer.first_token
-        log_probs, totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        target_logits, totals, largest = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         ctx.weight, ctx.vocabulary = weight, vocabulary
         ctx.grads = None if gradient is None else _Gradients(layer, hidden)
         for chunk, logits in layer.chunks(hidden):
-            totals[chunk], target_logits = layer.normalize(logits, columns[chunk])
-            log_probs[chunk] = target_logits - totals[chunk]
+            totals[chunk], largest[chunk], target_logits[chunk] = layer.normalize(logits, columns[chunk])
             if gradient is not None:
-                upstream = torch.full_like(target_logits, gradient)
+                upstream = torch.full_like(totals[chunk], gradient)
                 ctx.grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream)
         if gradient is None:
             ctx.save_for_backward(hidden, totals, columns)
-        return log_probs
+        return target_logits - totals, target_logits >= largest
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         weight, grads = ctx.weight, ctx.grads
         ctx.grads = None
         if grads is None:
@@ -101,17 +102,17 @@ class _LocalWeight:
             rows = hidden[start : start + size]
             yield slice(start, start + size), torch.mm(rows, self.weight.T, out=buffer[: len(rows)])
 
-    def normalize(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-sum-exp over the whole vocabulary, and the targets' logits."""
+    def normalize(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-sum-exp and the largest logit over the whole vocabulary, and the targets' logits."""
         is_here = (columns >= 0) & (columns < self.real)
         target_logits = logits.gather(1, (columns * is_here)[:, None])[:, 0].float() * is_here
-        total = self.backend.log_sum_exp(logits, self.real)
+        total, largest = self.backend.log_sum_exp(logits, self.real)
         if self.tp_group.size() == 1:
-            return total, target_logits
-        shares = total.new_zeros(self.tp_group.size(), 2, len(total))
-        shares[self.tp_group.rank()] = torch.stack([total, target_logits])
+            return total, largest, target_logits
+        shares = total.new_zeros(self.tp_group.size(), 3, len(total))
+        shares[self.tp_group.rank()] = torch.stack([total, largest, target_logits])
         dist.all_reduce(shares, group=self.tp_group)
-        return shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
+        return shares[:, 0].logsumexp(0), shares[:, 1].amax(0), shares[:, 2].sum(0)
 
 
 class _Gradients:

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_lite.families.table import OUTPUTS, ROUTER, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
 from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
 from nemo_lite.model.parts import Parts
 
@@ -36,21 +36,14 @@ class Adapter(nn.Module):
         self.b = parts.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        narrow = self._across_tp(inputs.squeeze(1) @ self.a.T)
+        # What the linear layer does to its inputs or its outputs is done here on values as narrow as the
+        # rank.
+        across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
+        narrow = across_tp(inputs.squeeze(1) @ self.a.T, self.tp, self.sequence_parallel)
         b: Tensor = self.b
         if self.spread_shape != (len(b), 1, b.shape[1]):  # Each projection reads only its own A's outputs.
             b = b.new_zeros(self.spread_shape).index_put(self.places, b).flatten(1)
         return _AddProduct.apply(outputs, narrow * self.scale, b)
-
-    def _across_tp(self, narrow: Tensor) -> Tensor:
-        """What the linear itself does to its inputs or outputs, done on rank-sized values."""
-        if self.splits_outputs and self.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(narrow, group=self.tp)
-        if self.splits_outputs:
-            return tensor_parallel.copy_to_tensor_model_parallel_region(narrow, group=self.tp)
-        if self.sequence_parallel:
-            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow, group=self.tp)
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow, group=self.tp)
 
 
 class _AddProduct(torch.autograd.Function):
@@ -81,7 +74,7 @@ def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
             linear.adapter = RouterAdapter(rows[0], rank, scale, parts)
         elif rows[0].expert is not None:
             is_adapted = [row.name in adapted for row in rows if row.expert == rows[0].expert]
-            linear.adapter = ExpertAdapter(linear.weight, is_adapted, rows[0].split, rank, scale, parts)
+            linear.adapter = ExpertAdapter(linear.shape, is_adapted, rows[0].split, rank, scale, parts)
         else:
             linear.adapter = Adapter(rows, adapted, rank, scale, parts)
             linear.register_forward_hook(_add_update)

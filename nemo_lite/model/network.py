@@ -10,8 +10,8 @@ from megatron.core import fp8_utils
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
+from nemo_lite.backends.choose import choose_backend
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.backends.torch_layers import torch_backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing, last_layer_rows
 from nemo_lite.config.schema import Settings
@@ -79,7 +79,8 @@ class OwnNetwork(Network):
 
     def build(self, weights: InitialWeights) -> None:
         architecture, runtime, groups = self.model.architecture, self.runtime, self.groups
-        self.backend = self._choose_backend()
+        packing = Packing.resolve(self.settings, groups.layout, self.device.type)
+        self.backend = choose_backend(runtime, packing, self.device, self.settings.peft.is_lora)
         self.module = build_gpt(self.model, self.settings, runtime, self.backend, groups)
         placement = Placement(self.module, self.model, groups)
         self.pieces, self.copies = placement.pieces, placement.copies
@@ -101,7 +102,7 @@ class OwnNetwork(Network):
         return result
 
     def report(self) -> None:
-        runtime, on_gpu = self.runtime, self.device.type == "cuda"
+        runtime = self.runtime
         scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
         kernels = (kernel for layer in self.module.decoder.layers for kernel in layer.attention.kernels)
         console.info(
@@ -109,12 +110,9 @@ class OwnNetwork(Network):
             f"Back end: {self.backend.name}. Attention: "
             f"{', else '.join(dict.fromkeys(k.label for k in kernels))}."
         )
-        is_fp32, chosen = runtime.precision == "fp32", self.settings.model.backend != "auto"
-        if on_gpu and runtime.backend == "torch" and not chosen and not is_fp32:
-            console.warn("Transformer Engine (the `cuda` extra) is missing, so slower torch layers run.")
         if runtime.scaling and self.model.architecture.experts:
             console.info("The routed experts stay in bf16. The other linear layers run in FP8.")
-        if runtime.backend == "te" and is_fp32:
+        if runtime.backend == "te" and runtime.precision == "fp32":
             console.warn(
                 "Transformer Engine multiplies fp32 as TF32. model.backend=torch keeps all the bits."
             )
@@ -167,11 +165,3 @@ class OwnNetwork(Network):
             angles = batch.positions[:, None] * frequencies
             context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
         return readout, context
-
-    def _choose_backend(self) -> Backend:
-        if self.runtime.backend == "torch":
-            return torch_backend(self.device, self.runtime.dtype)
-        from nemo_lite.backends.te_layers import te_backend
-
-        packing = Packing.resolve(self.settings, self.groups.layout, self.device.type)
-        return te_backend(packing, self.device, self.runtime, self.settings.peft.is_lora)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nemo_lite.backends.base import Backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.families.layers import Rope
+from nemo_lite.model.quantized import PackedLinear
 from nemo_lite.parallel.groups import ProcessGroups
 
 
@@ -38,6 +39,7 @@ class Parts:
     ranks: ProcessGroups
     fuses_norms: bool  # Whether a branch's first linear layer holds the norm before it.
     is_selective: bool  # Whether the insides of attention and the MLP are recomputed.
+    quantizes: bool
 
     @property
     def groups(self) -> Any:
@@ -54,11 +56,25 @@ class Parts:
 
     def first_linear(self, outputs: int, bias: bool = False) -> Any:
         """It opens a residual branch, and TP splits its outputs."""
+        if self.quantizes:
+            own_bias = self.parameter(outputs // self.groups.tp.size()) if bias else None
+            return PackedLinear(
+                self.config.hidden_size,
+                outputs,
+                True,
+                own_bias,
+                self.groups.tp,
+                self.config.sequence_parallel,
+            )
         kind = self.backend.norm_and_column_linear if self.fuses_norms else self.backend.column_linear
         return self._linear(kind, self.config.hidden_size, outputs, bias=bias, gather_output=False)
 
     def last_linear(self, inputs: int) -> Any:
         """It closes a residual branch. TP splits its inputs, and sums its outputs."""
+        if self.quantizes:
+            return PackedLinear(
+                inputs, self.config.hidden_size, False, None, self.groups.tp, self.config.sequence_parallel
+            )
         kind = self.backend.row_linear
         return self._linear(kind, inputs, self.config.hidden_size, bias=False, input_is_parallel=True)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from nemo_lite.families.table import EMBEDDING, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.model.quantized import is_packed, write_packed
 from nemo_lite.parallel.groups import ProcessGroups
 
 # Where Transformer Engine fuses a norm into the linear layer after it, that layer holds the norm's weight.
@@ -84,8 +85,10 @@ class Placement:
                     pieces.append(Piece(row.name, offsets, sizes, start))
                     start += math.prod(sizes)
             is_sharded = getattr(parameter, "is_gtp_weight_remat", False)
-            first = collection.gtp_remat.rank() * parameter.numel() if is_sharded else 0
-            self.pieces[parameter] = cut(pieces, first, first + parameter.numel())
+            if is_sharded:
+                first = collection.gtp_remat.rank() * parameter.numel()
+                pieces = cut(pieces, first, first + parameter.numel())
+            self.pieces[parameter] = [piece for piece in pieces if all(piece.sizes)]
             if _is_copy(rows[0], is_sharded, collection):
                 self.copies.add(parameter)
         assert not parameters, f"The table has no tensor for {list(parameters)}."
@@ -107,7 +110,10 @@ def load_weights(pieces: dict[Any, list[Piece]], weights: InitialWeights) -> Non
         for name, its_pieces in groupby(pieces[parameter], lambda piece: piece.name):
             with weights.open(name, parameter.device) as stored:
                 for piece in its_pieces:
-                    piece.view(parameter.data).copy_(stored[piece.box])
+                    if is_packed(parameter):
+                        write_packed(parameter, piece.start, stored[piece.box])
+                    else:
+                        piece.view(parameter.data).copy_(stored[piece.box])
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as readers:
         list(readers.map(load, pieces))

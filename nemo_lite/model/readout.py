@@ -10,7 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.micro_batch import SUMS, MicroBatch
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.parallel.collectives import sum_over
 from nemo_lite.parallel.groups import ProcessGroups
@@ -86,7 +86,11 @@ class Readout:
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
         if self.logit_scale != 1:  # The output layer is linear, so scaling its input scales the logits.
             sources = sources * self.logit_scale
-        log_probs = self.output_layer.log_probs(sources, weight, batch.target_tokens, self.token_gradient)
+        log_probs, is_hit = self.output_layer.log_probs(
+            sources, weight, batch.target_tokens, self.token_gradient
+        )
         # In float64 the order of a GPU's atomic additions leaves no trace.
         sums = log_probs.new_zeros(len(batch.last_tokens) * batch.sums_per_sequence, dtype=torch.float64)
+        if batch.third_sum == "hits":
+            sums.index_add_(0, batch.target_sums // 3 * 3 + SUMS, is_hit.double())
         return sums.index_add(0, batch.target_sums, log_probs.double()).view(-1, batch.sums_per_sequence)

@@ -1,5 +1,6 @@
 """Overrides that make a run fit: the mildest of each kind."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from omegaconf import OmegaConf
 from nemo_lite.config.compose import CONF_DIR
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import PeftSettings
+from nemo_lite.memory.budget import LEAST_TOKENS
 from nemo_lite.plan.machine import Machine
 from nemo_lite.plan.run import PlannedRun
 from nemo_lite.support.errors import NemoLiteError
@@ -20,10 +22,9 @@ Overrides = dict[str, Any]
 
 _NODE_SIZE = 8
 _MOST_GPUS = 64
-_DOUBLINGS = 2  # that are tried even beyond _MOST_GPUS
+_DOUBLINGS = 2  # This many doublings are tried even beyond _MOST_GPUS.
 _MOST_CP = 16
 _RECOMPUTE = ("none", "selective", "full")
-_FEW_TOKENS = 2048  # below this a GPU idles, so recomputing is tried first
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Search:
             kinds["With LoRA, which changes the maths"] = (
                 {"peft": "lora"} | layout for layout in chain([{}], self._layouts(self._sizes))
             )
+        if not self._settings.model.quantize and self._run.runtime.precision != "fp8":
+            lora = {} if self._settings.peft.is_lora else {"peft": "lora"}
+            kinds["With QLoRA, which changes the maths"] = (
+                lora | {"model.quantize": "nf4"} | layout
+                for layout in chain([{}], self._layouts(self._sizes))
+            )
         firsts = (next(self._fitting(kind, starts), None) for kind, starts in kinds.items())
         return [remedy for remedy in firsts if remedy is not None]
 
@@ -61,8 +68,8 @@ class Search:
         for start in starts:
             with suppress(NemoLiteError):  # a layout that the model or another key rules out
                 # No setting needs less than this, and it is far quicker to work out.
-                least = self._changed(start | {"model.recompute": "full"})
-                if not self._machine.holds(least.peak_on(0, [self._longest_row]).total):
+                least = self._changed(start | {"model.recompute": "full"}, plans_budget=False)
+                if not self._machine.holds(least.peak([self._longest_row]).total):
                     continue
                 parse(OmegaConf.create(least.prepared.settings.model_dump(mode="json", exclude_unset=True)))
                 rows = {}  # by packing, as recomputing does not change them
@@ -90,6 +97,7 @@ class Search:
         """On the fewest GPUs first, and there with the fewest that share a replica."""
         now = {f"parallel.{axis}": degree for axis, degree in self._run.layout.degrees.items()}
         now |= {
+            "parallel.ep": self._run.layout.ep,
             "trainer.devices": self._machine.devices,
             "trainer.num_nodes": self._settings.trainer.num_nodes,
         }
@@ -102,6 +110,12 @@ class Search:
             for tp, pp, gtp, cp in product(tps, divisors, divisors, cps):
                 if world % (replica := tp * pp * gtp * cp) == 0:
                     degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.gtp": gtp, "parallel.cp": cp}
+                    if (
+                        experts := self._run.prepared.architecture.experts
+                    ):  # Splitting them never costs memory.
+                        degrees["parallel.ep"] = math.gcd(
+                            experts.count, world // pp // self._run.layout.expert_tp
+                        )
                     values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees
                     changes = {key: value for key, value in values.items() if value != now[key]}
                     found.append(((replica, cp, gtp, pp), changes))
@@ -118,12 +132,12 @@ class Search:
         small: list[Overrides] = []
         while budget > floor:
             budget //= 2
-            (large if by_rows or budget >= _FEW_TOKENS else small).append({key: budget})
+            (large if by_rows or budget >= LEAST_TOKENS else small).append({key: budget})
         stronger = islice(_RECOMPUTE, _RECOMPUTE.index(self._settings.model.recompute) + 1, None)
         modes: list[Overrides] = [{}, *({"model.recompute": mode} for mode in stronger)]
         return [size | mode for sizes in (large, small) for mode in modes for size in sizes]
 
-    def _changed(self, overrides: Overrides) -> PlannedRun:
+    def _changed(self, overrides: Overrides, plans_budget: bool = True) -> PlannedRun:
         settings, run = self._settings, self._run
         for key, value in overrides.items():
             group, _, name = key.partition(".")
@@ -131,4 +145,6 @@ class Search:
                 self._lora if key == "peft" else getattr(settings, group).model_copy(update={name: value})
             )
             settings = settings.model_copy(update={group: section})
-        return run.with_settings(settings, overrides.get("trainer.devices", self._machine.devices))
+        return run.with_settings(
+            settings, overrides.get("trainer.devices", self._machine.devices), plans_budget
+        )

@@ -6,7 +6,7 @@ import numpy as np
 from rich.text import Text
 
 from nemo_lite.config.schema import PrecisionSettings
-from nemo_lite.plan.activations import NotEstimated
+from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.plan.machine import GIB, TENSOR_SHARE, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
@@ -68,11 +68,12 @@ def _summary(run: PlannedRun, machine: Machine) -> None:
 
 def _groups(run: PlannedRun) -> None:
     console.info(f"Layout: {run.layout}")
-    for axis, degree in run.layout.degrees.items():
-        if degree > 1:
-            groups = run.grid.groups(axis)
-            more = f" and {len(groups) - _GROUPS_SHOWN} more" * (len(groups) > _GROUPS_SHOWN)
-            console.info(f"  {axis.upper():3} {' '.join(map(str, groups[:_GROUPS_SHOWN]))}{more}")
+    experts = run.grid.expert_groups(run.layout)
+    axes = {axis.upper(): run.grid.groups(axis) for axis in run.layout.degrees}
+    for name, groups in (axes | {"EP": experts["ep"], "ETP": experts["expert_tp"]}).items():
+        if len(groups[0]) > 1:
+            more = f" and {len(groups) - _GROUPS_SHOWN} more" if len(groups) > _GROUPS_SHOWN else ""
+            console.info(f"  {name:3} {' '.join(map(str, groups[:_GROUPS_SHOWN]))}{more}")
     if run.prepared.settings.parallel.group_builder != "grid":
         console.info("These are the grid's groups: parallel.group_builder is not run, and may make others.")
 

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.batching.micro_batch import build_micro_batch
-from nemo_lite.batching.order import largest_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
+from nemo_lite.families.splitting import check_blocks
+from nemo_lite.hf import nf4
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.memory.peak import Peak
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.plan.activations import MicroBatchSizes
 from nemo_lite.plan.machine import Machine
-from nemo_lite.plan.memory import Peak, worst_stage
 from nemo_lite.training.prepared_run import PreparedRun
 
 
@@ -42,19 +41,28 @@ class PlannedRun:
     runtime: Runtime
     grid: RankGrid
     packing: Packing
+    gpu_bytes: float | None
 
     @classmethod
     def prepare(cls, settings: Settings, machine: Machine) -> "PlannedRun":
-        grid, packing = _lay_out(settings, machine.devices, machine.runtime)
-        source = _WithoutWeights.open(settings.model)
-        prepared = PreparedRun.prepare(settings, datetime.date.today(), packing.layout, source)
-        return cls(prepared, machine.runtime, grid, packing)
+        grid, layout = _lay_out(settings, machine.devices)
+        prepared = PreparedRun.prepare(
+            settings, datetime.date.today(), layout, _WithoutWeights.open(settings.model)
+        )
+        packing = prepared.packing(machine.runtime, layout, machine.memory)
+        return cls(prepared, machine.runtime, grid, packing, machine.memory)
 
-    def with_settings(self, settings: Settings, devices: int) -> "PlannedRun":
+    def with_settings(self, settings: Settings, devices: int, plans_budget: bool = True) -> "PlannedRun":
         """For settings that give the same model and tokens."""
-        grid, packing = _lay_out(settings, devices, self.runtime)
-        self.prepared.architecture.check_layout(packing.layout)
-        return PlannedRun(replace(self.prepared, settings=settings), self.runtime, grid, packing)
+        grid, layout = _lay_out(settings, devices)
+        self.prepared.architecture.check_layout(layout)
+        if settings.model.quantize:
+            check_blocks(self.prepared.architecture.layer_tensors, layout, nf4.BLOCK)
+        prepared = replace(self.prepared, settings=settings)
+        if settings.peft == self.prepared.settings.peft:  # A table of experts is slow to build again.
+            vars(prepared)["model"] = self.prepared.model
+        packing = prepared.packing(self.runtime, layout, self.gpu_bytes if plans_budget else None)
+        return PlannedRun(prepared, self.runtime, grid, packing, self.gpu_bytes)
 
     @property
     def layout(self) -> Layout:
@@ -71,26 +79,13 @@ class PlannedRun:
 
     @cached_property
     def largest_rows(self) -> list[int]:
-        return largest_micro_batch(
-            self.prepared.data.train, self.prepared.order, self.steps, self.packing
-        ).tolist()
-
-    def peak_on(self, cp_rank: int, rows: list[int]) -> Peak:
-        """With these rows as one micro-batch."""
-        examples = [self.prepared.data.train[row] for row in rows]
-        batch = build_micro_batch(
-            examples, list(range(len(rows))), self.packing, cp_rank, self.prepared.task.needs_prompt
-        )
-        sizes = MicroBatchSizes.of(batch, self.prepared.task.has_head)
-        return worst_stage(self.prepared.model, self.prepared.settings, self.runtime, self.layout, sizes)
+        return self.prepared.largest_rows(self.packing, self.steps)
 
     def peak(self, rows: list[int]) -> Peak:
-        """CP ranks hold as many tokens, but not as many targets."""
-        return max((self.peak_on(rank, rows) for rank in range(self.layout.cp)), key=lambda peak: peak.total)
+        return self.prepared.peak(self.runtime, self.packing, rows)
 
 
-def _lay_out(settings: Settings, devices: int, runtime: Runtime) -> tuple[RankGrid, Packing]:
+def _lay_out(settings: Settings, devices: int) -> tuple[RankGrid, Layout]:
     parallel = settings.parallel
     layout = Layout.resolve(parallel, devices * settings.trainer.num_nodes)
-    grid = RankGrid.build(layout, parallel.order, parallel.groups)
-    return grid, Packing.resolve(settings, layout, runtime.device_type)
+    return RankGrid.build(layout, parallel.order, parallel.groups), layout

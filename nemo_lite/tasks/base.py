@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from nemo_lite.batching.micro_batch import ThirdSum
 from nemo_lite.batching.step import Step
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
@@ -19,8 +20,8 @@ from nemo_lite.tasks.build_loss import build_loss
 
 Scorer = Callable[[Step], Tensor]  # It gives every row's outputs under some model, with no gradient.
 # The columns of a language model's outputs, each a sum of log-probabilities. HEAD covers as many targets as
-# the row's shortest answer has, and TAIL the rest. PROMPT is there only if the task needs it.
-HEAD, TAIL, PROMPT = range(3)
+# the row's shortest answer has, and TAIL the rest. THIRD is there only if the task has a `third_sum`.
+HEAD, TAIL, THIRD = range(3)
 
 
 @dataclass  # not frozen: Lightning's predict loop copies it field by field
@@ -74,6 +75,10 @@ class Task(nn.Module):
     @property
     def has_head(self) -> bool:
         return self.spec.has_head
+
+    @property
+    def third_sum(self) -> ThirdSum:
+        return "prompt" if self.needs_prompt else None
 
     def extra_rows(self, examples: Sequence[Example], max_length: int) -> list[Example]:
         """Rows that the task derives from a step's own, for `prepare` to score."""

@@ -7,8 +7,8 @@ from nemo_lite.losses import PairLogProbs
 from nemo_lite.task_specs import DPO
 from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import (
-    PROMPT,
     TAIL,
+    THIRD,
     Scored,
     Task,
     Totals,
@@ -47,7 +47,7 @@ class DPOTask(Task):
             weighted = pairs.with_tails_weighted(self.ld_alpha)
             chosen, rejected = weighted.chosen_log_ratio, weighted.rejected_log_ratio
         else:
-            chosen, rejected = (scored.outputs[..., :PROMPT].sum(-1) / scored.target_counts).unbind(1)
+            chosen, rejected = (scored.outputs[..., :THIRD].sum(-1) / scored.target_counts).unbind(1)
         return pair_metrics(self.beta * chosen, self.beta * rejected) | {
             "log_prob_chosen": pairs.policy_chosen.mean(),
             "log_prob_rejected": pairs.policy_rejected.mean(),
@@ -59,10 +59,10 @@ def _pairs(scored: Scored, totals: Totals) -> PairLogProbs:
     sums = {}
     for model, outputs in (("policy", scored.outputs), ("reference", scored.reference)):
         if outputs is not None:
-            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :PROMPT].sum(-1).unbind(1)
+            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :THIRD].sum(-1).unbind(1)
             sums[f"{model}_chosen_tail"], sums[f"{model}_rejected_tail"] = outputs[..., TAIL].unbind(1)
-    if scored.outputs.shape[2] > PROMPT:
-        sums["policy_prompt"] = scored.outputs[:, 0, PROMPT]
+    if scored.outputs.shape[2] > THIRD:
+        sums["policy_prompt"] = scored.outputs[:, 0, THIRD]
     chosen_counts, rejected_counts = scored.target_counts.unbind(1)
     return PairLogProbs(
         chosen_counts=chosen_counts,

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
+from nemo_lite.batching.micro_batch import ThirdSum
 from nemo_lite.config.schema import Settings
 from nemo_lite.task_specs import SFT
 from nemo_lite.task_specs.labels import LabelSpace
-from nemo_lite.tasks.base import Scored, Task, Totals
+from nemo_lite.tasks.base import THIRD, Scored, Task, Totals
 
 
 class SFTTask(Task):
@@ -15,12 +16,17 @@ class SFTTask(Task):
     def build(cls, settings: Settings, label_space: LabelSpace | None) -> Task:
         return cls()
 
+    @property
+    def third_sum(self) -> ThirdSum:
+        return "hits"
+
     def token_gradient(self, totals: Totals) -> float:
         return -1 / totals.first_targets
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
-        return -scored.outputs.sum() / totals.first_targets
+        return -scored.outputs[..., :THIRD].sum() / totals.first_targets
 
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
-        nll = -scored.outputs.double().sum() / scored.target_counts.double().sum()
-        return {"perplexity": nll.exp()}
+        means = scored.outputs.double().sum((0, 1)) / scored.target_counts.double().sum()
+        accuracy = {"token_accuracy": means[THIRD]} if len(means) > THIRD else {}
+        return accuracy | {"perplexity": (-means[:THIRD].sum()).exp()}

@@ -2,19 +2,23 @@
 
 import datetime
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import lightning
+import torch
 from omegaconf import DictConfig
 
+from nemo_lite.backends.runtime import Runtime, waits_for_the_host
 from nemo_lite.batching.order import RowOrder, largest_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.step import Step, StepBuilder
 from nemo_lite.config.parse import parse
 from nemo_lite.data.store import Examples
+from nemo_lite.memory.budget import LEAST_TOKENS, chooses_budget, smaller
+from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.strategy import strategy_of
@@ -67,7 +71,13 @@ class DataModule(lightning.LightningDataModule):
         assert self.trainer is not None
         strategy, prepared = strategy_of(self.trainer), self.prepared
         groups = strategy.groups
-        packing = Packing.resolve(prepared.settings, groups.layout, strategy.root_device.type)
+        runtime = Runtime.resolve(
+            prepared.settings, strategy.root_device.type, [strategy.root_device.index or 0]
+        )
+        packing = prepared.packing(runtime, groups.layout, _least_gpu_memory(strategy))
+        self._may_shrink = chooses_budget(prepared.settings, runtime) and groups.layout.world_size == 1
+        if stage == "fit":
+            _report_budget(prepared, runtime, packing)
         if (
             stage == "fit"
             and prepared.has_pairs
@@ -80,8 +90,23 @@ class DataModule(lightning.LightningDataModule):
             groups.data_rank,
             groups.collection.cp.rank(),
             partial(prepared.task.extra_rows, max_length=prepared.data.max_length),
-            prepared.task.needs_prompt,
+            prepared.task.third_sum,
         )
+
+    def shrink_micro_batches(self) -> bool:
+        """Whether a smaller budget could be taken.
+
+        Among several ranks it cannot, as the others are still waiting.
+        """
+        packing = self._build.packing
+        if not self._may_shrink or packing.token_budget <= LEAST_TOKENS:
+            return False
+        self._build.packing = replace(packing, token_budget=smaller(packing.token_budget))
+        console.warn(
+            f"The GPU ran out of memory, so micro-batches shrink to {self._build.packing.token_budget:,} "
+            "tokens."
+        )
+        return True
 
     def train_dataloader(self) -> StepLoader:
         trainer = self.trainer
@@ -118,3 +143,27 @@ class DataModule(lightning.LightningDataModule):
         examples, packing = self.prepared.data.train, self._build.packing
         rows = largest_micro_batch(examples, self.prepared.order, total_steps, packing)
         return self._build.repeated([examples[row] for row in rows.tolist()], packing.layout.pp)
+
+
+def _least_gpu_memory(strategy: Any) -> float | None:
+    """All ranks must plan the same micro-batches, so the smallest share of a GPU decides."""
+    if (device := strategy.root_device).type != "cuda":
+        return None
+    share = torch.cuda.get_device_properties(device).total_memory / strategy.parallel_devices.count(device)
+    return min(gather_objects(share, strategy.groups.control))
+
+
+def _report_budget(prepared: PreparedRun, runtime: Runtime, packing: Packing) -> None:
+    if chooses_budget(prepared.settings, runtime):
+        console.info(f"A micro-batch holds up to {packing.token_budget:,} tokens (data.micro_batch_tokens).")
+    if runtime.precision == "fp8":
+        train, rows = prepared.data.train, prepared.largest_rows(packing, prepared.order.steps_per_epoch)
+        tokens = packing.micro_batch_tokens(
+            packing.row_tokens(train.lengths[rows], train.prompt_lengths[rows])
+        )
+        if waits_for_the_host(tokens, prepared.architecture, packing.layout):
+            console.warn(
+                f"With {tokens:,} tokens in a micro-batch, the GPU waits for FP8's extra work on the host, "
+                "so precision=bf16 is probably faster. Larger micro-batches, or a larger model, would make "
+                "FP8 pay."
+            )

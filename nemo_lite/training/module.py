@@ -1,6 +1,7 @@
 """The one LightningModule. Its step is one optimizer step, for every task."""
 
 import datetime
+import gc
 import math
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from nemo_lite.batching.micro_batch import send
 from nemo_lite.batching.step import Step
 from nemo_lite.checkpoint.io import OURS
 from nemo_lite.config.parse import parse
-from nemo_lite.engine.engine import Engine
+from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
 from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
@@ -184,6 +185,15 @@ class GPTModule(lightning.LightningModule):
 
         Its gradients are dropped. They also give delayed FP8 scaling its first scales, after a resume too.
         """
+        while True:
+            try:
+                return self._try_largest_step()
+            except OutOfMemory:
+                if not self._data.shrink_micro_batches():
+                    raise
+            gc.collect()  # The failed pass holds its activations in reference cycles.
+
+    def _try_largest_step(self) -> None:
         upcoming = range(min(self._total_steps(), _STEPS_TO_WARM_UP_FOR))
         self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
         step = self._data.largest_step(self._total_steps())

@@ -8,16 +8,21 @@ from typing import Any
 
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import SUMS
-from nemo_lite.batching.order import RowOrder
+from nemo_lite.batching.order import RowOrder, largest_micro_batch
+from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.splitting import check_blocks
 from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.hf import nf4
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights, fingerprint
+from nemo_lite.memory.budget import chooses_budget, with_planned_budget
+from nemo_lite.memory.peak import Peak, peak_of
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -49,6 +54,8 @@ class PreparedRun:
         architecture = Architecture.read(source)
         if layout is not None:
             architecture.check_layout(layout)
+        if settings.model.quantize:
+            check_blocks(architecture.layer_tensors, layout or Layout(), nf4.BLOCK)
         _ = TrainedModel(architecture, None, settings.peft).adapted  # This refuses a wrong peft.targets.
         if settings.model.router_aux_loss_coef and not architecture.has_balance_loss:
             raise NemoLiteError(
@@ -68,7 +75,7 @@ class PreparedRun:
     @property
     def output_width(self) -> int:
         """How many numbers the model gives for each sequence."""
-        return self.head_size or SUMS + self.task.needs_prompt
+        return self.head_size or SUMS + bool(self.task.third_sum)
 
     @property
     def has_pairs(self) -> bool:
@@ -114,6 +121,24 @@ class PreparedRun:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.source, self.architecture, self.settings.seed, self.settings.cache_path)
+
+    def largest_rows(self, packing: Packing, steps: int) -> list[int]:
+        """Those of the largest micro-batch in the run's first `steps`."""
+        return largest_micro_batch(self.data.train, self.order, steps, packing).tolist()
+
+    def peak(self, runtime: Runtime, packing: Packing, rows: list[int]) -> Peak:
+        examples = [self.data.train[row] for row in rows]
+        return peak_of(self.model, self.settings, runtime, packing, examples, self.task.third_sum)
+
+    def packing(self, runtime: Runtime, layout: Layout, gpu_bytes: float | None) -> Packing:
+        packing = Packing.resolve(self.settings, layout, runtime.device_type)
+        if gpu_bytes is None or not chooses_budget(self.settings, runtime):
+            return packing
+
+        def peak_bytes(trial: Packing) -> int:
+            return self.peak(runtime, trial, self.largest_rows(trial, self.order.steps_per_epoch)).total
+
+        return with_planned_budget(packing, self.architecture, runtime, gpu_bytes, peak_bytes)
 
     def resume_invariants(self, runtime: Runtime) -> dict[str, Any]:
         """By config key, what a resumed run may not change."""

@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.hf import nf4
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
@@ -63,7 +64,10 @@ class _Model:
     def _read(self, name: str) -> Tensor:
         """Rounded as the run rounds it, so that only the arithmetic differs."""
         dtype = torch.float32 if self.weights.table[name].is_fixed else self.dtype
-        return self.weights.read(name).to(self.device, dtype).float()
+        values = self.weights.read(name)
+        if self.prepared.settings.model.quantize and self.weights.table[name].is_projection:
+            values = nf4.round_trip(values)
+        return values.to(self.device, dtype).float()
 
     def _update(self, name: str) -> Any:
         if name not in self.factors:

@@ -11,9 +11,12 @@ from triton.runtime.interpreter import InterpretedFunction, _patch_lang
 from nemo_lite.backends.runtime import import_megatron
 
 import_megatron()
-from nemo_lite.backends import kernels, torch_layers  # noqa: E402
+from nemo_lite.backends import (  # noqa: E402
+    choose,
+    kernels,
+    torch_layers,
+)
 from nemo_lite.backends.kernels import attention  # noqa: E402
-from nemo_lite.model import network  # noqa: E402
 
 CALLED_BY_KERNELS = [
     *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
@@ -41,6 +44,8 @@ def interpreted():
     originals = [dict(vars(owner)) for owner in owners]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
+        patch.setattr(kernels.tiles, "shared_memory", lambda: 227 * 1024)
+        patch.setitem(attention.TILES, 16, attention.TILES[64])
         _patch_lang(tl.sum.fn)
         for owner, name in every_kernel():
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn))
@@ -66,7 +71,7 @@ class WithKernels(lightning.Callback):
         patch = self.stack.enter_context(interpreted())
         patch.setattr(torch_layers.PlainAttention, "forward", attention.TritonAttention.forward)
         patch.setattr(
-            network, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
+            choose, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
         )
         vars(module).pop("engine", None)  # It may have been built before this hook.
         module.build()

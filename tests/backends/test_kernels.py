@@ -107,7 +107,10 @@ def test_swiglu(width):
 def test_softmax_leaves_out_the_padding_columns(width, real):
     logits = 5 * torch.randn(4, width)
     expected = logits[:, :real].double().logsumexp(-1).float()
-    torch.testing.assert_close(kernels.softmax.log_sum_exp(logits, real), expected)
+    torch.testing.assert_close(kernels.softmax.log_sum_exp(logits, real)[0], expected)
+    torch.testing.assert_close(
+        kernels.softmax.log_sum_exp(logits, real), torch_layers.log_sum_exp(logits, real)
+    )
     # The second and third targets are another TP rank's.
     per_target = expected.clamp(min=0) + 1, torch.tensor([3, -7, width + 5, 0]), torch.randn(4)
     torch.testing.assert_close(
@@ -192,15 +195,17 @@ def attend_in_float64(query, key, value, spans):
     return torch.cat(contexts).flatten(1)
 
 
-@pytest.mark.parametrize(("groups", "per_group"), [(1, 1), (2, 3), (2, 4), (1, 7)])
-def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups, per_group):
+@pytest.mark.parametrize(
+    ("groups", "per_group", "size"), [(1, 1, 64), (2, 3, 64), (2, 4, 64), (1, 7, 64), (1, 2, 128)]
+)
+def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups, per_group, size):
     # (queries, keys). The last ones continue a shared prompt.
     spans = [(1, 1), (63, 63), (64, 64), (65, 65), (131, 131), (1, 64), (2, 65), (40, 103), (70, 200)]
     dtype = torch.float32 if device == "cpu" else torch.bfloat16  # the interpreter has no bf16 product
     queries, keys = map(sum, zip(*spans, strict=True))
     shapes = (queries, groups * per_group), (keys, groups), (keys, groups)
-    inputs = [torch.randn(*shape, 64, dtype=dtype, requires_grad=True) for shape in shapes]
-    upstream = torch.randn(queries, groups * per_group * 64, 2, dtype=dtype)[..., 0]  # strided
+    inputs = [torch.randn(*shape, size, dtype=dtype, requires_grad=True) for shape in shapes]
+    upstream = torch.randn(queries, groups * per_group * size, 2, dtype=dtype)[..., 0]  # strided
     exact_inputs = [x.detach().double().requires_grad_() for x in inputs]
     exact = attend_in_float64(*exact_inputs, spans)
     expected = exact, *torch.autograd.grad(exact, exact_inputs, upstream.double())

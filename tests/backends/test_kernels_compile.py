@@ -10,14 +10,18 @@ from triton.backends.compiler import GPUTarget
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
 from tests.backends.interpreter import CALLED_BY_KERNELS, attention, every_kernel, kernels
 
+# Each card's compute capability, and the KiB of shared memory that a program may use there.
+CARDS = {"ampere": (80, 163), "ada": (89, 99), "hopper": (90, 227), "blackwell": (100, 227)}
+
 
 @pytest.fixture
-def compiled(monkeypatch, tmp_path):
-    """In place of running, each launch is compiled for an H100 and noted here."""
+def compiled(card, monkeypatch, tmp_path):
+    """In place of running, each launch is compiled for the card and noted here."""
+    monkeypatch.setattr(kernels.tiles, "shared_memory", lambda: CARDS[card][1] * 1024)
     driver = SimpleNamespace(
-        get_current_device=lambda: "an H100",
+        get_current_device=lambda: card,
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", CARDS[card][0], 32),
     )
     launch, binaries = triton.JITFunction.run, []
 
@@ -43,8 +47,9 @@ def launch_all(tokens):
         results += kernels.rope.split_and_rotate(
             bf16(tokens, 32, 128), 8, *turning, spans, HeadNorms(bf16(128), bf16(128), 1e-6)
         )
-    heads = (bf16(tokens, count, 64) for count in (32, 8, 8))
-    results.append(attention.attend(*heads, SimpleNamespace(lengths=[(tokens, tokens)]), 0.125))
+    for size in (64, 128):
+        heads = (bf16(tokens, count, size) for count in (32, 8, 8))
+        results.append(attention.attend(*heads, SimpleNamespace(lengths=[(tokens, tokens)]), 0.125))
     for quantize in (None, lambda values, _: values):
         results.append(kernels.activation.swiglu(bf16(tokens, 1, 16384), quantize, quantize))
     for weight in (bf16(2048), bf16(2048).detach()):
@@ -65,11 +70,13 @@ def launch_all(tokens):
     kernels.adam.update([shard], AdamStep(tokens, 1 / tokens, (0.9, 0.999), 1e-8, 0, tokens))
 
 
-def test_every_kernel_compiles_for_an_h100_and_once_for_all_lengths(compiled):
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_fits_the_card_and_compiles_once_for_all_lengths(card, compiled):
     launch_all(tokens=16)
     first = list(compiled)
     assert {binary.name for binary in first} == {name for _, name in {*every_kernel()} - {*CALLED_BY_KERNELS}}
     assert [binary.metadata.shared for binary in first if binary.name == "_adam"] == [0]
+    assert max(binary.metadata.shared for binary in first) <= CARDS[card][1] * 1024
     for tokens in (1, 23):
         compiled.clear()
         launch_all(tokens)

@@ -37,7 +37,7 @@ def test_what_needs_a_gpu_is_refused_on_a_cpu(override, tmp_path):
 )
 def test_little_work_a_layer_takes_the_norm_with_fewer_launches(overrides, layout, fuses):
     model, settings = (
-        SimpleNamespace(hidden_size=2048, layers=[Layer(None, Mlp(8192))]),
+        SimpleNamespace(hidden_size=2048, experts=None, layers=[Layer(None, Mlp(8192))]),
         settings_for(*overrides.split()),
     )
     assert runtime.Runtime("cuda", "te", "bf16").fuses_norms(settings, model, layout) == fuses

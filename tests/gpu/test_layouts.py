@@ -5,14 +5,24 @@ from unittest.mock import Mock
 import pytest
 
 from tests.backends.interpreter import attention
+from tests.models import FAMILIES
 from tests.parity import prepare, run_checks, summary
 from tests.rows import TASKS, make_rows
+from tests.test_layouts import MIXTURES
 
 pytestmark = pytest.mark.gpu
 
 MODEL = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.03}
 TIED, QWEN2, QWEN3 = {"tie_word_embeddings": True}, {"model_type": "qwen2"}, {"model_type": "qwen3"}
-WIDE_HEADS = {"head_dim": 128}  # these attend through cuDNN however short the rows are
+WIDE_HEADS = {"head_dim": 128}
+OTHER_HEADS = {"head_dim": 96}  # These attend through cuDNN or FlashAttention however short the rows are.
+MOE = {
+    name: config
+    | {"intermediate_size": 128, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    for name, config in FAMILIES.items()
+}
+WINDOW = {"model_type": "mistral", "sliding_window": 20}
+EP, BALANCE, NF4 = "parallel.ep=2", "model.router_aux_loss_coef=0.5", "peft=lora model.quantize=nf4"
 PADDED, TORCH = "data.padding_free=false", "model.backend=torch"
 TP_CP, PP, GTP = "parallel.tp=2 parallel.cp=2", "parallel.pp=2", "parallel.gtp=2"
 OWN_NORM = f"data.micro_batch_tokens={2**22}"  # a small budget takes Transformer Engine's norm
@@ -25,7 +35,28 @@ ROW_OF_368 = {"prompt": [7, 8, 9, 10] * 42, "completion": [11, 12, 13, 14, 15] *
 # name: (ranks, [(task, overrides, model)])
 GROUPS = {
     "tasks": (1, [(task, form, TIED) for task in TASKS for form in ("", PADDED)]),
-    "cudnn": (1, [(task, form, WIDE_HEADS) for task in TASKS for form in ("", PADDED)]),
+    "cudnn": (1, [(task, form, OTHER_HEADS) for task in TASKS for form in ("", PADDED)]),
+    "families": (
+        1,
+        [
+            *((task, "", MOE[family]) for task, family in zip(TASKS, MIXTURES, strict=True)),
+            ("dpo", f"{TORCH} {BALANCE} model.recompute=full", MOE["qwen3_moe"] | WIDE_HEADS),
+            ("sft", "precision=fp8", MOE["qwen2_moe"]),
+            ("sft", "peft=lora peft.rank=4", MOE["qwen3_moe"]),
+            ("sft", f"{TORCH} {NF4}", MOE["granitemoe"]),
+            ("dpo", NF4, QWEN2),
+            ("dpo", "", WINDOW),
+            ("sft", TORCH, OTHER_HEADS | WINDOW),
+        ],
+    ),
+    "ep": (
+        2,
+        [("sft", EP, MOE["qwen3_moe"]), ("dpo", f"parallel.expert_tp=2 peft=lora {BALANCE}", MOE["mixtral"])],
+    ),
+    "ep_with_others": (
+        4,
+        [("sft", f"{EP} parallel.tp=2", MOE["qwen2_moe"]), ("dpo", f"{EP} {PP}", MOE["glm4_moe"])],
+    ),
     "torch": (1, [(task, f"{TORCH} {form}", {}) for task in TASKS for form in ("", PADDED)]),
     "options": (
         1,
@@ -58,6 +89,8 @@ GROUPS = {
             ("dpo", "parallel.tp=2", QWEN3),
             ("sft", "parallel.tp=2 parallel.sequence_parallel=false peft=lora", {}),
             ("dpo", f"parallel.cp=2 {TORCH}", {}),
+            ("sft", f"parallel.tp=2 {TORCH} {OVERLAP}", TIED),
+            ("sft", "parallel.cp=2", WINDOW),
         ],
     ),
     "tp_sp_cp": (

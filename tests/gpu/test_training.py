@@ -1,15 +1,15 @@
 """Whole runs on the GPU, through `nemo_lite.train`."""
 
 import gc
-import math
 import statistics
 from pydoc_data.topics import topics
 
+import lightning
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.backends.interpreter import kernels
+from tests.backends.interpreter import kernels, torch_layers
 from tests.gpu.test_layouts import MODEL
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.parallel.test_custom_training import assert_custom_equals_native
@@ -39,8 +39,8 @@ def test_the_adam_kernel_ends_at_the_weights_of_torchs(tmp_path, monkeypatch):
     model = make_model(tmp_path / "model", **MODEL)
     recipe = [f"model.path={model}", "optim.lr=3e-2", "optim.eps=1e-3", "trainer.max_steps=3"]
     ends = []
-    for name, threshold in {"torch": math.inf, "kernel": 0}.items():
-        monkeypatch.setattr(kernels.adam, "WORTH_A_LAUNCH", threshold)
+    for name, update in {"torch": torch_layers.adam, "kernel": kernels.adam.update}.items():
+        monkeypatch.setattr(kernels.adam, "update", update)
         ends.append(train(tmp_path / name, *ON_GPU, *recipe).hf_dir)
     first, expected, found = (load_file(folder / "model.safetensors") for folder in (model, *ends))
     error, moved = (
@@ -87,3 +87,60 @@ def test_a_finished_run_gives_its_memory_back(tmp_path):
             pass
         held.append(torch.cuda.memory_allocated())
     assert held[1] - held[0] < 2**20
+
+
+def test_a_deterministic_run_attends_to_long_rows_and_repeats_its_gradients(tmp_path):
+    model = make_model(tmp_path / "model", **MODEL | {"max_position_embeddings": 16384})
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": [7, 8, 9] * 2000, "completion": [5, 6] * 3000}])
+    recipe = [
+        *ON_GPU,
+        f"model.path={model}",
+        f"data.train={rows}",
+        "trainer.max_steps=1",
+        "+trainer.deterministic=true",
+    ]
+    first, second = GradientRecorder(), GradientRecorder()
+    try:
+        train(tmp_path / "first", *recipe, callbacks=[first])
+        train(tmp_path / "second", *recipe, callbacks=[second])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first.gradients, second.gradients, rtol=0, atol=0)
+
+
+def test_nf4_is_the_same_on_the_gpu_and_is_bitsandbytes_own():
+    from bitsandbytes import functional
+
+    from nemo_lite.hf import nf4
+
+    weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(nf4.round_trip(weight.cuda()).cpu(), nf4.round_trip(weight))
+    packed, state = functional.quantize_4bit(weight.cuda(), blocksize=64, quant_type="nf4")
+    ours, scales = nf4.pack(weight.cuda())
+    assert torch.equal(scales, state.absmax) and (ours != packed.flatten()).float().mean() < 1e-5
+
+
+def test_the_default_micro_batch_shrinks_after_the_trial_runs_out_of_memory(tmp_path, capsys):
+    class SmallDevice(lightning.Callback):
+        def on_fit_start(self, trainer, module):
+            def limit(_, inputs):
+                if inputs[0].numel() > 4096:
+                    torch.empty(2**40, device="cuda")
+
+            module.model.register_forward_pre_hook(limit)
+
+    model = make_model(tmp_path / "model", **MODEL)
+    rows = write_rows(tmp_path / "rows.jsonl", make_rows("sft", count=200, longest=60))
+    recipe = [
+        *ON_GPU,
+        f"model.path={model}",
+        f"data.train={rows}",
+        "data.global_batch_size=200",
+        "trainer.max_steps=2",
+    ]
+    whole, shrunk = (
+        train(tmp_path / "whole", *recipe),
+        train(tmp_path / "shrunk", *recipe, callbacks=[SmallDevice()]),
+    )
+    assert "shrink to 4,096 tokens" in capsys.readouterr().err
+    assert shrunk.metrics["loss"] == pytest.approx(whole.metrics["loss"], rel=2e-3)

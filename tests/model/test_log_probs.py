@@ -26,12 +26,15 @@ def test_values_and_gradients(count, known_gradient):
 
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
-        log_probs = vocabulary.log_probs(hidden, weight, targets, known_gradient)
+        log_probs, is_hit = vocabulary.log_probs(hidden, weight, targets, known_gradient)
     log_probs.backward(upstream)
     assert all(tensor.numel() <= hidden.numel() for tensor in saved)
 
     exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
     expected = (exact[0] @ exact[1][:101].T).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    assert torch.equal(is_hit, (exact[0] @ exact[1][:101].T).argmax(1) == targets) and is_hit.any() == bool(
+        count
+    )
     expected.backward(upstream.double())
     ours = log_probs, hidden.grad, weight.main_grad
     torch.testing.assert_close(ours, tuple(t.float() for t in (expected, exact[0].grad, exact[1].grad)))

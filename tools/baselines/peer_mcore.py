@@ -1,11 +1,12 @@
 """Baseline: a bare Megatron-Core + Transformer Engine loop with its stock fusions on.
 
-peer_mcore.py sft|dpo bf16|fp8 [TOKENS_PER_MICRO_BATCH]
+peer_mcore.py sft|dpo bf16|fp8 [TOKENS_PER_MICRO_BATCH [SHAPE]]
 
 Rows are packed and already on the GPU. DPO packs both answers in full and runs a
 reference pass, which is how Megatron-SWIFT lays them out.
 """
 
+import os
 import sys
 import time
 from typing import Any
@@ -23,7 +24,24 @@ from nemo_lite.bench import workload
 
 task, precision = sys.argv[1:3]
 budget = int(sys.argv[3]) if len(sys.argv) > 3 else 16384
-shape = workload.SHAPES["1b"]
+shape_name = sys.argv[4] if len(sys.argv) > 4 else "1b"
+shape = workload.SHAPES[shape_name]
+experts, qk_norm = shape.get("num_experts"), shape["model_type"] != "llama"
+family_options = {"kv_channels": shape.get("head_dim"), "qk_layernorm": qk_norm}
+if experts:
+    os.environ.setdefault("NVTE_USE_CUTLASS_GROUPED_GEMM", "1")  # It doubles the experts' rate on Hopper.
+    family_options |= {
+        "num_moe_experts": experts,
+        "moe_router_topk": shape["num_experts_per_tok"],
+        "moe_ffn_hidden_size": shape["moe_intermediate_size"],
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_router_dtype": "fp32",
+        "moe_grouped_gemm": True,
+        "moe_permute_fusion": True,
+        "moe_router_fusion": True,
+        "moe_router_padding_for_quantization": precision == "fp8",
+    }
 
 torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
 parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
@@ -47,6 +65,7 @@ config = TransformerConfig(
     apply_rope_fusion=True,
     gradient_accumulation_fusion=True,
     cross_entropy_loss_fusion=True,
+    **family_options,
     **({"fp8": "hybrid", "fp8_recipe": "tensorwise"} if precision == "fp8" else {}),
 )
 
@@ -54,11 +73,11 @@ config = TransformerConfig(
 def build() -> GPTModel:
     gpt = GPTModel(
         config,
-        get_gpt_layer_with_transformer_engine_spec(),
+        get_gpt_layer_with_transformer_engine_spec(experts, experts is not None, qk_layernorm=qk_norm),
         shape["vocab_size"],
         workload.MAX_LENGTH,
         position_embedding_type="rope",
-        share_embeddings_and_output_weights=True,
+        share_embeddings_and_output_weights=shape["tie_word_embeddings"],
     )
     gpt.output_layer.gradient_accumulation_fusion = False
     return gpt.cuda().bfloat16()
@@ -75,7 +94,7 @@ def micro_batches(rows: list[workload.Row]) -> list[tuple]:
 
 def tensors(sequences: list[tuple[list[int], list[int]]]) -> tuple:
     sequences.append(([1] * (16 - sum(len(p) + len(a) for p, a in sequences) % 16), []))
-    ids = torch.tensor([[token for p, a in sequences for token in p + a]])
+    ids = torch.tensor([[token for p, a in sequences for token in p + a]]) % shape["vocab_size"]
     mask = torch.tensor([[m for p, a in sequences for m in [0.0] * len(p) + [1.0] * len(a)]])
     bounds = torch.tensor([0] + [len(p) + len(a) for p, a in sequences]).cumsum(0).int().cuda()
     packed = PackedSeqParams(
@@ -120,4 +139,6 @@ for step in [micro_batches(rows) for rows in workload.steps(task)]:
     optimizer.step()
     torch.cuda.synchronize()
     step_ends.append(time.perf_counter())
-workload.report(f"megatron {task} {precision}", task, step_ends, torch.cuda.max_memory_allocated())
+workload.report(
+    f"megatron {task} {precision} {shape_name}", task, step_ends, torch.cuda.max_memory_allocated()
+)

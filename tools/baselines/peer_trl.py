@@ -1,8 +1,9 @@
 """Baseline: TRL with Liger kernels, bf16 autocast over fp32 weights, no recomputation.
 
-peer_trl.py sft|dpo [ROWS_PER_MICRO_BATCH]
+peer_trl.py sft|dpo [ROWS_PER_MICRO_BATCH [SHAPE]]
 
-SFT is padding-free on FlashAttention-2. DPO is padded: TRL 1.20 has no other mode.
+SFT is padding-free on FlashAttention-2. DPO is padded: TRL 1.20 has no other mode. Experts run on
+torch's grouped product, with bf16 weights, as autocast does not reach it.
 """
 
 import sys
@@ -20,6 +21,9 @@ from nemo_lite.bench import workload
 
 task = sys.argv[1]
 micro = int(sys.argv[2]) if len(sys.argv) > 2 else {"sft": 16, "dpo": 2}[task]
+shape_name = sys.argv[3] if len(sys.argv) > 3 else "1b"
+shape = workload.SHAPES[shape_name]
+has_experts = "num_experts_per_tok" in shape
 LONGEST = workload.MAX_LENGTH + 1  # TRL appends an end token
 bounds_of: list = [None, None]
 
@@ -35,12 +39,15 @@ def packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, position_id
     return out[0][None], None
 
 
-def build(attention: str) -> transformers.LlamaForCausalLM:
-    config = transformers.LlamaConfig(
-        **workload.SHAPES["1b"], max_position_embeddings=8192, attn_implementation=attention
+def build(attention: str) -> transformers.PreTrainedModel:
+    config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=8192)
+    options = (
+        {"experts_implementation": "grouped_mm", "dtype": torch.bfloat16}
+        if has_experts
+        else {"dtype": torch.float32}
     )
     with torch.device("cuda"):
-        return transformers.LlamaForCausalLM(config)
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, **options)
 
 
 class Clock(transformers.TrainerCallback):
@@ -52,12 +59,14 @@ class Clock(transformers.TrainerCallback):
 
 
 transformers.AttentionInterface.register("packed", packed_attention)
-words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(49000)}, unk_token="w0"))
+words = Tokenizer(
+    models.WordLevel({f"w{i}": i for i in range(min(49000, shape["vocab_size"]))}, unk_token="w0")
+)
 words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w1")
 data = Dataset.from_list(
     [
-        {column: "".join(f" w{i}" for i in ids) for column, ids in row.items()}
+        {column: "".join(f" w{i % shape['vocab_size']}" for i in ids) for column, ids in row.items()}
         for step in workload.steps(task)
         for row in step
     ]
@@ -71,6 +80,7 @@ common = dict(  # noqa: C408
     max_length=None,
     gradient_checkpointing=False,
     use_liger_kernel=True,
+    liger_kernel_config={"swiglu": False} if has_experts else None,  # It would replace the experts.
     train_sampling_strategy="sequential",
     report_to=[],
     save_strategy="no",
@@ -95,4 +105,4 @@ else:
     )
 trainer.add_callback(Clock())
 trainer.train()
-workload.report(f"trl {task} bf16", task, Clock.step_ends, torch.cuda.max_memory_allocated())
+workload.report(f"trl {task} bf16 {shape_name}", task, Clock.step_ends, torch.cuda.max_memory_allocated())

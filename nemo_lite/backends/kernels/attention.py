@@ -19,15 +19,25 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_lite.backends.base import AttentionKernel
+from nemo_lite.backends.kernels.tiles import fitted
 from nemo_lite.batching.micro_batch import AttentionSpans, send
 from nemo_lite.support.numbers import round_up
 
-_TILE = 64  # the rows, or the keys, that one program owns
 _LOG2_E = tl.constexpr(math.log2(math.e))
-# The fastest of about ten settings each, on an H100. STEP is how far a program's loop advances.
-_FORWARD = {"STEP": 64, "num_stages": 3}
-_QUERY_GRADIENT = {"STEP": 64, "num_stages": 2, "maxnreg": 128}
-_KEY_GRADIENTS = {"STEP": 32, "num_stages": 3}
+# By head size, the fastest settings on an H100 for `_attend`, `_query_gradient` and `_key_gradients`. TILE is
+# how many rows or keys one program owns, and STEP how far its loop advances.
+TILES: dict[int, list[dict[str, int]]] = {
+    64: [
+        {"TILE": 64, "STEP": 64, "num_stages": 3},
+        {"TILE": 64, "STEP": 64, "num_stages": 2, "maxnreg": 128},
+        {"TILE": 64, "STEP": 32, "num_stages": 3},
+    ],
+    128: [
+        {"TILE": 64, "STEP": 64, "num_stages": 2},
+        {"TILE": 64, "STEP": 32, "num_stages": 3},
+        {"TILE": 64, "STEP": 32, "num_stages": 3},
+    ],
+}
 
 
 @triton.jit
@@ -177,19 +187,30 @@ def _key_gradients(  # type: ignore[no-untyped-def]
     tl.store(grad_value + at, for_value, is_key)
 
 
-@lru_cache(maxsize=16)  # every layer asks for the same
-def _list_tiles(spans: tuple[tuple[int, int], ...], per_group: int, device: torch.device) -> list[Tensor]:
-    """Of rows, then of keys. A line: the span's first query and key, its counts of them, the tile's start.
+@lru_cache(maxsize=32)  # Every layer asks for the same.
+def _list_tiles(
+    spans: tuple[tuple[int, int], ...], per_group: int | None, tile: int, device: torch.device
+) -> Tensor:
+    """Tiles of rows, or without `per_group` of keys.
 
-    A span's tiles follow one another, as they read the same memory, and its slowest come first.
+    A line holds the span's first query and key, its counts of them, and the tile's start. A span's tiles
+    follow one another, as they read the same memory, and its slowest come first.
     """
     counts = np.array(spans)
-    lines, tables = np.hstack([counts.cumsum(0) - counts, counts]), []
-    for sizes, order in ((counts[:, 0] * per_group, -1), (counts[:, 1], 1)):
-        starts = [np.arange(0, size, _TILE)[::order] for size in sizes]
-        table = np.column_stack([lines.repeat(list(map(len, starts)), 0), np.concatenate(starts)])
-        tables.append(send(torch.from_numpy(table.astype(np.int32, order="C")), device))
-    return tables
+    sizes, order = (counts[:, 0] * per_group, -1) if per_group else (counts[:, 1], 1)
+    starts = [np.arange(0, size, tile)[::order] for size in sizes]
+    lines = np.hstack([counts.cumsum(0) - counts, counts]).repeat(list(map(len, starts)), 0)
+    table = np.column_stack([lines, np.concatenate(starts)])
+    return send(torch.from_numpy(table.astype(np.int32, order="C")), device)
+
+
+def _launch(ctx: Any, number: int, *tensors: Tensor) -> None:
+    kernel, (*_, groups, per_group, size) = (_attend, _query_gradient, _key_gradients)[number], ctx.sizes
+    tiles = TILES[size][number]
+    tiles = fitted(tiles, fixed_bytes=4 * tiles["TILE"] * size, bytes_per_step=4 * size)
+    rows = None if kernel is _key_gradients else per_group
+    table = _list_tiles(ctx.lengths, rows, tiles["TILE"], tensors[0].device)
+    kernel[(len(table) * groups,)](*tensors, table, *ctx.sizes, **tiles)
 
 
 class _Attention(torch.autograd.Function):
@@ -199,32 +220,24 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         (tokens, heads, size), groups = query.shape, key.shape[1]
         per_group, context = heads // groups, torch.empty_like(query)
-        stride = round_up(tokens * per_group, 16)  # Triton would compile again for any other
-        totals = query.new_empty(groups, stride, dtype=torch.float32)  # each row's log-sum-exp
-        ctx.sizes = stride, scale, groups, per_group, size, _TILE
-        ctx.tiles = row_tiles, _ = _list_tiles(tuple(spans.lengths), per_group, query.device)
-        _attend[(len(row_tiles) * groups,)](
-            query, key, value, context, totals, row_tiles, *ctx.sizes, **_FORWARD
-        )
+        stride = round_up(tokens * per_group, 16)  # Triton would compile again for any other stride.
+        totals = query.new_empty(groups, stride, dtype=torch.float32)  # Each row's log-sum-exp.
+        ctx.sizes, ctx.lengths = (stride, scale, groups, per_group, size), tuple(spans.lengths)
+        _launch(ctx, 0, query, key, value, context, totals)
         ctx.save_for_backward(query, key, value, context, totals)
         return context
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*inputs, context, totals), (row_tiles, key_tiles) = ctx.saved_tensors, ctx.tiles
+        *inputs, context, totals = ctx.saved_tensors
         grad_query, grad_key, grad_value, means = map(torch.empty_like, (*inputs, totals))
-        by_row, groups = (totals, grad.contiguous(), means), len(totals)
-        _query_gradient[(len(row_tiles) * groups,)](
-            *inputs, context, *by_row, grad_query, row_tiles, *ctx.sizes, **_QUERY_GRADIENT
-        )
-        _key_gradients[(len(key_tiles) * groups,)](
-            *inputs, *by_row, grad_key, grad_value, key_tiles, *ctx.sizes, **_KEY_GRADIENTS
-        )
+        by_row = totals, grad.contiguous(), means
+        _launch(ctx, 1, *inputs, context, *by_row, grad_query)
+        _launch(ctx, 2, *inputs, *by_row, grad_key, grad_value)
         return grad_query, grad_key, grad_value, None, None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float) -> Tensor:
-    """The head size is a power of two, from 16."""
     return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), spans, scale).flatten(1)
 
 
@@ -236,3 +249,9 @@ class TritonAttention(AttentionKernel):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
         return attend(query, key, value, spans, self.scale)
+
+
+def short_kernels(head_dim: int, layout_has_cp: bool) -> list[type[AttentionKernel]]:
+    """Our kernel, where it is the fastest. Before Hopper, torch's FlashAttention-2 already suits the card."""
+    is_faster = head_dim in TILES and not layout_has_cp and torch.cuda.get_device_capability() >= (9, 0)
+    return [TritonAttention] if is_faster else []

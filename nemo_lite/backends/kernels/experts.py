@@ -1,10 +1,10 @@
 """The memory-bound steps around the experts' products, and the gradient of their weights."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from nemo_lite.backends.kernels.tiles import fitted
 
 # The fastest of those tried on an H100. STEP is how many of an expert's rows a loop takes at once.
 _GRADIENT_TILES = {"OUT_TILE": 128, "IN_TILE": 128, "STEP": 64, "num_warps": 4, "num_stages": 3}
@@ -69,7 +69,7 @@ def _add_grouped_gradient(  # type: ignore[no-untyped-def]
 
 def add_grouped_gradient(total: Tensor, grads: Tensor, rows: Tensor, ends: Tensor) -> None:
     experts, outputs, inputs = total.shape
-    tiles: Any = _GRADIENT_TILES
+    tiles = fitted(_GRADIENT_TILES, 0, 2 * (_GRADIENT_TILES["OUT_TILE"] + _GRADIENT_TILES["IN_TILE"]))
     grid = triton.cdiv(inputs, tiles["IN_TILE"]), triton.cdiv(outputs, tiles["OUT_TILE"]), experts
     if len(rows):
         _add_grouped_gradient[grid](

@@ -75,16 +75,18 @@ def _read(source, at, copy, place, inside):  # type: ignore[no-untyped-def]
     A negative `copy` means none.
     """
     values = tl.load(source + at + place, inside, 0.0).to(tl.float32)
-    if copy is not None:
-        values += tl.load(source + copy + place, inside & (copy >= 0), 0.0).to(tl.float32)
+    if copy is not None:  # noqa: SIM102  # The compiler decides this one, and the GPU the next.
+        if copy >= 0:
+            values += tl.load(source + copy + place, inside, 0.0).to(tl.float32)
     return values
 
 
 @triton.jit
 def _write(target, at, copy, place, inside, values):  # type: ignore[no-untyped-def]
     tl.store(target + at + place, values, inside)
-    if copy is not None:
-        tl.store(target + copy + place, values, inside & (copy >= 0))
+    if copy is not None:  # noqa: SIM102
+        if copy >= 0:
+            tl.store(target + copy + place, values, inside)
 
 
 @triton.jit

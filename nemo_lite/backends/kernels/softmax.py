@@ -20,10 +20,11 @@ def _log_sum_exp(  # type: ignore[no-untyped-def]
         total = total * tl.exp(largest - larger) + tl.sum(tl.exp(values - larger))
         largest = larger
     tl.store(result + row, largest + tl.log(total))
+    tl.store(result + tl.num_programs(0) + row, largest)
 
 
 def log_sum_exp(logits: Tensor, real: int) -> Tensor:
-    result = logits.new_empty(len(logits), dtype=torch.float32)
+    result = logits.new_empty(2, len(logits), dtype=torch.float32)
     _log_sum_exp[(len(logits),)](logits, result, logits.shape[1], real, 8192, num_warps=8)
     return result
 

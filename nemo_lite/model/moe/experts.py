@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from nemo_lite.backends.base import Backend
 from nemo_lite.families.layers import Experts
 from nemo_lite.model.parts import Parts, already_added
+from nemo_lite.model.quantized import packed_parameter, unpacked
 
 
 class LocalExperts(nn.Module):
@@ -27,9 +28,13 @@ class LocalExperts(nn.Module):
 class GroupedLinear(nn.Module):
     def __init__(self, count: int, outputs: int, inputs: int, parts: Parts) -> None:
         super().__init__()
-        self.backend = parts.backend
+        self.backend, self.shape = parts.backend, (count, outputs, inputs)
         # This mark has Megatron sum the gradient over the ranks that hold the same experts, and no others.
-        self.weight = parts.parameter(count, outputs, inputs, allreduce=False)
+        self.weight = (
+            packed_parameter(*self.shape)
+            if parts.quantizes
+            else parts.parameter(*self.shape, allreduce=False)
+        )
         self.adapter: nn.Module | None = None
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
@@ -44,11 +49,12 @@ class _GroupedProduct(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, backend: Backend) -> Tensor:
         ctx.weight, ctx.backend = weight, backend
         ctx.save_for_backward(rows if weight.requires_grad else None, ends)
-        return backend.grouped_product(rows, weight.mT, ends)
+        return backend.grouped_product(rows, unpacked(weight, rows.dtype).mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
         if rows is not None:
             ctx.backend.add_grouped_gradient(weight.main_grad, grad, rows, ends)
-        return ctx.backend.grouped_product(grad, weight, ends), already_added(weight), None, None
+        matrices = unpacked(weight, grad.dtype)
+        return ctx.backend.grouped_product(grad, matrices, ends), already_added(weight), None, None

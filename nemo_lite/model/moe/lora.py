@@ -7,7 +7,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.families.table import OUTPUTS, TensorRow
+from nemo_lite.families.table import OUTPUTS, Shape, TensorRow
 from nemo_lite.model.parts import Parts
 from nemo_lite.support.numbers import round_up
 
@@ -27,10 +27,10 @@ class ExpertAdapter(nn.Module):
     """Each expert has factors of its own. `is_adapted` has an entry for each projection of one expert."""
 
     def __init__(
-        self, linear: Any, is_adapted: list[bool], split: int | None, rank: int, scale: float, parts: Parts
+        self, shape: Shape, is_adapted: list[bool], split: int | None, rank: int, scale: float, parts: Parts
     ) -> None:
         super().__init__()
-        count, outputs, inputs = linear.shape
+        count, outputs, inputs = shape
         self.is_adapted, self.scale, self.splits_outputs = is_adapted, scale, split == OUTPUTS
         self.backend, self.expert_tp = parts.backend, parts.groups.expt_tp
         self.a = parts.parameter(count, sum(is_adapted) * rank, inputs, allreduce=False)

@@ -11,7 +11,7 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import last_layer_rows
 from nemo_lite.config.schema import Settings
-from nemo_lite.families.layers import Attention, Layer, Mlp
+from nemo_lite.families.layers import Attention, Experts, Layer, Mlp
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.parallel.layout import Layout
 
@@ -58,8 +58,8 @@ class Activations:
         self._fuses_norms = runtime.fuses_norms(settings, model.architecture, layout)
         self._split = layout.tp if layout.sequence_parallel else 1
         for layer in self._model.layers:
-            for part, known in ((layer.attention, Attention), (layer.mlp, Mlp)):
-                if type(part) is not known:
+            for part in (layer.attention, layer.mlp):
+                if type(part) not in (Attention, Mlp, Experts):
                     raise NotEstimated(f"a layer with {type(part).__name__}")
 
     def kept(self, stage: int) -> int:
@@ -72,9 +72,11 @@ class Activations:
         kept += sum(self._layer(layer, sizes.tokens) for layer in earlier)
         if stage < self._layout.pp - 1:
             return kept + self._layer(last, sizes.tokens) + self._hidden(sizes.tokens) * self._size
-        # After the last attention only the tokens that are read go on, unless SP needs equal parts.
-        read = sizes.tokens if self._layout.sequence_parallel else last_layer_rows(sizes.read)
-        sources = sizes.read if self._layout.sequence_parallel else read  # A slice keeps its whole tensor.
+        # After the last attention only the tokens that are read go on, unless SP or the routers need them
+        # all.
+        keeps_all = self._layout.sequence_parallel or model.experts
+        read = sizes.tokens if keeps_all else last_layer_rows(sizes.read)
+        sources = sizes.read if keeps_all else read  # A slice keeps its whole tensor.
         readout = self._norm(self._hidden(read)) + sources * model.hidden_size * self._size
         return kept + self._layer(last, read) + readout
 
@@ -83,11 +85,17 @@ class Activations:
         return max(map(self._backward, set(self._model.layers)))
 
     def _backward(self, layer: Layer) -> int:
-        tokens, width = self._sizes.tokens, layer.mlp.width // self._layout.tp
+        tokens = self._sizes.tokens
         recomputed = 0 if self._recompute == "none" else self._mlp(layer.mlp, tokens)
         if self._recompute == "full":
             recomputed += self._attention(layer.attention)
-        return recomputed + 2 * tokens * (width + self._model.hidden_size) * self._size
+        hidden, mlp = self._model.hidden_size, layer.mlp
+        if isinstance(mlp, Mlp):
+            return recomputed + 2 * tokens * (mlp.width // self._layout.tp + hidden) * self._size
+        # The rows' gradient exists twice, and twice more while it is exchanged or an adapter adds to it.
+        copies = 1 + (self._layout.expert_ranks > 1 or self._is_lora)
+        inner = 2 * mlp.width // self._layout.expert_tp
+        return recomputed + self._expert_rows(mlp, tokens) * (copies * hidden + inner) * self._size
 
     def _layer(self, layer: Layer, mlp_tokens: int) -> int:
         tokens, hidden = self._sizes.tokens, self._hidden(mlp_tokens)
@@ -110,7 +118,14 @@ class Activations:
     def _before_attention(self, attention: Attention) -> int:
         tokens = self._sizes.tokens
         hidden = self._hidden(tokens)
-        qk_norm = self._norm(tokens * sum(self._widths(attention))) if attention.qk_norm else 0
+        query, key = self._widths(attention)
+        # The kernel that normalizes queries and keys keeps the whole projection.
+        normed = (
+            tokens * (query + 2 * key) * self._size
+            if self._runtime.has_kernels
+            else self._norm(tokens * (query + key))
+        )
+        qk_norm = normed if attention.qk_norm and self._recompute != "selective" else 0
         narrow = self._narrow(tokens, "attention.qkv", "attention.out")
         return self._norm(hidden) + self._input(hidden, "attention.qkv") + qk_norm + narrow
 
@@ -130,11 +145,32 @@ class Activations:
         projection = self._input(queries, "attention.out") if is_copied else 0
         return self._before_attention(attention) + core * self._size + projection
 
-    def _mlp(self, mlp: Mlp, tokens: int) -> int:
-        hidden, inner = self._hidden(tokens), tokens * mlp.width // self._layout.tp
-        swiglu = (2 if self._runtime.backend == "te" else 3) * inner * self._size  # torch keeps the SiLU too.
-        inputs = self._input(hidden, "mlp.gate_up") + self._input(inner, "mlp.down")
-        return self._norm(hidden) + swiglu + inputs + self._narrow(tokens, "mlp.gate_up", "mlp.down")
+    def _mlp(self, mlp: Mlp | Experts, tokens: int) -> int:
+        inside = self._dense(mlp, tokens, "mlp") if isinstance(mlp, Mlp) else self._experts(mlp, tokens)
+        return self._norm(self._hidden(tokens)) + inside
+
+    def _dense(self, mlp: Mlp, tokens: int, path: str) -> int:
+        inner, linears = tokens * mlp.width // self._layout.tp, (f"{path}.gate_up", f"{path}.down")
+        swiglu = (2 if self._runtime.has_kernels else 3) * inner * self._size  # torch keeps the SiLU too.
+        inputs = self._input(self._hidden(tokens), linears[0]) + self._input(inner, linears[1])
+        return swiglu + inputs + self._narrow(tokens, *linears)
+
+    def _expert_rows(self, experts: Experts, tokens: int) -> int:
+        """With an even load, a rank receives as many rows as it sends."""
+        return tokens // self._split * experts.chosen * self._layout.expert_tp
+
+    def _experts(self, experts: Experts, tokens: int) -> int:
+        rows, linears = self._expert_rows(experts, tokens), ("mlp.experts.gate_up", "mlp.experts.down")
+        inner = rows * experts.width // self._layout.expert_tp
+        kept = (2 if self._runtime.has_kernels else 4) * inner  # torch keeps the SiLU and its product too.
+        for linear, inputs in zip(linears, (rows * self._model.hidden_size, inner), strict=True):
+            kept += inputs if not self._is_lora or linear in self._adapted else 0
+        if experts.shared is None and not self._is_lora:  # A shared expert keeps the router's input anyway.
+            kept += self._hidden(tokens)
+        kept += self._hidden(tokens) if experts.shared_is_gated else 0
+        scores = tokens // self._split * experts.count * 4
+        shared = self._dense(experts.shared, tokens, "mlp.shared") if experts.shared else 0
+        return kept * self._size + scores + shared + self._narrow(rows, *linears)
 
     def _hidden(self, tokens: int) -> int:
         """The values of a hidden state, which SP splits."""

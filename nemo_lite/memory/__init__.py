@@ -1,0 +1,1 @@
+"""How much memory a run needs, worked out with no GPU, no weights and no Megatron."""

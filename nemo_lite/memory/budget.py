@@ -1,0 +1,43 @@
+"""The default micro-batch on a GPU is as large as pays and safely fits. It never changes the result."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from nemo_lite.backends.runtime import Runtime
+from nemo_lite.batching.packing import Packing
+from nemo_lite.config.schema import Settings
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.memory.activations import NotEstimated
+from nemo_lite.support.numbers import round_up
+
+# Below this a GPU idles, so a run that does not fit needs another remedy.
+LEAST_TOKENS = 2048
+# The estimate may be a tenth too low, and the CUDA context and the allocator's gaps need room as well.
+_SAFE_SHARE = 0.85
+
+
+def chooses_budget(settings: Settings, runtime: Runtime) -> bool:
+    return runtime.device_type == "cuda" and not (
+        settings.data.micro_batch_tokens or settings.data.micro_batch_size
+    )
+
+
+def smaller(budget: int) -> int:
+    return max(min(round_up(budget * 3 // 4, 1024), budget - 1024), LEAST_TOKENS)
+
+
+def with_planned_budget(
+    packing: Packing,
+    model: Architecture,
+    runtime: Runtime,
+    gpu_bytes: float,
+    peak_bytes: Callable[[Packing], int],
+) -> Packing:
+    """`peak_bytes` estimates the run under a packing. Where it cannot, the fixed default stays."""
+    trial = replace(packing, token_budget=runtime.paying_tokens(model, packing.layout))
+    try:
+        while trial.token_budget > LEAST_TOKENS and peak_bytes(trial) > _SAFE_SHARE * gpu_bytes:
+            trial = replace(trial, token_budget=smaller(trial.token_budget))
+    except NotEstimated:
+        return packing
+    return trial

@@ -1,0 +1,150 @@
+"""The most bytes of tensors that a rank holds at once, which is what `max_memory_allocated` counts."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from nemo_lite.backends.runtime import Runtime, chunk_rows
+from nemo_lite.batching.micro_batch import ThirdSum, build_micro_batch
+from nemo_lite.batching.packing import Packing
+from nemo_lite.config.schema import Settings
+from nemo_lite.data.example import Example
+from nemo_lite.families.table import EMBEDDING, LM_HEAD, TensorRow
+from nemo_lite.families.trained import TrainedModel
+from nemo_lite.memory.activations import Activations, MicroBatchSizes
+from nemo_lite.parallel.layout import Layout
+
+Items = dict[str, int]
+_NF4_BYTES = 0.5 + 4 / 64  # Each value takes half a byte, and each block of 64 an fp32 scale.
+
+
+@dataclass(frozen=True)
+class Peak:
+    stage: int
+    items: Items
+
+    @property
+    def total(self) -> int:
+        return sum(self.items.values())
+
+
+def _worst_stage(
+    model: TrainedModel, settings: Settings, runtime: Runtime, layout: Layout, sizes: MicroBatchSizes
+) -> Peak:
+    activations, quantizes = (
+        Activations(model, settings, runtime, layout, sizes),
+        bool(settings.model.quantize),
+    )
+    peaks = (
+        Peak(stage, {name: size for name, size in items.items() if size})
+        for stage in range(layout.pp)
+        for items in _Stage(model, runtime, layout, stage, quantizes).moments(activations, sizes.read)
+    )
+    return max(peaks, key=lambda peak: peak.total)
+
+
+def peak_of(
+    model: TrainedModel,
+    settings: Settings,
+    runtime: Runtime,
+    packing: Packing,
+    rows: list[Example],
+    third_sum: ThirdSum,
+) -> Peak:
+    """With these rows as one micro-batch. CP ranks hold as many tokens, but not as many targets."""
+    layout, numbers = packing.layout, list(range(len(rows)))
+    batches = (build_micro_batch(rows, numbers, packing, rank, third_sum) for rank in range(layout.cp))
+    sizes = (MicroBatchSizes.of(batch, model.head_size is not None) for batch in batches)
+    return max(
+        (_worst_stage(model, settings, runtime, layout, each) for each in sizes), key=lambda peak: peak.total
+    )
+
+
+class _Stage:
+    def __init__(
+        self, model: TrainedModel, runtime: Runtime, layout: Layout, stage: int, quantizes: bool
+    ) -> None:
+        self._model, self._runtime, self._layout, self._stage = model, runtime, layout, stage
+        self._size, self._quantizes = runtime.dtype.itemsize, quantizes
+        self._is_first, self._is_last = stage == 0, stage == layout.pp - 1
+        # These count the values on a TP rank, as GTP has gathered them.
+        self._vocabulary = layout.padded_vocab(model.architecture.vocab_size) // layout.tp
+        self._embedding = self._vocabulary * model.architecture.hidden_size
+        # The tensors of one parameter are treated alike, so the first stands for them all.
+        self._parameters = [(rows[0], self._values(rows)) for rows in model.on_stage(layout, stage).values()]
+        self._linears: Counter[int | None] = Counter()  # The dense linear weights of each layer.
+        for row, values in self._parameters:
+            self._linears[row.layer] += values * layout.gtp if row.is_dense_linear else 0
+
+    def moments(self, activations: Activations, targets: int) -> list[Items]:
+        """What is held at each of the points where the peak can be."""
+        model, layout, size = self._model, self._layout, self._size
+        trained = [(row, values) for row, values in self._parameters if row.name in model.trained]
+        packed = [values for row, values in self._parameters if self._quantizes and row.is_projection]
+        weights = (sum(values for _, values in self._parameters) - sum(packed)) * size + int(
+            sum(packed) * _NF4_BYTES
+        )
+        gradients = sum(values for _, values in trained)
+        built = {"Weights": weights, "Gradients, in fp32": gradients * 4}
+        # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the
+        # same values share them.
+        peers = {True: layout.dp * layout.cp, False: layout.stage_size // layout.expert_ranks}
+        optimizer = sum(
+            values * (8 if size == 4 else 12) // peers[row.expert is None] for row, values in trained
+        )
+        state = built | {"Optimizer state": optimizer} | self._buffers()
+
+        def kept(count: int) -> Items:
+            name = f"Activations of {count} micro-batches" if count > 1 else "Activations"
+            return {name: count * activations.kept(self._stage)}
+
+        in_flight = (
+            layout.pp - self._stage
+        )  # The run's first trial fills the pipeline with the largest micro-batch.
+        full = state | kept(in_flight)
+        is_fused = (
+            self._runtime.has_kernels and layout.gtp == 1
+        )  # Gradients are then added straight into fp32.
+        weight_gradients = 0 if model.peft.is_lora else max(self._linears.values()) * size
+        unpacked = max(packed, default=0) * size
+        moments = [
+            built | {"Weights, while DDP copies them": gradients * size},
+            full | {"One layer's backward pass": activations.in_backward() + weight_gradients + unpacked},
+        ]
+        if self._is_last and model.head_size is None:
+            moments.append(full | {"A chunk of logits": self._logits(targets)})
+        if self._is_first and EMBEDDING in model.trained and not is_fused:
+            moments.append(state | kept(in_flight - 1) | {"The embedding's gradient": self._embedding * size})
+        return moments
+
+    def _values(self, rows: list[TensorRow]) -> int:
+        """How many values of a parameter's tensors this rank holds."""
+        layout, row, whole = self._layout, rows[0], sum(row.size for row in rows)
+        if row.is_vocabulary:
+            return self._embedding // layout.gtp
+        if row.expert is not None:
+            return whole // layout.ep // (1 if row.split is None else layout.expert_tp)
+        return whole // (1 if row.split is None else layout.tp) // (layout.gtp if row.is_dense_linear else 1)
+
+    def _buffers(self) -> Items:
+        buffers = {}
+        if self._runtime.precision == "fp8":  # Each value takes a byte, and its transpose another.
+            buffers["FP8 copies of the weights"] = 2 * self._linears.total()
+        if self._layout.gtp > 1:  # Each shape of weight has a gathered copy and its gradient.
+            embedding = self._embedding * self._size * self._is_first
+            buffers["GTP's buffers"] = max(self._linears.values()) * (self._size + 4) + embedding
+        return buffers
+
+    def _logits(self, targets: int) -> int:
+        """See `model/log_probs.py`."""
+        runtime, size = self._runtime, self._size
+        output = EMBEDDING if self._model.architecture.tied else LM_HEAD
+        logits = min(chunk_rows(runtime.chunk_logits, self._vocabulary), targets) * self._vocabulary
+        if runtime.has_kernels:
+            scratch = 0  # The kernels work in place.
+        elif size == 4:
+            scratch = 4 * logits  # logsumexp makes a copy.
+        else:  # There is an fp32 copy as well, or later the logits' gradient and the weight's.
+            scratch = max(8 * logits, (logits + self._embedding * (output in self._model.trained)) * size)
+        gathered = self._embedding * (size + 4) if self._layout.gtp > 1 else 0
+        hidden_gradient = targets * self._model.architecture.hidden_size * size
+        return logits * size + scratch + gathered + hidden_gradient

@@ -1,0 +1,70 @@
+"""Frozen weights in NF4. Each is unpacked for one product at a time, and never kept so."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_lite.hf import nf4
+from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
+
+
+def packed_parameter(*shape: int) -> Any:
+    """It holds the bytes. The scales and the weight's own shape travel as its attributes."""
+    device, size = torch.cuda.current_device(), math.prod(shape)
+    parameter: Any = nn.Parameter(
+        torch.empty(size // 2, dtype=torch.uint8, device=device), requires_grad=False
+    )
+    parameter.scales, parameter.unpacked_shape = torch.empty(size // nf4.BLOCK, device=device), shape
+    return parameter
+
+
+def is_packed(parameter: Any) -> bool:
+    return hasattr(parameter, "unpacked_shape")
+
+
+def write_packed(parameter: Any, start: int, values: Tensor) -> None:
+    """`start` counts the unpacked values."""
+    packed, scales = nf4.pack(values.to(parameter.device))
+    parameter.data[start // 2 :][: len(packed)] = packed
+    parameter.scales[start // nf4.BLOCK :][: len(scales)] = scales
+
+
+def unpacked(parameter: Any, dtype: torch.dtype) -> Tensor:
+    """A parameter that is not packed is returned as it is."""
+    if not is_packed(parameter):
+        return parameter
+    return nf4.unpack(parameter.data, parameter.scales, parameter.unpacked_shape, dtype)
+
+
+class PackedProduct(torch.autograd.Function):
+    """inputs · weightᵀ, for a packed weight."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Any) -> Tensor:
+        ctx.weight = weight
+        return nn.functional.linear(inputs, unpacked(weight, inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ unpacked(ctx.weight, grad.dtype), None
+
+
+class PackedLinear(nn.Module):
+    """It takes the place of a back end's column-parallel or row-parallel layer."""
+
+    def __init__(
+        self, inputs: int, outputs: int, splits_outputs: bool, bias: Any, tp: Any, sequence_parallel: bool
+    ) -> None:
+        super().__init__()
+        shape = (outputs // tp.size(), inputs) if splits_outputs else (outputs, inputs // tp.size())
+        self.weight, self.bias = packed_parameter(*shape), bias
+        self.splits_outputs, self.across = splits_outputs, (tp, sequence_parallel)
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, None]:
+        if self.splits_outputs:
+            outputs = PackedProduct.apply(before_split_outputs(inputs, *self.across), self.weight)
+        else:
+            outputs = after_split_inputs(PackedProduct.apply(inputs, self.weight), *self.across)
+        return outputs if self.bias is None else outputs + self.bias, None
