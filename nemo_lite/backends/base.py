@@ -88,9 +88,10 @@ class Backend:
     add_grouped_gradient: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.
-    log_sum_exp: Callable[[Tensor, int], Tensor]  # (logits, real) -> fp32 [2, T]: that, and the largest logit
-    # (logits, real, log_sum_exp, target columns, gradients) -> gradient · (one-hot - softmax), maybe in place
-    logit_gradients: Callable[[Tensor, int, Tensor, Tensor, Tensor], Tensor]
+    # (logits, real, cap) -> fp32 [2, T]: that of the capped logits, and the largest logit before the cap
+    log_sum_exp: Callable[[Tensor, int, float | None], Tensor]
+    # (logits, real, log_sum_exp, target columns, gradients, cap) -> the logits' gradient, maybe in place
+    logit_gradients: Callable[[Tensor, int, Tensor, Tensor, Tensor, float | None], Tensor]
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None]  # fp32 [V, H] += [T, V]ᵀ [T, H]
 
     adam: Callable[[list[AdamTensors], AdamStep], None]

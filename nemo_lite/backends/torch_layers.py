@@ -138,18 +138,28 @@ def add_grouped_gradient(total: Tensor, grads: Tensor, rows: Tensor, ends: Tenso
         add_weight_gradient(matrix, grads[start:stop], rows[start:stop])
 
 
-def log_sum_exp(logits: Tensor, real: int) -> Tensor:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else (logits / cap).tanh_().mul_(cap)
+
+
+def log_sum_exp(logits: Tensor, real: int, cap: float | None = None) -> Tensor:
     values = logits[:, :real].float()
-    total = values.logsumexp(-1)
+    total = capped(values, cap).logsumexp(-1)
     return torch.stack([total, values.amax(-1) if real else total])
 
 
-def logit_gradients(logits: Tensor, real: int, total: Tensor, columns: Tensor, gradients: Tensor) -> Tensor:
-    result = logits.float().sub_(total[:, None]).exp_().neg_()
+def logit_gradients(
+    logits: Tensor, real: int, total: Tensor, columns: Tensor, gradients: Tensor, cap: float | None = None
+) -> Tensor:
+    result = capped(logits.float(), cap)
+    slopes = None if cap is None else 1 - (result / cap) ** 2
+    result.sub_(total[:, None]).exp_().neg_()
     result[:, real:] = 0
     is_here = (columns >= 0) & (columns < real)
     result.scatter_add_(1, (columns * is_here)[:, None], is_here[:, None].float())
-    return result.mul_(gradients[:, None]).to(logits.dtype)
+    return result.mul_(gradients[:, None] if slopes is None else slopes.mul_(gradients[:, None])).to(
+        logits.dtype
+    )
 
 
 def add_weight_gradient(total: Tensor, grads: Tensor, hidden: Tensor) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.runtime import chunk_rows
+from nemo_lite.backends.torch_layers import capped
 from nemo_lite.model.parts import already_added
 
 
@@ -24,6 +25,8 @@ class OutputLayer:
     size: int  # without the padding rows
     tp_group: Any
     chunk_logits: int
+    cap: float | None = None  # If this is set, a logit x becomes cap · tanh(x / cap).
+    bias: Any = None  # A parameter, for a model that neither TP nor GTP splits.
 
     def log_probs(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, known_gradient: float | None
@@ -35,9 +38,8 @@ class OutputLayer:
         With `known_gradient`, d loss / d log-probability, the gradients are made while the logits are
         at hand. Otherwise the backward pass computes the logits again.
         """
-        return _LogProbs.apply(
-            hidden, weight, targets, self, known_gradient if torch.is_grad_enabled() else None
-        )
+        gradient = known_gradient if torch.is_grad_enabled() else None
+        return _LogProbs.apply(hidden, weight, self.bias, targets, self, gradient)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -46,6 +48,7 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Any,
+        _bias: Any,
         targets: Tensor,
         vocabulary: OutputLayer,
         gradient: float | None,
@@ -62,7 +65,7 @@ class _LogProbs(torch.autograd.Function):
                 ctx.grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream)
         if gradient is None:
             ctx.save_for_backward(hidden, totals, columns)
-        return target_logits - totals, target_logits >= largest
+        return capped(target_logits, vocabulary.cap) - totals, target_logits >= largest
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
@@ -74,17 +77,19 @@ class _LogProbs(torch.autograd.Function):
             grads, upstream = _Gradients(layer, hidden), upstream.contiguous()
             for chunk, logits in layer.chunks(hidden):
                 grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream[chunk])
-        if is_gtp_param(
-            weight
-        ):  # This runs once a micro-batch, also with no targets, or its peers would hang.
+        if is_gtp_param(weight):
+            # This runs once a micro-batch, also with no targets, or its peers would hang.
             weight.wgrad_reduce_scatter(grads.weight)
-            return grads.hidden, None, None, None, None
-        return grads.hidden, already_added(weight), None, None, None
+            return grads.hidden, *[None] * 5
+        bias = ctx.vocabulary.bias
+        return grads.hidden, already_added(weight), None if bias is None else already_added(bias), *[None] * 3
 
 
 class _LocalWeight:
     def __init__(self, parameter: Any, vocabulary: OutputLayer) -> None:
-        ensure_params_ready([parameter])  # the layer is never called, so its parameter-gather hook never runs
+        self.cap, self.bias = vocabulary.cap, vocabulary.bias
+        # The layer is never called, so the hook that would gather its parameters never runs.
+        ensure_params_ready([parameter] if self.bias is None else [parameter, self.bias])
         self.parameter, self.backend, self.tp_group = parameter, vocabulary.backend, vocabulary.tp_group
         self.weight = parameter.data
         if is_gtp_param(parameter):
@@ -100,13 +105,14 @@ class _LocalWeight:
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
         for start in range(0, len(hidden), size):
             rows = hidden[start : start + size]
-            yield slice(start, start + size), torch.mm(rows, self.weight.T, out=buffer[: len(rows)])
+            logits = torch.mm(rows, self.weight.T, out=buffer[: len(rows)])
+            yield slice(start, start + size), logits if self.bias is None else logits.add_(self.bias.data)
 
     def normalize(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-sum-exp and the largest logit over the whole vocabulary, and the targets' logits."""
+        """The log-sum-exp over the whole vocabulary, and the largest and the targets' uncapped logits."""
         is_here = (columns >= 0) & (columns < self.real)
         target_logits = logits.gather(1, (columns * is_here)[:, None])[:, 0].float() * is_here
-        total, largest = self.backend.log_sum_exp(logits, self.real)
+        total, largest = self.backend.log_sum_exp(logits, self.real, self.cap)
         if self.tp_group.size() == 1:
             return total, largest, target_logits
         shares = total.new_zeros(self.tp_group.size(), 3, len(total))
@@ -127,7 +133,9 @@ class _Gradients:
     def add(
         self, layer: _LocalWeight, chunk: slice, logits: Tensor, hidden: Tensor, *per_target: Tensor
     ) -> None:
-        logit_grads = layer.backend.logit_gradients(logits, layer.real, *per_target)
+        logit_grads = layer.backend.logit_gradients(logits, layer.real, *per_target, layer.cap)
+        if layer.bias is not None and layer.bias.requires_grad:
+            layer.bias.main_grad += logit_grads.sum(0, dtype=torch.float32)
         torch.mm(logit_grads, layer.weight, out=self.hidden[chunk])
         if self.weight is not None:
             layer.backend.add_weight_gradient(self.weight, logit_grads, hidden)

@@ -19,6 +19,7 @@ from nemo_lite.backends import (  # noqa: E402
 from nemo_lite.backends.kernels import attention  # noqa: E402
 
 CALLED_BY_KERNELS = [
+    (kernels.softmax, "_capped"),
     *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
     *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "_keys_and_values")),
 ]

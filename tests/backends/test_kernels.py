@@ -103,19 +103,21 @@ def test_swiglu(width):
     )
 
 
+@pytest.mark.parametrize("cap", [None, 4.0])
 @pytest.mark.parametrize(("width", "real"), [(112, 101), (9008, 9000), (16, 0)])
-def test_softmax_leaves_out_the_padding_columns(width, real):
+def test_softmax_leaves_out_the_padding_columns(width, real, cap):
     logits = 5 * torch.randn(4, width)
-    expected = logits[:, :real].double().logsumexp(-1).float()
-    torch.testing.assert_close(kernels.softmax.log_sum_exp(logits, real)[0], expected)
+    exact = logits[:, :real].double()
+    expected = (exact if cap is None else cap * torch.tanh(exact / cap)).logsumexp(-1).float()
+    torch.testing.assert_close(kernels.softmax.log_sum_exp(logits, real, cap)[0], expected)
     torch.testing.assert_close(
-        kernels.softmax.log_sum_exp(logits, real), torch_layers.log_sum_exp(logits, real)
+        kernels.softmax.log_sum_exp(logits, real, cap), torch_layers.log_sum_exp(logits, real, cap)
     )
     # The second and third targets are another TP rank's.
     per_target = expected.clamp(min=0) + 1, torch.tensor([3, -7, width + 5, 0]), torch.randn(4)
     torch.testing.assert_close(
-        kernels.softmax.logit_gradients(logits.clone(), real, *per_target),
-        torch_layers.logit_gradients(logits.clone(), real, *per_target),
+        kernels.softmax.logit_gradients(logits.clone(), real, *per_target, cap),
+        torch_layers.logit_gradients(logits.clone(), real, *per_target, cap),
     )
 
 

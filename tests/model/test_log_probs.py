@@ -13,15 +13,15 @@ from nemo_lite.model.log_probs import OutputLayer  # noqa: E402
 
 
 @pytest.mark.parametrize("known_gradient", [None, -0.25])
-@pytest.mark.parametrize("count", [0, 300])
-def test_values_and_gradients(count, known_gradient):
+@pytest.mark.parametrize(("count", "cap"), [(0, None), (300, None), (300, 3.0)])
+def test_values_and_gradients(count, cap, known_gradient):
     torch.manual_seed(0)
     backend = torch_backend(torch.device("cpu"), torch.float32)
-    vocabulary = OutputLayer(
-        backend, 101, SimpleNamespace(rank=lambda: 0, size=lambda: 1), chunk_logits=128 * 112
-    )
-    hidden, weight = torch.randn(count, 8, requires_grad=True), torch.randn(112, 8, requires_grad=True)
-    targets, weight.main_grad = torch.randint(101, (count,)), torch.zeros(112, 8)
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((count, 8), (112, 8), [112]))
+    weight.main_grad, bias.main_grad = torch.zeros(112, 8), torch.zeros(112)
+    one_rank = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    vocabulary = OutputLayer(backend, 101, one_rank, 128 * 112, cap, bias if cap else None)
+    targets = torch.randint(101, (count,))
     upstream = torch.randn(count) if known_gradient is None else torch.full((count,), known_gradient)
 
     saved = []
@@ -30,11 +30,11 @@ def test_values_and_gradients(count, known_gradient):
     log_probs.backward(upstream)
     assert all(tensor.numel() <= hidden.numel() for tensor in saved)
 
-    exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
-    expected = (exact[0] @ exact[1][:101].T).log_softmax(-1).gather(1, targets[:, None])[:, 0]
-    assert torch.equal(is_hit, (exact[0] @ exact[1][:101].T).argmax(1) == targets) and is_hit.any() == bool(
-        count
-    )
+    exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight, bias)]
+    logits = exact[0] @ exact[1][:101].T + exact[2][:101] * bool(cap)
+    logits = cap * torch.tanh(logits / cap) if cap else logits
+    expected = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    assert torch.equal(is_hit, logits.argmax(1) == targets) and is_hit.any() == bool(count)
     expected.backward(upstream.double())
-    ours = log_probs, hidden.grad, weight.main_grad
-    torch.testing.assert_close(ours, tuple(t.float() for t in (expected, exact[0].grad, exact[1].grad)))
+    ours = log_probs, hidden.grad, weight.main_grad, bias.main_grad
+    torch.testing.assert_close(ours, tuple(t.float() for t in (expected, *(x.grad for x in exact))))
