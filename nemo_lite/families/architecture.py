@@ -143,7 +143,7 @@ def _refuse_unsupported(name: str, config: dict[str, Any]) -> None:
                 f"model.path: {name} has {what} {value!r}, which is not supported. These are: "
                 f"{', '.join(known)}."
             )
-    only_values = {"quantization_config": None, "is_causal": True, **FAMILIES[str(model_type)].only_values}
+    only_values = {"is_causal": True, **FAMILIES[str(model_type)].only_values}
     for key, only in only_values.items():
         if (value := (config | rope).get(key)) not in (None, only):
             raise NoLayers(f"model.path: {name}'s config has {key}={value!r}, which is not supported.")

@@ -63,7 +63,7 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
                 _write_adapter(draft / "adapter", plan, model, adapter)
                 trained = _merged(model, base, adapter, dtype)
             rounded = ((name, _rounded(name, tensor, dtype)) for name, tensor in trained)
-            _write_shards(draft, chain(rounded, _untrained(base) if base else ()))
+            _write_shards(draft, chain(rounded, _untrained(base, dtype) if base else ()))
     except (OSError, SafetensorError) as error:
         raise NemoLiteError(f"Could not write {folder}: {error}.") from None
 
@@ -130,10 +130,10 @@ def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeig
     return trained, InitialWeights.find(source, model, trained.base, False, plan.seed)
 
 
-def _untrained(base: InitialWeights) -> Iterator[tuple[str, Tensor]]:
-    """These keep the type that they have in the source."""
+def _untrained(base: InitialWeights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """These keep the type that they have in the source, unless they are packed there."""
     for name in (*(name for name, row in base.table.items() if row.is_fixed), *base.carried):
-        yield name, base.read(name)
+        yield name, base.read(name).to(dtype) if name in base.packed else base.read(name)
 
 
 def _merged(

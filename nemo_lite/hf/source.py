@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.hf.new_tokens import add_special_tokens
+from nemo_lite.hf.packed import Packed, Stored, check_quantization, find_packed
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.hub import plain_hub_errors
 from nemo_lite.support.quiet import NoHubBar
@@ -58,6 +59,8 @@ class ModelSource:
     trust_remote_code: bool
     is_edited: bool = False  # Whether `side_files` or `config` differ from the files in `folder`.
     new_token_ids: tuple[int, ...] = ()
+    # The quantization_config of the files. It is taken out of `config`, as the weights are unpacked.
+    quantization: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, model: ModelSettings) -> "ModelSource":
@@ -70,11 +73,18 @@ class ModelSource:
             raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
         paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
         side_files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        config = read_json(folder / "config.json")
+        nested = (config.get("text_config") or {}).pop("quantization_config", None)
+        if (
+            quantization := config.pop("quantization_config", None) or nested or {}
+        ) and not model.random_init:
+            check_quantization(quantization, name)
         is_edited = _correct_tokenizer_class(side_files, folder)
         return cls(
             name=name,
             folder=folder,
-            config=read_json(folder / "config.json"),
+            config=config,
+            quantization=quantization,
             side_files=side_files,
             is_on_hub=not Path(name).expanduser().is_dir(),
             is_random=model.random_init or model.path is None,
@@ -120,13 +130,24 @@ class ModelSource:
 
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
-        """The file and the shape of each stored tensor, from the headers alone."""
-        found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+        """The file and the shape of each tensor, from the headers alone. A packed one is listed as unpacked."""
+        parts = {part.name for each in self.packed.values() for part in (each.values, each.scales)}
+        plain = {name: (each.path, each.shape) for name, each in self._stored.items() if name not in parts}
+        return plain | {name: (each.values.path, each.shape) for name, each in self.packed.items()}
+
+    @cached_property
+    def packed(self) -> dict[str, Packed]:
+        return find_packed(self._stored, self.quantization)
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        found = {}
         for path in self.weight_files:
             try:
                 with safe_open(path, "numpy") as file:
-                    names = file.keys()
-                    found |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in names}
+                    for name in file.keys():  # noqa: SIM118 (the file is no mapping)
+                        header = file.get_slice(name)
+                        found[name] = Stored(name, path, tuple(header.get_shape()), header.get_dtype())
             except SafetensorError as error:
                 raise NemoLiteError(f"{path} is damaged or cut short ({error}).") from None
         return found

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import SCORE, Table
+from nemo_lite.hf.packed import Packed
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.cache import cached, file_hash
 from nemo_lite.support.errors import NemoLiteError
@@ -31,6 +32,7 @@ class InitialWeights:
     seed: int
     init_std: float
     carried: tuple[str, ...]  # Stored tensors that are no part of the model that we train.
+    packed: dict[str, Packed]
 
     @classmethod
     def find(
@@ -63,7 +65,12 @@ class InitialWeights:
             )
         carried = tuple(name for name in stored if name.startswith(model.carried))
         weights = cls(
-            table, {name: path for name, (path, _) in stored.items()}, seed, model.init_std, carried
+            table,
+            {name: path for name, (path, _) in stored.items()},
+            seed,
+            model.init_std,
+            carried,
+            source.packed,
         )
         has_both = model.tied and model.lm_head in stored and SCORE not in shapes
         if has_both and not torch.equal(weights.read(model.lm_head), weights.read(model.embedding)):
@@ -79,7 +86,9 @@ class InitialWeights:
 
         Of a stored one only the slices are read. `device` is where it will go.
         """
-        if name in self.files:
+        if name in self.packed:
+            yield self.packed[name]
+        elif name in self.files:
             with safe_open(self.files[name], "pt") as file:
                 yield file.get_slice(name)
         else:

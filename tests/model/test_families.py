@@ -73,7 +73,7 @@ def test_sharded_weights_go_in_and_out_unchanged(family, tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_bias": True}, "attention_bias=True"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"intermediate_size": 96}, r"has the shape \(64, 128\), but the config gives \(64, 96\)"),
         ({"num_hidden_layers": 3}, "lacks 9 tensor"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),

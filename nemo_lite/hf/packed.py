@@ -1,0 +1,133 @@
+"""Weights that are published in MXFP4 or in FP8 blocks. They are unpacked as they are read, a slice at a time.
+
+Finding them needs only the files' headers, so torch is imported only to unpack.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from safetensors import safe_open
+
+from nemo_lite.support.errors import NemoLiteError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MXFP4_BLOCK = 32  # This many values share one exponent.
+_MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The fourth bit is the sign.
+
+
+class Stored(NamedTuple):
+    """A tensor as a file's header describes it."""
+
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, box: tuple[slice, ...]) -> "Tensor":
+        with safe_open(self.path, "pt") as file:
+            return file.get_slice(self.name)[box]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """It is sliced like the tensor that it stands for."""
+
+    values: Stored
+    scales: Stored
+    shape: tuple[int, ...]
+    block: tuple[int, ...]  # Along each dimension, how many values share a scale.
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> "Tensor":
+        slices = index if isinstance(index, tuple) else (index,)
+        slices += (slice(None),) * (len(self.shape) - len(slices))
+        wanted = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
+        # The whole blocks around the slice are unpacked, and the slice is then cut out of them.
+        blocks, cut = [], []
+        for part, size in zip(wanted, self.block, strict=True):
+            blocks.append(slice(part.start // size, math.ceil(part.stop / size)))
+            offset = part.start // size * size
+            cut.append(slice(part.start - offset, part.stop - offset, part.step))
+        return self._unpack(tuple(blocks))[tuple(cut)].contiguous()
+
+    def _unpack(self, blocks: tuple[slice, ...]) -> "Tensor":
+        raise NotImplementedError
+
+
+class _Mxfp4(Packed):
+    """gpt-oss's experts, [experts, inputs, outputs], are stored as [experts, outputs, blocks, 16 bytes]."""
+
+    def _unpack(self, blocks: tuple[slice, ...]) -> "Tensor":
+        import torch
+
+        experts, inputs, outputs = blocks
+        pairs, exponents = (stored.read((experts, outputs, inputs)) for stored in (self.values, self.scales))
+        # Each byte holds two values, the low four bits first. bfloat16 holds every result exactly.
+        numbers = torch.tensor(
+            [sign * size for sign in (1, -1) for size in _MXFP4_MAGNITUDES], dtype=torch.bfloat16
+        )
+        byte = torch.arange(256)
+        of_byte = torch.stack([numbers[byte & 15], numbers[byte >> 4]], -1)
+        values = of_byte[pairs.int()].flatten(-2)
+        values *= torch.exp2(exponents.float() - 127).bfloat16().unsqueeze(-1)
+        return values.flatten(-2).transpose(1, 2)
+
+
+class _Fp8Blocks(Packed):
+    """The last block along a dimension may be partial."""
+
+    def _unpack(self, blocks: tuple[slice, ...]) -> "Tensor":
+        sizes = zip(blocks, self.block, self.shape, strict=True)
+        values = self.values.read(
+            tuple(slice(part.start * size, min(part.stop * size, end)) for part, size, end in sizes)
+        )
+        scales = self.scales.read(blocks)
+        scales = (scales.float() - 127).exp2() if self.scales.dtype == "U8" else scales.float()
+        for dimension, size in enumerate(self.block):
+            scales = scales.repeat_interleave(size, dimension).narrow(dimension, 0, values.shape[dimension])
+        return values.float().mul_(scales)
+
+
+def check_quantization(quantization: dict[str, Any], model: str) -> None:
+    method = quantization.get("quant_method", "bitsandbytes")  # The first configs of bitsandbytes name none.
+    is_static = quantization.get("activation_scheme") == "static"
+    if method != "mxfp4" and (method != "fp8" or not quantization.get("weight_block_size") or is_static):
+        raise NemoLiteError(
+            f"model.path: {model} is quantized with {method}, in a form that we cannot unpack. Take the original "
+            "model that it was made from. Only MXFP4 and FP8 in blocks are unpacked."
+        )
+
+
+def find_packed(stored: dict[str, Stored], quantization: dict[str, Any]) -> dict[str, Packed]:
+    """The packed tensors, by the names that they have when they are not packed."""
+    found: dict[str, Packed] = {}
+    for name, values in stored.items():
+        if (
+            quantization.get("quant_method") == "mxfp4"
+            and name.endswith("_blocks")
+            and len(values.shape) == 4
+        ):
+            plain, (experts, outputs, blocks, _) = name.removesuffix("_blocks"), values.shape
+            scales = _scales(stored, values, f"{plain}_scales", values.shape[:-1])
+            found[plain] = _Mxfp4(
+                values, scales, (experts, blocks * _MXFP4_BLOCK, outputs), (1, _MXFP4_BLOCK, 1)
+            )
+        elif quantization.get("quant_method") == "fp8" and values.dtype in ("F8_E4M3", "F8_E5M2"):
+            block = (*[1] * (len(values.shape) - 2), *quantization["weight_block_size"])
+            grid = tuple(math.ceil(size / each) for size, each in zip(values.shape, block, strict=False))
+            found[name] = _Fp8Blocks(
+                values, _scales(stored, values, f"{name}_scale_inv", grid), values.shape, block
+            )
+    return found
+
+
+def _scales(stored: dict[str, Stored], values: Stored, name: str, shape: tuple[int, ...]) -> Stored:
+    if name not in stored or stored[name].shape != shape:
+        raise NemoLiteError(
+            f"{values.path}: {values.name} is packed, but the model has no {name} of shape {shape} to unpack it "
+            "with. Take the original model that it was made from."
+        )
+    return stored[name]
