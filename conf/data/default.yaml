@@ -5,6 +5,7 @@ val_fraction: null
 encoding: utf-8-sig
 columns: {}
 sample_by: line  # for .txt files
+weights: null  # one for each source of train
 max_rows: null  # of each source
 max_length: null  # the model's context
 overlong: drop

@@ -7,8 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from nemo_lite.batching.mixture import Mixture
 from nemo_lite.batching.packing import Packing
-from nemo_lite.config.schema import TrainerSettings
+from nemo_lite.config.schema import Settings, TrainerSettings
 from nemo_lite.data.store import Examples
 
 _DEFAULT_EPOCHS = 3
@@ -22,6 +23,14 @@ class RowOrder:
     seed: int | None = None  # None: file order
     # KTO joins each row to its neighbour, and those sequences are scored by the reference only once.
     fixed_batches: bool = False
+    mixture: Mixture | None = None  # It draws the rows, whatever `fixed_batches` says.
+
+    @classmethod
+    def for_training(cls, examples: Examples, settings: Settings) -> "RowOrder":
+        data = settings.data
+        seed = settings.seed if data.shuffle else None
+        mixture = Mixture(examples, data.weights, data.global_batch_size, seed) if data.weights else None
+        return cls(len(examples), data.global_batch_size, seed, settings.task.spec.rows == "judged", mixture)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -34,6 +43,8 @@ class RowOrder:
 
     def batch(self, step: int) -> np.ndarray:
         """The rows of a step, counted from 0."""
+        if self.mixture:
+            return self.mixture.batch(step)
         epoch, index = divmod(step, self.steps_per_epoch)
         if self.fixed_batches and epoch > 0:
             epoch, index = 0, int(_permutation(self.steps_per_epoch, self.seed, epoch)[index])
@@ -41,6 +52,16 @@ class RowOrder:
 
     def batches(self, steps: int) -> Iterator[np.ndarray]:
         return map(self.batch, range(steps))
+
+    def covering_batches(self, steps: int) -> list[np.ndarray]:
+        """Few batches that hold every row of these steps. With `fixed_batches`, each keeps its neighbours."""
+        if not self.mixture:
+            return list(self.batches(min(steps, self.steps_per_epoch)))
+        # An epoch of a mixture need not reach every row, and its batches do not come again.
+        if self.fixed_batches:
+            return list(self.batches(steps))
+        rows = np.unique(np.concatenate(list(self.batches(steps))))
+        return np.split(rows, range(self.batch_size, len(rows), self.batch_size))
 
 
 @lru_cache(maxsize=4)

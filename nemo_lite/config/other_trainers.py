@@ -58,6 +58,7 @@ _EQUIVALENTS = {
     "optim.lr": "learning_rate",
     "optim.min_lr_ratio, the last rate as a share of optim.lr": "min_lr min_lr_rate cosine_min_lr_ratio",
     "optim.decay_steps, with optim.schedule=wsd": "num_decay_steps lr_wsd_decay_iters",
+    "data.weights": "interleave_probs interleave_prob",
     "data.max_rows": "max_samples max_train_samples",
     "optim.betas": "adam_beta1 adam_beta2",
     "optim.eps": "adam_epsilon adam_eps",

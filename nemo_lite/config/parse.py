@@ -226,5 +226,6 @@ def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
     names += ["step", "grad_norm", "lr", "tokens_per_s", "expert_imbalance"]
     if settings.model.router_aux_loss_coef:
         names.append("router_aux_loss")
-    if metric not in (None, *names):
+    # A split with several sources has each metric for each of them too, as in val_loss/SOURCE.
+    if metric is not None and metric.partition("/")[0] not in names:
         raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")

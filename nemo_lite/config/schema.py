@@ -110,6 +110,7 @@ class DataSettings(Section):
     max_length: Count | None
     overlong: Literal["drop", "truncate", "error", "split"]
     sample_by: Literal["line", "paragraph", "document"] = "line"
+    weights: list[NonNegative] | None = None
     max_rows: Count | list[Count | None] | None = None
     chat_template: Name | None
     chat_template_kwargs: dict[str, Any]

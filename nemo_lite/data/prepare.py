@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from nemo_lite.config.schema import Settings
@@ -67,7 +68,20 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
     """`date` is the day that a chat template sees, so that a resumed run gets the same tokens."""
     data, task = settings.data, settings.task.spec
     names = {"train": data.train or [str(SAMPLES / task.sample)], "val": data.val, "test": data.test}
+    if data.weights is not None and (len(data.weights) != len(data.train or []) or not any(data.weights)):
+        raise NemoLiteError(
+            f"data.weights needs one number for each of the {len(data.train or [])} source(s) of data.train, "
+            f"and not all may be 0. It is {data.weights}."
+        )
     prepared = _prepare(settings, source, date, names, data.held_out_share)
+    for index, weight in enumerate(data.weights or ()):
+        if weight and index not in prepared.train.sources:
+            name = prepared.train.source_names[index]
+            raise NemoLiteError(
+                " ".join(
+                    [f"data.weights gives {name} a share, but it has no row to train on.", *prepared.warnings]
+                )
+            )
     if not data.train:
         prepared.notes.insert(
             0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."
@@ -77,7 +91,7 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
             f"{known} of model.new_tokens are in the tokenizer already, and stay as they are."
         )
     if task.rows == "judged":
-        prepared.warnings += _kto_balance(prepared.train, settings.loss)
+        prepared.warnings += _kto_balance(prepared.train, data.weights, settings.loss)
     return prepared
 
 
@@ -230,9 +244,11 @@ def _finite(max_length: int, examples: dict[str, Examples]) -> int:
     return max(int(split.prompt_lengths.max() + split.lengths.max()) for split in examples.values())
 
 
-def _kto_balance(train: Examples, loss: dict[str, Any]) -> list[str]:
+def _kto_balance(train: Examples, weights: list[float] | None, loss: dict[str, Any]) -> list[str]:
     """KTO's authors keep the weighted ratio of desirable to undesirable rows between 1 and 4/3."""
-    desirable = int((train.labels[:, 0] > 0).sum())
+    # In a mixture, a row counts as often as an epoch draws it.
+    draws = np.take(weights, train.sources) / np.bincount(train.sources)[train.sources] if weights else None
+    desirable = round(len(train) * np.average(train.labels[:, 0] > 0, weights=draws))
     undesirable = len(train) - desirable
     if not desirable or not undesirable:
         kind = "desirable" if desirable else "undesirable"

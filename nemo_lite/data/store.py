@@ -1,5 +1,6 @@
 """Examples on disk: flat arrays that every rank maps into memory."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,6 +129,13 @@ class Examples:
             sequences.append(TokenSequence(self._tokens[span].copy(), self._is_target[span].copy()))
             start += length
         return Example(tuple(sequences), int(self.prompt_lengths[index]), self.labels[index].copy())
+
+    def by_source(self, count: int) -> dict[str, NDArray[np.int64]]:
+        """Those of the first `count` examples that each source gave, by a short name. One source gives none."""
+        stems = [re.sub(r"(\.[a-z]+)+$", "", Path(name).name) for name in self.source_names]
+        names = stems if len(set(stems)) == len(stems) else self.source_names
+        found = {name: np.flatnonzero(self.sources[:count] == index) for index, name in enumerate(names)}
+        return {name: rows for name, rows in found.items() if len(rows)} if len(names) > 1 else {}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -38,7 +38,7 @@ class Search:
     def __init__(self, run: PlannedRun, machine: Machine) -> None:
         self._run, self._machine, self._settings = run, machine, run.prepared.settings
         order = run.prepared.order
-        used = np.concatenate(list(order.batches(min(run.steps, order.steps_per_epoch))))
+        used = np.concatenate(order.covering_batches(run.steps))
         self._longest_row = int(used[run.row_tokens[used].argmax()])
         self._lora = PeftSettings(**OmegaConf.load(CONF_DIR / "peft" / "lora.yaml"))  # type: ignore[arg-type]
         self._sizes = list(self._machine_sizes())

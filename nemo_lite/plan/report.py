@@ -119,6 +119,12 @@ def _steps(run: PlannedRun) -> None:
         f"{run.steps:,} step(s) of up to {order.batch_size:,} rows: {run.steps / order.steps_per_epoch:.3g} "
         f"epoch(s) of {order.steps_per_epoch:,} step(s)."
     )
+    if mixture := order.mixture:
+        drawn = mixture.drawn_before(run.steps)
+        for name, size, rows in zip(mixture.names, mixture.sizes, drawn, strict=True):
+            console.info(
+                f"{name} gives {rows / sum(drawn):.1%} of the rows: {rows / max(size, 1):.3g} pass(es) over its {size:,}."
+            )
     tokens = run.row_tokens[order.batch(0)]
     dealt = run.packing.deal(tokens)
     console.info(f"In the first, each of {len(dealt)} data rank(s) runs {len(dealt[0])} micro-batch(es).")

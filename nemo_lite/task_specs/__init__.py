@@ -31,7 +31,7 @@ class TaskSpec:
 
     def direction(self, metric: str) -> Direction | None:
         """None if the metric, which may start with `val_` or `test_`, is not one of this task's."""
-        name = metric.removeprefix("val_").removeprefix("test_")
+        name = metric.removeprefix("val_").removeprefix("test_").partition("/")[0]
         return "min" if name == "loss" else self.metrics.get(name)
 
 

@@ -124,7 +124,7 @@ class DataModule(lightning.LightningDataModule):
     predict_dataloader = test_dataloader
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        return batch  # each micro-batch moves as it runs
+        return batch  # Each micro-batch moves as it runs.
 
     def _in_file_order(self, examples: Examples | None) -> Any:
         if examples is None:
@@ -134,9 +134,10 @@ class DataModule(lightning.LightningDataModule):
 
     def steps_in_use(self, total_steps: int) -> tuple[Iterator[Step], int]:
         """Steps that between them hold every sequence that the run will score, and how many they are."""
-        train, val, test = self.train_dataloader(), self.val_dataloader(), self.test_dataloader()
-        first_epoch = range(min(total_steps, len(train)))
-        return chain(map(train.step, first_epoch), val, test), len(first_epoch) + len(val) + len(test)
+        examples, val, test = self.prepared.data.train, self.val_dataloader(), self.test_dataloader()
+        batches = self.prepared.order.covering_batches(total_steps)
+        train = (self._build([examples[row] for row in rows.tolist()]) for rows in batches)
+        return chain(train, val, test), len(batches) + len(val) + len(test)
 
     def largest_step(self, total_steps: int) -> Step:
         """The run's largest micro-batch, on every rank, and as often as a pipeline holds one at once."""

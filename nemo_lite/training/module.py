@@ -7,6 +7,7 @@ import time
 from collections import deque
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -138,9 +139,18 @@ class GPTModule(lightning.LightningModule):
         """Over all rows at once, so that the result does not depend on how they were batched."""
         whole = Scored.join([part.map(Tensor.cpu) for part in parts])
         strategy_of(self.trainer).check_collectives()
-        loss = self.task.loss(self._on_device(whole), whole.totals)
-        metrics = {"loss": loss.item(), **self.task.metrics(whole)}
-        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+        metrics = {f"{prefix}_{name}": value for name, value in self._metrics_of(whole).items()}
+        examples = getattr(self.prepared.data, prefix)  # They are scored in their order, from the first.
+        for source, rows in examples.by_source(len(whole.outputs)).items():
+            theirs = self._metrics_of(whole.map(itemgetter(rows)))
+            metrics |= {f"{prefix}_{name}/{source}": value for name, value in theirs.items()}
+        return metrics
+
+    def _metrics_of(self, scored: Scored) -> dict[str, float]:
+        return {
+            "loss": self.task.loss(self._on_device(scored), scored.totals).item(),
+            **self.task.metrics(scored),
+        }
 
     def on_validation_epoch_end(self) -> None:
         self._end_evaluation("val")

@@ -28,7 +28,7 @@ from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Task, build_task
 
-_DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on"}
+_DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on", "weights"}
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,9 @@ class PreparedRun:
     def has_pairs(self) -> bool:
         return self.data.train.lengths.shape[1] == 2
 
-    @property
+    @cached_property
     def order(self) -> RowOrder:
-        data = self.settings.data
-        seed = self.settings.seed if data.shuffle else None
-        return RowOrder(
-            len(self.data.train), data.global_batch_size, seed, self.settings.task.spec.rows == "judged"
-        )
+        return RowOrder.for_training(self.data.train, self.settings)
 
     @property
     def data_identity(self) -> tuple[Any, ...]:
@@ -152,6 +148,7 @@ class PreparedRun:
             "precision.scaling": runtime.scaling,
             "model.path": self.fingerprint,
             "data.train": self.data.train.fingerprint,
+            "the sizes of the sources": self.order.mixture and self.order.mixture.sizes,
             "the labels": space and list(space.names),
             "checkpoint.monitor": settings.checkpoint.monitor,
             "checkpoint.mode": settings.checkpoint.mode,
