@@ -41,7 +41,7 @@ class Mixture:
         return np.array([self._row(source, number) for source, span in enumerate(spans) for number in span])
 
     def _draw(self, drawn: tuple[int, ...], rows: int) -> tuple[int, ...]:
-        """Each source gives the whole rows of its share. The rest come from those that are furthest behind."""
+        """Each source gives the whole rows of its share. Those that are furthest behind give the rest."""
         total, all_rows = sum(self.weights), sum(drawn) + rows
         counts = [before + rows * weight // total for before, weight in zip(drawn, self.weights, strict=True)]
         with_remainder = [source for source, weight in enumerate(self.weights) if rows * weight % total]

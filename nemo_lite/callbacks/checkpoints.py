@@ -83,7 +83,9 @@ class Checkpoints(Checkpoint):
         restore_handlers()
 
     def on_sanity_check_end(self, trainer: Trainer, module: Any) -> None:
-        self._monitored(module)  # This refuses a misspelt name before the first step.
+        # A short check may not reach the source that the metric is of.
+        if "/" not in str(self._settings.monitor) or trainer.num_sanity_val_steps == math.inf:
+            self._monitored(module)  # This refuses a misspelt name before the first step.
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps:
@@ -105,7 +107,8 @@ class Checkpoints(Checkpoint):
         if name is None:
             return math.inf
         metrics = module.trainer.callback_metrics | module.evaluation_metrics
-        if name not in metrics and name != "val_pearson":  # Constant scores have no correlation.
+        # Constant scores have no correlation.
+        if name not in metrics and name.replace("val_pearson", "val_loss") not in metrics:
             known = ", ".join(module.evaluation_metrics)
             raise NemoLiteError(f"checkpoint.monitor={name} is not a validation metric. These are: {known}.")
         return float(metrics.get(name, math.nan)) * (1 if self._direction == "min" else -1)

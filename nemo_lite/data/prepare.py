@@ -77,11 +77,8 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
     for index, weight in enumerate(data.weights or ()):
         if weight and index not in prepared.train.sources:
             name = prepared.train.source_names[index]
-            raise NemoLiteError(
-                " ".join(
-                    [f"data.weights gives {name} a share, but it has no row to train on.", *prepared.warnings]
-                )
-            )
+            problem = f"data.weights gives {name} a share, but it has no row to train on."
+            raise NemoLiteError(" ".join([problem, *prepared.warnings]))
     if not data.train:
         prepared.notes.insert(
             0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."

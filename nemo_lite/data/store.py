@@ -130,14 +130,22 @@ class Examples:
             start += length
         return Example(tuple(sequences), int(self.prompt_lengths[index]), self.labels[index].copy())
 
-    def by_source(self, count: int) -> dict[str, NDArray[np.int64]]:
-        """Those of the first `count` examples that each source gave, by a short name. One source gives none."""
-        stems = [re.sub(r"(\.[a-z]+)+$", "", Path(name).name) for name in self.source_names]
-        names = stems if len(set(stems)) == len(stems) else self.source_names
-        found = {name: np.flatnonzero(self.sources[:count] == index) for index, name in enumerate(names)}
-        return {name: rows for name, rows in found.items() if len(rows)} if len(names) > 1 else {}
+    @cached_property
+    def by_source(self) -> dict[str, NDArray[np.int64]]:
+        """The examples of each source, by a short name for it. It is empty if there is only one source."""
+        if len(self.source_names) < 2:
+            return {}
+        short_names = [_short_name(name) for name in self.source_names]
+        names = short_names if len(set(short_names)) == len(short_names) else self.source_names
+        return {name: np.flatnonzero(self.sources == index) for index, name in enumerate(names)}
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the tokens, targets and labels in their order. No path goes into it."""
         return xxhash.xxh3_128_hexdigest(self._digests.tobytes())
+
+
+def _short_name(source: str) -> str:
+    """A file's name without its suffixes. A glob such as more/*.parquet is named after its folder."""
+    stems = (re.sub(r"(\.[a-z][a-z0-9]*)+$", "", part).strip("*") for part in reversed(Path(source).parts))
+    return next(filter(None, stems), source)

@@ -1,4 +1,4 @@
-"""Weights that are published in MXFP4 or in FP8 blocks. They are unpacked as they are read, a slice at a time.
+"""Weights that are published in MXFP4 or in FP8 blocks, and unpacked a slice at a time as they are read.
 
 Finding them needs only the files' headers, so torch is imported only to unpack.
 """
@@ -96,38 +96,33 @@ def check_quantization(quantization: dict[str, Any], model: str) -> None:
     is_static = quantization.get("activation_scheme") == "static"
     if method != "mxfp4" and (method != "fp8" or not quantization.get("weight_block_size") or is_static):
         raise NemoLiteError(
-            f"model.path: {model} is quantized with {method}, in a form that we cannot unpack. Take the original "
-            "model that it was made from. Only MXFP4 and FP8 in blocks are unpacked."
+            f"model.path: {model} is quantized with {method}, in a form that we cannot unpack. "
+            "Take the original model that it was made from. Only MXFP4 and FP8 in blocks are unpacked."
         )
 
 
 def find_packed(stored: dict[str, Stored], quantization: dict[str, Any]) -> dict[str, Packed]:
     """The packed tensors, by the names that they have when they are not packed."""
+    method = quantization.get("quant_method")
     found: dict[str, Packed] = {}
     for name, values in stored.items():
-        if (
-            quantization.get("quant_method") == "mxfp4"
-            and name.endswith("_blocks")
-            and len(values.shape) == 4
-        ):
-            plain, (experts, outputs, blocks, _) = name.removesuffix("_blocks"), values.shape
-            scales = _scales(stored, values, f"{plain}_scales", values.shape[:-1])
-            found[plain] = _Mxfp4(
-                values, scales, (experts, blocks * _MXFP4_BLOCK, outputs), (1, _MXFP4_BLOCK, 1)
-            )
-        elif quantization.get("quant_method") == "fp8" and values.dtype in ("F8_E4M3", "F8_E5M2"):
+        if method == "mxfp4" and name.endswith("_blocks") and len(values.shape) == 4:
+            plain_name, (experts, outputs, blocks, _) = name.removesuffix("_blocks"), values.shape
+            scales = _scales(stored, values, f"{plain_name}_scales", values.shape[:-1])
+            shape = (experts, blocks * _MXFP4_BLOCK, outputs)
+            found[plain_name] = _Mxfp4(values, scales, shape, (1, _MXFP4_BLOCK, 1))
+        elif values.dtype.startswith(("F8_E4M3", "F8_E5M2")) and method == "fp8":
             block = (*[1] * (len(values.shape) - 2), *quantization["weight_block_size"])
             grid = tuple(math.ceil(size / each) for size, each in zip(values.shape, block, strict=False))
-            found[name] = _Fp8Blocks(
-                values, _scales(stored, values, f"{name}_scale_inv", grid), values.shape, block
-            )
+            scales = _scales(stored, values, f"{name}_scale_inv", grid)
+            found[name] = _Fp8Blocks(values, scales, values.shape, block)
     return found
 
 
 def _scales(stored: dict[str, Stored], values: Stored, name: str, shape: tuple[int, ...]) -> Stored:
     if name not in stored or stored[name].shape != shape:
         raise NemoLiteError(
-            f"{values.path}: {values.name} is packed, but the model has no {name} of shape {shape} to unpack it "
-            "with. Take the original model that it was made from."
+            f"{values.path}: {values.name} is packed, but the model has no {name} of shape {shape} "
+            "to unpack it with. Take the original model that it was made from."
         )
     return stored[name]

@@ -75,9 +75,8 @@ class ModelSource:
         side_files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         config = read_json(folder / "config.json")
         nested = (config.get("text_config") or {}).pop("quantization_config", None)
-        if (
-            quantization := config.pop("quantization_config", None) or nested or {}
-        ) and not model.random_init:
+        quantization = config.pop("quantization_config", None) or nested or {}
+        if quantization and not model.random_init:
             check_quantization(quantization, name)
         is_edited = _correct_tokenizer_class(side_files, folder)
         return cls(
@@ -130,7 +129,7 @@ class ModelSource:
 
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
-        """The file and the shape of each tensor, from the headers alone. A packed one is listed as unpacked."""
+        """Each tensor's file and shape, from the headers alone. A packed one is listed as unpacked."""
         parts = {part.name for each in self.packed.values() for part in (each.values, each.scales)}
         plain = {name: (each.path, each.shape) for name, each in self._stored.items() if name not in parts}
         return plain | {name: (each.values.path, each.shape) for name, each in self.packed.items()}

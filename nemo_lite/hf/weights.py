@@ -64,14 +64,8 @@ class InitialWeights:
                 f"model.path: {source.name} lacks {len(missing)} tensor(s), such as {missing[0]}."
             )
         carried = tuple(name for name in stored if name.startswith(model.carried))
-        weights = cls(
-            table,
-            {name: path for name, (path, _) in stored.items()},
-            seed,
-            model.init_std,
-            carried,
-            source.packed,
-        )
+        files = {name: path for name, (path, _) in stored.items()}
+        weights = cls(table, files, seed, model.init_std, carried, source.packed)
         has_both = model.tied and model.lm_head in stored and SCORE not in shapes
         if has_both and not torch.equal(weights.read(model.lm_head), weights.read(model.embedding)):
             raise NemoLiteError(

@@ -123,7 +123,8 @@ def _steps(run: PlannedRun) -> None:
         drawn = mixture.drawn_before(run.steps)
         for name, size, rows in zip(mixture.names, mixture.sizes, drawn, strict=True):
             console.info(
-                f"{name} gives {rows / sum(drawn):.1%} of the rows: {rows / max(size, 1):.3g} pass(es) over its {size:,}."
+                f"{name} gives {rows / sum(drawn):.1%} of the rows: "
+                f"{rows / max(size, 1):.3g} pass(es) over its {size:,}."
             )
     tokens = run.row_tokens[order.batch(0)]
     dealt = run.packing.deal(tokens)

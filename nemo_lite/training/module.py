@@ -27,6 +27,7 @@ from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.optim.average import WeightAverage
 from nemo_lite.optim.schedule import Schedule
 from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Scored, Totals
 from nemo_lite.training import lightning_private, state
@@ -140,10 +141,14 @@ class GPTModule(lightning.LightningModule):
         whole = Scored.join([part.map(Tensor.cpu) for part in parts])
         strategy_of(self.trainer).check_collectives()
         metrics = {f"{prefix}_{name}": value for name, value in self._metrics_of(whole).items()}
-        examples = getattr(self.prepared.data, prefix)  # They are scored in their order, from the first.
-        for source, rows in examples.by_source(len(whole.outputs)).items():
-            theirs = self._metrics_of(whole.map(itemgetter(rows)))
-            metrics |= {f"{prefix}_{name}/{source}": value for name, value in theirs.items()}
+        for source, rows in getattr(self.prepared.data, prefix).by_source.items():
+            # The rows are scored in their order, so a limit on the batches leaves out the last ones.
+            if len(scored_rows := rows[rows < len(whole.outputs)]):
+                theirs = self._metrics_of(whole.map(itemgetter(scored_rows)))
+                metrics |= {f"{prefix}_{name}/{source}": value for name, value in theirs.items()}
+            elif not self.trainer.sanity_checking:
+                limit = f", because of trainer.limit_{prefix}_batches" if len(rows) else ""
+                console.warn(f"No {prefix}_ metric covers a row of {source}{limit}.")
         return metrics
 
     def _metrics_of(self, scored: Scored) -> dict[str, float]:

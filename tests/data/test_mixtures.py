@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
+from nemo_lite import load_config, plan
 from nemo_lite.batching.mixture import Mixture
 from nemo_lite.batching.order import RowOrder
 from nemo_lite.support.errors import NemoLiteError
@@ -67,18 +66,36 @@ def sources(folder, task):
     return f"[{folder}/few.jsonl,{folder}/many.jsonl]"
 
 
-@pytest.mark.parametrize("task", ["dpo", "kto"])
-def test_a_mixture_resumes_and_its_reference_covers_later_epochs(tmp_path, task):
+@pytest.mark.parametrize(("task", "ranks"), [("dpo", 2), ("kto", 1)])
+def test_a_mixture_resumes_and_its_reference_covers_later_epochs(tmp_path, task, ranks):
     options = [f"task={task}", f"data.train={sources(tmp_path, task)}", "data.weights=[3,1]"]
     options += ["data.global_batch_size=8", "trainer.max_steps=5", "optim.lr=3e-3", "optim.eps=1e-3"]
+    options += [options[1].replace("data.train", "data.val"), "trainer.val_check_interval=5"]
     whole = models.train(tmp_path / "whole", *options).output_dir
     runs.preempt(tmp_path / "broken", 3, *options)
     with pytest.raises(NemoLiteError, match=r"data\.weights"):
         models.train(tmp_path / "broken", *options, "data.weights=[1,1]", "resume=auto")
-    resumed = models.train(tmp_path / "broken", *options, "resume=auto").output_dir
-    torch.testing.assert_close(
-        *(load_file(folder / "hf" / "model.safetensors") for folder in (whole, resumed))
-    )
+    resumed = models.train(
+        tmp_path / "broken", *options, "resume=auto", f"trainer.devices={ranks}"
+    ).output_dir
+    runs.assert_same_run(resumed, whole, 1e-5)
+    ours, expected = (models.metric_lines(folder, "val_loss")[-1] for folder in (resumed, whole))
+    for name in "val_loss/few", "val_loss/many":
+        assert ours[name] == pytest.approx(expected[name], rel=1e-5)
+
+
+def test_plan_shows_the_passes_over_each_source(tmp_path, capsys):
+    options = [f"data.train={sources(tmp_path, 'sft')}", "data.weights=[3,1]", "trainer.max_epochs=1"]
+    plan.main(load_config([*options, "trainer.accelerator=cpu"]), None)
+    shown = capsys.readouterr().out
+    assert "few.jsonl gives 75.0% of the rows: 4.5 pass(es) over its 2." in shown
+    assert "many.jsonl gives 25.0% of the rows: 0.3 pass(es) over its 10." in shown
+
+
+def test_a_source_that_validation_does_not_reach_is_named(tmp_path, capsys):
+    options = [f"data.val={sources(tmp_path, 'sft')}", "data.global_batch_size=2", "trainer.max_steps=1"]
+    runs.train(tmp_path / "run", *options, "+trainer.limit_val_batches=1")
+    assert "covers a row of many, because of trainer.limit_val_batches" in capsys.readouterr().err
 
 
 def test_each_validation_source_has_the_metrics_that_it_has_alone(tmp_path):
