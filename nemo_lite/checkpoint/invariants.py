@@ -13,6 +13,7 @@ ResumeInvariants = Annotated[dict[str, Any], Field(alias="maths")]  # The alias 
 # These invariants are hashes or long lists, so a message says what their change means.
 _MEANING_OF_A_CHANGE = {
     "model.path": "another model",
+    "model.reference": "another reference model",
     "data.train": "other training rows, or another tokenizer or chat template",
     "data.val": "other validation rows",
     "the labels": "other classes",

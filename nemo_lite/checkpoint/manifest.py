@@ -133,7 +133,8 @@ class StoredCheckpoint:
     def check_loadable(self, invariants: dict[str, Any]) -> None:
         """For scoring, only what gives the stored tensors their meaning must agree."""
         keys = ["the labels", *(key for key in invariants if key.startswith("peft."))]
-        if invariants["peft.name"] == "lora":
+        keys += ["model.quantize", "model.freeze", "model.new_tokens"]
+        if invariants["peft.name"] == "lora" or invariants["model.freeze"]:
             keys.append("model.path")
         if changes := describe_changes(self.manifest.resume_invariants, invariants, keys):
             raise NemoLiteError(f"The weights in {self.folder} do not fit this config: {changes}.")

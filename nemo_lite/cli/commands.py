@@ -85,6 +85,8 @@ def export(arguments: Namespace) -> int:
     path, cache = arguments.checkpoint.expanduser(), parse(load_config()).cache_path
     options = {"base_model": arguments.base_model, "dtype": arguments.dtype}
     checkpoint = export_run(path, out, cache, best=arguments.best, **options)
+    if checkpoint is None:  # An adapter has no record of its training for a model card.
+        return 0
     manifest, run = checkpoint.manifest, RunFolder(checkpoint.folder.resolve().parent.parent)
     metrics = metrics_of_model(run, manifest.step)
     write_model_card(out, manifest.export.base.path, manifest.resume_invariants, manifest.step, metrics)

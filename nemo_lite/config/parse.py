@@ -154,6 +154,9 @@ def _refuse_ignored_options(settings: Settings) -> None:
         f"precision=fp8 needs Transformer Engine's layers, not model.backend={model.backend}.": (
             settings.precision.name == "fp8" and model.backend in ("torch", "transformers")
         ),
+        "model.freeze does not work with parallel.gtp: Megatron's GTP reuses a frozen weight's buffer.": (
+            bool(model.freeze) and settings.parallel.gtp > 1
+        ),
         "model.quantize holds frozen weights, so it needs peft=lora.": (
             model.quantize is not None and not settings.peft.is_lora
         ),

@@ -13,7 +13,7 @@ from nemo_lite.support.errors import NemoLiteError
 _READ_WITHOUT_TRAINING = {"accelerator", "devices", "num_nodes", "enable_progress_bar"}
 _ONLY_FOR_TRAINING = [
     *("model.reset_head", "model.recompute", "model.router_aux_loss_coef"),
-    *("model.freeze", "model.new_tokens"),
+    *("model.freeze", "model.new_tokens", "model.quantize"),
     *("data.train", "data.val", "data.val_fraction", "data.weights"),
     *("parallel.overlap_grad_reduce", "parallel.overlap_param_gather"),
     *("peft", "optim", "callbacks", "checkpoint", "sweep_metric", "logger._target_"),

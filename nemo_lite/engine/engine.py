@@ -25,6 +25,7 @@ from nemo_lite.model.moe import balance
 from nemo_lite.model.network import Network, OwnNetwork, Pass
 from nemo_lite.model.pieces import checksums
 from nemo_lite.optim.adamw import MegatronOptimizer
+from nemo_lite.optim.frozen import frozen_spans
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.support.errors import NemoLiteError
 
@@ -108,7 +109,12 @@ class Engine:
                     config, options, self.gpt, pg_collection=groups
                 )
                 self.optimizer = MegatronOptimizer(
-                    self._wrapped, settings.optim, groups, self.patches, self.backend
+                    self._wrapped,
+                    settings.optim,
+                    groups,
+                    self.patches,
+                    self.backend,
+                    lambda parameter: frozen_spans(self.pieces[parameter], self.model),
                 )
             weakref.finalize(self, release_model, self._wrapped)
             config.no_sync_func = self._wrapped.no_sync
@@ -126,13 +132,15 @@ class Engine:
             )
 
     @contextmanager
-    def initial_weights(self) -> Iterator[None]:
-        """Hold the weights of `model.path`. If a callback has edited them, its edit comes back afterwards."""
+    def initial_weights(self, other: InitialWeights | None = None) -> Iterator[None]:
+        """Hold the weights of `model.path`, or `other`. Those that the model has now come back afterwards."""
         edited = {}
-        if checksums(self.pieces) != self._initial_checksums:
+        if other is not None or checksums(self.pieces) != self._initial_checksums:
             edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
-            self.network.load(self._weights)
+            self.network.load(other or self._weights)
         yield
+        if other is not None and self.settings.model.quantize:  # Packed weights keep their scales elsewhere.
+            self.network.load(self._weights)
         for parameter, values in edited.items():
             parameter.data.copy_(values)
 

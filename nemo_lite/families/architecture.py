@@ -1,5 +1,6 @@
 """A Hugging Face config, reduced to the numbers that change the maths. The rest is refused by name."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -52,7 +53,7 @@ class Architecture:
             model_type=config.model_type,
             layers=tuple(family.layer(config, index) for index in range(config.num_hidden_layers)),
             hidden_size=config.hidden_size,
-            vocab_size=config.vocab_size,
+            vocab_size=source.vocab_size,  # An adapter or new tokens may have grown it.
             pad_token_id=pad + config.vocab_size if pad is not None and pad < 0 else pad,
             context_length=config.max_position_embeddings,
             norm_eps=config.rms_norm_eps,
@@ -90,6 +91,18 @@ class Architecture:
     def lm_head(self) -> str:
         """The stored name of the language head. A tied model's table has no row for it."""
         return LM_HEAD
+
+    @cached_property
+    def loaded_names(self) -> dict[str, str]:
+        """For each tensor that transformers renames as it loads it, the parameter that it goes into."""
+        in_modules = defaultdict(list)
+        for row in replace(self, spelling=-1).layer_tensors:  # A family's last spelling is its modules'.
+            in_modules[row.layer, row.parameter].append(row.name)
+        names = {}
+        for row in self.layer_tensors:
+            left = in_modules[row.layer, row.parameter]
+            names[row.name] = left.pop(0) if row.expert is None else left[0]
+        return {stored: loaded for stored, loaded in names.items() if stored != loaded}
 
     @property
     def windows(self) -> list[int | None]:

@@ -52,6 +52,12 @@ class TensorRow:
         return math.prod(self.shape)
 
     @property
+    def outputs_and_inputs(self) -> tuple[int, int]:
+        """Those of a linear layer's weight."""
+        rows, columns = self.shape[-2:]
+        return (columns, rows) if self.is_transposed else (rows, columns)
+
+    @property
     def is_vocabulary(self) -> bool:
         return self.layer is None and self.split is not None
 

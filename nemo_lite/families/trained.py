@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from nemo_lite.families.table import (
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
-_LLAMA_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+LLAMA_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 _AS_LLAMA_NAMES_THEM = {
     "w1": {"gate_proj"},
     "w3": {"up_proj"},
@@ -36,6 +37,8 @@ class TrainedModel:
     architecture: Architecture
     head_size: int | None
     peft: PeftSettings
+    freeze: tuple[str, ...] = ()
+    new_token_ids: tuple[int, ...] = ()
 
     @cached_property
     def base(self) -> Table:
@@ -48,10 +51,57 @@ class TrainedModel:
 
     @cached_property
     def trained(self) -> Shapes:
-        frozen = self.base.keys() - self._saved_whole() if self.peft.is_lora else set()
+        """The tensors that a checkpoint holds. An export takes the others from the base model."""
+        left_out = self.base.keys() - self._saved_whole() if self.peft.is_lora else self._frozen
+        left_out = left_out - self.with_new_rows
         return {
-            name: row.shape for name, row in self.table.items() if name not in frozen and not row.is_fixed
+            name: row.shape for name, row in self.table.items() if name not in left_out and not row.is_fixed
         }
+
+    @cached_property
+    def updated(self) -> set[str]:
+        """The tensors of which every value is updated. A frozen weight's adapter stays as it starts."""
+        idle = {each.name for row in self.adapted if row.name in self._frozen for each in self.factors(row)}
+        if self.peft.is_lora:
+            idle |= self.base.keys() - self._saved_whole()
+        return self.trained.keys() - self._frozen - idle
+
+    @cached_property
+    def with_new_rows(self) -> set[str]:
+        """The tensors that have rows for new tokens. Those rows are updated, even if the others are not."""
+        names = self.architecture.embedding, self.architecture.lm_head
+        return {name for name in names if name in self.base and self.new_token_ids}
+
+    def has_updates(self, name: str) -> bool:
+        return name in self.updated or name in self.with_new_rows
+
+    @property
+    def updated_values(self) -> int:
+        new_rows = len(self.with_new_rows - self.updated) * len(self.new_token_ids)
+        return sum(self.table[name].size for name in self.updated) + new_rows * self.architecture.hidden_size
+
+    @cached_property
+    def _frozen(self) -> set[str]:
+        """A tensor answers to its name in the files, and to that of its parameter in transformers."""
+        model = self.architecture
+        aliases = dict(model.loaded_names) if self.freeze else {}
+        if model.tied and self.head_size is None:
+            aliases[model.embedding] = model.lm_head
+        frozen = set()
+        for pattern in self.freeze:
+            matches = {
+                name
+                for name in self.base
+                if fnmatchcase(name, pattern) or fnmatchcase(aliases.get(name, name), pattern)
+            }
+            if not matches:
+                names = list(self.base)
+                raise NemoLiteError(
+                    f"model.freeze: {pattern} matches no tensor. A pattern must match a whole name, such as "
+                    f"{names[0]} or {names[1]}, and * stands for any text."
+                )
+            frozen |= matches
+        return frozen
 
     @cached_property
     def adapted(self) -> list[TensorRow]:
@@ -65,9 +115,7 @@ class TrainedModel:
     def factors(self, weight: TensorRow) -> tuple[TensorRow, TensorRow]:
         """LoRA's A and B. TP splits the factor that has the dimension which it splits in the weight."""
         name, module = weight.name.removesuffix(".weight"), weight.parameter.removesuffix(".weight")
-        *stack, outputs, inputs = weight.shape
-        if weight.is_transposed:
-            outputs, inputs = inputs, outputs
+        stack, (outputs, inputs) = weight.shape[:-2], weight.outputs_and_inputs
 
         def factor(letter: str, shape: tuple[int, int], dimension: int, start: Any) -> TensorRow:
             return replace(
@@ -104,7 +152,7 @@ class TrainedModel:
         tied, modules = self.architecture.tied, self.peft.modules_to_save
         embedding, lm_head = self.architecture.embedding, self.architecture.lm_head
         savable = {"embed_tokens": [embedding], "lm_head": [embedding if tied else lm_head], "score": [SCORE]}
-        if routers := [row.name for row in self.base.values() if row.target == ROUTER]:
+        if routers := router_tensors(self.base):
             savable[ROUTER] = routers
         if set(modules) - set(savable):
             raise NemoLiteError(f"peft.modules_to_save is {modules}; it takes {', '.join(savable)}.")
@@ -117,12 +165,18 @@ class TrainedModel:
         return {SCORE, *(name for module in modules for name in savable[module])}
 
 
+def router_tensors(table: Table) -> list[str]:
+    """The routers' weights, and what else their modules hold, such as a bias."""
+    modules = {name.rpartition(".")[0] for name, row in table.items() if row.target == ROUTER}
+    return [name for name in table if name.rpartition(".")[0] in modules]
+
+
 def _resolve_targets(asked: list[str], known: list[str]) -> set[str]:
     """A projection answers to its family's name for it, and to Llama's."""
     projections = set(known) - {ROUTER}
     targets, left = set(), set(asked)
-    if "all-linear" in left or left >= _LLAMA_PROJECTIONS:  # Llama's seven are the default, and mean all.
-        targets, left = projections, left - _LLAMA_PROJECTIONS - {"all-linear"}
+    if "all-linear" in left or left >= LLAMA_PROJECTIONS:  # Llama's seven are the default, and mean all.
+        targets, left = projections, left - LLAMA_PROJECTIONS - {"all-linear"}
     for own in known:
         held = _AS_LLAMA_NAMES_THEM.get(own, {own})
         if own in asked or held <= set(asked):

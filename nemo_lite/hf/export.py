@@ -4,9 +4,10 @@ import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, Field
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from nemo_lite.config.schema import ModelSettings, PeftSettings
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, KEY_PREFIX, AdapterNotes
+from nemo_lite.hf.adapter_export import as_peft
 from nemo_lite.hf.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
 from nemo_lite.hf.weights import InitialWeights, fingerprint
 from nemo_lite.support import console, files
@@ -40,6 +42,7 @@ class ExportPlan(BaseModel):
     head_size: int | None
     peft: PeftSettings
     copies_from_base: bool = False  # Whether the model has tensors that the run does not train.
+    trained_token_ids: tuple[int, ...] = ()  # If there are any, the embeddings' other rows were frozen.
 
     @property
     def needs_base(self) -> bool:
@@ -47,7 +50,31 @@ class ExportPlan(BaseModel):
 
 
 def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) -> None:
-    folder, dtype = folder.expanduser().resolve(), getattr(torch, plan.dtype)
+    dtype = getattr(torch, plan.dtype)
+    with _model_folder(folder, plan.files) as draft:
+        model, base = _open_base(plan, cache) if plan.needs_base else (None, None)
+        if model and base and plan.peft.is_lora:
+            adapter = dict(trained)
+            _write_adapter(draft / "adapter", plan, *as_peft(model, adapter, base))
+            trained = _merged(model, base, adapter, dtype)
+        _write_shards(draft, _completed(trained, base, dtype))
+
+
+def write_merged(folder: Path, source: ModelSource, side_files: dict[str, bytes], dtype: torch.dtype) -> None:
+    with _model_folder(folder, side_files) as draft:
+        _write_shards(draft, merged_tensors(source, dtype))
+
+
+def merged_tensors(source: ModelSource, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The model of a source with an adapter, by the names in its base's files."""
+    model = Architecture.read(source).as_stored(source.tensors)
+    return _completed((), InitialWeights.find(source, model, model.table(source.head_size), True, 0), dtype)
+
+
+@contextmanager
+def _model_folder(folder: Path, side_files: dict[str, bytes]) -> Iterator[Path]:
+    """A draft that takes the folder's place, once the caller has added the weights."""
+    folder = folder.expanduser().resolve()
     if Path.cwd().is_relative_to(folder):
         raise NemoLiteError(f"An export replaces its folder, so it cannot go to the working one, {folder}.")
     files.check_replaceable(
@@ -55,15 +82,9 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
     )
     try:
         with files.whole_folder(folder) as draft:
-            _keep_other_files(folder, draft, [*_WRITTEN, *plan.files])
-            files.write_files(draft, plan.files)
-            model, base = _open_base(plan, cache) if plan.needs_base else (None, None)
-            if model and base and plan.peft.is_lora:
-                adapter = dict(trained)
-                _write_adapter(draft / "adapter", plan, model, adapter)
-                trained = _merged(model, base, adapter, dtype)
-            rounded = ((name, _rounded(name, tensor, dtype)) for name, tensor in trained)
-            _write_shards(draft, chain(rounded, _untrained(base, dtype) if base else ()))
+            _keep_other_files(folder, draft, [*_WRITTEN, *side_files])
+            files.write_files(draft, side_files)
+            yield draft
     except (OSError, SafetensorError) as error:
         raise NemoLiteError(f"Could not write {folder}: {error}.") from None
 
@@ -127,13 +148,22 @@ def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeig
     if fingerprint(source, model, plan.seed, cache) != plan.base_fingerprint:
         raise NemoLiteError(f"{source.name} is not the model that this run was trained on.")
     trained = TrainedModel(model.as_stored(source.tensors), plan.head_size, plan.peft)
-    return trained, InitialWeights.find(source, model, trained.base, False, plan.seed)
+    weights = InitialWeights.find(source, model, trained.base, not plan.base.reset_head, plan.seed)
+    return trained, replace(weights, is_quantized=True) if plan.base.quantize else weights
 
 
-def _untrained(base: InitialWeights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """These keep the type that they have in the source, unless they are packed there."""
-    for name in (*(name for name, row in base.table.items() if row.is_fixed), *base.carried):
-        yield name, base.read(name).to(dtype) if name in base.packed else base.read(name)
+def _completed(
+    trained: Tensors, base: InitialWeights | None, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """The trained tensors, and then all others of the base. Those that no run trains keep a plain type."""
+    written = set()
+    for name, tensor in trained:
+        written.add(name)
+        yield name, _rounded(name, tensor, dtype)
+    if base is not None:
+        for name in (name for name in (*base.table, *base.carried) if name not in written):
+            keeps_type = name not in base.packed and (name not in base.table or base.table[name].is_fixed)
+            yield name, base.read(name) if keeps_type else _rounded(name, base.read(name), dtype)
 
 
 def _merged(
@@ -160,11 +190,9 @@ def _merged(
         )
 
 
-def _write_adapter(folder: Path, plan: ExportPlan, model: TrainedModel, adapter: dict[str, Tensor]) -> None:
-    tensors = dict(adapter)
-    if model.architecture.tied and model.architecture.embedding in tensors and SCORE not in tensors:
-        # PEFT keeps a copy for each module.
-        tensors[model.architecture.lm_head] = tensors[model.architecture.embedding].clone()
+def _write_adapter(
+    folder: Path, plan: ExportPlan, tensors: dict[str, Tensor], targets: dict[str, Any]
+) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if plan.head_size is None else "SEQ_CLS",
@@ -174,13 +202,20 @@ def _write_adapter(folder: Path, plan: ExportPlan, model: TrainedModel, adapter:
         "lora_alpha": plan.peft.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": list(dict.fromkeys(row.target for row in model.adapted)),
-        "modules_to_save": [name.split(".")[-2] for name in tensors if ".lora_" not in name] or None,
+        **targets,
     }
     # A head's labels and pad token, and a new chat template, are in these.
     files.write_files(
         folder, {name: content for name, content in plan.files.items() if name != "config.json"}
     )
-    files.write_files(folder, {"adapter_config.json": json.dumps(config, indent=2).encode()})
-    named = {f"base_model.model.{name}": tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    _save(named, folder / "adapter_model.safetensors")
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+    notes = AdapterNotes(
+        config=json.loads(plan.files["config.json"]),
+        quantize=plan.base.quantize,
+        trained_token_ids=plan.trained_token_ids,
+    )
+    (folder / ADAPTER_NOTES).write_text(notes.model_dump_json(indent=2))
+    _save(
+        {KEY_PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
+        folder / ADAPTER_WEIGHTS,
+    )

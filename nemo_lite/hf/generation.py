@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_lite.config.schema import GenerateSettings
+from nemo_lite.hf.export import merged_tensors
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
@@ -62,9 +63,14 @@ def load_language_model(source: ModelSource, dtype: torch.dtype, devices: Sequen
     if len(devices) > 1:
         placement = {"device_map": "balanced", "max_memory": _room_for_weights(devices)}
     _ = source.tensors  # This fetches a hub model's weights, and checks the files.
+    kind, folder = transformers.AutoModelForCausalLM, source.folder
+    if source.adapter is not None:  # The merged weights exist only in memory.
+        config = transformers.AutoConfig.for_model(**source.config)
+        kind, folder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None  # type: ignore[assignment]
+        placement |= {"config": config, "state_dict": dict(merged_tensors(source, dtype))}
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source.folder,
+        model, report = kind.from_pretrained(
+            folder,
             dtype=dtype,
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,

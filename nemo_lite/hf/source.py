@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
+from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, StoredAdapter
 from nemo_lite.hf.new_tokens import add_special_tokens
 from nemo_lite.hf.packed import Packed, Stored, check_quantization, find_packed
 from nemo_lite.support.errors import NemoLiteError
@@ -42,7 +44,7 @@ SIDE_FILES = [
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A folder without config.json is recognized by one of these files.
 _NOT_A_MODEL = {
-    "adapter_config.json": " It is an adapter: use the merged model.",
+    ADAPTER_CONFIG: " It is an adapter, and so cannot be the base of another.",
     "hf/config.json": " It is a run's folder: the model is its hf/.",
     "nemo_lite.json": " It is a checkpoint: `nemo-lite export` makes a model of it.",
 }
@@ -58,22 +60,63 @@ class ModelSource:
     is_random: bool
     trust_remote_code: bool
     is_edited: bool = False  # Whether `side_files` or `config` differ from the files in `folder`.
-    new_token_ids: tuple[int, ...] = ()
+    adapter: StoredAdapter | None = None  # With one, the name, the folder and the weights are its base's.
+    new_token_ids: tuple[int, ...] = ()  # The ids that `model.new_tokens` added.
     # The quantization_config of the files. It is taken out of `config`, as the weights are unpacked.
     quantization: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, model: ModelSettings) -> "ModelSource":
-        """Find the config and the tokenizer. A hub model's weights wait for `weight_files`."""
+    def open(cls, model: ModelSettings, base_of_adapter: str | None = None) -> "ModelSource":
+        """Find the config and the tokenizer. A hub model's weights wait for `weight_files`.
+
+        `base_of_adapter` takes the place of the base model that an adapter names.
+        """
         name = model.path or str(TINY_MODEL)
-        patterns = SIDE_FILES + ["*.py"] * model.trust_remote_code
-        folder = locate("model.path", name, model.revision, ["config.json", WEIGHTS_INDEX, *patterns])
+        folder = _locate_small_files("model.path", name, model.revision, model)
+        has_own_weights = (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
+        if (folder / ADAPTER_CONFIG).is_file() and not has_own_weights:
+            source = cls._open_adapter(name, folder, model, base_of_adapter)
+        else:
+            source = cls._open_model(name, folder, model)
+        return source.with_new_tokens(model.new_tokens)
+
+    @classmethod
+    def _open_adapter(
+        cls, name: str, folder: Path, model: ModelSettings, base_name: str | None
+    ) -> "ModelSource":
+        if model.random_init:
+            raise NemoLiteError(
+                f"model.random_init has no meaning for the adapter {name}. Name its base model."
+            )
+        if not Path(name).expanduser().is_dir():
+            locate("model.path", name, folder.name, [ADAPTER_WEIGHTS, ADAPTER_NOTES])
+        adapter = StoredAdapter.open(name, folder)
+        revision = None if base_name else adapter.config.revision
+        if not (base_name := base_name or adapter.config.base_model_name_or_path):
+            raise NemoLiteError(
+                f"The adapter {name} names no base model. Use the merged model, its run's hf/."
+            )
+        if Path(base_name).is_absolute() and not Path(base_name).exists():
+            raise NemoLiteError(
+                f"The base model of the adapter {name}, {base_name}, is not there. "
+                f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to where it is now."
+            )
+        revision = None if Path(base_name).expanduser().is_dir() else revision
+        base_folder = _locate_small_files(f"The base of the adapter {name}", base_name, revision, model)
+        base = cls._open_model(base_name, base_folder, model)
+        own, inherited = _side_files(folder, model), base.side_files
+        _correct_tokenizer_class(own, folder)
+        if TOKENIZER_CONFIG in own:  # The adapter's tokenizer replaces the base's, and so does its template.
+            inherited = {key: content for key, content in inherited.items() if "chat_template" not in key}
+        config = _with_vocab_size(adapter.applied_to(base.config), adapter.vocab_size)
+        return replace(base, config=config, side_files=inherited | own, adapter=adapter, is_edited=True)
+
+    @classmethod
+    def _open_model(cls, name: str, folder: Path, model: ModelSettings) -> "ModelSource":
         if not (folder / "config.json").is_file():
             advice = next((text for file, text in _NOT_A_MODEL.items() if (folder / file).exists()), "")
             raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
-        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-        side_files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        config = read_json(folder / "config.json")
+        side_files, config = _side_files(folder, model), read_json(folder / "config.json")
         nested = (config.get("text_config") or {}).pop("quantization_config", None)
         quantization = config.pop("quantization_config", None) or nested or {}
         if quantization and not model.random_init:
@@ -89,7 +132,7 @@ class ModelSource:
             is_random=model.random_init or model.path is None,
             trust_remote_code=model.trust_remote_code,
             is_edited=is_edited,
-        ).with_new_tokens(model.new_tokens)
+        )
 
     def with_new_tokens(self, tokens: list[str]) -> "ModelSource":
         """Add the tokens that the tokenizer lacks. They take the embedding's spare rows before it grows."""
@@ -101,10 +144,7 @@ class ModelSource:
         if not (ids := add_special_tokens(tokenizer, settings, tokens)):
             return self
         edited = {"tokenizer.json": _dump(tokenizer), TOKENIZER_CONFIG: _dump(settings)}
-        text_config = self.text_config | {"vocab_size": max(self.vocab_size, max(ids) + 1)}
-        config = (
-            text_config if self.text_config is self.config else self.config | {"text_config": text_config}
-        )
+        config = _with_vocab_size(self.config, max(self.vocab_size, max(ids) + 1))
         return replace(
             self, config=config, side_files=self.side_files | edited, is_edited=True, new_token_ids=ids
         )
@@ -150,6 +190,18 @@ class ModelSource:
             except SafetensorError as error:
                 raise NemoLiteError(f"{path} is damaged or cut short ({error}).") from None
         return found
+
+    @property
+    def tensor_names(self) -> Collection[str]:
+        """A hub model's index tells them before its weights are fetched."""
+        index = self.folder / WEIGHTS_INDEX
+        is_indexed = self.is_on_hub and not self.is_random and index.exists()
+        return read_json(index)["weight_map"] if is_indexed else self.tensors
+
+    @property
+    def named_folder(self) -> Path:
+        """The folder that `model.path` names, which is the adapter's if there is one."""
+        return self.adapter.folder if self.adapter else self.folder
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -200,7 +252,30 @@ class ModelSource:
         """The outputs of the `score` head, if the model has one."""
         if not any("SequenceClassification" in name for name in self.config.get("architectures") or []):
             return None
+        if self.adapter and "score.weight" in self.adapter.shapes:
+            return self.adapter.shapes["score.weight"][0]
         return self.tensors["score.weight"][1][0] if "score.weight" in self.tensors else None
+
+
+def _side_patterns(model: ModelSettings) -> list[str]:
+    return [*SIDE_FILES, "*.py"] if model.trust_remote_code else SIDE_FILES
+
+
+def _locate_small_files(key: str, name: str, revision: str | None, model: ModelSettings) -> Path:
+    return locate(key, name, revision, ["config.json", ADAPTER_CONFIG, WEIGHTS_INDEX, *_side_patterns(model)])
+
+
+def _side_files(folder: Path, model: ModelSettings) -> dict[str, bytes]:
+    paths = [path for pattern in _side_patterns(model) for path in sorted(folder.glob(pattern))]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _with_vocab_size(config: dict[str, Any], size: int | None) -> dict[str, Any]:
+    if size is None:
+        return config
+    if config.get("text_config"):
+        return config | {"text_config": config["text_config"] | {"vocab_size": size}}
+    return config | {"vocab_size": size}
 
 
 def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,12 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import SCORE, Table
+from nemo_lite.families.table import SCORE, Table, TensorRow
+from nemo_lite.hf import nf4
+from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
+from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.packed import Packed
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.cache import cached, file_hash
@@ -33,16 +37,36 @@ class InitialWeights:
     init_std: float
     carried: tuple[str, ...]  # Stored tensors that are no part of the model that we train.
     packed: dict[str, Packed]
+    adapter: AdapterWeights | None = None
+    # With these settings the adapter's factors are the run's first ones. Without, it is merged into the base.
+    goes_on_with: PeftSettings | None = None
+    is_quantized: bool = False  # Whether the projections are read as the values that NF4 would hold.
+    new_token_ids: tuple[int, ...] = ()
+    vocabulary_rows: dict[str, int] = field(default_factory=dict)  # Of the tensors that get the new tokens.
 
     @classmethod
     def find(
-        cls, source: ModelSource, model: Architecture, table: Table, keep_head: bool, seed: int
+        cls,
+        source: ModelSource,
+        model: Architecture,
+        table: Table,
+        keep_head: bool,
+        seed: int,
+        goes_on_with: PeftSettings | None = None,
     ) -> "InitialWeights":
         """Check the files' headers against the table, before any weight is read."""
         shapes = {name: row.shape for name, row in table.items()}
-        stored = {name: entry for name, entry in source.tensors.items() if keep_head or name != SCORE}
+        stored, adapter = dict(source.tensors), None
+        if source.adapter is not None:
+            adapter = AdapterWeights.match(source.adapter, model.as_stored(source.tensors))
+            path = source.adapter.folder / ADAPTER_WEIGHTS
+            stored |= {name: (path, source.adapter.shapes[key]) for name, key in adapter.whole.items()}
+        if not keep_head:
+            stored.pop(SCORE, None)
+        vocabulary = (model.embedding, model.lm_head) if source.new_token_ids else ()
         for name, (path, shape) in stored.items():
-            if name in shapes and shape != shapes[name]:
+            grows = name in vocabulary and shape[0] >= min(source.new_token_ids)
+            if name in shapes and shape != shapes[name] and not (grows and shape[1:] == shapes[name][1:]):
                 raise NemoLiteError(
                     f"{path}: {name} has the shape {shape}, but the config gives {shapes[name]}."
                 )
@@ -65,8 +89,21 @@ class InitialWeights:
             )
         carried = tuple(name for name in stored if name.startswith(model.carried))
         files = {name: path for name, (path, _) in stored.items()}
-        weights = cls(table, files, seed, model.init_std, carried, source.packed)
-        has_both = model.tied and model.lm_head in stored and SCORE not in shapes
+        weights = cls(
+            table,
+            files,
+            seed,
+            model.init_std,
+            carried,
+            source.packed,
+            adapter,
+            goes_on_with,
+            # A run that goes on with the adapter quantizes the base itself.
+            is_quantized=bool(source.adapter and source.adapter.notes.quantize and not goes_on_with),
+            new_token_ids=source.new_token_ids,
+            vocabulary_rows=dict.fromkeys(vocabulary, model.vocab_size),
+        )
+        has_both = model.tied and model.lm_head in source.tensors and SCORE not in shapes
         if has_both and not torch.equal(weights.read(model.lm_head), weights.read(model.embedding)):
             raise NemoLiteError(
                 f"model.path: {source.name} sets tie_word_embeddings, but its {model.lm_head} differs from "
@@ -78,15 +115,30 @@ class InitialWeights:
     def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
         """The tensor, to be sliced.
 
-        Of a stored one only the slices are read. `device` is where it will go.
+        Of a stored one that needs no edit, only the slices are read. `device` is where it will go.
         """
-        if name in self.packed:
+        with self._open_unedited(name, device) as values:
+            if self.is_quantized and name in self.table and self.table[name].is_projection:
+                values = _as_nf4(self.table[name], values[:])
+            if self.adapter and self.goes_on_with and ".lora_" in name:
+                values = self.adapter.continued(name, values, self.goes_on_with)
+            elif self.adapter and not self.goes_on_with and self.adapter.adapts(name):
+                values = self.adapter.merged(name, values[:])
+            if name in self.vocabulary_rows:
+                values = _with_new_rows(values[:], self.vocabulary_rows[name], self.new_token_ids)
+            yield values
+
+    @contextmanager
+    def _open_unedited(self, name: str, device: torch.device | str) -> Iterator[Any]:
+        if name not in self.files:
+            yield self._draw(name, device)
+        elif self.adapter and name in self.adapter.whole:
+            yield self.adapter.read_whole(name)
+        elif name in self.packed:
             yield self.packed[name]
-        elif name in self.files:
+        else:
             with safe_open(self.files[name], "pt") as file:
                 yield file.get_slice(name)
-        else:
-            yield self._draw(name, device)
 
     def read(self, name: str) -> Tensor:
         with self.open(name) as stored:
@@ -106,6 +158,18 @@ class InitialWeights:
         return values.fill_(row.start == "ones")
 
 
+def _as_nf4(row: TensorRow, weight: Tensor) -> Tensor:
+    return nf4.round_trip(weight.mT).mT if row.is_transposed else nf4.round_trip(weight)
+
+
+def _with_new_rows(rows: Tensor, count: int, new_token_ids: tuple[int, ...]) -> Tensor:
+    """A new token starts at the mean of the tokens before it. Spare rows above those were never trained."""
+    mean = rows[: min(new_token_ids)].mean(0, dtype=torch.float32).to(rows.dtype)
+    grown = torch.cat([rows, mean.expand(count - len(rows), -1)])
+    grown[list(new_token_ids)] = mean
+    return grown
+
+
 def _hashed_uniform(count: int, seed: int, device: torch.device | str) -> Tensor:
     """Values from -1 to 1.
 
@@ -123,11 +187,18 @@ def _traits(description: Any) -> Any:
     if not is_dataclass(description):
         return [_traits(each) for each in description] if isinstance(description, tuple) else description
     values = {
-        field.name: getattr(description, field.name)
-        for field in fields(description)
-        if getattr(description, field.name) != field.default
+        each.name: getattr(description, each.name)
+        for each in fields(description)
+        if getattr(description, each.name) != each.default
     }
     return {name: _traits(value) for name, value in values.items() if name not in _NOT_TRAITS}
+
+
+def differing_traits(first: Architecture, second: Architecture) -> list[str]:
+    """What keeps one model's weights from running in the other's layers."""
+    idle = ("context_length", "init_std", "pad_token_id", "carried", "spelling")
+    names = (each.name for each in fields(first) if each.compare and each.name not in idle)
+    return [name for name in names if getattr(first, name) != getattr(second, name)]
 
 
 def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
@@ -136,11 +207,19 @@ def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path
     numbers = (attention.heads, attention.kv_heads, model.norm_eps, model.tied, model.shapes(None))
     # Rounded, because the last bits of a power differ between processors.
     rope = [f"{value:.3g}" for value in (*attention.rope.frequencies, attention.rope.scale)]
-    weights = (
-        [seed, model.init_std] if source.is_random else [_file_hash(f, cache) for f in source.weight_files]
-    )
+    weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
     traits = [] if model.model_type in _DESCRIBED_BY_THE_NUMBERS else [_traits(model), attention.scores.scale]
+    traits += source.new_token_ids
     return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights, *traits]).encode())
+
+
+def weight_hashes(source: ModelSource, cache: Path) -> list[Any]:
+    """The identity of the stored weights, with an adapter's and with what says how to apply it."""
+    hashes: list[Any] = [_file_hash(path, cache) for path in source.weight_files]
+    if (adapter := source.adapter) is not None:
+        scales = adapter.config.model_dump(include={"lora_alpha", "use_rslora", "alpha_pattern"})
+        hashes += [_file_hash(adapter.folder / ADAPTER_WEIGHTS, cache), scales, adapter.notes.quantize]
+    return hashes
 
 
 def _file_hash(path: Path, cache: Path) -> str:

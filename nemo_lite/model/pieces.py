@@ -78,7 +78,7 @@ class Placement:
             if path not in parameters:
                 path = path.removesuffix(rows[0].parameter) + _FUSED_NORMS[rows[0].parameter]
             parameter = parameters.pop(path)
-            parameter.requires_grad_(rows[0].name in model.trained)
+            parameter.requires_grad_(any(model.has_updates(row.name) for row in rows))
             pieces, start = [], 0
             for row in rows:
                 for offsets, sizes in row.boxes(groups.layout, place):

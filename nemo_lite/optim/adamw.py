@@ -1,8 +1,9 @@
 """Megatron's distributed optimizer as Lightning expects one."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
 from nemo_lite.backends.megatron_private import Patches, owned_range
 from nemo_lite.backends.torch_layers import adopt_edits
 from nemo_lite.config.schema import OptimSettings
+from nemo_lite.optim.frozen import Span
 from nemo_lite.support.errors import NemoLiteError
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -24,30 +28,37 @@ class Shard:
     start: int
     stop: int
     master: Tensor  # fp32
-    moments: dict[str, Tensor]
+    moments: dict[str, Tensor]  # Frozen values have none.
 
     @cached_property
     def weight(self) -> Tensor:
         return self.parameter.data.view(-1)[self.start : self.stop]
 
 
-def _shards_of(optimizer: Any) -> Iterator[Shard]:
-    for parameter, (group, index) in optimizer.model_param_group_index_map.items():
-        values, master = (
-            owned_range(optimizer, parameter),
-            optimizer.optimizer.param_groups[group]["params"][index],
-        )
+def _shards_of(parameter: Any, owned: Any, master: Tensor, frozen: Sequence[Span]) -> Iterator[Shard]:
+    """Megatron's shard of a parameter, cut wherever frozen and trained values meet."""
+    cuts = sorted(
+        {owned.start, owned.end, *(at for span in frozen for at in span if owned.start < at < owned.end)}
+    )
+    for start, stop in pairwise(cuts):
+        part = master if len(cuts) == 2 else master.detach()[start - owned.start : stop - owned.start]
         # The moments are made now, so that a checkpoint has somewhere to load to and step 1 needs no more
         # memory.
-        moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
-        yield Shard(parameter, values.start, values.end, master, moments)
+        names = () if any(first <= start < last for first, last in frozen) else MOMENTS
+        yield Shard(parameter, start, stop, part, {name: torch.zeros_like(part) for name in names})
 
 
 class MegatronOptimizer(torch.optim.Optimizer):
     """Megatron shards the state and gathers the new weights. The back end does Adam's arithmetic."""
 
     def __init__(
-        self, model: Any, settings: OptimSettings, groups: Any, patches: Patches, backend: Backend
+        self,
+        model: Any,
+        settings: OptimSettings,
+        groups: Any,
+        patches: Patches,
+        backend: Backend,
+        frozen_spans: Callable[[Any], Sequence[Span]],
     ) -> None:
         config = OptimizerConfig(
             lr=settings.lr,
@@ -69,12 +80,19 @@ class MegatronOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             # Only Megatron's own scheduler would apply wd_mult, which spares norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-        self._shards = {shard.master: shard for each in self._megatron for shard in _shards_of(each)}
+        self._shards: dict[Tensor, list[Shard]] = {}  # The keys are Megatron's masters.
+        for each in self._megatron:
+            for parameter, (number, index) in each.model_param_group_index_map.items():
+                master, owned = (
+                    each.optimizer.param_groups[number]["params"][index],
+                    owned_range(each, parameter),
+                )
+                self._shards[master] = list(_shards_of(parameter, owned, master, frozen_spans(parameter)))
         self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-        self.state.update({master: shard.moments for master, shard in self._shards.items()})
+        self.state.update({shard.master: shard.moments for shard in self.shards()})
 
     def shards(self) -> Iterator[Shard]:
-        return iter(self._shards.values())
+        return (shard for shards in self._shards.values() for shard in shards)
 
     def check_frozen(self) -> None:
         """A callback may freeze a parameter at any time, but one that began frozen has no state."""
@@ -94,7 +112,15 @@ class MegatronOptimizer(torch.optim.Optimizer):
         """This rank's share of the gradient's squared norm. Other ranks count the parameters in `copies`."""
         for each in self._megatron:
             each.prepare_grads()
-        counted = (shard.master.grad for shard in self.shards() if shard.parameter not in copies)
+        for master, shards in self._shards.items():
+            if len(shards) > 1 and master.grad is not None:
+                for shard, grad in zip(
+                    shards, master.grad.split([len(each.master) for each in shards]), strict=True
+                ):
+                    shard.master.grad = grad
+        counted = (
+            shard.master.grad for shard in self.shards() if shard.moments and shard.parameter not in copies
+        )
         if not (grads := [grad for grad in counted if grad is not None]):
             return 0.0
         if grads[0].is_cuda:
@@ -126,9 +152,10 @@ class MegatronOptimizer(torch.optim.Optimizer):
 
     def _update(self, group: dict[str, Any]) -> None:
         shards = [
-            AdamTensors(self._shards[master].weight, master, master.grad, **self.state[master])
+            AdamTensors(shard.weight, shard.master, shard.master.grad, **shard.moments)
             for master in group["params"]
-            if master.grad is not None and self._shards[master].parameter.requires_grad
+            for shard in self._shards[master]
+            if shard.moments and shard.master.grad is not None and shard.parameter.requires_grad
         ]
         options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
         self._adam(shards, AdamStep(self._steps_taken, grad_divisor=self._grad_divisor, **options))

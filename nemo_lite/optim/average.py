@@ -28,7 +28,9 @@ class WeightAverage:
         )
         # These hold the average or, while that is in the model, the weights that training goes on from.
         self._spares = {
-            shard.master: torch.zeros_like(shard.master, device=device) for shard in optimizer.shards()
+            shard.master: torch.zeros_like(shard.master, device=device)
+            for shard in optimizer.shards()
+            if shard.moments
         }
         self._is_in_model = False
 
@@ -39,7 +41,7 @@ class WeightAverage:
         return self._spare(shard) if self._is_in_model else shard.master
 
     def _spare(self, shard: Shard) -> Tensor:
-        """A frozen tensor is not among the optimizer's shards, and is its own average."""
+        """Frozen values are their own average."""
         return self._spares.get(shard.master, shard.master)
 
     @torch.no_grad()

@@ -1,10 +1,21 @@
 """`nemo-lite export`: choose a checkpoint of a run, and write its model."""
 
 from pathlib import Path
+from typing import get_args
+
+import torch
 
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import ExportDtype, export_checkpoint
+from nemo_lite.config.compose import load_config
+from nemo_lite.config.parse import parse
+from nemo_lite.data.tokens.labels import head_of
+from nemo_lite.hf.adapter import ADAPTER_CONFIG
+from nemo_lite.hf.export import write_merged
+from nemo_lite.hf.export_files import describe_export
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.run.resume import open_checkpoint
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -18,10 +29,15 @@ def export_run(
     base_model: str | None = None,
     dtype: ExportDtype | None = None,
     best: bool = False,
-) -> StoredCheckpoint:
-    """`path` is a checkpoint, or a run's folder. The checkpoint that was exported is returned."""
+) -> StoredCheckpoint | None:
+    """`path` is a checkpoint, a run's folder or a LoRA folder. This returns the exported checkpoint."""
+    if (path / ADAPTER_CONFIG).is_file():
+        if best:
+            raise NemoLiteError(f"--best chooses among a run's checkpoints, and {path} is an adapter.")
+        _merge_adapter(path, out, base_model, dtype)
+        return None
     checkpoint = open_checkpoint(path)
-    if base_model is not None and not checkpoint.manifest.export.peft.is_lora:
+    if base_model is not None and not checkpoint.manifest.export.needs_base:
         raise NemoLiteError(f"--base-model is for LoRA, and {checkpoint.folder} holds the whole model.")
     is_named, step, best_step = checkpoint.folder == path, checkpoint.manifest.step, checkpoint.best_step()
     monitor = checkpoint.manifest.resume_invariants["checkpoint.monitor"]
@@ -45,3 +61,12 @@ def export_run(
     export_checkpoint(checkpoint.folder, out, cache, base_model, dtype)
     console.info(f"The model of step {checkpoint.manifest.step} is in {out}")
     return checkpoint
+
+
+def _merge_adapter(path: Path, out: Path, base_model: str | None, dtype: str | None) -> None:
+    source = ModelSource.open(parse(load_config()).model.model_copy(update={"path": str(path)}), base_model)
+    own_dtype = source.config.get("dtype") or source.config.get("torch_dtype")
+    dtype = dtype or (own_dtype if own_dtype in get_args(ExportDtype) else "float32")
+    side_files = describe_export(source, head_of(source), TokenizerChanges(), str(dtype))
+    write_merged(out, source, side_files, getattr(torch, str(dtype)))
+    console.info(f"{source.name} with the adapter merged into it is in {out}")

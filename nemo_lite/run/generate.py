@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import batched
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.values import RowFault, at
 from nemo_lite.hf.generation import Reply, Request, generate, gpus_needed, load_language_model
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.weights import weight_hashes
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.parallel.layout import Layout
@@ -29,7 +29,7 @@ from nemo_lite.run.predictions import exact_match_metric, write_predictions
 from nemo_lite.run.reply_log import ReplyLog
 from nemo_lite.run.train import choose_folder, supervising
 from nemo_lite.support import console, files
-from nemo_lite.support.cache import cached, file_hash, hash_of
+from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 _BATCH_TOKENS = 32_768  # Prompts and replies together. Their keys and values take 4 GiB in an 8B Llama.
@@ -109,7 +109,8 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
 
 def with_template_options_of_run(data: DataSettings, source: ModelSource) -> DataSettings:
     """An export holds its run's chat template, but not the variables that the run gave it."""
-    run = next((each.parent for each in (source.folder, source.folder.parent) if each.name == "hf"), None)
+    folder = source.named_folder
+    run = next((each.parent for each in (folder, folder.parent) if each.name == "hf"), None)
     if run is None or data.chat_template or not (run / "config.yaml").is_file():
         return data
     saved: Any = OmegaConf.select(OmegaConf.load(run / "config.yaml"), "data.chat_template_kwargs")
@@ -180,14 +181,11 @@ def _place_models(
 def _invariants(
     settings: Settings, source: ModelSource, prompts: _Prompts, stop_ids: list[int], dtype: torch.dtype
 ) -> dict[str, Any]:
-    def content_hash(path: Path) -> str:
-        stamp = [str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns]
-        return cached(settings.cache_path / "weight_hashes", stamp, lambda _: file_hash(path)).summary
-
+    weights = weight_hashes(source, settings.cache_path)
     return {f"generate.{key}": value for key, value in settings.generate.model_dump().items()} | {
         "seed": settings.seed if settings.generate.temperature else None,
         "precision": str(dtype),
-        "model.path": hash_of([*map(content_hash, source.weight_files), source.config, stop_ids]),
+        "model.path": hash_of([*weights, source.config, stop_ids]),
         "data.test": hash_of(list(prompts.tokens.items())),
     }
 

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -104,7 +103,7 @@ def launch(
         if (record := once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
                 _check_shared(folder, record)
-            rows, parameters = len(prepared.data.train), sum(map(math.prod, prepared.trained.values()))
+            rows, parameters = len(prepared.data.train), prepared.model.updated_values
             console.info(
                 f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps, "
                 f"with {parameters:,} trained parameters."

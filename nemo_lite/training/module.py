@@ -64,13 +64,7 @@ class GPTModule(lightning.LightningModule):
                 plan = self.prepared.export_plan(self.engine.runtime)
                 write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
                 invariants = self.prepared.resume_invariants(self.engine.runtime)
-                write_model_card(
-                    Path(folder).expanduser(),
-                    self.prepared.settings.model.path,
-                    invariants,
-                    self.global_step,
-                    {},
-                )
+                write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
             finally:
                 deque(trained, maxlen=0)  # after a failure too, as the other ranks are still sending
 
@@ -221,10 +215,10 @@ class GPTModule(lightning.LightningModule):
     def score_reference(self) -> None:
         """Once, and before a checkpoint or a step replaces the initial weights."""
         if self.task.needs_reference and self.reference is None:
-            with self.engine.initial_weights():
+            with self.engine.initial_weights(self.prepared.reference_weights):
                 shape = 1 + self.prepared.has_pairs, self.prepared.output_width
                 steps = self._data.steps_in_use(self._total_steps())
-                self.reference = Reference(self.engine, self.prepared.fingerprint, shape, *steps)
+                self.reference = Reference(self.engine, self.prepared.reference_fingerprint, shape, *steps)
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
 

@@ -10,17 +10,19 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import SUMS
 from nemo_lite.batching.order import RowOrder, largest_micro_batch
 from nemo_lite.batching.packing import Packing
-from nemo_lite.config.schema import Settings
+from nemo_lite.config.schema import ModelSettings, Settings
 from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.splitting import check_blocks
 from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf import nf4
+from nemo_lite.hf.adapter import StoredAdapter
+from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.weights import InitialWeights, fingerprint
+from nemo_lite.hf.weights import InitialWeights, differing_traits, fingerprint
 from nemo_lite.memory.budget import chooses_budget, with_planned_budget
 from nemo_lite.memory.peak import Peak, peak_of
 from nemo_lite.parallel.layout import Layout
@@ -54,9 +56,12 @@ class PreparedRun:
         architecture = Architecture.read(source)
         if layout is not None:
             architecture.check_layout(layout)
+        if source.adapter is not None and settings.peft.is_lora:
+            settings = _going_on_with(source.adapter, _as_stored(architecture, source), settings)
         if settings.model.quantize:
             check_blocks(architecture.layer_tensors, layout or Layout(), nf4.BLOCK)
-        _ = TrainedModel(architecture, None, settings.peft).adapted  # This refuses a wrong peft.targets.
+        if settings.peft.is_lora:  # This refuses a wrong peft.targets.
+            _ = TrainedModel(_as_stored(architecture, source), None, settings.peft).adapted
         if settings.model.router_aux_loss_coef and not architecture.has_balance_loss:
             raise NemoLiteError(
                 "model.router_aux_loss_coef has no effect: transformers has no balance loss for "
@@ -65,6 +70,8 @@ class PreparedRun:
         data = read_data(settings, source, date)
         splits = [split for split in (data.train, data.val, data.test) if split is not None]
         task = build_task(settings, data.label_space)
+        if settings.model.reference is not None and not task.needs_reference:
+            raise NemoLiteError("model.reference has no effect on this loss, which needs no reference model.")
         longest = min(max(map(task.longest_sequence, splits)), data.max_length)
         return cls(settings, source, architecture.for_length(longest), data, task, date)
 
@@ -97,13 +104,13 @@ class PreparedRun:
 
     @cached_property
     def model(self) -> TrainedModel:
-        # Only experts are stored under more than one spelling, and only the files tell which.
-        architecture = (
-            self.architecture.as_stored(self.source.tensors)
-            if self.architecture.experts
-            else self.architecture
-        )
-        return TrainedModel(architecture, self.head_size, self.settings.peft)
+        architecture, adapter = _as_stored(self.architecture, self.source), self.source.adapter
+        earlier_ids = adapter.notes.trained_token_ids if adapter and self._goes_on_with_adapter else ()
+        freeze, token_ids = tuple(self.settings.model.freeze), (*earlier_ids, *self.source.new_token_ids)
+        model = TrainedModel(architecture, self.head_size, self.settings.peft, freeze, token_ids)
+        if not model.updated_values:
+            raise NemoLiteError("model.freeze leaves nothing to train.")
+        return model
 
     @property
     def trained(self) -> Shapes:
@@ -112,11 +119,58 @@ class PreparedRun:
     @cached_property
     def weights(self) -> InitialWeights:
         keep_head, seed = not self.settings.model.reset_head, self.settings.seed
-        return InitialWeights.find(self.source, self.architecture, self.model.table, keep_head, seed)
+        goes_on_with = self.settings.peft if self._goes_on_with_adapter else None
+        return InitialWeights.find(
+            self.source, self.architecture, self.model.table, keep_head, seed, goes_on_with
+        )
+
+    @property
+    def _goes_on_with_adapter(self) -> bool:
+        return self.source.adapter is not None and self.settings.peft.is_lora
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.source, self.architecture, self.settings.seed, self.settings.cache_path)
+        return self._fingerprint_of(self.source, self.architecture)
+
+    def _fingerprint_of(self, source: ModelSource, architecture: Architecture) -> str:
+        return fingerprint(source, architecture, self.settings.seed, self.settings.cache_path)
+
+    @cached_property
+    def _reference(self) -> tuple[InitialWeights, str] | None:
+        """The weights and the fingerprint of `model.reference`. They are loaded into the policy's layers."""
+        if (name := self.settings.model.reference) is None:
+            return None
+        try:
+            source = ModelSource.open(
+                self.settings.model.model_copy(update={"path": name, "revision": None, "random_init": False})
+            )
+            architecture = Architecture.read(source)
+            if differences := differing_traits(architecture, Architecture.read(self.source)):
+                raise NemoLiteError(
+                    f"{name} must have the policy's shape, but it differs in {', '.join(differences)}."
+                )
+            # Rounding a merged adapter to NF4 would wipe out most of its update, so it stays beside its base.
+            peft = self.settings.peft if source.adapter and self.settings.model.quantize else None
+            weights = InitialWeights.find(
+                source, architecture, self.model.table, False, self.settings.seed, peft
+            )
+            if peft and weights.adapter:
+                weights.adapter.check_fits(peft)
+        except NemoLiteError as error:
+            raise NemoLiteError(f"model.reference: {str(error).removeprefix('model.path: ')}") from None
+        return weights, self._fingerprint_of(source, architecture)
+
+    @property
+    def reference_weights(self) -> InitialWeights | None:
+        """None if the reference is the model as it starts."""
+        return self._reference[0] if self._reference else None
+
+    @property
+    def reference_fingerprint(self) -> str:
+        """It keys the cached log-probabilities. An adapter rounds otherwise beside its base than merged."""
+        weights, model = self._reference or (self.weights, self.fingerprint)
+        parts = model, "unmerged" if weights.goes_on_with else None, self.settings.model.quantize
+        return "-".join(filter(None, parts))
 
     def largest_rows(self, packing: Packing, steps: int) -> list[int]:
         """Those of the largest micro-batch in the run's first `steps`."""
@@ -144,6 +198,10 @@ class PreparedRun:
         return {f"{group}.{key}": value for group, section in sections for key, value in section.items()} | {
             "seed": settings.seed,
             "model.router_aux_loss_coef": settings.model.router_aux_loss_coef,
+            "model.quantize": settings.model.quantize,
+            "model.freeze": settings.model.freeze,
+            "model.new_tokens": settings.model.new_tokens,
+            "model.reference": self._reference[1] if self._reference else None,
             "precision": runtime.precision,
             "precision.scaling": runtime.scaling,
             "model.path": self.fingerprint,
@@ -157,20 +215,56 @@ class PreparedRun:
 
     def export_plan(self, runtime: Runtime) -> ExportPlan:
         source, data = self.source, self.data
-        # The resolved folder or commit, so that an export from elsewhere, or later, finds the same model.
-        where = {"revision": source.folder.name} if source.is_on_hub else {"path": str(source.folder)}
+        base, base_fingerprint = self._base_settings(), self.fingerprint
+        if self.settings.peft.is_lora and (source.adapter or source.new_token_ids):
+            base_fingerprint = self._stock_fingerprint
+        is_embedding_updated = not self.model.with_new_rows.isdisjoint(self.model.updated)
         return ExportPlan(
             files=describe_export(source, data.label_space, data.tokenizer_changes, runtime.export_dtype),
             dtype=runtime.export_dtype,
-            base=self.settings.model.model_copy(update=where if self.settings.model.path else {}),
-            base_fingerprint=self.fingerprint,
+            base=base,
+            base_fingerprint=base_fingerprint,
             seed=self.settings.seed,
             head_size=self.head_size,
             peft=self.settings.peft,
             copies_from_base=self.model.base.keys() != self.trained.keys() or bool(self.weights.carried),
+            trained_token_ids=() if is_embedding_updated else self.model.new_token_ids,
         )
 
+    def _base_settings(self) -> ModelSettings:
+        """The model that an export adds the trained tensors to, by its resolved folder or commit.
+
+        After LoRA that is the stock model, as the run's tensors include all that an earlier adapter changed.
+        """
+        model, source, is_lora = self.settings.model, self.source, self.settings.peft.is_lora
+        name, folder, is_on_hub = source.name, source.folder, source.is_on_hub
+        if source.adapter is not None and not is_lora:
+            name, folder, is_on_hub = source.adapter.name, source.adapter.folder, source.adapter.is_on_hub
+        where = (
+            {"path": name, "revision": folder.name} if is_on_hub else {"path": str(folder), "revision": None}
+        )
+        return model.model_copy(
+            update=(where if model.path else {}) | ({"new_tokens": []} if is_lora else {})
+        )
+
+    @cached_property
+    def _stock_fingerprint(self) -> str:
+        source = ModelSource.open(self._base_settings())
+        return self._fingerprint_of(source, Architecture.read(source))
+
     def report(self) -> None:
+        if (adapter := self.source.adapter) and self._goes_on_with_adapter:
+            peft = self.settings.peft
+            console.info(
+                f"The adapter {adapter.name} goes on training on its base, {self.source.name}, with rank "
+                f"{peft.rank}, alpha {peft.alpha:g} and the targets {', '.join(peft.targets)}."
+            )
+        elif adapter:
+            console.info(f"The adapter {adapter.name} is merged into its base, {self.source.name}.")
+        if adapter and adapter.notes.quantize:
+            console.info(f"Its base is rounded to {adapter.notes.quantize}, as it was in its training.")
+        if self.settings.model.quantize and self.settings.model.reference:
+            console.info("model.reference runs in the policy's layers, so it is quantized too.")
         if self.source.is_random:
             console.info(
                 "The model starts from random weights"
@@ -194,9 +288,31 @@ class PreparedRun:
 
     def _frozen_end_tokens(self) -> list[int]:
         model = self.model.architecture
-        if self.head_size or (model.embedding if model.tied else model.lm_head) in self.trained:
+        if self.head_size or (model.embedding if model.tied else model.lm_head) in self.model.updated:
             return []
-        return sorted(set(self.data.tokenizer_changes.stop_token_ids) - self.source.stop_token_ids)
+        return sorted(
+            set(self.data.tokenizer_changes.stop_token_ids)
+            - self.source.stop_token_ids
+            - set(self.model.new_token_ids)
+        )
+
+
+def _as_stored(architecture: Architecture, source: ModelSource) -> Architecture:
+    """Only experts are stored under more than one spelling, and only the files tell which."""
+    return architecture.as_stored(source.tensor_names) if architecture.experts else architecture
+
+
+def _going_on_with(adapter: StoredAdapter, architecture: Architecture, settings: Settings) -> Settings:
+    """The settings, with the adapter's own as the defaults."""
+    weights = AdapterWeights.match(adapter, architecture)
+    peft = weights.settings_to_go_on(settings.peft, settings.task.spec.has_head)
+    if adapter.notes.quantize and settings.precision.name == "fp8":
+        raise NemoLiteError(
+            f"The adapter {adapter.name} needs its quantized base, which does not work with precision=fp8. "
+            "Use precision=bf16."
+        )
+    model = settings.model.model_copy(update={"quantize": settings.model.quantize or adapter.notes.quantize})
+    return settings.model_copy(update={"peft": peft, "model": model})
 
 
 def _has_head_class(model_type: str) -> bool:

@@ -87,7 +87,7 @@ class Check:
         prepared = PreparedRun.prepare(settings, datetime.date.today(), hardware.layout)
         # The reference pass is checked too, so it may not come from the cache.
         prepared = replace(
-            prepared, settings=settings.model_copy(update={"cache_dir": str(scratch / "cache")})
+            prepared, settings=prepared.settings.model_copy(update={"cache_dir": str(scratch / "cache")})
         )
         weights = MovedWeights(**vars(prepared.weights), trained=frozenset(prepared.trained))
         expected = expected_step(prepared, weights, hardware.devices[0], hardware.runtime.dtype)

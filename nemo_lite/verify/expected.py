@@ -49,6 +49,7 @@ class _Model:
         if not trained.architecture.tied:
             tensors.setdefault(LM_HEAD, tensors[EMBEDDING].clone())  # A model with a head never runs it.
         config = transformers.AutoConfig.from_pretrained(prepared.source.folder, trust_remote_code=False)
+        config.vocab_size = trained.architecture.vocab_size  # New tokens may have grown it.
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         options = {"experts_implementation": "eager"} if trained.architecture.experts else {}
         with quiet_transformers():
@@ -139,7 +140,7 @@ def expected_step(
     joined = task.extra_rows(examples, prepared.data.max_length)
     reference = joined_reference = kl = None
     if task.needs_reference:
-        initial = _Model(prepared, prepared.weights, device, dtype)
+        initial = _Model(prepared, prepared.reference_weights or prepared.weights, device, dtype)
         reference, joined_reference = initial.score(examples), initial.score(joined) if joined else None
         del initial
     policy = _Model(prepared, policy_weights, device, dtype)

@@ -1,0 +1,207 @@
+"""A LoRA folder as `model.path`, and the adapters of mixtures of experts, against PEFT."""
+
+import json
+import math
+
+import peft
+import pytest
+import torch
+import transformers
+
+from nemo_lite import NemoLiteError, cli
+from nemo_lite.hf.generation import load_language_model
+from nemo_lite.hf.source import ModelSource
+from tests.models import FAMILIES, make_model, metric_lines, train, write_rows
+from tests.run import runs
+from tests.settings import settings_for
+
+IDS = torch.arange(5, 35)[None]
+FAST = "optim.lr=1e-2", "optim.schedule=constant"
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def with_peft(base, adapter):
+    return peft.PeftModel.from_pretrained(load(base), adapter)
+
+
+def assert_same_logits(first, second):
+    torch.testing.assert_close(first(IDS).logits, second(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+def loss_of(model):
+    return pytest.approx(model(IDS, labels=IDS).loss.item(), rel=1e-5)
+
+
+def train_on_ids(folder, model, *overrides, steps=1):
+    ids = IDS[0].tolist()
+    rows = write_rows(folder.with_suffix(".jsonl"), [{"prompt": ids[:1], "completion": ids[1:]}])
+    return train(
+        folder, f"model.path={model}", f"data.train={rows}", f"trainer.max_steps={steps}", *FAST, *overrides
+    )
+
+
+def pefts_adapter(folder, base, **options):
+    torch.manual_seed(0)
+    model = peft.get_peft_model(load(base), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def stacked(folder):
+    """The same model in the spelling of transformers' own modules."""
+    model = load(folder)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, save_original_format=False)
+    return folder
+
+
+MOE_CASES = [
+    ("qwen3_moe", False, "peft.targets=[all-linear,router]"),
+    ("qwen3_moe", False, "peft.targets=[up_proj]"),
+    ("qwen2_moe", False, "peft.modules_to_save=[router]"),
+    ("qwen2_moe", True, "peft.targets=[all-linear,router]"),
+    ("mixtral", False, "peft.targets=[all-linear,router]"),
+    ("mixtral", True, "peft.targets=[gate_up_proj] peft.modules_to_save=[router]"),
+    ("granitemoe", False, "peft.targets=[all-linear,router]"),
+    ("glm4_moe", False, "peft.modules_to_save=[router]"),
+]
+
+
+@pytest.mark.parametrize(("family", "is_stacked", "overrides"), MOE_CASES)
+def test_an_adapter_of_experts_loads_in_peft_and_in_us(tmp_path, family, is_stacked, overrides):
+    base = make_model(tmp_path / "base", **FAMILIES[family])
+    base = stacked(base) if is_stacked else base
+    first = train_on_ids(tmp_path / "first", base, "peft=lora", "peft.rank=2", *overrides.split(), steps=2)
+    theirs = with_peft(base, first.hf_dir / "adapter")
+    assert_same_logits(theirs, load(first.hf_dir))
+    assert loss_of(theirs) != loss_of(load(base))
+    assert runs.weights(first.hf_dir).keys() == runs.weights(base).keys()
+
+    theirs.save_pretrained(tmp_path / "resaved")  # PEFT stacks the experts' factors.
+    for name, adapter in {"ours": first.hf_dir / "adapter", "theirs": tmp_path / "resaved"}.items():
+        assert train_on_ids(tmp_path / name, adapter, "peft=lora").metrics["loss"] == loss_of(theirs)
+    assert cli.main(["export", str(tmp_path / "resaved"), str(tmp_path / "merged")]) == 0
+    assert_same_logits(load(tmp_path / "merged"), theirs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear", "modules_to_save": ["lm_head", "embed_tokens"]},
+        {
+            "use_rslora": True,
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {"q_proj": 20},
+            "layers_to_transform": [1],
+        },
+    ],
+)
+def test_pefts_adapter_is_merged_or_goes_on(tmp_path, options):
+    base = make_model(tmp_path / "base", tie_word_embeddings=False)
+    theirs = pefts_adapter(tmp_path / "adapter", base, **options)
+    source = ModelSource.open(settings_for(f"model.path={tmp_path / 'adapter'}").model)
+    assert_same_logits(load_language_model(source, torch.float32, [torch.device("cpu")]), theirs)
+    merged = train_on_ids(
+        tmp_path / "merged", tmp_path / "adapter", "model.freeze=[*.v_proj.*]", "optim.lr=0"
+    )
+    assert merged.metrics["loss"] == loss_of(theirs) and not (merged.hf_dir / "adapter").exists()
+    assert_same_logits(load(merged.hf_dir), theirs)
+
+    for name, overrides, rank in [
+        ("same", [], 4),
+        ("wider", ["peft.rank=8", "peft.alpha=3", "peft.targets=[all-linear]"], 8),
+    ]:
+        run = train_on_ids(tmp_path / name, tmp_path / "adapter", "peft=lora", *overrides)
+        config = peft.PeftConfig.from_pretrained(run.hf_dir / "adapter")
+        assert run.metrics["loss"] == loss_of(theirs) != loss_of(load(run.hf_dir))
+        assert (config.r, config.base_model_name_or_path) == (rank, str(base))
+        assert_same_logits(with_peft(base, run.hf_dir / "adapter"), load(run.hf_dir))
+
+
+def test_lora_sft_and_then_lora_dpo_give_one_adapter_on_the_stock_base(tmp_path):
+    base = make_model(tmp_path / "base")
+    lora = "peft=lora", "trainer.max_steps=3"
+    sft = runs.train(
+        tmp_path / "sft", f"model.path={base}", *lora, "peft.rank=4", "peft.targets=[q_proj,up_proj]"
+    )
+    overrides = f"model.path={sft.output_dir / 'adapter'}", *lora
+    whole = runs.train(tmp_path / "whole", *overrides, task="dpo")
+    assert metric_lines(whole.output_dir)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert_same_logits(with_peft(base, whole.hf_dir / "adapter"), load(whole.hf_dir))
+    config = peft.PeftConfig.from_pretrained(whole.hf_dir / "adapter")
+    assert (config.r, config.target_modules) == (4, {"q_proj", "up_proj"})
+    runs.preempt(tmp_path / "run", 1, *overrides, "trainer.devices=2", "parallel.tp=2", task="dpo")
+    runs.train(tmp_path / "run", "resume=auto", *overrides, task="dpo")
+    runs.assert_same_run(tmp_path / "run", whole.output_dir, 1e-5)
+
+
+def test_a_classifiers_adapter_keeps_its_labels_when_it_is_moved(tmp_path):
+    rows = write_rows(
+        tmp_path / "rows.jsonl",
+        [{"text": word, "label": word[0] if word < "c" else "z"} for word in runs.WORDS],
+    )
+    overrides = "task=seq_cls", f"data.train={rows}", "peft=lora", "trainer.max_steps=2", *FAST
+    hf = train(tmp_path / "run", f"model.path={make_model(tmp_path / 'base')}", *overrides).hf_dir
+    (hf / "adapter").rename(tmp_path / "moved")
+    assert cli.main(["export", str(tmp_path / "moved"), str(tmp_path / "merged")]) == 0
+    torch.testing.assert_close(runs.weights(tmp_path / "merged"), runs.weights(hf))
+    assert json.loads((tmp_path / "merged/config.json").read_text()) == json.loads(
+        (hf / "config.json").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "override", "message"),
+    [
+        ({"use_dora": True}, "seed=1", "uses DoRA"),
+        ({"init_lora_weights": "pissa"}, "seed=1", "init_lora_weights=pissa"),
+        ({"target_modules": ["embed_tokens"]}, "seed=1", "holds model.embed_tokens.lora_embedding_A"),
+        ({"modules_to_save": ["lm_head"]}, "seed=1", "unties them"),
+        ({"modules_to_save": ["model.norm"]}, "peft=lora", "trains model.norm.weight whole"),
+        ({}, "peft=lora peft.rank=2", "peft.rank=2 is below the rank"),
+        ({}, "peft=lora peft.targets=[q_proj]", "v_proj.weight, and peft.targets does not"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, options, override, message):
+    pefts_adapter(tmp_path / "adapter", make_model(tmp_path / "base", tie_word_embeddings=True), **options)
+    with pytest.raises(NemoLiteError, match=message):
+        train_on_ids(tmp_path / "run", tmp_path / "adapter", *override.split())
+
+
+def test_another_reference_model_gives_its_log_probabilities(tmp_path):
+    policy, reference = make_model(tmp_path / "policy"), make_model(tmp_path / "reference", seed=1)
+    pair = {"prompt": [5, 6], "chosen": [7, 8, 9], "rejected": [10, 11]}
+    overrides = (
+        "task=dpo",
+        f"data.train={write_rows(tmp_path / 'rows.jsonl', [pair])}",
+        f"model.path={policy}",
+    )
+
+    def margin(folder):
+        def log_probability(answer):
+            ids = torch.tensor([pair["prompt"] + answer])
+            return load(folder)(ids).logits[0, 1:-1].log_softmax(-1).gather(1, ids[0, 2:, None]).sum()
+
+        return log_probability(pair["chosen"]) - log_probability(pair["rejected"])
+
+    expected = -torch.nn.functional.logsigmoid(0.1 * (margin(policy) - margin(reference))).item()
+    for name, extra in {"run": [], "lora": ["peft=lora", f"cache_dir={tmp_path}"]}.items():
+        run = train(
+            tmp_path / name, *overrides, f"model.reference={reference}", "trainer.max_steps=1", *extra
+        )
+        assert run.metrics["loss"] == pytest.approx(expected, rel=1e-5) != math.log(2)
+    other = make_model(tmp_path / "other", num_hidden_layers=3)
+    for folder, extra, message in [
+        ("run", ["resume=auto"], r"model.reference \(another reference model\)"),
+        ("new", [f"model.reference={other}"], "model.reference: .* differs in layers"),
+        ("new", [f"model.reference={reference}", "loss=simpo"], "needs no reference model"),
+    ]:
+        with pytest.raises(NemoLiteError, match=message):
+            train(tmp_path / folder, *overrides, *extra)
