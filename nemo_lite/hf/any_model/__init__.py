@@ -1,0 +1,1 @@
+"""Describe any language model that transformers loads, by the same table as our own families."""

@@ -1,0 +1,206 @@
+"""The table of a model that we have no layers for, read off transformers' module."""
+
+import math
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.layers import Experts
+from nemo_lite.families.table import ROUTER, SCORE, Table, TensorRow
+from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, language_head, text_tensors
+from nemo_lite.hf.any_model.stored_names import Stored, place, saved_shapes
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.parallel.layout import Layout
+from nemo_lite.support.errors import NemoLiteError
+
+# These families' fused kernels read `out_proj`'s weight themselves, so PEFT refuses an adapter on it.
+_MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
+# Older versions of transformers saved these constants with the weights.
+_OLD_BUFFERS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
+
+
+@dataclass(frozen=True)
+class AnyArchitecture(Architecture):
+    """It has no `layers`. A row's `parameter` is a path in transformers' module."""
+
+    reason: str = ""  # Why our own layers cannot run it.
+    rows: tuple[TensorRow, ...] = ()
+    head_rows: tuple[str, ...] = ()  # The rows that only the language head has.
+    embedding_name: str = ""
+    lm_head_name: str = ""
+    lm_head_path: str = ""
+    balanced_experts: Experts | None = None  # Set only if transformers has a balance loss for them.
+    longest_row: int | None = None
+
+    @classmethod
+    def derive(cls, source: ModelSource, reason: str) -> "AnyArchitecture":
+        model = build_skeleton(source)
+        config, head, own = model.config.get_text_config(decoder=True), language_head(model), text_tensors(model)
+        stored = {name: shape for name, (_, shape) in source.tensors.items()}
+        placed = place(model, stored)
+        # A missing parameter gets its usual name, under which it is then drawn or reported.
+        missing = [path for path, tensor in own.items() if tensor not in placed and _must_be_listed(tensor)]
+        placed = place(model, saved_shapes(model, missing)) | placed
+        rows = _rows(model, own, placed, stored)
+
+        embedding = model.get_input_embeddings().weight
+        head_path = next(path for path, module in model.named_modules() if module is head) + ".weight"
+        body = set() if model.base_model is model else set(model.base_model.parameters())
+        outside = {path for path, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in body}
+        experts = _balanced_experts(model, config)
+        return cls(
+            model_type=model.config.model_type,
+            layers=(),
+            hidden_size=head.in_features,
+            vocab_size=head.out_features,
+            pad_token_id=getattr(config, "pad_token_id", None),
+            context_length=source.context_length or sys.maxsize,
+            norm_eps=0.0,
+            tied=head.weight is embedding,
+            init_std=getattr(config, "initializer_range", None) or 0.02,
+            has_balance_loss=experts is not None,
+            carried=_carried(model, own, stored),
+            reason=reason,
+            rows=tuple(rows.values()),
+            head_rows=tuple(row.name for row in rows.values() if row.parameter in outside),
+            embedding_name=placed[embedding][0].name,
+            lm_head_name=next(iter(saved_shapes(model, [head_path])))
+            if head.weight is embedding
+            else placed[head.weight][0].name,
+            lm_head_path=head_path,
+            balanced_experts=experts,
+        )
+
+    @property
+    def embedding(self) -> str:
+        return self.embedding_name
+
+    @property
+    def lm_head(self) -> str:
+        return self.lm_head_name
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        return self.balanced_experts
+
+    @cached_property
+    def layer_tensors(self) -> list[TensorRow]:
+        return [row for row in self.rows if row.layer is not None]
+
+    def table(self, head_size: int | None) -> Table:
+        if head_size is None:
+            return {row.name: row for row in self.rows}
+        body = {row.name: row for row in self.rows if row.name not in self.head_rows}
+        return body | {SCORE: TensorRow(SCORE, (head_size, self.hidden_size), SCORE)}
+
+    def as_stored(self, names: Collection[str]) -> Architecture:
+        return self
+
+    def check_layout(self, layout: Layout) -> None:
+        """Only DP is left, as the choice of this back end has refused the rest."""
+
+    def for_length(self, longest: int) -> Architecture:
+        return replace(self, longest_row=longest)
+
+
+def _must_be_listed(tensor: Tensor) -> bool:
+    """A buffer that the files lack keeps the values that transformers gives it."""
+    return isinstance(tensor, nn.Parameter)
+
+
+def _rows(
+    model: Any, own: dict[str, Tensor], placed: dict[Tensor, list[Stored]], stored: Collection[str]
+) -> Table:
+    layers = {f"{path}.": index for index, (path, _) in enumerate(blocks(model))}
+    rows: Table = {}
+    for path, tensor in own.items():
+        parts = placed.get(tensor, [])
+        layer = next((index for prefix, index in layers.items() if path.startswith(prefix)), None)
+        held = sum(math.prod(part.shape) for part in parts)
+        if held != tensor.numel() and (len(parts) > 1 or (not parts and _must_be_listed(tensor))):
+            raise NemoLiteError(
+                f"model.path: the files hold {held:,} values of {path}, but the config gives it the shape "
+                f"{tuple(tensor.shape)}."
+            )
+        for part in parts:
+            shape = part.shape if len(parts) > 1 or part.expert is not None else tuple(tensor.shape)
+            if part.first_row is not None:  # Several parameters share it, and each adds its rows.
+                shape = (shape[0] + (rows[part.name].shape[0] if part.name in rows else 0), *shape[1:])
+            is_adaptable = layer is not None and part.first_row is None and part.shape == parts[0].shape
+            rows[part.name] = TensorRow(
+                part.name,
+                shape,
+                path,
+                start=_start(tensor),
+                target=_target(model, path, part) if is_adaptable else None,
+                layer=layer,
+                expert=part.expert if part.expert is not None or not _is_stack(path, tensor) else "all",
+                is_fixed=not isinstance(tensor, nn.Parameter),
+                is_transposed=type(_owner(model, path)).__name__ == "Conv1D" and tensor.dim() == 2,
+            )
+    return rows
+
+
+def _owner(model: Any, path: str) -> Any:
+    return model.get_submodule(path.rpartition(".")[0])
+
+
+def _start(tensor: Tensor) -> Any:
+    if tensor.is_meta:
+        return "normal"
+    return "ones" if (tensor == 1).all() else "normal" if tensor.any() else "zeros"
+
+
+def _is_stack(path: str, tensor: Tensor) -> bool:
+    return tensor.dim() == 3 and "expert" in path
+
+
+def _target(model: Any, path: str, part: Stored) -> str | None:
+    """The name by which LoRA adapts this tensor, if it is the weight of a projection or of a router."""
+    owner, (*parents, attribute) = _owner(model, path), path.split(".")
+    tensor, name = getattr(owner, attribute), part.name.removesuffix(".weight").rpartition(".")[2]
+    if not isinstance(tensor, nn.Parameter):
+        return None
+    if _is_stack(path, tensor):
+        return name
+    if attribute != "weight" or tensor.dim() != 2 or min(tensor.shape) == 1:
+        return None
+    beside_experts = hasattr(model.get_submodule(".".join(parents[:-1])), "experts")
+    if "router" in parents or (parents[-1] == "gate" and beside_experts):
+        return ROUTER
+    if name == "out_proj" and model.config.model_type in _MAMBAS:
+        return None
+    return name if isinstance(owner, nn.Linear) or type(owner).__name__ == "Conv1D" else None
+
+
+def _carried(model: Any, own: dict[str, Tensor], stored: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
+    """The towers' tensors, and those that transformers passes over, such as a draft head's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    ours, tensors = set(own.values()), model.state_dict(keep_vars=True)
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
+    ignored = re.compile("|".join([*(model._keys_to_ignore_on_load_unexpected or ()), _OLD_BUFFERS]))
+
+    def is_carried(name: str) -> bool:
+        path, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, tensors)
+        if (tensor := tensors.get(path, tensors.get(name))) is not None:
+            return tensor not in ours
+        return bool(ignored.search(name) or ignored.search(path))
+
+    return tuple(filter(is_carried, stored))
+
+
+def _balanced_experts(model: Any, config: Any) -> Experts | None:
+    has_loss = hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
+    count = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    chosen = getattr(config, "num_experts_per_tok", None)
+    return Experts(count, chosen, width=0) if has_loss and count and chosen else None

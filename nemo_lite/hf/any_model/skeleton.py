@@ -1,0 +1,115 @@
+"""transformers' own module for a model, before it has any weights."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.support.errors import NemoLiteError
+
+
+def read_config(source: ModelSource) -> Any:
+    """The code in the model's folder runs only if it is trusted and transformers has none of its own."""
+    import transformers
+
+    model_type = source.config.get("model_type")
+    is_known = model_type in transformers.CONFIG_MAPPING
+    if not is_known and "AutoModelForCausalLM" not in source.config.get("auto_map", {}):
+        raise NemoLiteError(
+            f"model.path: {source.name} has model_type {model_type!r}, which transformers "
+            f"{transformers.__version__} does not know."
+        )
+    if not is_known and not source.trust_remote_code:
+        raise NemoLiteError(
+            f"model.path: {source.name} brings its own code, as transformers does not know {model_type!r}. "
+            "If you trust that code, set model.trust_remote_code=true."
+        )
+    try:
+        if not is_known:
+            return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True)
+        values = {key: value for key, value in source.config.items() if key != "quantization_config"}
+        return transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(values))
+    except Exception as error:  # Its validators raise several unrelated types.
+        raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
+
+
+def auto_class(config: Any) -> Any:
+    """The class that holds all of a model, its towers too, and gives the logits of its text."""
+    import transformers
+
+    has_towers = config.get_text_config(decoder=True) is not config
+    if has_towers and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def build_skeleton(
+    source: ModelSource, dtype: torch.dtype = torch.float32, kind: Any = None, **options: Any
+) -> Any:
+    """Its matrices are on the meta device. Vectors and buffers are as transformers initializes them."""
+    import transformers
+
+    config = read_config(source)
+    if config.is_encoder_decoder:
+        raise NemoLiteError(f"model.path: {source.name} is an encoder-decoder. Only decoders are trained.")
+    kind, is_remote = kind or auto_class(config), config.model_type not in transformers.CONFIG_MAPPING
+    is_remote |= config.__module__.startswith("transformers_modules")
+
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or parameter.dim() < 2:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
+            torch.manual_seed(0)  # Every rank must get the same buffers.
+            return kind.from_config(config, dtype=dtype, trust_remote_code=is_remote, **options).eval()
+    except Exception as error:  # A model's constructor may raise anything.
+        raise NemoLiteError(
+            f"model.path: transformers cannot build {source.name} as a causal language model: "
+            f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        ) from None
+
+
+def text_model(model: Any) -> Any:
+    """The part that runs on text, without the language head and without any tower."""
+    has_towers = model.config.get_text_config(decoder=True) is not model.config
+    return model.get_decoder() if has_towers else model
+
+
+def text_tensors(model: Any) -> dict[str, Tensor]:
+    """By their paths, the tensors of the text model and its head. A tied one appears under its first path."""
+    parts = [text_model(model), language_head(model)]
+    left = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    found = {}
+    for path, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) in left:
+            left.remove(id(tensor))
+            found[path] = tensor
+    return found
+
+
+def language_head(model: Any) -> Any:
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise NemoLiteError(
+            f"model.path: {type(model).__name__} does not make its logits with one linear layer."
+        )
+    return head
+
+
+def blocks(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The text model's layers, with their paths: the members of its outermost lists of modules."""
+    inside = set(text_model(model).modules())
+
+    def search(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in module.named_children():
+            if not isinstance(module, nn.ModuleList):
+                yield from search(f"{path}{name}.", child)
+            elif child in inside and not isinstance(child, nn.Embedding):
+                yield path + name, child
+
+    return search("", model)

@@ -1,0 +1,1 @@
+"""transformers' own module as the engine's network."""

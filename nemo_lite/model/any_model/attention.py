@@ -1,0 +1,107 @@
+"""Our attention kernels inside transformers' layers, so that rows can be packed and prompts shared."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from nemo_lite.backends.base import Backend
+from nemo_lite.backends.torch_layers import PlainAttention
+from nemo_lite.batching.micro_batch import AttentionSpans
+from nemo_lite.families.layers import Attention, Rope, Scores
+from nemo_lite.support.errors import NemoLiteError
+
+# transformers builds no mask for the first. For the second it calls `_describe_mask`.
+PACKED, PROBING = "nemo_lite_packed", "nemo_lite_probing"
+_NO_PART_OF_THE_SCORES = ("position_ids", "cache_position")
+_LARGEST_FLASH_HEAD = 256
+
+
+class CannotPack(Exception):
+    """Its text says why, and follows the word "because"."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """All that we keep of the mask that transformers would build for a layer."""
+
+    window: int | None
+
+
+class PackedAttention:
+    """Each attention module's kernels are chosen in the probe, from what the module asks for."""
+
+    spans: AttentionSpans  # Of the one micro-batch in flight.
+
+    def __init__(self, model: Any, backend: Backend, cp_group: Any) -> None:
+        self._backend, self._groups = backend, SimpleNamespace(cp=cp_group)
+        self._kernels: dict[int, list[Any]] = {}
+        for module in model.modules():
+            vars(module)["packed_attention"] = self
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(kernel.label for each in self._kernels.values() for kernel in each))
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[1, heads, T, d] in, [1, T, heads, d] out."""
+        spans, width = self.spans, value.shape[-1]
+        query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        if spans.key_index is not None:  # A shared prompt's keys and values serve each of its answers.
+            key, value = key[spans.key_index], value[spans.key_index]
+        if width < query.shape[-1]:  # MLA's values are narrower than its keys, and the kernels need one size.
+            value = F.pad(value, (0, query.shape[-1] - width))
+        kernel = next(kernel for kernel in self._kernels[id(module)] if kernel.suits(spans))
+        mixed = kernel(query.contiguous(), key.contiguous(), value.contiguous(), spans)
+        return mixed.view(1, *query.shape)[..., :width].contiguous()
+
+    def learn(self, module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any]) -> None:
+        if not isinstance(mask, _Mask):
+            raise CannotPack("its attention makes a mask of its own")
+        for name, option in options.items():
+            is_trait = isinstance(option, Tensor) and name not in _NO_PART_OF_THE_SCORES
+            if is_trait or (name == "softcap" and option):
+                raise CannotPack(f"its attention takes `{name}`, which our kernels do not")
+        size, scores = query.shape[-1], Scores(scale=options.get("scaling"), window=mask.window)
+        attention = Attention(query.shape[1], key.shape[1], size, Rope(()), scores)
+        try:
+            kinds = self._backend.kernels_for(attention)
+        except NemoLiteError:
+            raise CannotPack("none of our kernels computes its attention") from None
+        if size % 8 or size > _LARGEST_FLASH_HEAD:
+            kinds = [PlainAttention]
+        self._kernels[id(module)] = [kind(attention, None, self._groups) for kind in kinds]
+
+
+def use_attention(model: Any, name: str) -> None:
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.config._attn_implementation = name
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    return module.packed_attention.attend(module, query, key, value), None
+
+
+def _attend_in_probe(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    """No gradient passes, so any that still reaches another token has found a second way there."""
+    module.packed_attention.learn(module, query, key, attention_mask, options)
+    with torch.no_grad():
+        return _attend(module, query, key, value)
+
+
+def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Any:
+    """transformers sets `use_vmap` where a model adds a rule of its own to the causal mask."""
+    is_chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    return None if use_vmap or is_chunked else _Mask(local_size)
+
+
+transformers.AttentionInterface.register(PACKED, _attend)
+transformers.AttentionInterface.register(PROBING, _attend_in_probe)
+transformers.AttentionMaskInterface.register(PROBING, _describe_mask)
