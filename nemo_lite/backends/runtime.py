@@ -28,7 +28,7 @@ _PAYS, _MOST_TOKENS = 2 * _HIDES_THE_HOST, 32768
 @dataclass(frozen=True)
 class Runtime:
     device_type: str
-    backend: str  # te or torch
+    backend: str  # te, torch or transformers
     precision: str  # fp32, bf16 or fp8
     scaling: str | None = None
 

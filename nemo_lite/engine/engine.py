@@ -20,6 +20,7 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.step import Step
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.moe import balance
 from nemo_lite.model.network import Network, OwnNetwork, Pass
@@ -55,6 +56,14 @@ class _Shares(NamedTuple):
     routed: Tensor  # [layers, 2, experts], as in `balance`.
 
 
+def _network(source: ModelSource | None, settings: Settings, *arguments: Any) -> Network:
+    if settings.model.backend != "transformers":
+        return OwnNetwork(settings, *arguments)
+    from nemo_lite.model.any_model.network import TransformersNetwork  # Its imports take seconds.
+
+    return TransformersNetwork(source or ModelSource.open(settings.model), settings, *arguments)
+
+
 class Engine:
     def __init__(
         self,
@@ -63,13 +72,14 @@ class Engine:
         weights: InitialWeights,
         groups: ProcessGroups,
         device: torch.device,
+        source: ModelSource | None = None,
     ) -> None:
         model.architecture.check_layout(groups.layout)
         self.settings, self.model, self.groups, self.device = settings, model, groups, device
         self.runtime = Runtime.resolve(settings, device.type, [device.index or 0])
         self.patches, self._weights = Patches(self.runtime, groups), weights
         self.optimizer: MegatronOptimizer | None = None
-        self.network: Network = OwnNetwork(settings, model, self.runtime, groups, device)
+        self.network = _network(source, settings, model, self.runtime, groups, device)
         with self._megatron_running():
             self.network.build(weights)
         self.gpt = self._wrapped = self.network.module
@@ -175,7 +185,7 @@ class Engine:
         # This is the step's one wait for the device.
         squared_norm, loss, outputs, routed = totals.cpu().split([1, *(share.numel() for share in shares)])
         metrics = (
-            {"expert_imbalance": balance.imbalance(routed.view_as(shares.routed))} if len(routed) else {}
+            {"expert_imbalance": balance.imbalance(routed.view_as(shares.routed))} if routed.any() else {}
         )
         if balance_loss is not None:
             metrics["router_aux_loss"] = balance_loss.item()
@@ -210,7 +220,7 @@ class Engine:
         shares = _Shares(
             torch.zeros(1, dtype=torch.float64, device=self.device),
             torch.zeros(*step.target_counts.shape, width, device=self.device),
-            torch.zeros(len(architecture.layers), 2, experts, dtype=torch.float64, device=self.device),
+            torch.zeros(architecture.depth, 2, experts, dtype=torch.float64, device=self.device),
         )
         this_pass = Pass(token_gradient, shares.routed if counts_routing else None, balance_gradient)
         is_reporting_rank = groups.tp.rank() == groups.cp.rank() == 0  # Its peers hold the same outputs.

@@ -83,6 +83,10 @@ class Architecture:
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)), None)
 
     @property
+    def depth(self) -> int:
+        return len(self.layers)
+
+    @property
     def embedding(self) -> str:
         """The stored name of the input embedding."""
         return EMBEDDING

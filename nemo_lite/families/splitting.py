@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from nemo_lite.families.layers import Experts, Layer, Mlp
-from nemo_lite.families.table import INPUTS, TensorRow
+from nemo_lite.families.table import INPUTS, OUTPUTS, TensorRow
 from nemo_lite.parallel.layout import Layout, divisors
 from nemo_lite.support.errors import NemoLiteError
 
@@ -53,7 +53,8 @@ def _check_experts(experts: Experts, layout: Layout) -> None:
 def check_blocks(rows: Iterable[TensorRow], layout: Layout, block: int) -> None:
     """Quantized values are the same in every layout only if no rank holds part of a block."""
     for row in (row for row in rows if row.is_projection):
-        inputs, key = row.shape[INPUTS], "tp" if row.expert is None else "expert_tp"
+        inputs = row.shape[OUTPUTS if row.is_transposed else INPUTS]
+        key = "tp" if row.expert is None else "expert_tp"
         if inputs % block:
             raise NemoLiteError(
                 f"model.quantize needs inputs in whole blocks of {block}, and {row.name} has {inputs}."

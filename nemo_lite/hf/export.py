@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_lite.config.schema import ModelSettings, PeftSettings
-from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, KEY_PREFIX, AdapterNotes
 from nemo_lite.hf.adapter_export import as_peft
+from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
 from nemo_lite.hf.weights import InitialWeights, fingerprint
 from nemo_lite.support import console, files
@@ -67,7 +67,7 @@ def write_merged(folder: Path, source: ModelSource, side_files: dict[str, bytes]
 
 def merged_tensors(source: ModelSource, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """The model of a source with an adapter, by the names in its base's files."""
-    model = Architecture.read(source).as_stored(source.tensors)
+    model = describe_model(source).as_stored(source.tensors)
     return _completed((), InitialWeights.find(source, model, model.table(source.head_size), True, 0), dtype)
 
 
@@ -144,7 +144,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeights]:
     source = ModelSource.open(plan.base)
-    model = Architecture.read(source)
+    model = describe_model(source)
     if fingerprint(source, model, plan.seed, cache) != plan.base_fingerprint:
         raise NemoLiteError(f"{source.name} is not the model that this run was trained on.")
     trained = TrainedModel(model.as_stored(source.tensors), plan.head_size, plan.peft)

@@ -58,9 +58,7 @@ def _config(
         config.pop("auto_map", None)
     for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]:
         config[key] = dtype
-    architecture = (config.get("architectures") or [config["model_type"].capitalize()])[0]
-    family = re.sub(r"(For[A-Z]\w+|Model)$", "", architecture)
-    config["architectures"] = [family + ("ForSequenceClassification" if label_space else "ForCausalLM")]
+    config["architectures"] = [_class_name(source, has_head=label_space is not None)]
     if label_space:
         config["id2label"] = {str(index): name for index, name in enumerate(label_space.names)}
         config["label2id"] = {name: index for index, name in enumerate(label_space.names)}
@@ -68,7 +66,28 @@ def _config(
             config["problem_type"] = label_space.problem_type
     if changes.pad_token_id is not None:
         config["pad_token_id"] = changes.pad_token_id
+        if config.get("text_config"):  # A classifier with a tower finds a row's last token by this one.
+            config["text_config"] = config["text_config"] | {"pad_token_id": changes.pad_token_id}
     return config
+
+
+def _class_name(source: ModelSource, has_head: bool) -> str:
+    """Serving engines choose their code by it. Not every language model's ends in ForCausalLM."""
+    from transformers.models.auto import modeling_auto as auto
+
+    names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if has_head:
+        names = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    elif source.config.get("text_config"):
+        names = names | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    model_type = source.config["model_type"]
+    stated = (source.config.get("architectures") or [model_type.capitalize()])[0]
+    family = re.sub(r"(For[A-Z]\w+|Model)$", "", stated)
+    if model_type in names:
+        return names[model_type]
+    if not has_head and stated.endswith(("LMHeadModel", "Generation")):
+        return stated
+    return family + ("ForSequenceClassification" if has_head else "ForCausalLM")
 
 
 def _generation_config(source: ModelSource, changes: TokenizerChanges) -> bytes:

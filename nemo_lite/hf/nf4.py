@@ -31,8 +31,10 @@ def unpack(packed: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.
     return values.view(shape)
 
 
-def round_trip(weight: Tensor) -> Tensor:
+def round_trip(weight: Tensor, is_transposed: bool = False) -> Tensor:
     """The fp32 values that a quantized weight stands for."""
+    if is_transposed:
+        return round_trip(weight.mT.contiguous()).mT.contiguous()
     return unpack(*pack(weight), tuple(weight.shape), torch.float32)
 
 

@@ -1,6 +1,5 @@
 """The Hugging Face folder that a run starts from."""
 
-import copy
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -223,6 +222,9 @@ class ModelSource:
     @property
     def context_is_binding(self) -> bool:
         """RoPE reaches any position, so transformers' default context does not bind a model that has it."""
+        rope = self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters") or {}
+        if "dynamic" in (rope.get("rope_type"), rope.get("type")):  # It is made for rows beyond the context.
+            return False
         return bool(self._stated_context) or not getattr(self._full_text_config, "rope_parameters", None)
 
     @property
@@ -236,7 +238,7 @@ class ModelSource:
 
         if self.config.get("model_type") not in CONFIG_MAPPING:
             return None
-        config = CONFIG_MAPPING[self.config["model_type"]].from_dict(copy.deepcopy(self.config))
+        config = CONFIG_MAPPING[self.config["model_type"]].from_dict(with_special_floats(self.config))
         return config.get_text_config(decoder=True)
 
     @property
@@ -304,6 +306,13 @@ def _correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> bool:
     if is_wrong := '"ByteLevel"' in json.dumps(decoder) and "auto_map" not in config:
         files[TOKENIZER_CONFIG] = _dump(config | {"tokenizer_class": "PreTrainedTokenizerFast"})
     return is_wrong
+
+
+def with_special_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy for transformers' `from_dict`. JSON has no infinity, so config.json spells it as an object."""
+    return json.loads(
+        json.dumps(config), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
 
 
 def _dump(content: dict[str, Any]) -> bytes:

@@ -27,6 +27,7 @@ from nemo_lite.support.errors import NemoLiteError
 _DESCRIBED_BY_THE_NUMBERS = ("llama", "mistral", "qwen2", "qwen3")
 # RoPE is hashed in rounded form, and the scores' window is dropped where no row is longer than it.
 _NOT_TRAITS = ("rope", "scores", "spelling", "context_length", "carried")
+_NOTES_IN_A_CONFIG = ("_name_or_path", "transformers_version", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class InitialWeights:
 
     def read(self, name: str) -> Tensor:
         with self.open(name) as stored:
-            return stored[:]
+            return stored[()]  # This is all of it, also of a scalar.
 
     def _draw(self, name: str, device: torch.device | str) -> Tensor:
         """Seeded by the tensor's name, so that every layout draws the same model."""
@@ -203,11 +204,16 @@ def differing_traits(first: Architecture, second: Architecture) -> list[str]:
 
 def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
     """Tells one model from another, wherever its files lie."""
+    weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
+    if not model.layers:  # Only transformers knows which of the config's fields change the maths.
+        config = {key: value for key, value in source.config.items() if key not in _NOTES_IN_A_CONFIG}
+        return xxhash.xxh3_128_hexdigest(
+            json.dumps([config, weights, source.new_token_ids], sort_keys=True).encode()
+        )
     attention = model.layers[0].attention
     numbers = (attention.heads, attention.kv_heads, model.norm_eps, model.tied, model.shapes(None))
     # Rounded, because the last bits of a power differ between processors.
     rope = [f"{value:.3g}" for value in (*attention.rope.frequencies, attention.rope.scale)]
-    weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
     traits = [] if model.model_type in _DESCRIBED_BY_THE_NUMBERS else [_traits(model), attention.scores.scale]
     traits += source.new_token_ids
     return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights, *traits]).encode())

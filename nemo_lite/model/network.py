@@ -70,6 +70,10 @@ class Network(ABC):
     def warm_up(self, batches: Iterable[MicroBatch]) -> None:
         """Have the kernels for these sizes chosen and compiled now, as each would stall a step."""
 
+    def fitted(self, packing: Packing) -> Packing:
+        """The packing, without what this model cannot take."""
+        return packing
+
     def load(self, weights: InitialWeights) -> None:
         load_weights(self.pieces, weights)
 

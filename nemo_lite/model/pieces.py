@@ -50,6 +50,9 @@ def cut(pieces: list[Piece], start: int, stop: int) -> list[Piece]:
     result = []
     for piece in pieces:
         at, end = max(start - piece.start, 0), min(stop - piece.start, math.prod(piece.sizes))
+        if not piece.sizes:  # A scalar is held whole, or not at all.
+            result += [Piece(piece.name, (), (), piece.start - start)] if at < end else []
+            continue
         strides = [math.prod(piece.sizes[dim + 1 :]) for dim in range(len(piece.sizes))]
         while at < end:
             # Take whole slices of the outermost dimension that has one starting here and ending in time.

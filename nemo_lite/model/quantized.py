@@ -10,13 +10,17 @@ from nemo_lite.hf import nf4
 from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
 
 
-def packed_parameter(*shape: int) -> Any:
-    """It holds the bytes. The scales and the weight's own shape travel as its attributes."""
+def packed_parameter(*shape: int, is_transposed: bool = False) -> Any:
+    """It holds the bytes. The scales and the weight's own shape travel as its attributes.
+
+    `shape` ends in the inputs. With `is_transposed`, the stored tensor ends in the outputs.
+    """
     device, size = torch.cuda.current_device(), math.prod(shape)
     parameter: Any = nn.Parameter(
         torch.empty(size // 2, dtype=torch.uint8, device=device), requires_grad=False
     )
     parameter.scales, parameter.unpacked_shape = torch.empty(size // nf4.BLOCK, device=device), shape
+    parameter.is_transposed = is_transposed
     return parameter
 
 
@@ -26,7 +30,8 @@ def is_packed(parameter: Any) -> bool:
 
 def write_packed(parameter: Any, start: int, values: Tensor) -> None:
     """`start` counts the unpacked values."""
-    packed, scales = nf4.pack(values.to(parameter.device))
+    values = values.to(parameter.device)
+    packed, scales = nf4.pack(values.mT.contiguous() if parameter.is_transposed else values)
     parameter.data[start // 2 :][: len(packed)] = packed
     parameter.scales[start // nf4.BLOCK :][: len(scales)] = scales
 

@@ -92,6 +92,10 @@ def _padding(run: PlannedRun) -> None:
             f"Each sequence in it is padded to a multiple of {layout.sequence_multiple}, "
             "as CP cuts it into that many chunks."
         )
+    if packing.packed and run.runtime.backend == "transformers":
+        console.info(
+            "That is if the model's rows can be packed, which a run finds out as it loads the model."
+        )
     if run.prepared.has_pairs:
         console.info(f"A pair's prompt is computed {'once' if packing.share_prompt else 'twice'}.")
 

@@ -49,8 +49,11 @@ class PlannedRun:
         prepared = PreparedRun.prepare(
             settings, datetime.date.today(), layout, _WithoutWeights.open(settings.model)
         )
-        packing = prepared.packing(machine.runtime, layout, machine.memory)
-        return cls(prepared, machine.runtime, grid, packing, machine.memory)
+        runtime = machine.runtime
+        if prepared.settings.model.backend == "transformers":  # `auto` may have become that.
+            runtime = replace(runtime, backend="transformers")
+        packing = prepared.packing(runtime, layout, machine.memory)
+        return cls(prepared, runtime, grid, packing, machine.memory)
 
     def with_settings(self, settings: Settings, devices: int, plans_budget: bool = True) -> "PlannedRun":
         """For settings that give the same model and tokens."""

@@ -18,7 +18,7 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.data.candidates import Candidates, prepare_candidates
 from nemo_lite.data.prepare import PredictionData, PreparedData, TokenizerChanges, prepare_prediction
 from nemo_lite.data.prompts import is_exact_match
-from nemo_lite.families.architecture import Architecture
+from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
@@ -92,7 +92,7 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
 def _prepare(
     settings: Settings, source: ModelSource, data: PredictionData, hardware: Hardware, today: datetime.date
 ) -> PreparedRun:
-    architecture = Architecture.read(source)
+    settings, architecture = choose_layers(settings, source)
     architecture.check_layout(hardware.layout)
     if settings.task.name not in ("sft", data.task):  # The config says sft when no task is set.
         raise NemoLiteError(f"task={settings.task.name}, but {source.name} is a model of task={data.task}.")

@@ -30,6 +30,8 @@ _MESSAGES = (
     r"You called `self\.log\(.*` but have no logger configured",
     r"torch\.distributed is disabled, unavailable or uninitialized",
     r"Detected an existing checkpoint",
+    r"Found \d+ module\(s\) in eval mode",  # That is how transformers' layers turn dropout off.
+    r"Triton is not supported on current platform",
 )
 
 

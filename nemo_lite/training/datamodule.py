@@ -75,6 +75,8 @@ class DataModule(lightning.LightningDataModule):
             prepared.settings, strategy.root_device.type, [strategy.root_device.index or 0]
         )
         packing = prepared.packing(runtime, groups.layout, _least_gpu_memory(strategy))
+        if engine := getattr(self.trainer.lightning_module, "engine", None):
+            packing = engine.network.fitted(packing)
         self._may_shrink = chooses_budget(prepared.settings, runtime) and groups.layout.world_size == 1
         if stage == "fit":
             _report_budget(prepared, runtime, packing)
@@ -84,6 +86,8 @@ class DataModule(lightning.LightningDataModule):
             and prepared.settings.data.share_prompt != packing.share_prompt
         ):
             reason = "parallel.cp splits each sequence" if packing.packed else "data.padding_free is false"
+            if prepared.settings.data.padding_free and not packing.packed:
+                reason = "this model's rows cannot be packed"
             console.info(f"A pair's prompt is computed twice, because {reason}.")
         self._build = StepBuilder(
             packing,

@@ -174,7 +174,9 @@ class GPTModule(lightning.LightningModule):
         if self._data.prepared.data_identity != self.prepared.data_identity:
             raise NemoLiteError("The GPTModule and the DataModule must be made from the same config.")
         if not hasattr(self, "engine"):
-            self.engine = Engine(prepared.settings, prepared.model, prepared.weights, groups, device)
+            self.engine = Engine(
+                prepared.settings, prepared.model, prepared.weights, groups, device, prepared.source
+            )
             self.engine.report()
             self.model = self.engine.gpt
             lightning_private.set_device(self, device)

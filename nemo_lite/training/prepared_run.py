@@ -19,10 +19,13 @@ from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf import nf4
 from nemo_lite.hf.adapter import StoredAdapter
 from nemo_lite.hf.adapter_weights import AdapterWeights
+from nemo_lite.hf.any_model.architecture import AnyArchitecture
+from nemo_lite.hf.any_model.choice import choose_layers, describe_model
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights, differing_traits, fingerprint
+from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.memory.budget import chooses_budget, with_planned_budget
 from nemo_lite.memory.peak import Peak, peak_of
 from nemo_lite.parallel.layout import Layout
@@ -53,7 +56,7 @@ class PreparedRun:
     ) -> "PreparedRun":
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
         source = source or ModelSource.open(settings.model)
-        architecture = Architecture.read(source)
+        settings, architecture = choose_layers(settings, source)
         if layout is not None:
             architecture.check_layout(layout)
         if source.adapter is not None and settings.peft.is_lora:
@@ -144,8 +147,8 @@ class PreparedRun:
             source = ModelSource.open(
                 self.settings.model.model_copy(update={"path": name, "revision": None, "random_init": False})
             )
-            architecture = Architecture.read(source)
-            if differences := differing_traits(architecture, Architecture.read(self.source)):
+            architecture = describe_model(source)
+            if differences := differing_traits(architecture, describe_model(self.source)):
                 raise NemoLiteError(
                     f"{name} must have the policy's shape, but it differs in {', '.join(differences)}."
                 )
@@ -177,12 +180,18 @@ class PreparedRun:
         return largest_micro_batch(self.data.train, self.order, steps, packing).tolist()
 
     def peak(self, runtime: Runtime, packing: Packing, rows: list[int]) -> Peak:
+        if runtime.backend == "transformers":
+            raise NotEstimated("transformers' layers")
         examples = [self.data.train[row] for row in rows]
         return peak_of(self.model, self.settings, runtime, packing, examples, self.task.third_sum)
 
     def packing(self, runtime: Runtime, layout: Layout, gpu_bytes: float | None) -> Packing:
         packing = Packing.resolve(self.settings, layout, runtime.device_type)
-        if gpu_bytes is None or not chooses_budget(self.settings, runtime):
+        if (
+            gpu_bytes is None
+            or not chooses_budget(self.settings, runtime)
+            or runtime.backend == "transformers"
+        ):
             return packing
 
         def peak_bytes(trial: Packing) -> int:
@@ -250,7 +259,7 @@ class PreparedRun:
     @cached_property
     def _stock_fingerprint(self) -> str:
         source = ModelSource.open(self._base_settings())
-        return self._fingerprint_of(source, Architecture.read(source))
+        return self._fingerprint_of(source, describe_model(source))
 
     def report(self) -> None:
         if (adapter := self.source.adapter) and self._goes_on_with_adapter:
@@ -265,6 +274,11 @@ class PreparedRun:
             console.info(f"Its base is rounded to {adapter.notes.quantize}, as it was in its training.")
         if self.settings.model.quantize and self.settings.model.reference:
             console.info("model.reference runs in the policy's layers, so it is quantized too.")
+        if isinstance(self.architecture, AnyArchitecture):
+            console.info(
+                f"{self.architecture.reason} So it runs on transformers' layers, which are slower than "
+                "ours and have no TP, CP, PP, GTP, EP or FP8."
+            )
         if self.source.is_random:
             console.info(
                 "The model starts from random weights"

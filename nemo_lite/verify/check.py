@@ -64,7 +64,7 @@ class MovedWeights(InitialWeights):
             if name not in self.trained:
                 yield stored
                 return
-            values = stored[:].float()
+            values = stored[()].float()
             noise = torch.randn(
                 values.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
             )
@@ -136,12 +136,17 @@ class _Compare(lightning.Callback):
         for box in boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=False):  # type: ignore[dict-item]
             wanted = box.within(expected[box.key]).double()
             squares[numbers[box.key]] += (
-                torch.stack([box.values.cpu() - wanted, wanted]).flatten(1).square().sum(1)
+                torch.stack([box.values.cpu() - wanted, wanted]).view(2, -1).square().sum(1)
             )
         dist.all_reduce(squares, group=module.engine.groups.control)
         self._norm = math.hypot(*(gradient.double().norm() for gradient in expected.values()))
         # A gradient that is nothing beside the whole has no digits to compare.
-        errors = squares[:, 0].sqrt() / squares[:, 1].sqrt().clamp(min=1e-6 * self._norm)
+        sizes, nothing = squares[:, 1].sqrt(), 1e-6 * self._norm
+        for name, number in numbers.items():
+            # The softmax cancels a bias on the keys, which leaves only rounding, of the size of its weight's.
+            if sizes[number] < nothing and (weight := name.removesuffix("bias") + "weight") in numbers:
+                sizes[number] = sizes[numbers[weight]]
+        errors = squares[:, 0].sqrt() / sizes.clamp(min=nothing)
         self._errors = dict(zip(expected, errors.tolist(), strict=True))
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:

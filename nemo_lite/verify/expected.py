@@ -14,8 +14,10 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.data.example import Example
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.families.table import SCORE
 from nemo_lite.hf import nf4
+from nemo_lite.hf.any_model.ropes import DynamicRopes
+from nemo_lite.hf.any_model.skeleton import build_skeleton, exact_kernels, language_head, read_config
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
@@ -46,35 +48,41 @@ class _Model:
         with torch.no_grad():
             tensors = {name: self._read(name) + self._update(name) for name in trained.base}
         self.score_weight = tensors.pop(SCORE).requires_grad_() if SCORE in tensors else None
-        if not trained.architecture.tied:
-            tensors.setdefault(LM_HEAD, tensors[EMBEDDING].clone())  # A model with a head never runs it.
-        config = transformers.AutoConfig.from_pretrained(prepared.source.folder, trust_remote_code=False)
-        config.vocab_size = trained.architecture.vocab_size  # New tokens may have grown it.
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        options = {"experts_implementation": "eager"} if trained.architecture.experts else {}
+        architecture, skeleton = trained.architecture, build_skeleton(prepared.source)
+        if not architecture.tied:  # A model with a head never runs the language head.
+            tensors.setdefault(
+                architecture.lm_head, torch.zeros_like(language_head(skeleton).weight, device=device)
+            )
+        options = exact_kernels(prepared.source, in_bf16_on_a_gpu=False)
         with quiet_transformers():
-            self.module: Any = kind.from_pretrained(
-                None, config=config, state_dict=tensors, dtype=torch.float32, **options
+            self.module: Any = type(skeleton).from_pretrained(
+                None, config=read_config(prepared.source), state_dict=tensors, dtype=torch.float32, **options
             )
         self.module.to(device).eval()
+        self._ropes = DynamicRopes(self.module)
         self.choices: dict[Any, list[Tensor]] = defaultdict(list)
         for name, part in self.module.named_modules():
             if name.endswith(".experts"):
-                part.register_forward_pre_hook(lambda part, inputs: self.choices[part].append(inputs[1]))
+                part.register_forward_pre_hook(self._note_choices)
+
+    def _note_choices(self, experts: Any, inputs: tuple[Any, ...]) -> None:
+        if len(inputs) > 1 and not inputs[1].is_floating_point():
+            self.choices[experts].append(inputs[1])
 
     def _read(self, name: str) -> Tensor:
         """Rounded as the run rounds it, so that only the arithmetic differs."""
         dtype = torch.float32 if self.weights.table[name].is_fixed else self.dtype
         values = self.weights.read(name)
         if self.prepared.settings.model.quantize and self.weights.table[name].is_projection:
-            values = nf4.round_trip(values)
+            values = nf4.round_trip(values, self.weights.table[name].is_transposed)
         return values.to(self.device, dtype).float()
 
     def _update(self, name: str) -> Any:
         if name not in self.factors:
             return 0
         (a, b), peft = self.factors[name], self.prepared.settings.peft
-        return peft.alpha / peft.rank * (b @ a)
+        update = peft.alpha / peft.rank * (b @ a)
+        return update.mT if self.weights.table[name].is_transposed else update
 
     def outputs(self, example: Example) -> tuple[Tensor, Tensor]:
         """The row's part of `Scored.outputs`, and the routers' logits [layers, tokens, experts]."""
@@ -83,6 +91,7 @@ class _Model:
         options = {"use_cache": False} | ({"output_router_logits": True} if self._has_balance_loss else {})
         for sequence in example.sequences:
             tokens = torch.tensor(sequence.tokens, dtype=torch.long, device=self.device)
+            self._ropes.forget()
             if self.score_weight is not None:
                 result = self.module.base_model(tokens[None], **options)
                 rows.append(self.score_weight @ result.last_hidden_state[0, -1])
@@ -93,7 +102,10 @@ class _Model:
                     parts.append(np.arange(1, example.prompt_length if not rows else 0))
                 places = torch.from_numpy(np.concatenate(parts)).to(self.device)
                 result = self.module(tokens[None], logits_to_keep=places - 1, **options)
-                log_probs = result.logits[0].log_softmax(-1).gather(1, tokens[places, None]).double()
+                logits = result.logits[0]
+                if len(logits) == len(tokens):  # The model does not know `logits_to_keep`.
+                    logits = logits[places - 1]
+                log_probs = logits.log_softmax(-1).gather(1, tokens[places, None]).double()
                 rows.append(
                     torch.stack([part.sum() for part in log_probs.split(list(map(len, parts)))]).float()
                 )
@@ -114,11 +126,14 @@ class _Model:
 
     def gradients(self) -> dict[str, Tensor]:
         """By the stored names. A factor's follows from that of the weight which it was merged into."""
-        parameters = self.module.named_parameters()
+        parameters = self.module.named_parameters(remove_duplicate=False)
         grads = {
             name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in parameters
         }
         grads |= revert_weight_conversion(self.module, dict(grads))
+        # Some files, such as GPT-2's, leave out the name of the model's body.
+        prefix = f"{self.module.base_model_prefix}."
+        grads = {name.removeprefix(prefix): grad for name, grad in grads.items()} | grads
         if self.score_weight is not None:
             grads[SCORE] = self.score_weight.grad
         for row in self.prepared.model.adapted:
@@ -180,10 +195,13 @@ def expected_step(
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    had_bar = transformers.logging.is_progress_bar_enabled()
+    """It would report that a tower's weights, which text never meets, are missing."""
+    had_bar, verbosity = transformers.logging.is_progress_bar_enabled(), transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
+        transformers.logging.set_verbosity(verbosity)
         if had_bar:
             transformers.logging.enable_progress_bar()

@@ -3,17 +3,32 @@
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.architecture import Architecture
+from nemo_lite.hf.any_model.choice import choose_layers
+from nemo_lite.hf.any_model.skeleton import read_config
+from nemo_lite.hf.any_model.small_config import small_config
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import files
 
 
 def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
-    source = ModelSource.open(settings.model)
-    model = Architecture.read(source)
+    source = ModelSource.open(settings.model.model_copy(update={"random_init": True}))
+    _, model = choose_layers(settings, source)
+    config = _for_our_layers(source, model, layout) if model.layers else _for_any_layers(source)
+    files.write_files(folder, source.side_files | {"config.json": json.dumps(config).encode()})
+    small = settings.model.model_copy(update={"path": str(folder), "revision": None, "random_init": True})
+    return settings.model_copy(update={"model": small})
+
+
+def _for_any_layers(source: ModelSource) -> dict[str, Any]:
+    return small_config(json.loads(read_config(source).to_json_string(use_diff=False)))
+
+
+def _for_our_layers(source: ModelSource, model: Architecture, layout: Layout) -> dict[str, Any]:
     model.check_layout(layout)
     layers = max(layout.pp, min(len(model.layers), 2))
     sizes = {"num_hidden_layers": layers, "hidden_size": 16 * model.layers[0].attention.heads, "head_dim": 32}
@@ -26,6 +41,4 @@ def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
         config |= {key: [0] for key in ("mlp_only_layers",) if config.get(key)}
     if config.get("layer_types"):
         config["layer_types"] = source.config["layer_types"][-layers:]
-    files.write_files(folder, source.side_files | {"config.json": json.dumps(config).encode()})
-    small = settings.model.model_copy(update={"path": str(folder), "revision": None, "random_init": True})
-    return settings.model_copy(update={"model": small})
+    return config

@@ -68,7 +68,7 @@ def test_sharded_weights_go_in_and_out_unchanged(family, tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma2"}, "model_type 'gemma2'"),
+        ({"model_type": "olmo2"}, "model_type 'olmo2'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
@@ -80,11 +80,11 @@ def test_sharded_weights_go_in_and_out_unchanged(family, tmp_path):
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(change, named, tmp_path):
+def test_what_our_layers_cannot_run_is_refused_by_name(change, named, tmp_path):
     config = make_model(tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(NemoLiteError, match=named):
-        train(tmp_path / "run", f"model.path={config.parent}")
+        train(tmp_path / "run", f"model.path={config.parent}", "model.backend=torch")
     assert not (tmp_path / "run" / "config.yaml").exists()
 
 

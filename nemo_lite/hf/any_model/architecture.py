@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.layers import Experts
-from nemo_lite.families.table import ROUTER, SCORE, Table, TensorRow
+from nemo_lite.families.table import OUTPUTS, ROUTER, SCORE, Table, TensorRow
 from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, language_head, text_tensors
 from nemo_lite.hf.any_model.stored_names import Stored, place, saved_shapes
 from nemo_lite.hf.source import ModelSource
@@ -23,25 +23,31 @@ from nemo_lite.support.errors import NemoLiteError
 _MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 # Older versions of transformers saved these constants with the weights.
 _OLD_BUFFERS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
+_NO_MATHS = r"_.*|.*token_id|.*label.*|architectures|dtype|problem_type|transformers_version|use_cache"
 
 
 @dataclass(frozen=True)
 class AnyArchitecture(Architecture):
     """It has no `layers`. A row's `parameter` is a path in transformers' module."""
 
-    reason: str = ""  # Why our own layers cannot run it.
+    reason: str = field(default="", compare=False)  # Why our own layers cannot run it.
+    config: str = ""  # All of it that may change the maths, so that two models can be compared.
     rows: tuple[TensorRow, ...] = ()
     head_rows: tuple[str, ...] = ()  # The rows that only the language head has.
     embedding_name: str = ""
     lm_head_name: str = ""
     lm_head_path: str = ""
     balanced_experts: Experts | None = None  # Set only if transformers has a balance loss for them.
-    longest_row: int | None = None
+    longest_row: int = 0
 
     @classmethod
     def derive(cls, source: ModelSource, reason: str) -> "AnyArchitecture":
         model = build_skeleton(source)
-        config, head, own = model.config.get_text_config(decoder=True), language_head(model), text_tensors(model)
+        config, head, own = (
+            model.config.get_text_config(decoder=True),
+            language_head(model),
+            text_tensors(model),
+        )
         stored = {name: shape for name, (_, shape) in source.tensors.items()}
         placed = place(model, stored)
         # A missing parameter gets its usual name, under which it is then drawn or reported.
@@ -52,7 +58,9 @@ class AnyArchitecture(Architecture):
         embedding = model.get_input_embeddings().weight
         head_path = next(path for path, module in model.named_modules() if module is head) + ".weight"
         body = set() if model.base_model is model else set(model.base_model.parameters())
-        outside = {path for path, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in body}
+        outside = {
+            path for path, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in body
+        }
         experts = _balanced_experts(model, config)
         return cls(
             model_type=model.config.model_type,
@@ -67,6 +75,9 @@ class AnyArchitecture(Architecture):
             has_balance_loss=experts is not None,
             carried=_carried(model, own, stored),
             reason=reason,
+            config=str(
+                sorted(item for item in config.to_dict().items() if not re.fullmatch(_NO_MATHS, item[0]))
+            ),
             rows=tuple(rows.values()),
             head_rows=tuple(row.name for row in rows.values() if row.parameter in outside),
             embedding_name=placed[embedding][0].name,
@@ -76,6 +87,10 @@ class AnyArchitecture(Architecture):
             lm_head_path=head_path,
             balanced_experts=experts,
         )
+
+    @property
+    def depth(self) -> int:
+        return 1 + max((row.layer or 0) for row in self.rows)
 
     @property
     def embedding(self) -> str:
@@ -92,6 +107,10 @@ class AnyArchitecture(Architecture):
     @cached_property
     def layer_tensors(self) -> list[TensorRow]:
         return [row for row in self.rows if row.layer is not None]
+
+    @cached_property
+    def loaded_names(self) -> dict[str, str]:
+        return {self.lm_head: self.lm_head_path} | {row.name: row.parameter for row in self.rows}
 
     def table(self, head_size: int | None) -> Table:
         if head_size is None:
@@ -119,6 +138,7 @@ def _rows(
 ) -> Table:
     layers = {f"{path}.": index for index, (path, _) in enumerate(blocks(model))}
     rows: Table = {}
+    vocabulary = {model.get_input_embeddings().weight, language_head(model).weight}
     for path, tensor in own.items():
         parts = placed.get(tensor, [])
         layer = next((index for prefix, index in layers.items() if path.startswith(prefix)), None)
@@ -137,18 +157,27 @@ def _rows(
                 part.name,
                 shape,
                 path,
+                split=OUTPUTS
+                if tensor in vocabulary
+                else None,  # This marks the rows that new tokens extend.
                 start=_start(tensor),
                 target=_target(model, path, part) if is_adaptable else None,
                 layer=layer,
                 expert=part.expert if part.expert is not None or not _is_stack(path, tensor) else "all",
                 is_fixed=not isinstance(tensor, nn.Parameter),
-                is_transposed=type(_owner(model, path)).__name__ == "Conv1D" and tensor.dim() == 2,
+                is_transposed=_is_transposed(_owner(model, path), tensor),
             )
     return rows
 
 
 def _owner(model: Any, path: str) -> Any:
     return model.get_submodule(path.rpartition(".")[0])
+
+
+def _is_transposed(owner: Any, tensor: Tensor) -> bool:
+    if tensor.dim() == 3:
+        return getattr(owner, "is_transposed", False)
+    return tensor.dim() == 2 and type(owner).__name__ == "Conv1D"
 
 
 def _start(tensor: Tensor) -> Any:

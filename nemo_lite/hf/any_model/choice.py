@@ -15,26 +15,26 @@ def describe_model(source: ModelSource) -> Architecture:
     try:
         return Architecture.read(source)
     except NoLayers as error:
-        if (quantized := source.config.get("quantization_config")) is not None:
-            raise NemoLiteError(
-                f"model.path: {source.name} is published in a quantized form (its quantization_config is "
-                f"{quantized.get('quant_method', 'set')}), which is not supported. Take the original model. "
-                "With peft=lora, model.quantize=nf4 makes it as small."
-            ) from None
-        return AnyArchitecture.derive(source, str(error).removeprefix("model.path: "))
+        return AnyArchitecture.derive(
+            source, f"{_what_we_lack(error)}, for which we have no layers of our own."
+        )
 
 
-def choose_backend(settings: Settings, source: ModelSource) -> tuple[Settings, Architecture]:
+def _what_we_lack(error: NoLayers) -> str:
+    return str(error).removeprefix("model.path: ").partition(", which is not supported")[0]
+
+
+def choose_layers(settings: Settings, source: ModelSource) -> tuple[Settings, Architecture]:
     """The model's description, and the settings with `model.backend=transformers` where that is needed."""
     architecture, asked = describe_model(source), settings.model.backend
     why = ""
     if isinstance(architecture, AnyArchitecture):
         if asked not in ("auto", "transformers"):
             raise NemoLiteError(
-                f"model.path: {architecture.reason} Without model.backend={asked}, transformers' own layers "
+                f"model.path: {architecture.reason} Without model.backend={asked}, transformers' layers "
                 "run it."
             )
-        why = f"We have no layers of our own for {source.name}, so it runs on model.backend=transformers. "
+        why = f"{architecture.reason} "
         model = settings.model.model_copy(update={"backend": "transformers"})
         settings = settings.model_copy(update={"model": model})
     if settings.model.backend == "transformers":
@@ -45,7 +45,9 @@ def choose_backend(settings: Settings, source: ModelSource) -> tuple[Settings, A
 
 
 def _refuse_what_needs_our_layers(settings: Settings, why: str) -> None:
-    degrees = {axis: getattr(settings.parallel, axis) for axis in ("tp", "cp", "pp", "gtp", "ep", "expert_tp")}
+    degrees = {
+        axis: getattr(settings.parallel, axis) for axis in ("tp", "cp", "pp", "gtp", "ep", "expert_tp")
+    }
     asked = [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]
     if settings.precision.name == "fp8":
         asked.append("precision=fp8")

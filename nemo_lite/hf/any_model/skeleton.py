@@ -1,13 +1,12 @@
 """transformers' own module for a model, before it has any weights."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.source import ModelSource, with_special_floats
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -30,8 +29,7 @@ def read_config(source: ModelSource) -> Any:
     try:
         if not is_known:
             return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True)
-        values = {key: value for key, value in source.config.items() if key != "quantization_config"}
-        return transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(values))
+        return transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(source.config))
     except Exception as error:  # Its validators raise several unrelated types.
         raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
 
@@ -64,14 +62,27 @@ def build_skeleton(
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
-            torch.manual_seed(0)  # Every rank must get the same buffers.
+        with (
+            nn.modules.module.register_module_parameter_registration_hook(to_meta),
+            torch.random.fork_rng([]),
+        ):
+            torch.default_generator.manual_seed(0)  # Every rank must get the same buffers.
             return kind.from_config(config, dtype=dtype, trust_remote_code=is_remote, **options).eval()
     except Exception as error:  # A model's constructor may raise anything.
         raise NemoLiteError(
             f"model.path: transformers cannot build {source.name} as a causal language model: "
             f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         ) from None
+
+
+def exact_kernels(source: ModelSource, in_bf16_on_a_gpu: bool) -> dict[str, str]:
+    """The options of transformers' constructor that replace its default kernels, where those would not do."""
+    options = {}
+    if getattr(read_config(source).get_text_config(decoder=True), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA drops the cap.
+    if not in_bf16_on_a_gpu:  # The grouped product is made for that case alone.
+        options["experts_implementation"] = "eager"
+    return options
 
 
 def text_model(model: Any) -> Any:

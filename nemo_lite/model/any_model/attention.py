@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
@@ -13,9 +12,9 @@ from nemo_lite.backends.base import Backend
 from nemo_lite.backends.torch_layers import PlainAttention
 from nemo_lite.batching.micro_batch import AttentionSpans
 from nemo_lite.families.layers import Attention, Rope, Scores
-from nemo_lite.support.errors import NemoLiteError
 
-# transformers builds no mask for the first. For the second it calls `_describe_mask`.
+# These name attention functions. transformers builds no mask for the first, and for the second it calls
+# `_describe_mask`.
 PACKED, PROBING = "nemo_lite_packed", "nemo_lite_probing"
 _NO_PART_OF_THE_SCORES = ("position_ids", "cache_position")
 _LARGEST_FLASH_HEAD = 256
@@ -31,17 +30,21 @@ class _Mask:
 
     window: int | None
 
+    def __getitem__(self, _rows: Any) -> "_Mask":
+        """Some models cut the mask to the queries that they keep, which in training are all."""
+        return self
+
 
 class PackedAttention:
     """Each attention module's kernels are chosen in the probe, from what the module asks for."""
 
-    spans: AttentionSpans  # Of the one micro-batch in flight.
+    spans: AttentionSpans  # Those of the one micro-batch in flight.
 
     def __init__(self, model: Any, backend: Backend, cp_group: Any) -> None:
         self._backend, self._groups = backend, SimpleNamespace(cp=cp_group)
         self._kernels: dict[int, list[Any]] = {}
         for module in model.modules():
-            vars(module)["packed_attention"] = self
+            module.packed_attention = self
 
     @property
     def labels(self) -> list[str]:
@@ -50,14 +53,16 @@ class PackedAttention:
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[1, heads, T, d] in, [1, T, heads, d] out."""
         spans, width = self.spans, value.shape[-1]
-        query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        # Indexing the first dimension would cost a copy in the backward pass, and squeezing it does not.
+        query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
         if spans.key_index is not None:  # A shared prompt's keys and values serve each of its answers.
             key, value = key[spans.key_index], value[spans.key_index]
         if width < query.shape[-1]:  # MLA's values are narrower than its keys, and the kernels need one size.
             value = F.pad(value, (0, query.shape[-1] - width))
         kernel = next(kernel for kernel in self._kernels[id(module)] if kernel.suits(spans))
         mixed = kernel(query.contiguous(), key.contiguous(), value.contiguous(), spans)
-        return mixed.view(1, *query.shape)[..., :width].contiguous()
+        mixed = mixed.reshape(1, *query.shape)
+        return mixed if width == query.shape[-1] else mixed[..., :width].contiguous()
 
     def learn(self, module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any]) -> None:
         if not isinstance(mask, _Mask):
@@ -68,12 +73,8 @@ class PackedAttention:
                 raise CannotPack(f"its attention takes `{name}`, which our kernels do not")
         size, scores = query.shape[-1], Scores(scale=options.get("scaling"), window=mask.window)
         attention = Attention(query.shape[1], key.shape[1], size, Rope(()), scores)
-        try:
-            kinds = self._backend.kernels_for(attention)
-        except NemoLiteError:
-            raise CannotPack("none of our kernels computes its attention") from None
-        if size % 8 or size > _LARGEST_FLASH_HEAD:
-            kinds = [PlainAttention]
+        suits_flash = size % 8 == 0 and size <= _LARGEST_FLASH_HEAD
+        kinds = self._backend.kernels_for(attention) if suits_flash else [PlainAttention]
         self._kernels[id(module)] = [kind(attention, None, self._groups) for kind in kinds]
 
 
@@ -83,17 +84,19 @@ def use_attention(model: Any, name: str) -> None:
             module.config._attn_implementation = name
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
     return module.packed_attention.attend(module, query, key, value), None
 
 
 def _attend_in_probe(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    """No gradient passes, so any that still reaches another token has found a second way there."""
+) -> Any:
+    """It joins no two tokens. The query and the key go into the result, as they carry the position."""
     module.packed_attention.learn(module, query, key, attention_mask, options)
-    with torch.no_grad():
-        return _attend(module, query, key, value)
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    turned = (query + key)[..., : value.shape[-1]] + (query + key)[..., -value.shape[-1] :]
+    size = value.float().norm(dim=-1, keepdim=True) / turned.float().norm(dim=-1, keepdim=True).clamp(1e-6)
+    return (value + size * turned).to(value.dtype).transpose(1, 2).contiguous(), None
 
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The routers' share of the load-balancing loss, from the logits that transformers hands out for it."""
+"""The routers' tallies and their share of the balance loss, from the logits that transformers hands out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,40 +10,32 @@ from torch import Tensor
 from nemo_lite.families.layers import Experts
 from nemo_lite.model.network import Pass
 
+ASKING = {"output_router_logits": True}
 
-class RouterLogits:
-    """Those of one micro-batch, which may take several calls of the model."""
 
-    def __init__(self, model: Any, experts: Experts | None) -> None:
-        self._decoder, self._experts = model.get_decoder(), experts
-        self._logits: list[Tensor] = []  # For each call, [layers, tokens, experts].
-        self.uses: list[Tensor] = []  # For each call, how many sequences each token belongs to.
-        self.inputs: dict[str, bool] = {}
+@contextmanager
+def router_logits(model: Any) -> Iterator[list[Tensor]]:
+    """Collects [layers, tokens, experts] for each call of the model that has `ASKING` among its inputs."""
+    found: list[Tensor] = []
 
-    @contextmanager
-    def collected(self, is_needed: bool) -> Iterator[None]:
-        if not is_needed:
-            yield
-            return
+    def collect(_module: Any, _inputs: Any, output: Any) -> None:
+        if layers := getattr(output, "router_logits", None):
+            found.append(torch.stack([each.flatten(0, -2) for each in layers]))
 
-        def collect(_module: Any, _inputs: Any, output: Any) -> None:
-            self._logits.append(torch.stack([each.flatten(0, -2) for each in output.router_logits]))
+    with model.get_decoder().register_forward_hook(collect):
+        yield found
 
-        self.inputs = {"output_router_logits": True}
-        with self._decoder.register_forward_hook(collect):
-            yield
 
-    def tally(self, numbers: Tensor, this_pass: Pass) -> Tensor:
-        """Add to the step's tallies. The result is `numbers`, whose backward pass now reaches the routers."""
-        if not self._logits or self._experts is None or this_pass.routed is None:
-            return numbers
-        probabilities, uses = torch.cat(self._logits, 1).float().softmax(-1), torch.cat(self.uses)[:, None]
-        chosen = torch.zeros_like(probabilities).scatter_(2, probabilities.topk(self._experts.chosen).indices, 1)
-        tallies = torch.stack([(chosen * uses).sum(1), (probabilities * uses).sum(1)], 1)
-        this_pass.routed[: len(tallies)] += tallies.detach()
-        if this_pass.balance_gradient is None:
-            return numbers
-        return _WithLoss.apply(numbers, (tallies[:, 1] * this_pass.balance_gradient).sum())
+def tally(numbers: Tensor, logits: Tensor, uses: Tensor, experts: Experts, this_pass: Pass) -> Tensor:
+    """Add to the step's tallies. The result is `numbers`, whose backward pass now reaches the routers."""
+    assert this_pass.routed is not None
+    probabilities = logits.float().softmax(-1)
+    chosen = torch.zeros_like(probabilities).scatter_(2, probabilities.topk(experts.chosen).indices, 1)
+    tallies = torch.stack([(each * uses[:, None]).sum(1) for each in (chosen, probabilities)], 1)
+    this_pass.routed[: len(tallies)] += tallies.detach()
+    if this_pass.balance_gradient is None:
+        return numbers
+    return _WithLoss.apply(numbers, (tallies[:, 1] * this_pass.balance_gradient).sum())
 
 
 class _WithLoss(torch.autograd.Function):

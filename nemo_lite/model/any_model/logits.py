@@ -1,13 +1,11 @@
-"""What a model does to its logits, and the target tokens' log-probabilities under that."""
+"""What a model does to its logits after its output layer."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from nemo_lite.backends.runtime import chunk_rows
 from nemo_lite.hf.any_model.skeleton import language_head
 from nemo_lite.support.errors import NemoLiteError
 
@@ -32,7 +30,10 @@ class LogitRule:
             logits = model(input_ids=tokens, use_cache=False).logits.float()
         scale, largest = logits[0, 0, 0].item() / _SMALL, logits[0, 1, 0].item()
         rule = cls(scale, largest if largest < scale * _LARGE / 2 else None)
-        if logits.shape != outputs.shape or not torch.allclose(logits, rule(outputs), rtol=1e-4, atol=0):
+        is_so = logits.shape == outputs.shape and torch.allclose(logits, rule(outputs), rtol=1e-4, atol=0)
+        if not is_so or (
+            head.bias is not None and scale != 1
+        ):  # We scale the layer's input, and not its bias.
             raise NemoLiteError(
                 f"model.path: {type(model).__name__} does more to its logits than scale and cap them, which "
                 "is not supported."
@@ -42,21 +43,3 @@ class LogitRule:
     def __call__(self, outputs: Tensor) -> Tensor:
         logits = outputs.float() * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
-
-
-@dataclass(frozen=True)
-class AnyOutputLayer:
-    """In place of `OutputLayer`, for a head with a bias or a cap. Each chunk's logits are computed twice."""
-
-    bias: Tensor | None
-    rule: LogitRule
-    chunk_logits: int
-
-    def log_probs(self, hidden: Tensor, weight: Tensor, targets: Tensor, _gradient: float | None) -> Tensor:
-        def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.rule(torch.nn.functional.linear(hidden, weight, self.bias))
-            return logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)
-
-        rows = chunk_rows(self.chunk_logits, len(weight))
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])

@@ -1,62 +1,106 @@
-"""LoRA on transformers' modules."""
+"""LoRA and QLoRA on transformers' modules.
+
+A plain linear layer gets its update added to its output. Any other module, such as a stack of experts, does
+what it likes with its weight, so it is handed the weight with the update in it, as PEFT does.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
 
 from nemo_lite.families.table import TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.pieces import Piece
+from nemo_lite.model.quantized import PackedProduct, unpacked
 
 
 class Adapter(nn.Module):
-    """The factors of one parameter, whose equal `parts` are the table's tensors: one, or one an expert."""
+    """The factors of one parameter, whose equal `parts` are the table's tensors: one, or some an expert."""
 
     def __init__(self, parts: list[TensorRow], adapted: set[str], model: TrainedModel, like: Tensor) -> None:
         super().__init__()
         self.scale, self.is_transposed = model.peft.alpha / model.peft.rank, parts[0].is_transposed
-        self.part_count = len(parts)
-        self.places = torch.tensor([i for i, row in enumerate(parts) if row.name in adapted], device=like.device)
-        a_rows, b_rows = zip(*(model.factors(row) for row in parts if row.name in adapted), strict=True)
-        self.a, self.b = (nn.Parameter(like.new_empty(len(rows), *rows[0].shape)) for rows in (a_rows, b_rows))
-        self.pieces = {
-            factor: [Piece(row.name, (0,) * len(row.shape), row.shape, i * row.size) for i, row in enumerate(rows)]
-            for factor, rows in ((self.a, a_rows), (self.b, b_rows))
-        }
+        places = [place for place, row in enumerate(parts) if row.name in adapted]
+        self.part_count, self.places = len(parts), torch.tensor(places, device=like.device)
+        self.pieces: dict[Any, list[Piece]] = {}
+        self.a, self.b = (
+            self._factor(rows, like)
+            for rows in zip(*(model.factors(parts[at]) for at in places), strict=True)
+        )
+
+    def _factor(self, rows: tuple[TensorRow, ...], like: Tensor) -> nn.Parameter:
+        factor, corner = nn.Parameter(like.new_empty(len(rows), *rows[0].shape)), (0,) * len(rows[0].shape)
+        self.pieces[factor] = [
+            Piece(row.name, corner, row.shape, at * row.size) for at, row in enumerate(rows)
+        ]
+        return factor
 
     def forward(self, weight: Tensor) -> Tensor:
-        """The weight with its update, for a model that does more with it than one product."""
-        update = (self.b @ self.a).mT if self.is_transposed else self.b @ self.a
-        parts = weight.view(self.part_count, -1)
-        return parts.index_add(0, self.places, update.flatten(1).to(weight.dtype), alpha=self.scale).view_as(weight)
+        update = self.a.mT @ self.b.mT if self.is_transposed else self.b @ self.a
+        parts, update = weight.reshape(self.part_count, -1), update.flatten(1).to(weight.dtype)
+        return parts.index_add(0, self.places, update, alpha=self.scale).view(weight.shape)
 
     def add_to_output(self, _linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        narrow = inputs[0].flatten(0, -2).to(self.a.dtype) @ self.a[0].T
-        return torch.addmm(output.flatten(0, -2), narrow, self.b[0].T, alpha=self.scale).view_as(output)
+        a, b = (factor.squeeze(0).to(output.dtype) for factor in (self.a, self.b))
+        narrow = inputs[0].reshape(-1, a.shape[1]) @ a.T
+        return torch.addmm(output.reshape(-1, len(b)), narrow, b.T, alpha=self.scale).view(output.shape)
 
 
-def add_adapter(owner: Any, attribute: str, adapter: Adapter, is_plain_linear: bool) -> None:
-    if is_plain_linear:
+class _Unpack(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, packed: Any) -> Tensor:
+        weight = unpacked(packed, self.dtype)
+        return weight.mT if packed.is_transposed else weight
+
+
+def unpack_when_used(owner: Any, attribute: str, dtype: torch.dtype) -> None:
+    if _is_plain_linear(owner):
+        owner.forward = partial(_packed_linear, owner)
+    _compute_weight(owner, attribute, _Unpack(dtype))
+
+
+def add_adapter(owner: Any, attribute: str, adapter: Adapter, called: set[nn.Module]) -> None:
+    if owner in called and adapter.part_count == 1:
         owner.adapter = adapter
         owner.register_forward_hook(adapter.add_to_output)
         return
-    if not parametrize.is_parametrized(owner):
-        owner.forward = parametrize.cached()(owner.forward)  # A loop over experts reads the weight many times.
-    parametrize.register_parametrization(owner, attribute, adapter, unsafe=True)
+    if _is_plain_linear(owner):
+        vars(owner).pop("forward", None)  # `_packed_linear` would pass the adapter by.
+    _compute_weight(owner, attribute, adapter)
+
+
+def _packed_linear(linear: Any, inputs: Tensor) -> Tensor:
+    outputs = PackedProduct.apply(inputs, linear.parametrizations.weight.original)
+    return outputs if linear.bias is None else outputs + linear.bias
+
+
+def _compute_weight(owner: Any, attribute: str, step: nn.Module) -> None:
+    if "forward" not in vars(owner):
+        # A loop over experts reads the weight many times, so it is cached for one call. The backward pass
+        # computes it again, or every layer's would be kept.
+        owner.forward = partial(checkpoint, parametrize.cached()(owner.forward), use_reentrant=False)
+    parametrize.register_parametrization(owner, attribute, step, unsafe=True)
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    return parametrize.type_before_parametrizations(module) in (nn.Linear, Conv1D)
 
 
 @contextmanager
 def watch_linears(model: Any) -> Iterator[set[nn.Module]]:
     """Collects the plain linear layers that are called. Of some others, a parent reads the weight itself."""
-    from transformers.pytorch_utils import Conv1D
-
     called: set[nn.Module] = set()
     with ExitStack() as hooks:
-        for module in model.modules():
-            if type(module) in (nn.Linear, Conv1D):
-                hooks.enter_context(module.register_forward_hook(lambda linear, *_: called.add(linear)))
+        for module in filter(_is_plain_linear, model.modules()):
+            hooks.enter_context(module.register_forward_hook(lambda linear, *_: called.add(linear)))
         yield called

@@ -1,14 +1,11 @@
 """transformers' own module, with our loading, our output layer and, where it can, our attention."""
 
-import math
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.enums import ModelType
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
@@ -16,29 +13,27 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nemo_lite.backends.torch_layers import torch_backend
+from nemo_lite.backends.choose import choose_backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.families.table import SCORE
-from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, language_head, read_config, text_model
-from nemo_lite.hf.any_model.stored_names import place
+from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, exact_kernels, language_head, text_model
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
-from nemo_lite.model.any_model import probe
-from nemo_lite.model.any_model.attention import CannotPack, PackedAttention
-from nemo_lite.model.any_model.balance import RouterLogits
-from nemo_lite.model.any_model.body import Body, fixed_rope_length
-from nemo_lite.model.any_model.logits import AnyOutputLayer, LogitRule
-from nemo_lite.model.any_model.lora import Adapter, add_adapter, watch_linears
+from nemo_lite.model.any_model import balance
+from nemo_lite.model.any_model.body import Body
+from nemo_lite.model.any_model.logits import LogitRule
+from nemo_lite.model.any_model.lora import Adapter, add_adapter, unpack_when_used, watch_linears
 from nemo_lite.model.any_model.norms import fuse_norms
+from nemo_lite.model.any_model.parameters import allocate
+from nemo_lite.model.any_model.rows import Rows
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.model.network import Network, Pass
-from nemo_lite.model.pieces import Piece
+from nemo_lite.model.pieces import Piece, checksums, load_weights
+from nemo_lite.model.quantized import is_packed
 from nemo_lite.model.readout import Readout, ScoreHead
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
-
-_CHUNK_LOGITS_IN_PLACE = 2**29  # Our kernels make no copy of the logits, so a chunk can be larger.
 
 
 class _Stage(MegatronModule):
@@ -67,80 +62,59 @@ class _Stage(MegatronModule):
 
 
 class TransformersNetwork(Network):
+    rows: Rows
+    _output_layer: Any = None  # A model with a score head has none.
+    _logit_scale = 1.0
+
     def __init__(self, source: ModelSource, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._source, self._has_head = source, self.model.head_size is not None
-        self._has_kernels = self.device.type == "cuda" and self.runtime.dtype == torch.bfloat16
 
     def build(self, weights: InitialWeights) -> None:
-        self.backend = torch_backend(self.device, self.runtime.dtype)
-        if self._has_kernels:
-            from nemo_lite.backends.kernels import with_kernels
-
-            self.backend = with_kernels(self.backend)
-        model = build_skeleton(self._source, self.runtime.dtype, **self._implementations())
-        self.module, self.pieces, self.copies = _Stage(model, self.runtime.dtype), {}, set()
-        self._allocate(model)
+        settings, runtime = self.settings, self.runtime
+        packing = Packing.resolve(settings, self.groups.layout, self.device.type)
+        self.backend = choose_backend(runtime, packing, self.device, settings.peft.is_lora)
+        model = build_skeleton(
+            self._source, runtime.dtype, **exact_kernels(self._source, runtime.has_kernels)
+        )
+        self.module, self.copies = _Stage(model, runtime.dtype), set()
+        table = {name: row for name, row in self.model.base.items() if name != SCORE}
+        self.pieces = allocate(model, table, self.device, settings.model.quantize is not None)
         self.load(weights)
-        self._body = Body(model, self._has_head)
+        owners = {weight: _owner(model, path) for path, weight in model.named_parameters()}
+        for weight in filter(is_packed, owners):
+            unpack_when_used(*owners[weight], runtime.dtype)
         fuse_norms(text_model(model))
         with watch_linears(model) as called:
             self._probe(model)
-        if self._has_head:
-            self.module.score = self._head = ScoreHead(*self.model.base[SCORE].shape[::-1], self.runtime.dtype)
-            self.pieces[self._head.weight] = [Piece(SCORE, (0, 0), tuple(self._head.weight.shape))]
-        base, self.pieces = self.pieces, self._add_adapters(model, called)
-        self.pieces |= {each: base[each] for each in base if base[each][0].name == SCORE}
-        self.load(weights)
-        self.pieces = base | self.pieces
-        for tensor, pieces in self.pieces.items():
-            tensor.requires_grad_(pieces[0].name in self.model.trained)
-        if self.settings.model.recompute == "full":
-            for _, block in blocks(model):
+
+        added = self._add_adapters(owners, called) | self._add_score_head()
+        load_weights(added, weights)
+        self.pieces |= added
+        for parameter, pieces in self.pieces.items():
+            parameter.requires_grad_(any(self.model.has_updates(piece.name) for piece in pieces))
+        self._outside_blocks = set(self.pieces)
+        for _, block in blocks(model):
+            self._outside_blocks -= set(block.parameters())
+            if (
+                settings.parallel.overlap_param_gather
+            ):  # A block may read a weight without calling its module.
+                block.register_forward_pre_hook(lambda block, _: ensure_params_ready(block.parameters()))
+            if settings.model.recompute == "full":
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-    def _implementations(self) -> dict[str, str]:
-        config, options = read_config(self._source).get_text_config(decoder=True), {}
-        if getattr(config, "attn_logit_softcapping", None):  # transformers' default kernel drops the cap.
-            options["attn_implementation"] = "eager"
-        if not self._has_kernels:  # The grouped product is made for bf16 on a GPU.
-            options["experts_implementation"] = "eager"
-        return options
-
-    def _allocate(self, model: Any) -> None:
-        """Give the table's tensors their memory. A tower's weights become zeros that take none."""
-        table = {name: row for name, row in self.model.base.items() if name != SCORE}
-        placed = place(model, {name: row.shape for name, row in table.items()})
-        if lost := table.keys() - {part.name for parts in placed.values() for part in parts}:
-            raise NemoLiteError(f"model.backend=transformers has no place for {min(lost)}.")
-        in_fp32 = model._keep_in_fp32_modules_strict or ()
-        made: dict[Tensor, Tensor] = {}
-        for path, module in model.named_modules():
-            for name, old in [*module._parameters.items(), *module._buffers.items()]:
-                if old is None:
-                    continue
-                if old not in placed:
-                    zeros = torch.zeros((), dtype=old.dtype, device=self.device).expand(old.shape)
-                    is_unused = module._parameters.pop(name, None) is not None
-                    module._buffers[name] = zeros if is_unused else old.to(self.device)
-                    continue
-                if old not in made:
-                    is_exact = table[placed[old][0].name].is_fixed
-                    is_exact |= any(re.search(pattern, f"{path}.{name}") for pattern in in_fp32)
-                    dtype = torch.float32 if is_exact else self.runtime.dtype
-                    dtype = dtype if old.is_floating_point() else old.dtype
-                    made[old] = nn.Parameter(torch.empty_like(old, dtype=dtype, device=self.device), False)
-                    self.pieces[made[old]] = _pieces(placed[old])
-                module._buffers.pop(name, None)
-                module._parameters[name] = made[old]
 
     def _probe(self, model: Any) -> None:
         """Decide how rows are laid out, and how the logits are made."""
-        self._alone_above = fixed_rope_length(model.config.get_text_config(decoder=True))
+        longest = getattr(self.model.architecture, "longest_row", 0)
+        body, may_pack, before = (
+            Body(model, self._has_head),
+            self.settings.data.padding_free,
+            checksums(self.pieces),
+        )
         try:
-            rows_stay_apart = probe.check_causal(self._body, self.device)
             if not self._has_head:
                 self._choose_output_layer(model)
+            self.rows = Rows(body, self.backend, self.groups, self.device, may_pack, longest)
         except (NemoLiteError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The model's own code may raise anything.
@@ -148,115 +122,89 @@ class TransformersNetwork(Network):
                 f"model.path: transformers cannot run {self._source.name} on text alone: "
                 f"{type(error).__name__}: {error}"
             ) from error
-        if not rows_stay_apart:
-            self._alone_above = 0
-        self._attention, self._why_padded = PackedAttention(model, self.backend, self.groups.collection.cp), ""
-        longest = getattr(self.model.architecture, "longest_row", None) or 0
-        if not self.settings.data.padding_free:
-            self._why_padded = "data.padding_free is false"
-        elif longest > self._alone_above > 0:
-            self._why_padded = "its RoPE changes with the longest row"
-        else:
-            try:
-                probe.switch_to_packing(self._body, self._attention, self.device)
-            except CannotPack as reason:
-                self._why_padded = str(reason)
-        ranks_that_pad = torch.tensor([int(bool(self._why_padded))])
-        dist.all_reduce(ranks_that_pad, group=self.groups.control)
-        if ranks_that_pad.item() not in (0, self.groups.control.size()):
+        if checksums(self.pieces) != before:
             raise NemoLiteError(
-                "The ranks disagree on whether this model's rows can be packed. Set data.padding_free=false."
+                f"model.path: {type(model).__name__} rewrites its weights as it runs, which is refused."
             )
 
     def _choose_output_layer(self, model: Any) -> None:
-        self._head, rule = language_head(model), LogitRule.measure(model, self.device)
-        self._output_layer: Any = AnyOutputLayer(self._head.bias, rule, self.runtime.chunk_logits)
-        self._logit_scale = 1.0
-        if self._head.bias is None and rule.cap is None:
-            chunk = _CHUNK_LOGITS_IN_PLACE if self._has_kernels else self.runtime.chunk_logits
-            tp = self.groups.collection.tp
-            self._output_layer = OutputLayer(self.backend, self._head.out_features, tp, chunk)
-            self._logit_scale = rule.scale
-            # The output layer adds to the gradient buffer itself. With this mark DDP adds the embedding's too.
-            self._head.weight.zero_out_wgrad = self.model.architecture.tied
+        head, rule = language_head(model), LogitRule.measure(model, self.device)
+        self._head, self._logit_scale = head, rule.scale
+        self._output_layer = OutputLayer(
+            self.backend,
+            len(head.weight),
+            self.groups.collection.tp,
+            self.runtime.chunk_logits,
+            rule.cap,
+            head.bias,
+        )
+        # The output layer adds to the gradient buffer itself. With this mark DDP adds the embedding's too.
+        head.weight.zero_out_wgrad = self.model.architecture.tied
 
-    def _add_adapters(self, model: Any, called: set[nn.Module]) -> dict[Any, list[Piece]]:
+    def _add_adapters(
+        self, owners: dict[Any, tuple[Any, str]], called: set[nn.Module]
+    ) -> dict[Any, list[Piece]]:
         adapted, pieces = {row.name for row in self.model.adapted}, {}
         like = torch.empty(0, dtype=self.runtime.dtype, device=self.device)
-        for path, weight in list(model.named_parameters()):
+        for weight, (owner, attribute) in owners.items():
             parts = [self.model.base[piece.name] for piece in self.pieces[weight]]
             if any(row.name in adapted for row in parts):
-                owner_path, _, attribute = path.rpartition(".")
-                owner, adapter = model.get_submodule(owner_path), Adapter(parts, adapted, self.model, like)
-                add_adapter(owner, attribute, adapter, is_plain_linear=owner in called and len(parts) == 1)
+                add_adapter(owner, attribute, adapter := Adapter(parts, adapted, self.model, like), called)
                 pieces |= adapter.pieces
         return pieces
 
+    def _add_score_head(self) -> dict[Any, list[Piece]]:
+        if not self._has_head:
+            return {}
+        outputs, inputs = self.model.base[SCORE].shape
+        self.module.score = self._head = ScoreHead(inputs, outputs, self.runtime.dtype)
+        return {self._head.weight: [Piece(SCORE, (0, 0), (outputs, inputs))]}
+
     def fitted(self, packing: Packing) -> Packing:
-        return replace(packing, packed=False, share_prompt=False) if self._why_padded else packing
+        return replace(packing, packed=False, share_prompt=False) if self.rows.why_padded else packing
 
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
         return wrapped(partial(self._run, batch, this_pass))
 
     def _run(self, batch: MicroBatch, this_pass: Pass) -> Tensor:
-        if self.settings.parallel.overlap_param_gather:  # A model may read a weight without calling its module.
-            ensure_params_ready(self.pieces)
-        routers = RouterLogits(self._body.model, self.model.architecture.experts)
-        with routers.collected(this_pass.routed is not None and bool(self.settings.model.router_aux_loss_coef)):
-            hidden = self._hidden(batch, routers)
-        output_layer, scale = (None, 1.0) if self._has_head else (self._output_layer, self._logit_scale)
+        ensure_params_ready(self._outside_blocks)
+        architecture = self.model.architecture
+        counts_routing = this_pass.routed is not None and architecture.has_balance_loss
+        with balance.router_logits(self.module.model) as logits:
+            hidden, uses = self.rows.hidden(batch, **(balance.ASKING if counts_routing else {}))
         readout = Readout(
-            batch, self.groups, output_layer, this_pass.token_gradient, self._has_head, False, scale
+            batch,
+            self.groups,
+            self._output_layer,
+            this_pass.token_gradient,
+            self._has_head,
+            False,
+            self._logit_scale,
         )
-        numbers = readout(hidden.index_select(0, readout.kept)[:, None], self._head, None)
-        return routers.tally(numbers, this_pass)
-
-    def _hidden(self, batch: MicroBatch, routers: RouterLogits) -> Tensor:
-        if not self._why_padded:
-            self._attention.spans = batch.spans
-            positions = batch.positions * (batch.uses > 0)  # Padding may lie past the last learned position.
-            routers.uses.append(batch.uses)
-            return self._body(batch.tokens[None], position_ids=positions[None], **routers.inputs)[0]
-        tokens, uses = (each.view(batch.spans.padded_rows or 1, -1) for each in (batch.tokens, batch.uses))
-        lengths = uses.count_nonzero(1).clamp(min=2).tolist()  # A filler has no token, and must still run.
-        hidden = {}
-        for group in _groups(lengths, self._alone_above):
-            longest = max(lengths[row] for row in group)
-            routers.uses.append(uses[group, :longest].flatten())
-            found = self._body(tokens[group, :longest], **routers.inputs)
-            hidden |= dict(zip(group, nn.functional.pad(found, (0, 0, 0, tokens.shape[1] - longest)), strict=True))
-        return torch.cat([hidden[row] for row in range(len(lengths))])
+        numbers = readout(
+            hidden.index_select(0, readout.kept).to(self._head.weight.dtype)[:, None], self._head, None
+        )
+        if counts_routing and logits and architecture.experts:
+            return balance.tally(numbers, torch.cat(logits, 1), uses, architecture.experts, this_pass)
+        if counts_routing and self.settings.model.router_aux_loss_coef:
+            raise NemoLiteError(
+                f"model.router_aux_loss_coef has no effect: {self._source.name} gives out no routers' logits."
+            )
+        return numbers
 
     def warm_up(self, batches: Iterable[MicroBatch]) -> None:
-        """None of the kernels that run here is tuned for a size."""
+        """The largest micro-batch, which every run tries first, compiles all that runs here."""
 
     def report(self) -> None:
-        model = self._body.model
-        native = f"transformers' {text_model(model).config._attn_implementation}"
         console.info(
             f"Running on {self.runtime.device_type} ({self.groups.layout}) in {self.runtime.precision}. "
-            f"Back end: transformers ({type(model).__name__}). "
-            f"Attention: {native if self._why_padded else ', else '.join(self._attention.labels)}."
+            f"Back end: transformers ({type(self.module.model).__name__}). "
+            f"Attention: {self.rows.attention_label}."
         )
-        if self._why_padded:
-            console.info(f"Rows are padded, not packed, because {self._why_padded}.")
-            if self._alone_above == 0:
-                console.info("Each row runs alone, because its result would depend on the rest of its batch.")
-            elif math.isfinite(self._alone_above):
-                console.info(f"A row of more than {self._alone_above:,} tokens runs alone.")
+        for note in self.rows.notes:
+            console.info(note)
 
 
-def _pieces(parts: list[Any]) -> list[Piece]:
-    pieces, start = [], 0
-    for part in parts:
-        offsets = tuple((part.first_row or 0) if dim == 0 else 0 for dim in range(len(part.shape)))
-        pieces.append(Piece(part.name, offsets, part.shape, start))
-        start += math.prod(part.shape)
-    return pieces
-
-
-def _groups(lengths: list[int], alone_above: float) -> list[list[int]]:
-    """The rows that run together."""
-    short = [row for row, length in enumerate(lengths) if length <= alone_above]
-    long = [[row] for row, length in enumerate(lengths) if length > alone_above]
-    return [short, *long] if short else long
+def _owner(model: Any, path: str) -> tuple[Any, str]:
+    module, _, attribute = path.rpartition(".")
+    return model.get_submodule(module), attribute

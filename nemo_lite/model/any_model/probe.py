@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import build_micro_batch
 from nemo_lite.batching.packing import Packing
@@ -18,60 +18,84 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
 _LENGTH, _PROMPT = 12, 5
-# How far a token's hidden state may be from that of its row alone. A wrong position moves it much further.
-_ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# How far two hidden states may lie apart, in fp32 and in bf16. The same kernels on the same sizes give
+# the same bits on a GPU. Other kernels round otherwise, which adds up over the layers.
+_SAME_KERNELS, _OTHER_KERNELS = (1e-4, 0.02), (1e-3, 0.15)
+_NOISE = 1e-4  # A scan's backward pass may leave this share of the largest gradient where none belongs.
 
 
 def check_causal(body: Body, device: torch.device) -> bool:
     """Refuse a model that looks ahead. The result says whether the rows of a padded batch stay apart."""
     tokens = torch.from_numpy(_tokens(body.model)[:2]).to(device)
     with _embedded(body.model) as embedded:
-        hidden = body(tokens)
-    reach = _reach(hidden[0, :_PROMPT], embedded).view(tokens.shape)
-    if reach[0, _PROMPT:].any():
+        hidden = body(tokens)[0, :_PROMPT]
+        reach = _reach(hidden, embedded).view(tokens.shape)
+    if (reach[0, _PROMPT:] > _NOISE * reach.max()).any():
         raise NemoLiteError(
             f"model.path: in {type(body.model).__name__} a token sees the tokens after it, so with this "
             "config it is no causal language model."
         )
     with torch.no_grad():
-        return not reach[1].any() and _agree(hidden[0, :_PROMPT], body(tokens[:1, :_PROMPT])[0], hidden.dtype)
+        return not reach[1].any() and _agree(body, hidden, body(tokens[:1, :_PROMPT])[0], _OTHER_KERNELS)
 
 
-def switch_to_packing(body: Body, attention: PackedAttention, device: torch.device) -> None:
-    """Hand the attention to our kernels, or raise `CannotPack` and leave the model as it was.
-
-    Two pairs with shared prompts are packed. The gradient shows exactly whether anything but attention joins
-    tokens, and the values show whether each token is given its own position.
-    """
+def obstacle_to_packing(body: Body, attention: PackedAttention, device: torch.device) -> str:
+    """Why the model's rows cannot be packed, or nothing if they can. The model is left as it was."""
     model = text_model(body.model)
-    if getattr(model.config, "attn_temperature_tuning", False):  # It starts too late for the probe to see.
-        raise CannotPack("its attention depends on a token's place in the batch")
-    rows = _tokens(body.model)
-    rows[1::2, :_PROMPT] = rows[::2, :_PROMPT]
-    sequences = [TokenSequence(row, np.arange(_LENGTH) >= _PROMPT) for row in rows]
-    pairs = [Example(tuple(sequences[at : at + 2]), _PROMPT, np.zeros(0, np.float32)) for at in (0, 2)]
-    packing = Packing(Layout(), packed=True, share_prompt=True, multiple=1, token_budget=rows.size)
-    batch = build_micro_batch(pairs, [0, 1], packing, 0).to(device)
-    with torch.no_grad():
-        alone = torch.cat([body(torch.from_numpy(row).to(device)[None])[0] for row in rows])
-
-    attention.spans, native = batch.spans, model.config._attn_implementation
+    native = model.config._attn_implementation
     try:
-        use_attention(model, PROBING)
-        with _embedded(body.model) as embedded:
-            hidden = body(batch.tokens[None], position_ids=batch.positions[None])[0]
-        if _reach(hidden[-1], embedded)[:-1].any():
-            raise CannotPack("it joins tokens by other means than our attention, such as a convolution")
-        use_attention(model, PACKED)
+        _check_what_no_probe_shows(model)
+        rows = torch.from_numpy(_tokens(body.model)).to(device)
+        rows[1::2, :_PROMPT] = rows[::2, :_PROMPT]
         with torch.no_grad():
-            packed = body(batch.tokens[None], position_ids=batch.positions[None])[0]
-        if not _agree(packed, alone[batch.origins], alone.dtype):
-            raise CannotPack("a packed row's result differs from that of the row alone")
+            alone = torch.cat([body(row[None])[0] for row in rows])
+        use_attention(model, PROBING)
+        _check_that_tokens_stand_alone(body, rows[0])
+        use_attention(model, PACKED)
+        _check_a_pack(body, attention, rows, alone)
+    except CannotPack as obstacle:
+        return str(obstacle)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # A model that handles its masks itself may raise anything without them.
+        return f"its layers do not run on our attention ({type(error).__name__})"
+    finally:
         use_attention(model, native)
-        if isinstance(error, CannotPack | torch.OutOfMemoryError):
-            raise
-        raise CannotPack("its layers do not run on another attention function") from error
+    return ""
+
+
+def _check_what_no_probe_shows(model: Any) -> None:
+    if any(isinstance(module, nn.Conv1d) for module in model.modules()):  # Its weights may still be zeros.
+        raise CannotPack("a convolution would carry one row into the next")
+    if getattr(model.config, "attn_temperature_tuning", False):  # It starts only after thousands of tokens.
+        raise CannotPack("its attention depends on a token's place in the batch")
+
+
+def _check_that_tokens_stand_alone(body: Body, tokens: Tensor) -> None:
+    """With attention taken out, a token's result must follow from the token and its position alone."""
+    positions = torch.arange(len(tokens), device=tokens.device)
+    with _embedded(body.model) as embedded:
+        hidden = body(tokens[None], position_ids=positions[None])[0]
+        if _reach(hidden[-1], embedded)[:-1].any():
+            raise CannotPack("it joins tokens by other means than our attention, such as a recurrence")
+    with torch.no_grad():
+        unasked = body(tokens[None])[0]
+        backwards = body(tokens.flip(0)[None], position_ids=positions.flip(0)[None])[0].flip(0)
+    if not all(_agree(body, each, hidden, _SAME_KERNELS) for each in (unasked, backwards)):
+        raise CannotPack("it counts positions in its own way")
+
+
+@torch.no_grad()
+def _check_a_pack(body: Body, attention: PackedAttention, rows: Tensor, alone: Tensor) -> None:
+    """The rows are two pairs, each of which shares its prompt."""
+    sequences = [TokenSequence(row, np.arange(_LENGTH) >= _PROMPT) for row in rows.cpu().numpy()]
+    pairs = [Example(tuple(sequences[at : at + 2]), _PROMPT, np.zeros(0, np.float32)) for at in (0, 2)]
+    packing = Packing(Layout(), packed=True, share_prompt=True, multiple=1, token_budget=rows.numel())
+    batch = build_micro_batch(pairs, [0, 1], packing, 0).to(rows.device)
+    attention.spans = batch.spans
+    packed = body(batch.tokens[None], position_ids=batch.positions[None])[0]
+    if not _agree(body, packed, alone[batch.origins], _OTHER_KERNELS):
+        raise CannotPack("a packed row's result differs from that of the row alone")
 
 
 def _tokens(model: Any) -> np.ndarray:
@@ -94,13 +118,14 @@ def _embedded(model: Any) -> Iterator[list[Tensor]]:
 
 
 def _reach(hidden: Tensor, embedded: list[Tensor]) -> Tensor:
-    """For each token, whether `hidden` depends on it. A masked score passes a gradient of exactly zero."""
+    """For each token, how much `hidden` depends on it. A masked score passes a gradient of exactly zero."""
     direction = torch.arange(hidden.numel(), device=hidden.device).sin().view(hidden.shape).to(hidden.dtype)
-    with torch.enable_grad():
-        (gradient,) = torch.autograd.grad(hidden, embedded[0], direction)
-    return gradient.flatten(0, -2).ne(0).any(-1)
+    (gradient,) = torch.autograd.grad(hidden, embedded[0], direction)
+    return gradient.flatten(0, -2).float().abs().amax(-1)
 
 
-def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    return bool(errors.max() <= _ROUNDING[dtype])
+def _agree(body: Body, found: Tensor, expected: Tensor, tolerances: tuple[float, float]) -> bool:
+    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(1e-20)
+    if body.model.get_input_embeddings().weight.dtype == torch.float32:
+        return bool(errors.max() <= tolerances[0])
+    return bool(errors.median() <= tolerances[1])  # Rounding may flip a few tokens' choices of experts.

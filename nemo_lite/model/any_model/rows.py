@@ -1,0 +1,99 @@
+"""Run a micro-batch's rows so that none reaches another: packed where the model allows it, else padded."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_lite.backends.base import Backend
+from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.hf.any_model.ropes import fixed_rope_length
+from nemo_lite.hf.any_model.skeleton import text_model
+from nemo_lite.model.any_model import probe
+from nemo_lite.model.any_model.attention import PACKED, PackedAttention, use_attention
+from nemo_lite.model.any_model.body import Body
+from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.parallel.groups import ProcessGroups
+
+
+class Rows:
+    # Each token's place in the micro-batch, for the call of the model that is running.
+    places: Tensor | slice = slice(None)
+
+    def __init__(
+        self,
+        body: Body,
+        backend: Backend,
+        groups: ProcessGroups,
+        device: torch.device,
+        may_pack: bool,
+        longest: int,
+    ) -> None:
+        self._body, self._model = body, text_model(body.model)
+        self._attention = PackedAttention(body.model, backend, groups.collection.cp)
+        alone_above = fixed_rope_length(body.model.config.get_text_config(decoder=True))
+        if not probe.check_causal(body, device):
+            alone_above = 0
+        if not may_pack:
+            obstacle = "data.padding_free is false"
+        elif longest > alone_above > 0:
+            obstacle = "its RoPE changes with the longest row"
+        else:
+            obstacle = probe.obstacle_to_packing(body, self._attention, device)
+        # All ranks must lay the rows out alike, also if their devices round differently.
+        findings = gather_objects((obstacle, alone_above), groups.control)
+        self.why_padded: str = max(obstacle for obstacle, _ in findings)
+        self._alone_above: float = min(length for _, length in findings)
+        if not self.why_padded:
+            use_attention(self._model, PACKED)
+
+    def hidden(self, batch: MicroBatch, **inputs: Any) -> tuple[Tensor, Tensor]:
+        """The last hidden states, and the tokens' `uses` in the order in which they ran."""
+        if not self.why_padded:
+            self._attention.spans = batch.spans
+            positions = batch.positions * (batch.uses > 0)  # Padding may lie past the last learned position.
+            return self._body(batch.tokens[None], position_ids=positions[None], **inputs).squeeze(
+                0
+            ), batch.uses
+        grid = torch.arange(len(batch.tokens), device=batch.tokens.device).view(
+            batch.spans.padded_rows or 1, -1
+        )
+        lengths = (
+            batch.uses[grid].count_nonzero(1).clamp(min=2).tolist()
+        )  # A filler has no token, and must run.
+        hidden, uses = {}, []
+        for group in _groups(lengths, self._alone_above):
+            places = grid[group, : max(lengths[row] for row in group)]
+            self.places = places.flatten()
+            found = F.pad(
+                self._body(batch.tokens[places], **inputs), (0, 0, 0, grid.shape[1] - places.shape[1])
+            )
+            hidden |= dict(zip(group, found, strict=True))
+            uses.append(batch.uses[self.places])
+        return torch.cat([hidden[row] for row in range(len(lengths))]), torch.cat(uses)
+
+    @property
+    def attention_label(self) -> str:
+        if self.why_padded:
+            return f"transformers' {self._model.config._attn_implementation}"
+        return ", else ".join(self._attention.labels) or "none"
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.why_padded:
+            return []
+        notes = [f"Rows are padded, not packed, because {self.why_padded}."]
+        if self._alone_above == 0:
+            notes.append("Each row runs alone, because its result would depend on the rest of its batch.")
+        elif math.isfinite(self._alone_above):
+            notes.append(f"A row of more than {self._alone_above:,} tokens runs alone.")
+        return notes
+
+
+def _groups(lengths: list[int], alone_above: float) -> list[list[int]]:
+    """The rows that run together."""
+    short = [row for row, length in enumerate(lengths) if length <= alone_above]
+    long = [[row] for row, length in enumerate(lengths) if length > alone_above]
+    return [short, *long] if short else long
