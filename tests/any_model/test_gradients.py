@@ -1,0 +1,78 @@
+"""Loss and gradients against transformers on each row alone, and how the rows were laid out."""
+
+import re
+
+import lightning
+import pytest
+
+from tests.any_model.families import check_for
+from tests.parity import assert_matches, run_checks
+
+TOLERANCE = 2e-5
+OPTIONS = {
+    "lora": "peft=lora peft.rank=4",
+    "nf4": "peft=lora peft.rank=4 model.quantize=nf4",
+    "router": "peft.targets=[router,up_proj]",
+    "full": "model.recompute=full",
+    "balance": "model.router_aux_loss_coef=0.5",
+    "padded": "data.padding_free=false",
+    "one_row": "data.micro_batch_size=1",
+    "overlap": "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+    "long": "data.max_length=64",
+}
+# (task, family and options): why its rows must be padded, if they must.
+ON_ONE_RANK = {
+    "sft llama": "",
+    "kto llama padded": "padding_free",
+    "dpo gpt2": "",
+    "sft gpt2 nf4": "",
+    "reward gpt_neox lora": "",
+    "dpo bloom": "joins tokens|do not run on our attention",
+    "sft phi": "",
+    "kto phi3 lora full": "",
+    "seq_cls olmo2": "",
+    "dpo smollm3": "",
+    "sft cohere": "",
+    "dpo gemma2": "softcap",
+    "dpo gemma3": "",
+    "dpo gemma4_text full": "",
+    "sft gpt_oss nf4 balance": "s_aux",
+    "dpo olmoe balance full": "",
+    "sft olmoe lora router": "",
+    "dpo deepseek_v3": "",
+    "sft deepseek_v3 nf4 full": "",
+    "dpo lfm2": "convolution",
+    "sft bamba full": "convolution",
+    "sft minimax": "recurrence|do not run on our attention",
+    "dpo longrope": "RoPE",
+    "sft dynamic long": "RoPE",
+}
+ON_TWO_RANKS = ["sft gpt2 one_row overlap", "dpo qwen3_moe balance overlap", "dpo lfm2 lora one_row"]
+
+
+def prepared(case, folder, ranks=1):
+    task, family, *words = case.split()
+    budget = "" if "one_row" in words else "data.micro_batch_tokens=128"
+    return check_for(
+        folder, task, family, " ".join([f"trainer.devices={ranks}", budget, *map(OPTIONS.get, words)])
+    )
+
+
+class Padding(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, step, *_):
+        self.why = module.engine.network.rows.why_padded
+        self.is_packed = step.micro_batches[0].spans.padded_rows is None
+
+
+@pytest.mark.parametrize("case", ON_ONE_RANK)
+def test_gradients_equal_those_of_each_row_alone(case, tmp_path):
+    (report,) = run_checks({case: prepared(case, tmp_path)}, padding := Padding()).values()
+    assert_matches(report, TOLERANCE)
+    assert padding.is_packed == (not ON_ONE_RANK[case]), padding.why
+    assert re.search(ON_ONE_RANK[case], padding.why)
+
+
+def test_data_parallelism_changes_nothing(tmp_path):
+    checks = {case: prepared(case, tmp_path / str(at), ranks=2) for at, case in enumerate(ON_TWO_RANKS)}
+    for report in run_checks(checks).values():
+        assert_matches(report, TOLERANCE)
