@@ -18,7 +18,8 @@ from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
 from nemo_lite.data.tokens.build import Builder, Summary
-from nemo_lite.data.tokens.encoder import NO_LIMIT, check_options_take_effect, resolve_max_length
+from nemo_lite.data.tokens.drafts import check_renames_are_read
+from nemo_lite.data.tokens.length_limit import NO_LIMIT, check_overlong, resolve_max_length
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges, read_chat_template, tokenizer_stamp
 from nemo_lite.support.cache import cached
@@ -107,7 +108,8 @@ def _prepare(
     val_fraction: float,
 ) -> PreparedData:
     data, task, first = settings.data, settings.task.spec, next(iter(names))
-    check_options_take_effect(data, task)
+    check_renames_are_read(data, task)
+    check_overlong(data, task)
     max_length = resolve_max_length(data, source)
     sources = {split: find_sources(f"data.{split}", given) for split, given in names.items() if given}
     parts = [part for found in sources.values() for each in found for part in each.parts]
@@ -170,7 +172,7 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
         raise NemoLiteError("Set data.test to the rows to predict.")
     is_reward = head.problem_type is None and len(head.names) == 1
     space = head if is_reward else LabelSpace(head.problem_type or labels.SINGLE, head.names)
-    check_options_take_effect(data.model_copy(update={"columns": {}}), REWARD if is_reward else SEQ_CLS)
+    check_overlong(data, REWARD if is_reward else SEQ_CLS)
     max_length = resolve_max_length(data, source)
     sources = {"test": find_sources("data.test", data.test)}
     rows = read_rows(sources["test"], data, settings.cache_path)

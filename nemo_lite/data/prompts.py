@@ -7,9 +7,10 @@ from typing import Any
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.rows.conversations import Message, is_conversation
+from nemo_lite.data.rows.token_rows import IGNORED
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
-from nemo_lite.data.tokens.encoder import NO_LIMIT, resolve_max_length
+from nemo_lite.data.tokens.length_limit import NO_LIMIT, resolve_max_length
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
 from nemo_lite.hf.source import ModelSource
@@ -25,9 +26,7 @@ class Question:
     @classmethod
     def of(cls, fields: shapes.Fields) -> "Question":
         """A pair's answer is its chosen one. Of a conversation, only the last answer is held out."""
-        options = dict(fields.get("chat_template_kwargs", {}))
-        if "tools" in fields:
-            options["tools"] = fields["tools"]
+        options = shapes.template_options(fields)
         answered = shapes.read_pair(fields) if shapes.is_pair(fields) else shapes.read_completion(fields)
         prompt: Any
         if answered is None and "messages" not in fields and "input_ids" in fields:
@@ -49,7 +48,7 @@ class Question:
 
 def _split_at_last_targets(ids: list[int], labels: Any) -> tuple[list[int], list[int] | None]:
     """The last run of labels that are not -100 is the answer, if some prompt comes before it."""
-    is_target = [label != -100 for label in labels] if isinstance(labels, list) else []
+    is_target = [label != IGNORED for label in labels] if isinstance(labels, list) else []
     starts = [place for place in range(1, len(is_target)) if is_target[place] and not is_target[place - 1]]
     if not starts:
         return ids, None

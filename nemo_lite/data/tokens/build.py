@@ -11,8 +11,10 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.store import StoreWriter
 from nemo_lite.data.tokens.chat import ChatTemplate
-from nemo_lite.data.tokens.encoder import RowEncoder, resolve_max_length
+from nemo_lite.data.tokens.drafts import Drafter
+from nemo_lite.data.tokens.encoder import RowEncoder
 from nemo_lite.data.tokens.labels import LabelEncoder
+from nemo_lite.data.tokens.length_limit import resolve_max_length
 from nemo_lite.data.tokens.report import Tally
 from nemo_lite.data.tokens.sequences import SequenceBuilder
 from nemo_lite.data.tokens.split import hold_out
@@ -33,7 +35,7 @@ class Summary:
     splits: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    left_out: dict[int, str] = field(default_factory=dict)  # the reasons, by row of the split added last
+    left_out: dict[int, str] = field(default_factory=dict)  # Why, by row of the split that was added last.
     label_space: LabelSpace | None = None
     has_labels: bool = False
     changes: TokenizerChanges = field(default_factory=TokenizerChanges)
@@ -56,7 +58,7 @@ class Builder:
         max_length = resolve_max_length(data, self.source)
         last_turn = data.train_on == "last_turn"
         sequencer = SequenceBuilder(self._tokenizer, self._template, not task.has_head, last_turn)
-        encoder = RowEncoder(task, sequencer, data, max_length, labels)
+        encoder = RowEncoder(Drafter(task, sequencer, labels), max_length, data.overlong)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
         prompt_hashes, goes_last, summary.left_out = array("Q"), array("B"), {}
         for encoded in encode_all(key, rows, encoder, data.num_workers):

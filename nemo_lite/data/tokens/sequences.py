@@ -15,7 +15,7 @@ from nemo_lite.data.tokens.shapes import Part, is_ids, shared_length
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
 
-Span = tuple[int, int]  # of characters
+Span = tuple[int, int]  # It counts characters.
 
 
 class SequenceBuilder:
@@ -29,7 +29,7 @@ class SequenceBuilder:
         # The caller collects and clears these.
         self.findings: set[Finding] = set()
         self.stop_ids: set[int] = set()
-        self.renders = 0  # conversations that went through the template
+        self.rendered_count = 0  # How many conversations went through the template.
 
     def text(self, text: str) -> TokenSequence:
         """Every token is a target."""
@@ -127,7 +127,7 @@ class SequenceBuilder:
     def _render(self, messages: list[Message], options: Options, start: int) -> tuple[str, Any, list[int]]:
         """The text, its tokens, and the turns from `start` on that are targets."""
         text = self.template.render(messages, options)
-        self.renders += 1
+        self.rendered_count += 1
         if not text:
             raise RowFault("the chat template writes nothing for this conversation.")
         findings, trained = dropped_parts(

@@ -18,6 +18,12 @@ def is_ids(part: Part) -> bool:
     return isinstance(part, list) and not is_conversation(part)
 
 
+def template_options(fields: Fields) -> dict[str, Any]:
+    """The variables that this row gives the chat template."""
+    tools = {"tools": fields["tools"]} if "tools" in fields else {}
+    return fields.get("chat_template_kwargs", {}) | tools
+
+
 def is_pair(fields: Fields) -> bool:
     return ("chosen" in fields and "rejected" in fields) or (
         "messages" in fields and "rejected_response" in fields
@@ -61,7 +67,7 @@ def split_shared_prompt(chosen: Part, rejected: Part) -> tuple[Part, list[Part]]
         shared = chosen[: shared_length(chosen, rejected)]
         if _ASSISTANT_LINE in shared:
             length = shared.rindex(_ASSISTANT_LINE) + len(_ASSISTANT_LINE)
-        else:  # an answer starts with a whole word and the space before it, as a token does
+        else:  # An answer starts with a whole word and the space before it, as a token does.
             word = list(takewhile(_is_inside_word, reversed(shared)))
             length = len(shared[: len(shared) - len(word)].rstrip(" "))
     elif isinstance(chosen, list) and isinstance(rejected, list) and is_ids(chosen) == is_ids(rejected):

@@ -1,0 +1,182 @@
+"""Which sequences a row gives for each task, whatever their length."""
+
+from dataclasses import dataclass
+
+import xxhash
+
+from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.example import TokenSequence
+from nemo_lite.data.rows.columns import Columns
+from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.fields import as_bool
+from nemo_lite.data.rows.table import Row
+from nemo_lite.data.tokens import shapes
+from nemo_lite.data.tokens.chat import Options
+from nemo_lite.data.tokens.labels import LabelEncoder
+from nemo_lite.data.tokens.report import Finding
+from nemo_lite.data.tokens.sequences import SequenceBuilder
+from nemo_lite.data.tokens.shapes import Part
+from nemo_lite.data.values import RowFault
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import TASKS, TaskSpec
+
+# Both tables are by the kind of row that a task reads.
+_NEEDS = {
+    "answer": "messages, prompt and completion, text, or input_ids",
+    "pair": "chosen and rejected (with or without a prompt), or messages and rejected_response",
+    "judged": "prompt, completion and label; messages and label; or chosen and rejected",
+    "labelled": "text or messages",
+}
+_UNREAD = {
+    "answer": {"chosen", "rejected", "rejected_response", "label"},
+    "pair": {"text", "label", "input_ids"},
+    "judged": {"text", "input_ids"},
+    "labelled": {"prompt", "chosen", "rejected", "rejected_response"},
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An example before its length is checked."""
+
+    sequences: list[TokenSequence]
+    prompt_length: int
+    label: list[float]
+    prompt: Part  # The validation split keeps rows with equal prompts on one side.
+    goes_last: bool = False  # When KTO splits pairs, the rejected halves follow all the chosen ones.
+    is_document: bool = False  # All of it is trained, so `data.overlong=split` can cut it anywhere.
+
+    def prompt_hash(self, row_index: int) -> int:
+        """A row with an empty prompt shares it with no other."""
+        if self.prompt and shapes.is_ids(self.prompt):  # `repr` would take longer than all other work on ids.
+            return xxhash.xxh3_64_intdigest(self.sequences[0].tokens[: len(self.prompt)].tobytes())
+        return xxhash.xxh3_64_intdigest(repr(self.prompt or row_index).encode())
+
+
+class Drafter:
+    def __init__(self, task: TaskSpec, sequencer: SequenceBuilder, labels: LabelEncoder | None) -> None:
+        """`labels` reads a classifier's labels, if the rows have them."""
+        self.task, self.sequencer, self.labels = task, sequencer, labels
+
+    @property
+    def label_width(self) -> int:
+        return (
+            self.labels.width if self.labels else int(self.task.rows == "judged" or _reads_margin(self.task))
+        )
+
+    def drafts(self, row: Row) -> list[Draft]:
+        fields, task = row.fields, self.task
+        options, rendered_before = shapes.template_options(fields), self.sequencer.rendered_count
+        readers = {
+            "answer": self._single,
+            "pair": self._paired,
+            "judged": self._judged,
+            "labelled": self._classified,
+        }
+        if not (drafts := readers[task.rows](fields, options)):
+            present = ", ".join(str(name) for name, value in row.original.items() if value is not None)
+            raise RowFault(f"{_needs(task)}, but the row has {present or 'no values'}. {_advice(fields)}")
+        # A user who forgot task=kto would teach the bad answers too.
+        if task.rows == "answer" and not task.has_head and "label" in fields and "input_ids" not in fields:
+            self.sequencer.findings.add(Finding.LABEL_UNREAD)
+        if (options or self.sequencer.template.options) and self.sequencer.rendered_count == rendered_before:
+            self.sequencer.findings.add(Finding.NO_TEMPLATE)
+        return drafts
+
+    def unread_fields(self, fields: shapes.Fields) -> list[str]:
+        """Fields for another task, except `text` and `prompt`, which mostly repeat what is read."""
+        names = _fields_not_read(self.task) & fields.keys() - {"text", "prompt"}
+        if self.task.rows == "answer":  # For SFT, an unread label has a warning of its own.
+            names -= {"label"}
+        return [f"the field {name!r}, which task={self.task.name} does not use" for name in sorted(names)]
+
+    def _single(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+        last_turn = self.sequencer.last_turn
+        if completion := shapes.read_completion(fields):
+            return [self._answered(*completion, options, [])]
+        if messages := fields.get("messages"):
+            sequence = self.sequencer.conversation(messages, options)
+            return [Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
+        if (ids := fields.get("input_ids")) is not None:
+            sequence = self.sequencer.token_ids(ids, None if self.task.has_head else fields.get("label"))
+            # Rows with the same tokens before their first target have the same prompt.
+            first_target = int(sequence.is_target.argmax()) if ids else 0
+            prompt = ids[:first_target] if first_target > 1 else ids
+            return [Draft([sequence], 0, [], prompt, is_document=bool(sequence.is_target[1:].all()))]
+        if "text" not in fields:
+            return []
+        if last_turn:
+            self.sequencer.findings.add(Finding.NO_TURNS)
+        sequence = self.sequencer.text(fields["text"])
+        return [Draft([sequence], 0, [], fields["text"], is_document=not self.task.has_head)]
+
+    def _paired(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+        label = [fields.get("margin", 0.0)] if _reads_margin(self.task) else []
+        return [self._answered(*self._pair(fields), options, label)] if shapes.is_pair(fields) else []
+
+    def _pair(self, fields: shapes.Fields) -> tuple[Part, list[Part]]:
+        prompt, answers = shapes.read_pair(fields)
+        if shapes.lacks_prompt(fields, prompt, answers):
+            self.sequencer.findings.add(Finding.NO_PROMPT)
+        return prompt, answers
+
+    def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> Draft:
+        return Draft(*self.sequencer.answers(prompt, answers, options), label, prompt)
+
+    def _judged(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+        completion = shapes.read_completion(fields)
+        if shapes.is_pair(fields) and not (completion and "label" in fields):
+            prompt, answers = self._pair(fields)
+            if answers[0] == answers[1]:
+                self.sequencer.findings.add(Finding.IDENTICAL)
+            chosen, rejected = (self.sequencer.answers(prompt, [answer], options) for answer in answers)
+            return [Draft(*chosen, [1.0], prompt), Draft(*rejected, [0.0], prompt, goes_last=True)]
+        if "label" not in fields or not (completion or "messages" in fields):
+            return []
+        if completion is None:
+            prompt, answer = shapes.split_last_turn(fields["messages"])
+            completion = prompt, [answer]
+        return [self._answered(*completion, options, [float(as_bool(fields["label"]))])]
+
+    def _classified(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+        part = fields.get("text", fields.get("messages", fields.get("input_ids")))
+        if part is None:
+            return []
+        if is_conversation(part):
+            sequence = self.sequencer.conversation(part, options)
+        elif isinstance(part, list):
+            sequence = self.sequencer.token_ids(part, None)
+        else:
+            sequence = self.sequencer.classifier_text(part)
+        return [Draft([sequence], 0, self.labels.encode(fields.get("label")) if self.labels else [], part)]
+
+
+def check_renames_are_read(data: DataSettings, task: TaskSpec) -> None:
+    if unread := sorted(Columns(data.columns).renames.keys() & _fields_not_read(task)):
+        raise NemoLiteError(f"data.columns.{unread[0]} has no effect on task={task.name}: {_needs(task)}.")
+
+
+def _fields_not_read(task: TaskSpec) -> set[str]:
+    return _UNREAD[task.rows] | (set() if _reads_margin(task) else {"margin"})
+
+
+def _reads_margin(task: TaskSpec) -> bool:
+    return task.has_pairs and task.has_head
+
+
+def _needs(task: TaskSpec) -> str:
+    return f"task={task.name} needs {_NEEDS[task.rows]}"
+
+
+def _advice(fields: shapes.Fields) -> str:
+    has_answer = "messages" in fields or {"prompt", "completion"} <= fields.keys()
+    suits = {
+        "pair": shapes.is_pair(fields),
+        "judged": has_answer and "label" in fields,
+        "labelled": "text" in fields and "label" in fields,
+        "answer": has_answer,
+    }
+    kind = next((kind for kind in suits if suits[kind]), None)
+    tasks = " or ".join(f"task={task.name}" for task in TASKS.values() if task.rows == kind)
+    rename = "a column with +data.columns.OURS=THEIRS."
+    return f"It suits {tasks}; or rename {rename}" if tasks else f"Rename {rename}"

@@ -1,0 +1,43 @@
+"""`data.max_length`, and the options that say what happens to a longer row."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.example import TokenSequence
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import TaskSpec
+
+NO_LIMIT = 2**31 - 1
+
+
+def resolve_max_length(data: DataSettings, source: ModelSource) -> int:
+    context = source.context_length
+    if context and data.max_length and data.max_length > context and source.context_is_binding:
+        raise NemoLiteError(
+            f"data.max_length={data.max_length} is more than the model's context of {context} tokens."
+        )
+    return data.max_length or context or NO_LIMIT
+
+
+def check_overlong(data: DataSettings, task: TaskSpec) -> None:
+    if data.overlong == "split" and (task.rows != "answer" or task.has_head):
+        raise NemoLiteError(
+            f"data.overlong=split cuts the text rows of SFT. For task={task.name}, use drop or truncate."
+        )
+    if data.overlong == "split" and data.max_length == 1:
+        raise NemoLiteError("data.overlong=split needs a data.max_length of at least 2.")
+
+
+def pieces(document: TokenSequence, length: int) -> Iterator[TokenSequence]:
+    """A piece starts with the last token of the one before, so each token but the first is a target once."""
+    for start in range(0, len(document) - 1, length - 1):
+        tokens = document.tokens[start : start + length]
+        yield TokenSequence(tokens, np.arange(len(tokens)) > 0)
+
+
+def truncated(sequence: TokenSequence, length: int) -> TokenSequence:
+    """The arrays are copied, so that those of the long row can be freed."""
+    return TokenSequence(sequence.tokens[:length].copy(), sequence.is_target[:length].copy())
