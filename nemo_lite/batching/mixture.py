@@ -45,19 +45,19 @@ class Mixture:
         total, all_rows = sum(self.weights), sum(drawn) + rows
         counts = [before + rows * weight // total for before, weight in zip(drawn, self.weights, strict=True)]
         with_remainder = [source for source, weight in enumerate(self.weights) if rows * weight % total]
+        # The key is how far a source is ahead of its share, times `total` so that it stays a whole number.
         with_remainder.sort(key=lambda source: counts[source] * total - all_rows * self.weights[source])
         for source in with_remainder[: all_rows - sum(counts)]:
             counts[source] += 1
         return tuple(counts)
 
     def _row(self, source: int, number: int) -> int:
+        """The row that a source gives after it has given `number` others."""
         members = self.members[source]
         cycle, index = divmod(number, len(members))
         if self.seed is None:
             return members[index]
         if source not in self._cycles or self._cycles[source][0] != cycle:
-            self._cycles[source] = (
-                cycle,
-                np.random.RandomState([self.seed, cycle, source]).permutation(members),
-            )
+            order = np.random.RandomState([self.seed, cycle, source]).permutation(members)
+            self._cycles[source] = cycle, order
         return self._cycles[source][1][index]

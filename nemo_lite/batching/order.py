@@ -20,7 +20,7 @@ _STEPS_TO_INSPECT = 64
 class RowOrder:
     rows: int
     batch_size: int
-    seed: int | None = None  # None: file order
+    seed: int | None = None  # Without a seed, the rows keep the order of their files.
     # KTO joins each row to its neighbour, and those sequences are scored by the reference only once.
     fixed_batches: bool = False
     mixture: Mixture | None = None  # It draws the rows, whatever `fixed_batches` says.
@@ -71,7 +71,7 @@ def _permutation(size: int, seed: int | None, epoch: int) -> np.ndarray:
 
 
 def largest_micro_batch(examples: Examples, order: RowOrder, steps: int, packing: Packing) -> np.ndarray:
-    """Its rows. It is sought in the steps that hold the most tokens or the longest rows."""
+    """The rows of the largest micro-batch. It is sought in the steps with the most tokens or longest rows."""
     tokens = packing.row_tokens(examples.lengths, examples.prompt_lengths)
     sizes = np.array([(tokens[rows].sum(), tokens[rows].max()) for rows in order.batches(steps)])
     suspects = np.unique(np.argsort(-sizes, axis=0, kind="stable")[:_STEPS_TO_INSPECT])

@@ -24,10 +24,10 @@ class Packing:
     layout: Layout
     packed: bool
     share_prompt: bool
-    multiple: int  # of a padded row, or of a whole pack
+    multiple: int  # The length of a padded row, or of a whole pack, is a multiple of this.
     token_budget: int
-    row_budget: int | None = None  # if set, it replaces the token budget
-    tile: int = 1  # a long pack is a multiple of this too
+    row_budget: int | None = None  # If it is set, it replaces the token budget.
+    tile: int = 1  # The length of a long pack is a multiple of this too.
 
     @classmethod
     def resolve(cls, settings: Settings, layout: Layout, device_type: str) -> "Packing":

@@ -16,12 +16,12 @@ from nemo_lite.data.example import Example
 @dataclass(frozen=True)
 class Step:
     micro_batches: list[MicroBatch]
-    # These cover the global batch.
-    keys: np.ndarray  # a hash of each row's tokens and targets, which finds its reference numbers
+    # The fields below cover the global batch, and not only this rank's rows.
+    keys: np.ndarray  # A hash of each row's tokens and targets, which finds its reference numbers.
     target_counts: Tensor  # [rows, sequences]
     labels: Tensor  # [rows, label width]
     prompt_counts: Tensor  # [rows]: the prompt's tokens that can be predicted
-    tokens: int  # real ones; a pair's prompt counts once for each answer
+    tokens: int  # Padding does not count, and a pair's prompt counts once for each answer.
     extra: "Step | None" = None  # Rows that the task derives from these, and has scored with no gradient.
 
     @property

@@ -13,6 +13,10 @@ _EQUIVALENTS = {
         "recompute_num_layers"
     ),
     "model.quantize=nf4, with peft=lora": "load_in_4bit load_in_8bit bnb_4bit_quant_type quant_bits",
+    "model.freeze, which names the tensors to leave as they are": (
+        "freeze_parameters freeze_parameters_regex unfrozen_parameters trainable_parameters"
+    ),
+    "model.new_tokens": "new_special_tokens add_special_tokens additional_special_tokens",
     "model.router_aux_loss_coef": "moe_aux_loss_coeff",
     "task=sft, dpo, kto, reward or seq_cls": "rlhf_type rl stage task_type",
     "loss=NAME, as in loss=ipo": "loss_type",
@@ -30,6 +34,8 @@ _EQUIVALENTS = {
     "data.overlong": "truncation_strategy truncation_mode",
     "data.chat_template": "chat_template_path template",
     "data.num_workers": "dataset_num_proc",
+    "data.weights": "interleave_probs interleave_prob",
+    "data.max_rows": "max_samples max_train_samples",
     "data.shuffle": "shuffle_dataset dataset_shuffle",
     "data.global_batch_size for the rows of a step, over all ranks": (
         "batch_size train_batch_size per_device_train_batch_size per_device_eval_batch_size"
@@ -58,8 +64,6 @@ _EQUIVALENTS = {
     "optim.lr": "learning_rate",
     "optim.min_lr_ratio, the last rate as a share of optim.lr": "min_lr min_lr_rate cosine_min_lr_ratio",
     "optim.decay_steps, with optim.schedule=wsd": "num_decay_steps lr_wsd_decay_iters",
-    "data.weights": "interleave_probs interleave_prob",
-    "data.max_rows": "max_samples max_train_samples",
     "optim.betas": "adam_beta1 adam_beta2",
     "optim.eps": "adam_epsilon adam_eps",
     "optim.clip_grad": "max_grad_norm",

@@ -74,9 +74,8 @@ def unknown_key_message(key: str) -> str:
         return f"Unknown key {key}. {advice}"
     close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.75)
     close = [known for known in config_keys() if known.endswith("." + key.split(".")[-1])] or close
-    return f"Unknown key {key}." + (
-        f" Did you mean {close[0]}?" if close else " docs/config.md lists the keys."
-    )
+    hint = f"Did you mean {close[0]}?" if close else "docs/config.md lists the keys."
+    return f"Unknown key {key}. {hint}"
 
 
 def _describe(error: ValidationError) -> str:
@@ -92,24 +91,21 @@ def _describe(error: ValidationError) -> str:
 def _refuse_ignored_options(settings: Settings) -> None:
     for group in ("task", "precision", "peft"):
         section = getattr(settings, group)
-        for option in section.model_fields_set - set(
-            OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml")
-        ):
+        options_of_choice = set(OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml"))
+        for option in section.model_fields_set - options_of_choice:
             raise NemoLiteError(unknown_key_message(f"{group}.{option}"))
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
-    checkpoint, trainer, optim, spec = (
-        settings.checkpoint,
-        settings.trainer,
-        settings.optim,
-        settings.task.spec,
-    )
+    checkpoint, trainer, optim = settings.checkpoint, settings.trainer, settings.optim
+    spec = settings.task.spec
+    # Each message, with whether it applies.
     conflicts = {
         "resume=auto needs an explicit output_dir to look in.": (
             settings.resume == "auto" and settings.output_dir is None
         ),
-        f"data.train_on has no effect on task={task}.": data.train_on != "assistant"
-        and spec.rows != "answer",
+        f"data.train_on has no effect on task={task}.": (
+            data.train_on != "assistant" and spec.rows != "answer"
+        ),
         f"data.share_prompt has no effect on task={task}, which has no pairs.": (
             not data.share_prompt and not spec.has_pairs
         ),

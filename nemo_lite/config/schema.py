@@ -126,8 +126,9 @@ class DataSettings(Section):
 
     @property
     def held_out_share(self) -> float:
-        splits_the_sample = not self.train and not self.val and self.val_fraction is None
-        return 0.2 if splits_the_sample else self.val_fraction or 0.0
+        if not self.train and not self.val and self.val_fraction is None:
+            return 0.2  # A run on the bundled sample validates on a part of it.
+        return self.val_fraction or 0.0
 
     @property
     def has_validation(self) -> bool:

@@ -22,6 +22,6 @@ class Example:
     sequences: tuple[TokenSequence, ...]
     # The tokens before the answer. They are the same in both sequences of a pair, and none is a target.
     prompt_length: int
-    # kto: [1 if desirable else 0]. reward: [margin]. seq_cls: [class], a multi-hot vector, or the values.
-    # Empty for sft, dpo and unlabelled rows.
+    # For KTO it is [1] if the answer is desirable, or else [0]. For a reward model it is [margin], and for a
+    # classifier [class], a multi-hot vector or a regression's values. Otherwise it is empty.
     label: NDArray[np.float32]

@@ -43,7 +43,7 @@ _KEYS_THAT_SHAPE_TOKENS = {
 @dataclass
 class PreparedData:
     train: Examples
-    val: Examples | None  # if it comes from `val_fraction`, its `source_rows` count the rows of `data.train`
+    val: Examples | None  # With `val_fraction`, its `source_rows` count the rows of `data.train`.
     test: Examples | None
     max_length: int
     label_space: LabelSpace | None
@@ -55,11 +55,11 @@ class PreparedData:
 @dataclass
 class PredictionData:
     rows: Rows
-    examples: Examples  # a row that was left out has none: see `source_rows`
-    left_out: dict[int, str]  # why, by row
+    examples: Examples  # A row that was left out has none, so `source_rows` tells whose each is.
+    left_out: dict[int, str]  # Why a row was left out, by its number.
     task: Literal["reward", "seq_cls"]
     label_space: LabelSpace
-    has_labels: bool  # for a reward model: whether the rows are pairs
+    has_labels: bool  # For a reward model, it says whether the rows are pairs.
     max_length: int
     notes: list[str]
     warnings: list[str]

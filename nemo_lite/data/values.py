@@ -40,7 +40,7 @@ def show(value: Any) -> str:
 
 def listed(names: Iterable[str]) -> str:
     names = list(names)
-    return ", ".join(show(name) for name in names[:30]) + ", ..." * (len(names) > 30)
+    return ", ".join(show(name) for name in names[:30]) + (", ..." if len(names) > 30 else "")
 
 
 def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -33,3 +33,11 @@ def test_the_advice_names_only_keys_that_exist():
         [*other_trainers._EQUIVALENTS, *other_trainers._LEFT_OUT, *other_trainers._CHOICES.values()]
     )
     assert not set(re.findall(r"\b[a-z]+\.[a-z_]+", advice)) - ours
+
+
+@pytest.mark.parametrize("choice", ["task=orpo", "task=simpo", "task=cpo", "peft=qlora", "precision=fp16"])
+def test_the_advice_for_a_choice_works(choice):
+    with pytest.raises(NemoLiteError) as caught:
+        settings_for(choice)
+    advised = re.findall(r"[\w.]+=\w+", str(caught.value))
+    assert advised and settings_for(*advised) != settings_for()

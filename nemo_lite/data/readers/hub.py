@@ -32,7 +32,7 @@ class HubSplit:
     commit: str
     config: str | None
     split: str | None
-    snapshot: Path  # the hub's cache of this commit
+    snapshot: Path  # The folder of this commit in the hub's cache.
 
     @classmethod
     def open(cls, key: str, match: re.Match[str]) -> "HubSplit":
@@ -116,7 +116,7 @@ class HubSplit:
         try:
             with plain_hub_errors(self.key, self.name):
                 builder = datasets.load_dataset_builder(self.repo, self.config, revision=self.commit)
-        except (ValueError, RuntimeError) as error:  # an unknown config, or a loading script
+        except (ValueError, RuntimeError) as error:  # The config is unknown, or the data set needs a script.
             raise NemoLiteError(
                 f"{self.key}: `datasets` cannot load {self.name}: {' '.join(str(error).split())} "
                 f"(A config is named as {self.repo}:CONFIG:SPLIT.)"

@@ -65,6 +65,7 @@ def _streamed(lines: Iterator[str], name: str, first_place: str, reading: Readin
 
     def tokens(file: Any) -> Iterator[Any]:
         """Leave out a comma before a closing bracket, which hand-edited arrays often have."""
+        # A token is a kind and a value. The kind of punctuation is 0.
         pairs = pairwise(chain(default_tokenizer(file), [None]))
         return (token for token, following in pairs if (token, following) != ((0, ","), (0, "]")))
 
@@ -78,9 +79,9 @@ def _streamed(lines: Iterator[str], name: str, first_place: str, reading: Readin
                         raise RowFault(f"a row must be a JSON object, {{...}}, but this is {show(row)}")
                 yield place, row
                 count, row_length = count + 1, 0
-                place = f"{name}, row {count + 1}" + (
-                    "" if is_array else f" counted from {first_place.rpartition(', ')[2]}"
-                )
+                place = f"{name}, row {count + 1}"
+                if not is_array:
+                    place += f" counted from {first_place.rpartition(', ')[2]}"
     except (ValueError, OSError) as error:
         failure = failure or NemoLiteError(f"{place}: not valid JSON ({error}).")
     if failure:

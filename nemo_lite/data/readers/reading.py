@@ -18,6 +18,7 @@ _SIGNATURES = {
     b"\x1f\x8b": ("a gzip file", "{}.gz"),
     b"BZh": ("a bzip2 file", "{}.bz2"),
     b"\x28\xb5\x2f\xfd": ("a Zstandard file", "{}.zst"),
+    b"\xfd7zXZ\x00": ("an xz file", "{}, once it is unpacked"),
     b"PAR1": ("a Parquet file", ".parquet"),
     b"ARROW1": ("an Arrow file", ".arrow"),
     b"PK\x03\x04": ("an Excel workbook or another zip archive", ".xlsx, or unpack it"),
@@ -25,7 +26,7 @@ _SIGNATURES = {
 }
 _USUAL_SPLITS = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
 
-type Records = Iterator[tuple[str, dict[str, Any]]]  # each row's place and content
+type Records = Iterator[tuple[str, dict[str, Any]]]  # Each row's place and content.
 
 
 @dataclass
@@ -33,18 +34,17 @@ class Reading:
     """One pass over a source: what a reader needs, and what it learns besides the rows."""
 
     encoding: str
-    is_known: Callable[[str], bool]  # whether a column's name is one that we read
+    is_known: Callable[[str], bool]  # Whether a column's name is one that we read.
     sample_by: str
-    max_characters: int  # of one row
+    max_characters: int  # The most that one row may have.
     notes: list[str] = field(default_factory=list)
-    delimiter: str | None = None  # set where the values are cells, which have no types
+    delimiter: str | None = None  # It is set for CSV files and workbooks, whose cells have no types.
     is_json: bool = False
 
     @property
     def too_long(self) -> str:
-        remedy = (
-            "" if self.max_characters > MAX_ROW_CHARACTERS else " (data.overlong=split takes longer texts)"
-        )
+        is_split = self.max_characters > MAX_ROW_CHARACTERS
+        remedy = "" if is_split else " (data.overlong=split takes longer texts)"
         return f"the row is longer than the limit of {self.max_characters:,} characters{remedy}"
 
     def check_length(self, characters: int, place: str) -> None:

@@ -26,7 +26,7 @@ class LocalPart:
     """A file, or a folder whose files are read as one."""
 
     key: str
-    name: str  # as the user wrote it
+    name: str  # As the user wrote it.
     path: Path
     reader: Reader
     files: list[Path]
@@ -54,7 +54,8 @@ class LocalPart:
             )
 
     def _current_versions(self) -> list[tuple[int, ...]]:
-        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, self.files)]
+        statuses = map(os.stat, self.files)
+        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
 
 
 type Part = LocalPart | HubSplit
@@ -67,7 +68,7 @@ class Source:
     key: str
     name: str
     parts: list[Part]
-    bounds: tuple[str | None, str | None] = (None, None)  # of a slice such as train[10%:500]
+    bounds: tuple[str | None, str | None] = (None, None)  # Those of a slice such as train[10%:500].
 
     @property
     def stamp(self) -> list[tuple[str, str]]:

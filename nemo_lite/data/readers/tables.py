@@ -17,7 +17,7 @@ class Header:
     line: int
     cells: list[str]
     delimiter: str = ""
-    title: str = ""  # the text above it
+    title: str = ""  # The text above the header.
 
 
 def find_header(lines: list[list[Header]], reading: Reading) -> Header | None:

@@ -70,9 +70,8 @@ def _rows(
 ) -> Iterator[tuple[int, list[str]]]:
     formulas.reset_dimensions()
     read = [index for index, column in enumerate(header.cells) if reading.is_known(column)]
-    for line, (row, written) in islice(
-        enumerate(zip(values.rows, formulas.rows, strict=True), 1), header.line, None
-    ):
+    numbered = enumerate(zip(values.rows, formulas.rows, strict=True), 1)
+    for line, (row, written) in islice(numbered, header.line, None):
         for cell, source in [(row[index], written[index]) for index in read if index < len(row)]:
             if cell.data_type == "e":
                 raise NemoLiteError(f"{name}, cell {cell.coordinate} holds the error {cell.value}.")

@@ -12,6 +12,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 type LabelType = Literal["int", "float", "list", "str"]
 
+# The groups of _NUMBER name the kinds of number: 3 is "int", 3.0 "whole", 3.5 "point" and 3,5 "comma".
 _WHOLE, _EXPONENT = r"(?:0|[1-9][0-9]*)", r"(?:[eE][-+]?[0-9]+)"
 _NUMBER = re.compile(
     r"(?P<int>0|-?[1-9][0-9]{0,17})"
@@ -46,11 +47,9 @@ def holds_conversation(value: Any) -> bool:
 
 def kind_of(ours: str, value: Any, delimiter: str | None) -> str | None:
     """The kind of a cell, in the columns whose type the file does not state."""
-    if (
-        ours not in (*TURN_FIELDS, "label", "margin")
-        or not isinstance(value, str)
-        or not (cell := value.strip())
-    ):
+    if ours not in (*TURN_FIELDS, "label", "margin") or not isinstance(value, str):
+        return None
+    if not (cell := value.strip()):
         return None
     if ours in TURN_FIELDS:
         return "conversation" if _CONVERSATION.match(cell) else "ids" if _IDS.fullmatch(cell) else "text"
@@ -119,11 +118,8 @@ def holds_conversations(ours: str, kinds: CellKinds, is_json: bool, notes: list[
         return False
     if len(kinds.counts) == 1 and not is_json:
         return True
-    reason = (
-        "a JSON file gives a conversation as a list"
-        if is_json
-        else kinds.first.get("text") or kinds.first["ids"]
-    )
+    other_cell = kinds.first.get("text") or kinds.first.get("ids")
+    reason = "a JSON file gives a conversation as a list" if is_json else other_cell
     notes.append(f"{kinds.first['conversation']} as its {ours}. That is read as plain text, as {reason}.")
     return False
 

@@ -26,11 +26,11 @@ _OTHER_KEYS = {
     "thinking": "reasoning_content",
     "loss": "weight",
 }
-# Each flag with the value that keeps a turn out of the loss.
-_FLAGS = dict.fromkeys(
-    ["train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"], False
-)
-_FLAGS["masked"] = True
+# Each flag, with the value that keeps a turn out of the loss.
+_FLAGS = {
+    **dict.fromkeys(["train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"], False),
+    "masked": True,
+}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "summary_text", "reasoning_text")
 _CALL_PARTS = ("tool_call", "tool_use")
@@ -89,7 +89,8 @@ def _message(item: Any) -> Message:
         if other in given and given.get(ours, given[other]) == given[other]:
             given[ours] = given.pop(other)
     if "role" not in given:
-        raise RowFault(f"it has no role, only {listed(item)}")
+        filled = [key for key, value in item.items() if value is not None]
+        raise RowFault(f"it has no role, only {listed(filled)}")
     spelled = given.pop("role")
     role = _OTHER_ROLES.get(folded(str(spelled)), folded(str(spelled)))
     if role not in ROLES:

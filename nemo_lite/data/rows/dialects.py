@@ -83,9 +83,8 @@ def translate_foreign(values: dict[str, Any]) -> None:
             values["tools"] = tool_schemas(values.pop("functions"), "functions")
         if (thinks := truth(values.get("enable_thinking"))) is not None:
             del values["enable_thinking"]
-            values["chat_template_kwargs"] = {"enable_thinking": thinks} | values.get(
-                "chat_template_kwargs", {}
-            )
+            given = values.get("chat_template_kwargs", {})
+            values["chat_template_kwargs"] = {"enable_thinking": thinks} | given
 
 
 def _move_conversations(values: dict[str, Any], **ours_by_theirs: str) -> None:
@@ -127,11 +126,9 @@ def _openings(values: dict[str, Any]) -> list[list[Message]]:
     if answers and not whole and isinstance(values.get("prompt"), str) and values["prompt"]:
         values["prompt"] = [{"role": "user", "content": values["prompt"]}]
     prompts = [values[field] for field in ("messages", "prompt") if is_conversation(values.get(field))]
-    return (
-        prompts
-        if is_conversation(values.get("prompt"))
-        else prompts + (whole if prompts or whole else answers)
-    )
+    if is_conversation(values.get("prompt")):
+        return prompts
+    return prompts + whole or answers
 
 
 def _completes_prompt(values: dict[str, Any], renamed: Collection[str]) -> bool:

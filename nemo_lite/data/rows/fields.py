@@ -20,7 +20,7 @@ class FieldReader:
 
     columns: Columns
     label_type: cells.LabelType | None  # None where the file has types of its own
-    conversation_fields: frozenset[str]  # their strings are conversations in JSON
+    conversation_fields: frozenset[str]  # The strings in these fields are conversations in JSON.
 
     def read(self, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The row's fields, and the names of what it says that we do not read."""
@@ -39,12 +39,10 @@ class FieldReader:
         unread = [
             f"the column {name!r}" for name in leftovers if values.pop(name, None) not in (None, "", [])
         ]
-        for messages in filter(
-            is_conversation, (values.get(field, []) for field in ("messages", *TURN_FIELDS))
-        ):
-            unread += [
-                f"the message key {show(key)}" for message in messages for key in message.pop(UNREAD, ())
-            ]
+        for field in ("messages", *TURN_FIELDS):
+            if is_conversation(values.get(field)):
+                keys = [key for message in values[field] for key in message.pop(UNREAD, ())]
+                unread += [f"the message key {show(key)}" for key in keys]
         return {ours: value for ours, value in values.items() if ours in FIELDS}, unread
 
     def _checked(self, ours: str, value: Any) -> Any:
@@ -88,7 +86,9 @@ def _turns(value: Any, ours: str) -> Any:
 
 
 def _label(value: Any) -> Any:
-    for item in value if isinstance(value, list) else [] if value is None else [value]:
+    if value is None:
+        return None
+    for item in value if isinstance(value, list) else [value]:
         if not (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item))):
             raise RowFault(
                 f"label must be a name, a finite number or a list of those, but is {show(value)}. "

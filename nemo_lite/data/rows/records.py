@@ -47,11 +47,12 @@ class Survey:
 
     name: str
     batch_sizes: list[int] = field(default_factory=list)
-    columns: dict[str, None] = field(default_factory=dict)  # an ordered set
-    has_content: bool = False
-    unused_parts: dict[str, str] = field(default_factory=dict)  # each with its first place
-    filled: dict[str, bool] = field(default_factory=dict)  # whether a text field is ever not empty
-    label_names: dict[str, str] = field(default_factory=dict)  # each with its first place
+    columns: dict[str, None] = field(default_factory=dict)  # The keys serve as an ordered set.
+    has_content: bool = False  # Whether any row has a field that a task could train on.
+    filled: dict[str, bool] = field(default_factory=dict)  # For each text field, whether any row fills it.
+    # These two hold the place where each name was first seen.
+    unused_parts: dict[str, str] = field(default_factory=dict)
+    label_names: dict[str, str] = field(default_factory=dict)
     cell_kinds: dict[str, cells.CellKinds] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     has_cells: bool = False

@@ -23,9 +23,9 @@ from nemo_lite.support.errors import NemoLiteError
 @dataclass
 class Row:
     place: str  # "train.jsonl, line 12"
-    original: dict[str, Any]  # as the file has it
-    fields: dict[str, Any]  # under our names, without nulls
-    unread: list[str] = field(default_factory=list)  # such as "the message key 'id'"
+    original: dict[str, Any]  # As the file has it.
+    fields: dict[str, Any]  # Under our names, without nulls.
+    unread: list[str] = field(default_factory=list)  # Phrases such as "the message key 'id'".
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Rows:
     def __init__(self, notes: list[str]) -> None:
         self.notes = notes
         self.source_names: list[str] = []
-        self.source_starts: list[int] = []  # the first row of each source
+        self.source_starts: list[int] = []  # The first row of each source.
         self._batches: list[_Batch] = []
-        self._starts = [0]  # the first row of each batch, and then the number of rows
+        self._starts = [0]  # The first row of each batch, and then the number of rows.
 
     def add_source(self, name: str, parts: list[tuple[Path, list[int], FieldReader]], wanted: range) -> None:
         """Each part comes with the sizes of its batches. `wanted` counts the rows of all parts."""
@@ -125,9 +125,8 @@ def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Row
 
     rows = Rows(notes)
     for source, cap, parts in zip(sources, caps, read, strict=True):
-        if not (wanted := source.select(sum(len(survey) for _, survey in parts))[:cap]) and any(
-            source.bounds
-        ):
+        wanted = source.select(sum(len(survey) for _, survey in parts))[:cap]
+        if not wanted and any(source.bounds):
             raise NemoLiteError(f"{key}: the slice {source.name} has no rows.")
         readers = [(path, s.batch_sizes, _field_reader(s, data, label_type, notes)) for path, s in parts]
         rows.add_source(source.name, readers, wanted)

@@ -13,7 +13,7 @@ from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
 from nemo_lite.support.errors import NemoLiteError
 
-Options = dict[str, Any]  # a row's tools and chat_template_kwargs
+Options = dict[str, Any]  # A row's tools and chat_template_kwargs.
 
 # These are arguments of `apply_chat_template`, so they cannot be passed on as variables of the template.
 _RESERVED = {
@@ -115,12 +115,9 @@ class ChatTemplate:
     def _wants_argument_strings(self) -> bool:
         """DeepSeek's templates add the arguments to a string, and others would print them as Python does."""
         question, call = TOOL_PROBE[:2]
-        takes_objects = self._writes([question, call], "value") and not self._writes(
-            [question, call], "{'key'"
-        )
-        return not takes_objects and self._writes(
-            [question, _with_argument_strings(call)], '{"key": "value"}'
-        )
+        if self._writes([question, call], "value") and not self._writes([question, call], "{'key'"):
+            return False
+        return self._writes([question, _with_argument_strings(call)], '{"key": "value"}')
 
     def _writes(self, messages: list[Message], text: str) -> bool:
         try:

@@ -51,12 +51,12 @@ def check_head_size(head: LabelSpace | None, size: int, what: str) -> None:
 class _LabelFacts:
     """What the training labels hold, each fact with the place where it was first seen."""
 
-    forms: dict[str, str] = field(default_factory=dict)  # one value, or a list
+    forms: dict[str, str] = field(default_factory=dict)  # The keys are "one value" and "a list".
     types: dict[str, str] = field(default_factory=dict)
     widths: dict[int, str] = field(default_factory=dict)
     classes: dict[Any, str] = field(default_factory=dict)
     has_floats: bool = False
-    fraction: str | None = None  # the place of the first float that is not whole
+    fraction: str | None = None  # The place of the first float that is not whole.
 
     def add(self, place: str, label: Any) -> None:
         values = _values(label)
@@ -67,7 +67,7 @@ class _LabelFacts:
             self.has_floats |= isinstance(value, float)
             if isinstance(value, float) and not value.is_integer():
                 self.fraction = self.fraction or place
-            elif not self.fraction:  # a regression's values are no classes, and may be millions
+            elif not self.fraction:  # A regression's values are no classes, and may be millions.
                 self.classes.setdefault(int(value) if isinstance(value, float) else value, place)
         for seen in self.forms, self.types:
             if len(seen) > 1:
@@ -135,7 +135,7 @@ def _fit_head(head: LabelSpace, names: tuple[str, ...], facts: _LabelFacts) -> t
     """A kept head keeps the meaning of each output."""
     if set(names) <= set(head.names):
         return head.names
-    if "a number" in facts.types and not _has_number(head.names):  # the labels count the head's outputs
+    if "a number" in facts.types and not _has_number(head.names):  # The labels are indices of its outputs.
         if max(facts.classes) < len(head.names):
             check_head_size(head, max(facts.classes) + 1, "the labels need")
         return head.names

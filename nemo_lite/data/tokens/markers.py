@@ -35,7 +35,7 @@ class Segment:
 
     start: int
     stop: int
-    end: str  # the marker that closes it
+    end: str  # The marker that closes it.
     continues: bool  # Whether only tools' results, or nothing, lie between it and the segment before.
 
 
@@ -108,19 +108,14 @@ def find_markers(render: Render, tokenizer: TextTokenizer) -> Markers:
         (end, call_end, inner_end), earlier_end = _role_markers(render, after_first, tokenizer), ""
     else:
         end, call_end, earlier_end = _end_markers(render, after_first, after_last, tokenizer)
-        inner_end = (
-            earlier_end
-            if earlier_end in _tail(render, _THOUGHT_PROBE, "Thought").partition("Probe1")[0]
-            else ""
-        )
+        after_reasoning = _tail(render, _THOUGHT_PROBE, "Thought").partition("Probe1")[0]
+        inner_end = earlier_end if earlier_end in after_reasoning else ""
     stop_tokens = [token for token, id_ in tokenizer.added_tokens.items() if id_ in tokenizer.stop_ids]
-    ends = (
-        tuple(filter(None, dict.fromkeys([end, call_end, earlier_end, inner_end, *stop_tokens])))
-        if end
-        else ()
-    )
+    distinct_ends = dict.fromkeys([end, call_end, earlier_end, inner_end, *stop_tokens])
+    ends = tuple(filter(None, distinct_ends)) if end else ()
 
     def header_in(*leads: str) -> str:
+        """What these texts before an answer all start with, from after the last end marker."""
         lead = reduce(lambda first, second: first[: shared_length(first, second)], leads)
         # <think> and </think> share their first character, which is no part of the header.
         return reduce(lambda text, end: text.rpartition(end)[2], ends, lead).lstrip().removesuffix("<")
@@ -144,9 +139,8 @@ def find_markers(render: Render, tokenizer: TextTokenizer) -> Markers:
     result_end = ""
     if header not in _tail(render, TOOL_PROBE, "Probe2"):
         after_result = _tail(render, TOOL_PROBE[:3], "Probe2")
-        result_end = (_tokens_in(after_result, tokenizer) or re.findall(r"\[/\w+\]", after_result) or [""])[
-            -1
-        ]
+        closers = _tokens_in(after_result, tokenizer) or re.findall(r"\[/\w+\]", after_result)
+        result_end = closers[-1] if closers else ""
     user_header = header_in(after_first).strip() or header
     return Markers(
         header=header,
@@ -190,6 +184,7 @@ def _role_markers(render: Render, after_first: str, tokenizer: TextTokenizer) ->
 
 
 def _tail(render: Render, messages: list[Message], word: str) -> str:
+    """What the template writes after `word`."""
     try:
         return render(messages, False).partition(word)[2]
     except RowFault:  # The template does not know such a conversation.

@@ -45,7 +45,7 @@ class Finding(Enum):
     )
     TURN_EMPTIED = (
         "with a turn that is not trained, as the chat template drops its tool calls or leaves it empty "
-        "(set data.chat_template to one that does)"
+        "(set data.chat_template to one that writes the turn)"
     )
     SYSTEM_DROPPED = "with a system message that the chat template does not write (see data.chat_template)"
     TOOLS_DROPPED = "with tools or tool calls that the chat template does not write (see data.chat_template)"
@@ -62,13 +62,14 @@ class Finding(Enum):
 
 @dataclass
 class Tally:
+    """How many rows have each finding, and where the first of them are."""
+
     counts: Counter[Finding] = field(default_factory=Counter)
     places: dict[Finding, list[str]] = field(default_factory=dict)
-    tokens: int = 0  # of all rows, at their full length
+    tokens: int = 0  # Those of all rows, at their full length.
     lost_tokens: Counter[Finding] = field(default_factory=Counter)
-    unread: dict[str, str] = field(
-        default_factory=dict
-    )  # what rows say and we do not read, with its first place
+    # What the rows say and we do not read, each with the place where it was first seen.
+    unread: dict[str, str] = field(default_factory=dict)
 
     def add(self, finding: Finding, places: list[str], count: int = 1) -> None:
         self.counts[finding] += count

@@ -99,17 +99,15 @@ class SequenceBuilder:
         markers = self.template.markers
         # The targets run to the end of the text, unless the template has opened another turn there.
         last_end, end = max(((text.rfind(end), end) for end in markers.ends), default=(-1, ""))
-        opens_next = (
-            last_end >= 0 and markers.header and text[last_end:].rstrip().endswith(markers.header.rstrip())
-        )
+        after_end = text[last_end:].rstrip() if last_end >= 0 else ""
+        opens_next = after_end and markers.header and after_end.endswith(markers.header.rstrip())
         stop = last_end + len(end) if opens_next else len(text)
         if prompt and len(answer) == 1:
             is_call = markers.call_end and end == markers.call_end
             self._note_end(end if is_call else markers.ends[0] if markers.ends else "")
-            lost = prompt_ids[shared_length(prompt_ids, ids) :]
-            if markers.header and markers.header in self.tokenizer.backend.decode(
-                lost, skip_special_tokens=False
-            ):
+            rewritten_ids = prompt_ids[shared_length(prompt_ids, ids) :]
+            rewritten = self.tokenizer.backend.decode(rewritten_ids, skip_special_tokens=False)
+            if markers.header and markers.header in rewritten:
                 self.findings.add(Finding.PROMPT_REWRITTEN)
             return ids, _tokens_within(encoding, [(0, stop)]) if opens_next else np.ones(len(ids), np.bool_)
         # The answer holds other voices, such as a tool's, or no prompt tells where it starts.
@@ -147,9 +145,8 @@ class SequenceBuilder:
             self._note_end(markers.stop_for(segment.end))
             # A model that does not stop after its reasoning writes the next header itself.
             is_own_header = goes_on_at == segment.start - len(markers.header)
-            spans.append(
-                (segment.start - len(markers.header) if is_own_header else segment.start, segment.stop)
-            )
+            start = segment.start - len(markers.header) if is_own_header else segment.start
+            spans.append((start, segment.stop))
             goes_on_at = segment.stop if segment.end == markers.inner_end else None
         return spans
 

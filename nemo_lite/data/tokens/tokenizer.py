@@ -122,7 +122,7 @@ class TextTokenizer:
             tokenizer.unk_token_id,
             *(id_ for token, id_ in added.items() if token in tokenizer.all_special_tokens),
             *added.values(),
-            *range(self.size - 1, -1, -1),  # late merges are the rarest tokens
+            *range(self.size - 1, -1, -1),  # The last merges are the rarest tokens.
         ]
         taken = last_ids | self.stop_ids
         for id_ in candidates:

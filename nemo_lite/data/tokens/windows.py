@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-WINDOW, MARGIN = 1 << 17, 1 << 11  # in characters
+WINDOW, MARGIN = 1 << 17, 1 << 11  # Both count characters.
 
 
 def encode_in_windows(backend: Any, text: str) -> Iterator[NDArray[np.int32]]:

@@ -27,10 +27,8 @@ def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | Non
         return encoder.encode(rows, chunk.start, chunk.stop)
 
     chunks = rows.chunks(CHUNK_ROWS)
-    workers = num_workers or min(
-        len(os.sched_getaffinity(0)), _MOST_WORKERS, len(chunks) // _CHUNKS_PER_WORKER
-    )
-    workers = min(workers, len(chunks) - 1)
+    default_workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(chunks) // _CHUNKS_PER_WORKER)
+    workers = min(num_workers or default_workers, len(chunks) - 1)
     results = _forked(job, chunks, workers) if workers > 1 else map(job, chunks)
     # The bar has no refresh thread, as that could hold a lock at the moment of the fork.
     return track(
@@ -65,7 +63,7 @@ def _start_worker(job: Callable[[range], EncodedRows]) -> None:
     global _worker_job
     _worker_job = job
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends the pool.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

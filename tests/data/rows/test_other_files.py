@@ -3,6 +3,8 @@
 import datetime
 import gzip
 import io
+import lzma
+import re
 from pathlib import Path
 
 import datasets
@@ -88,12 +90,21 @@ def test_one_of_several_sheets_must_be_named(files):
             gzip.compress(b'{"text": "a"}'),
             "is a gzip file, not text. Make its name end in .jsonl.gz",
         ),
+        ("a.jsonl", lzma.compress(b'{"text": "a"}'), "is an xz file, not text"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_files_that_are_not_what_they_seem(files, name, content, expected):
     message = files.error(name, content)
     assert expected in message and "data.encoding" not in message
+
+
+@pytest.mark.parametrize(
+    "content", [workbook(S=[["text"], ["a"]]), gzip.compress(b"text\na\n")], ids=range(2)
+)
+def test_the_suffix_that_is_advised_works(files, content):
+    suffix = re.search(r"end in ([.\w]*\w)", files.error("a.csv", content))[1]
+    assert files.fields(f"a{suffix}", content) == [{"text": "a"}]
 
 
 def test_a_folder_of_parts_as_spark_writes_it(files):

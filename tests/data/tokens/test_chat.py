@@ -134,8 +134,10 @@ def test_dropped_reasoning_is_counted(project):
     [warning] = data.warnings
     assert "1 of 2 rows with reasoning" in warning and "train.jsonl, line 1" in warning
 
+    # The advice is a row for each answer, and data.train_on=last_turn.
     last_turn = project.prepare(rows, train_on="last_turn")
     assert project.targets(last_turn.train[0]) == [NO_THOUGHT + "Deux.<|im_end|>"]
+    assert project.targets(last_turn.train[1]) == [thought + "Un.<|im_end|>"]
     assert last_turn.warnings == []
 
 

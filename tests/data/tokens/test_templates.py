@@ -22,6 +22,8 @@ STOPS = {
     "glm": ("<|user|>", "<|observation|>"),
     "gptoss": ("<|return|>", "<|call|>"),
     "qwen3_5": ("<|im_end|>", "<|im_end|>"),
+    "qwen3_6": ("<|im_end|>", "<|im_end|>"),
+    "qwen3_8": ("<|im_end|>", "<|im_end|>"),
 }
 NAMES = sorted(path.stem for family in STOPS for path in TRL_TEMPLATES.glob(f"{family}*.jinja"))
 
@@ -70,8 +72,10 @@ def test_chats_reasoning_and_calls_train_and_stop_where_a_server_must(project, n
             call_end = end  # The first versions give a tool's result a turn of its own.
         assert project.targets(data.train[3])[0].endswith(call_end)
     assert stops(project, data) == {end, call_end or end}
-    if not name.startswith("gemma"):
-        assert "THOUGHT" in project.targets(data.train[2])[0]
+    # Gemma 3's template writes no reasoning, and most of Gemma 4's write none in a last answer.
+    writes_reasoning = not name.startswith("gemma") or name.startswith(("gemma4_v5", "gemma4_v10"))
+    assert ("THOUGHT" in project.targets(data.train[2])[0]) == writes_reasoning
+    assert any("even in the last turn" in warning for warning in data.warnings) != writes_reasoning
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo", "kto"])
@@ -165,3 +169,9 @@ def test_a_template_that_deletes_all_reasoning_asks_for_another(project):
     assert "set data.chat_template" in warning and "last_turn" not in warning
     followed = project.prepare(rows, chat_template=str(TRL_TEMPLATES / "qwen3.jinja"))
     assert "Hm." in project.targets(followed.train[0])[0] and followed.warnings == []
+
+
+def test_a_flat_schema_is_written_as_a_server_gets_it(project):
+    use(project, "qwen2_5")
+    data = project.prepare([{"messages": [user("Q"), call()], "tools": json.dumps([SCHEMA])}])
+    assert json.dumps(TOOLS[0]) in project.texts(data.train[0])[0]
