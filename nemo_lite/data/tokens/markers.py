@@ -133,7 +133,8 @@ def find_markers(render: Render, tokenizer: TextTokenizer) -> Markers:
     no_reasoning = ""
     before_thought, thought, _ = _tail(render, _THOUGHT_PROBE, "Probe0").partition("Thought")
     if thought and header not in before_thought:
-        whole_header, header = header, header_in(header, header_in(before_thought))
+        lead = before_thought if bare == prompted else before_thought.removeprefix(bare)
+        whole_header, header = header, header_in(header, header_in(lead))
         no_reasoning = whole_header.removeprefix(header)
 
     result_end = ""

@@ -111,6 +111,13 @@ def test_gpt_oss_goes_on_after_its_reasoning(project):
     assert project.targets(example) == ["<|channel|>analysis<|message|>Hm<|end|>" + final]
 
 
+def test_reasoning_is_found_where_a_users_turn_has_an_end_of_its_own(project):
+    project.model(trl_template("laguna"), ["</assistant>", "<think>", "</think>"])
+    rows = [{"messages": [user("Q"), assistant("A", **more)]} for more in ({}, {"reasoning": "Hm"})]
+    plain, reasoned = map(project.targets, project.prepare(rows).train)
+    assert plain == ["\nA\n</assistant>"] and reasoned == ["<think>\nHm\n</think>\nA\n</assistant>"]
+
+
 def test_an_end_that_only_earlier_turns_have_is_a_stop_too(project):
     use(project, "olmo3_instruct")
     data = project.prepare([{"messages": [user("Q"), assistant("A")] * 2}])
