@@ -139,6 +139,12 @@ class Examples:
         names = short_names if len(set(short_names)) == len(short_names) else self.source_names
         return {name: np.flatnonzero(self.sources == index) for index, name in enumerate(names)}
 
+    def target_tokens(self) -> NDArray[np.int32]:
+        """Each id that is a target somewhere in the file of tokens, which a held-out share has too."""
+        parts = (slice(start, start + 2**24) for start in range(0, len(self._tokens), 2**24))
+        found = [np.flatnonzero(np.bincount(self._tokens[part][self._is_target[part]])) for part in parts]
+        return np.unique(np.concatenate(found)).astype(np.int32)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the tokens, targets and labels in their order. No path goes into it."""

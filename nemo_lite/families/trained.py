@@ -1,5 +1,7 @@
 """A model as one run trains it: with its head and its adapters, by transformers' and PEFT's names."""
 
+import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -51,38 +53,52 @@ class TrainedModel:
 
     @cached_property
     def trained(self) -> Shapes:
-        """The tensors that a checkpoint holds. An export takes the others from the base model."""
-        left_out = self.base.keys() - self._saved_whole() if self.peft.is_lora else self._frozen
-        left_out = left_out - self.with_new_rows
-        return {
+        """What a checkpoint holds. An export takes the rest from the base model."""
+        left_out = self.base.keys() - self._saved_whole() if self.peft.is_lora else self.frozen
+        whole = {
             name: row.shape for name, row in self.table.items() if name not in left_out and not row.is_fixed
+        }
+        if both := whole.keys() & self.new_rows.keys():
+            raise NemoLiteError(
+                f"model.freeze names {min(both)}, which LoRA saves whole. With new tokens, it cannot be both."
+            )
+        return whole | {
+            key: (len(rows), self.base[name].shape[1])
+            for name, parts in self.new_rows.items()
+            for key, rows in parts.items()
         }
 
     @cached_property
     def updated(self) -> set[str]:
-        """The tensors of which every value is updated. A frozen weight's adapter stays as it starts."""
-        idle = {each.name for row in self.adapted if row.name in self._frozen for each in self.factors(row)}
-        if self.peft.is_lora:
-            idle |= self.base.keys() - self._saved_whole()
-        return self.trained.keys() - self._frozen - idle
+        """Those of `trained` that the optimizer changes. A frozen weight's adapter stays as it starts."""
+        idle = {each.name for row in self.adapted if row.name in self.frozen for each in self.factors(row)}
+        return self.trained.keys() - self.frozen - idle
 
     @cached_property
-    def with_new_rows(self) -> set[str]:
-        """The tensors that have rows for new tokens. Those rows are updated, even if the others are not."""
-        names = self.architecture.embedding, self.architecture.lm_head
-        return {name for name in names if name in self.base and self.new_token_ids}
+    def new_rows(self) -> dict[str, dict[str, range]]:
+        """New tokens' rows are trained in a frozen embedding too. Each run of them is a tensor of its own."""
+        ids = set(self.new_token_ids)
+        starts, ends = (sorted(id_ for id_ in ids if id_ + step not in ids) for step in (-1, 1))
+        runs = [range(start, end + 1) for start, end in zip(starts, ends, strict=True)]
+        return {
+            name: {f"{name}[{rows.start}:{rows.stop}]": rows for rows in runs}
+            for name in (self.architecture.embedding, self.architecture.lm_head)
+            if runs and name in self.base
+            if name in self.frozen or (self.peft.is_lora and name not in self._saved_whole())
+        }
 
     def has_updates(self, name: str) -> bool:
-        return name in self.updated or name in self.with_new_rows
+        """Whether any value of the tensor `name` is trained."""
+        return name in self.updated or name in self.new_rows
 
-    @property
-    def updated_values(self) -> int:
-        new_rows = len(self.with_new_rows - self.updated) * len(self.new_token_ids)
-        return sum(self.table[name].size for name in self.updated) + new_rows * self.architecture.hidden_size
+    def updated_values(self, name: str | None = None) -> int:
+        """How many values are trained in the tensor `name`, or in all."""
+        keys = self.updated if name is None else self.updated & {name, *self.new_rows.get(name, ())}
+        return sum(math.prod(self.trained[key]) for key in keys)
 
     @cached_property
-    def _frozen(self) -> set[str]:
-        """A tensor answers to its name in the files, and to that of its parameter in transformers."""
+    def frozen(self) -> set[str]:
+        """The tensors that `model.freeze` names, as the files or as transformers' modules spell them."""
         model = self.architecture
         aliases = dict(model.loaded_names) if self.freeze else {}
         if model.tied and self.head_size is None:
@@ -163,6 +179,12 @@ class TrainedModel:
         if ROUTER in modules and ROUTER in self.peft.targets:
             raise NemoLiteError("Name the router in peft.targets or in peft.modules_to_save, not in both.")
         return {SCORE, *(name for module in modules for name in savable[module])}
+
+
+def split_key(key: str) -> tuple[str, slice]:
+    """The tensor that a key of `TrainedModel.trained` belongs to, and which of its rows it means."""
+    part = re.fullmatch(r"(.*)\[(\d+):(\d+)\]", key)
+    return (part[1], slice(int(part[2]), int(part[3]))) if part else (key, slice(None))
 
 
 def router_tensors(table: Table) -> list[str]:

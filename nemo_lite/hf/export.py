@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_lite.config.schema import ModelSettings, PeftSettings
-from nemo_lite.families.trained import TrainedModel
+from nemo_lite.families.trained import TrainedModel, split_key
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, KEY_PREFIX, AdapterNotes
 from nemo_lite.hf.adapter_export import as_peft
 from nemo_lite.hf.any_model.choice import describe_model
@@ -53,6 +54,8 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
     dtype = getattr(torch, plan.dtype)
     with _model_folder(folder, plan.files) as draft:
         model, base = _open_base(plan, cache) if plan.needs_base else (None, None)
+        if base is not None:
+            trained = _with_rows_in_place(trained, base)
         if model and base and plan.peft.is_lora:
             adapter = dict(trained)
             _write_adapter(draft / "adapter", plan, *as_peft(model, adapter, base))
@@ -150,6 +153,22 @@ def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeig
     trained = TrainedModel(model.as_stored(source.tensors), plan.head_size, plan.peft)
     weights = InitialWeights.find(source, model, trained.base, not plan.base.reset_head, plan.seed)
     return trained, replace(weights, is_quantized=True) if plan.base.quantize else weights
+
+
+def _with_rows_in_place(trained: Tensors, base: InitialWeights) -> Iterator[tuple[str, Tensor]]:
+    """Of a frozen embedding only new tokens' rows were trained. They may lie past the base's last row."""
+    parts: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for key, tensor in trained:
+        name, rows = split_key(key)
+        if name == key:
+            yield name, tensor
+        else:
+            parts[name][rows.start] = tensor
+    for name, by_start in parts.items():
+        whole = base.read(name)
+        for start, tensor in sorted(by_start.items()):
+            whole = torch.cat([whole[:start], tensor.cpu(), whole[start + len(tensor) :]])
+        yield name, whole
 
 
 def _completed(

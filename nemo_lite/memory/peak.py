@@ -70,7 +70,14 @@ class _Stage:
         self._vocabulary = layout.padded_vocab(model.architecture.vocab_size) // layout.tp
         self._embedding = self._vocabulary * model.architecture.hidden_size
         # The tensors of one parameter are treated alike, so the first stands for them all.
-        self._parameters = [(rows[0], self._values(rows)) for rows in model.on_stage(layout, stage).values()]
+        held = model.on_stage(layout, stage).values()
+        self._parameters = [(rows[0], self._values(rows)) for rows in held]
+        # A parameter that is frozen in part has a whole gradient and master, but moments only for the rest.
+        self._trained = [
+            (rows[0], self._values(rows), updated / sum(row.size for row in rows))
+            for rows in held
+            if (updated := sum(model.updated_values(row.name) for row in rows if model.has_updates(row.name)))
+        ]
         self._linears: Counter[int | None] = Counter()  # The dense linear weights of each layer.
         for row, values in self._parameters:
             self._linears[row.layer] += values * layout.gtp if row.is_dense_linear else 0
@@ -78,18 +85,18 @@ class _Stage:
     def moments(self, activations: Activations, targets: int) -> list[Items]:
         """What is held at each of the points where the peak can be."""
         model, layout, size = self._model, self._layout, self._size
-        trained = [(row, values) for row, values in self._parameters if row.name in model.trained]
         packed = [values for row, values in self._parameters if self._quantizes and row.is_projection]
         weights = (sum(values for _, values in self._parameters) - sum(packed)) * size + int(
             sum(packed) * _NF4_BYTES
         )
-        gradients = sum(values for _, values in trained)
+        gradients = sum(values for _, values, _ in self._trained)
         built = {"Weights": weights, "Gradients, in fp32": gradients * 4}
         # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the
         # same values share them.
         peers = {True: layout.dp * layout.cp, False: layout.stage_size // layout.expert_ranks}
         optimizer = sum(
-            values * (8 if size == 4 else 12) // peers[row.expert is None] for row, values in trained
+            int(values * (8 * share + (0 if size == 4 else 4))) // peers[row.expert is None]
+            for row, values, share in self._trained
         )
         state = built | {"Optimizer state": optimizer} | self._buffers()
 
@@ -112,7 +119,7 @@ class _Stage:
         ]
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets)})
-        if self._is_first and EMBEDDING in model.trained and not is_fused:
+        if self._is_first and model.has_updates(EMBEDDING) and not is_fused:
             moments.append(state | kept(in_flight - 1) | {"The embedding's gradient": self._embedding * size})
         return moments
 
@@ -144,7 +151,7 @@ class _Stage:
         elif size == 4:
             scratch = 4 * logits  # logsumexp makes a copy.
         else:  # There is an fp32 copy as well, or later the logits' gradient and the weight's.
-            scratch = max(8 * logits, (logits + self._embedding * (output in self._model.trained)) * size)
+            scratch = max(8 * logits, (logits + self._embedding * self._model.has_updates(output)) * size)
         gathered = self._embedding * (size + 4) if self._layout.gtp > 1 else 0
         hidden_gradient = targets * self._model.architecture.hidden_size * size
         return logits * size + scratch + gathered + hidden_gradient

@@ -4,7 +4,7 @@ Loading, checkpoints, export and `verify` all read this one map, so none of them
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -64,6 +64,18 @@ def cut(pieces: list[Piece], start: int, stop: int) -> list[Piece]:
             result.append(Piece(piece.name, offsets, sizes, piece.start + at - start))
             at += math.prod(sizes)
     return result
+
+
+def trained_parts(pieces: Iterable[Piece], model: TrainedModel) -> Iterator[Piece]:
+    """What these pieces hold of `model.trained`, under its keys."""
+    for piece in pieces:
+        if piece.name in model.trained:
+            yield piece
+        for key, rows in model.new_rows.get(piece.name, {}).items():
+            (row, column), (count, width) = piece.offsets, piece.sizes
+            if (first := max(rows.start, row)) < (stop := min(rows.stop, row + count)):
+                start = piece.start + (first - row) * width
+                yield Piece(key, (first - rows.start, column), (stop - first, width), start)
 
 
 class Placement:

@@ -53,7 +53,7 @@ def _amount(size: float) -> str:
 def _summary(run: PlannedRun, machine: Machine) -> None:
     prepared, runtime = run.prepared, run.runtime
     weights = sum(map(math.prod, prepared.architecture.shapes(prepared.head_size).values()))
-    counts = f"{weights:,} weights, {prepared.model.updated_values:,} values trained"
+    counts = f"{weights:,} weights, {prepared.model.updated_values():,} values trained"
     console.info(f"{prepared.settings.task.name} on {prepared.source.name}: {counts}.")
     scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
     console.info(

@@ -34,6 +34,7 @@ from nemo_lite.run.resume import Start, find_start, goes_on_in
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.untrained_tokens import warn_of_untrained_tokens
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ def launch(
             settings, total_steps, prepared.order.steps_per_epoch, prepared.data.max_length
         )
         _ = prepared.weights  # This fetches and checks the weights before any rank starts.
+        warn_of_untrained_tokens(prepared.model, prepared.weights, prepared.source, prepared.data)
         invariants = prepared.resume_invariants(hardware.runtime)
         _check_start(start, invariants, total_steps, folder)
 
@@ -103,7 +105,7 @@ def launch(
         if (record := once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
                 _check_shared(folder, record)
-            rows, parameters = len(prepared.data.train), prepared.model.updated_values
+            rows, parameters = len(prepared.data.train), prepared.model.updated_values()
             console.info(
                 f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps, "
                 f"with {parameters:,} trained parameters."

@@ -46,7 +46,7 @@ class NoHubBar(tqdm):
 def quiet_libraries(keep_lightning_log: bool = False) -> Iterator[None]:
     levels = {name: logging.getLogger(name).level for name in _LOGGER_LEVELS}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(megatron|transformer_engine)\b")
+        warnings.filterwarnings("ignore", module=r"(megatron|transformer_engine|fla)\b")
         for message in _MESSAGES:
             warnings.filterwarnings("ignore", message)
         for name, level in _LOGGER_LEVELS.items():

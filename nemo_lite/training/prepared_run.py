@@ -17,14 +17,12 @@ from nemo_lite.families.splitting import check_blocks
 from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf import nf4
-from nemo_lite.hf.adapter import StoredAdapter
-from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.any_model.architecture import AnyArchitecture
 from nemo_lite.hf.any_model.choice import choose_layers, describe_model
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.weights import InitialWeights, differing_traits, fingerprint
+from nemo_lite.hf.weights import InitialWeights, fingerprint
 from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.memory.budget import chooses_budget, with_planned_budget
 from nemo_lite.memory.peak import Peak, peak_of
@@ -32,6 +30,7 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Task, build_task
+from nemo_lite.training.starting_point import base_of_export, going_on_with, open_reference, report_start
 
 _DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on", "weights"}
 
@@ -60,7 +59,7 @@ class PreparedRun:
         if layout is not None:
             architecture.check_layout(layout)
         if source.adapter is not None and settings.peft.is_lora:
-            settings = _going_on_with(source.adapter, _as_stored(architecture, source), settings)
+            settings = going_on_with(source.adapter, _as_stored(architecture, source), settings)
         if settings.model.quantize:
             check_blocks(architecture.layer_tensors, layout or Layout(), nf4.BLOCK)
         if settings.peft.is_lora:  # This refuses a wrong peft.targets.
@@ -111,7 +110,7 @@ class PreparedRun:
         earlier_ids = adapter.notes.trained_token_ids if adapter and self._goes_on_with_adapter else ()
         freeze, token_ids = tuple(self.settings.model.freeze), (*earlier_ids, *self.source.new_token_ids)
         model = TrainedModel(architecture, self.head_size, self.settings.peft, freeze, token_ids)
-        if not model.updated_values:
+        if not model.updated:
             raise NemoLiteError("model.freeze leaves nothing to train.")
         return model
 
@@ -133,35 +132,14 @@ class PreparedRun:
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._fingerprint_of(self.source, self.architecture)
-
-    def _fingerprint_of(self, source: ModelSource, architecture: Architecture) -> str:
-        return fingerprint(source, architecture, self.settings.seed, self.settings.cache_path)
+        return fingerprint(self.source, self.architecture, self.settings.seed, self.settings.cache_path)
 
     @cached_property
     def _reference(self) -> tuple[InitialWeights, str] | None:
         """The weights and the fingerprint of `model.reference`. They are loaded into the policy's layers."""
-        if (name := self.settings.model.reference) is None:
+        if self.settings.model.reference is None:
             return None
-        try:
-            source = ModelSource.open(
-                self.settings.model.model_copy(update={"path": name, "revision": None, "random_init": False})
-            )
-            architecture = describe_model(source)
-            if differences := differing_traits(architecture, describe_model(self.source)):
-                raise NemoLiteError(
-                    f"{name} must have the policy's shape, but it differs in {', '.join(differences)}."
-                )
-            # Rounding a merged adapter to NF4 would wipe out most of its update, so it stays beside its base.
-            peft = self.settings.peft if source.adapter and self.settings.model.quantize else None
-            weights = InitialWeights.find(
-                source, architecture, self.model.table, False, self.settings.seed, peft
-            )
-            if peft and weights.adapter:
-                weights.adapter.check_fits(peft)
-        except NemoLiteError as error:
-            raise NemoLiteError(f"model.reference: {str(error).removeprefix('model.path: ')}") from None
-        return weights, self._fingerprint_of(source, architecture)
+        return open_reference(self.settings, self.source, self.model)
 
     @property
     def reference_weights(self) -> InitialWeights | None:
@@ -224,10 +202,7 @@ class PreparedRun:
 
     def export_plan(self, runtime: Runtime) -> ExportPlan:
         source, data = self.source, self.data
-        base, base_fingerprint = self._base_settings(), self.fingerprint
-        if self.settings.peft.is_lora and (source.adapter or source.new_token_ids):
-            base_fingerprint = self._stock_fingerprint
-        is_embedding_updated = not self.model.with_new_rows.isdisjoint(self.model.updated)
+        base, base_fingerprint = self._base
         return ExportPlan(
             files=describe_export(source, data.label_space, data.tokenizer_changes, runtime.export_dtype),
             dtype=runtime.export_dtype,
@@ -237,43 +212,22 @@ class PreparedRun:
             head_size=self.head_size,
             peft=self.settings.peft,
             copies_from_base=self.model.base.keys() != self.trained.keys() or bool(self.weights.carried),
-            trained_token_ids=() if is_embedding_updated else self.model.new_token_ids,
-        )
-
-    def _base_settings(self) -> ModelSettings:
-        """The model that an export adds the trained tensors to, by its resolved folder or commit.
-
-        After LoRA that is the stock model, as the run's tensors include all that an earlier adapter changed.
-        """
-        model, source, is_lora = self.settings.model, self.source, self.settings.peft.is_lora
-        name, folder, is_on_hub = source.name, source.folder, source.is_on_hub
-        if source.adapter is not None and not is_lora:
-            name, folder, is_on_hub = source.adapter.name, source.adapter.folder, source.adapter.is_on_hub
-        where = (
-            {"path": name, "revision": folder.name} if is_on_hub else {"path": str(folder), "revision": None}
-        )
-        return model.model_copy(
-            update=(where if model.path else {}) | ({"new_tokens": []} if is_lora else {})
+            trained_token_ids=self.model.new_token_ids if self.model.new_rows else (),
         )
 
     @cached_property
-    def _stock_fingerprint(self) -> str:
-        source = ModelSource.open(self._base_settings())
-        return self._fingerprint_of(source, describe_model(source))
+    def _base(self) -> tuple[ModelSettings, str]:
+        """The model that an export adds the trained tensors to, and its fingerprint."""
+        settings, source = base_of_export(self.settings, self.source), self.source
+        if not self.settings.peft.is_lora or not (source.adapter or source.new_token_ids):
+            return settings, self.fingerprint
+        stock = ModelSource.open(settings)
+        return settings, fingerprint(
+            stock, describe_model(stock), self.settings.seed, self.settings.cache_path
+        )
 
     def report(self) -> None:
-        if (adapter := self.source.adapter) and self._goes_on_with_adapter:
-            peft = self.settings.peft
-            console.info(
-                f"The adapter {adapter.name} goes on training on its base, {self.source.name}, with rank "
-                f"{peft.rank}, alpha {peft.alpha:g} and the targets {', '.join(peft.targets)}."
-            )
-        elif adapter:
-            console.info(f"The adapter {adapter.name} is merged into its base, {self.source.name}.")
-        if adapter and adapter.notes.quantize:
-            console.info(f"Its base is rounded to {adapter.notes.quantize}, as it was in its training.")
-        if self.settings.model.quantize and self.settings.model.reference:
-            console.info("model.reference runs in the policy's layers, so it is quantized too.")
+        report_start(self.settings, self.source, self.model)
         if isinstance(self.architecture, AnyArchitecture):
             console.info(
                 f"{self.architecture.reason} So it runs on transformers' layers, which are slower than "
@@ -314,19 +268,6 @@ class PreparedRun:
 def _as_stored(architecture: Architecture, source: ModelSource) -> Architecture:
     """Only experts are stored under more than one spelling, and only the files tell which."""
     return architecture.as_stored(source.tensor_names) if architecture.experts else architecture
-
-
-def _going_on_with(adapter: StoredAdapter, architecture: Architecture, settings: Settings) -> Settings:
-    """The settings, with the adapter's own as the defaults."""
-    weights = AdapterWeights.match(adapter, architecture)
-    peft = weights.settings_to_go_on(settings.peft, settings.task.spec.has_head)
-    if adapter.notes.quantize and settings.precision.name == "fp8":
-        raise NemoLiteError(
-            f"The adapter {adapter.name} needs its quantized base, which does not work with precision=fp8. "
-            "Use precision=bf16."
-        )
-    model = settings.model.model_copy(update={"quantize": settings.model.quantize or adapter.notes.quantize})
-    return settings.model_copy(update={"peft": peft, "model": model})
 
 
 def _has_head_class(model_type: str) -> bool:

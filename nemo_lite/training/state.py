@@ -12,8 +12,8 @@ from nemo_lite.checkpoint.io import Snapshot
 from nemo_lite.checkpoint.manifest import Manifest, StoredCheckpoint
 from nemo_lite.checkpoint.tensors import CURRENT, WEIGHT, Box, load_boxes
 from nemo_lite.engine.engine import Engine
-from nemo_lite.model.pieces import cut
-from nemo_lite.optim.adamw import MOMENTS, Shard
+from nemo_lite.model.pieces import cut, trained_parts
+from nemo_lite.optim.adamw import Shard
 from nemo_lite.optim.average import WeightAverage
 from nemo_lite.support import console
 from nemo_lite.training.prepared_run import PreparedRun
@@ -26,8 +26,7 @@ def boxes(engine: Engine, values_of: Callable[[Shard], dict[str, Tensor]], each_
         Box(prefix + piece.name, shapes[piece.name], piece.offsets, piece.view(values))
         for shard in _shards(engine)
         if not each_once or _reports(shard.parameter, engine)
-        for piece in cut(engine.pieces[shard.parameter], shard.start, shard.stop)
-        if piece.name in shapes
+        for piece in trained_parts(cut(engine.pieces[shard.parameter], shard.start, shard.stop), engine.model)
         for prefix, values in values_of(shard).items()
     ]
 
@@ -38,9 +37,7 @@ def _shards(engine: Engine) -> Iterator[Shard]:
         engine.optimizer.adopt_edits()
         yield from engine.optimizer.shards()
     for parameter, pieces in engine.pieces.items():
-        if not hasattr(parameter, "main_grad") and any(
-            piece.name in engine.model.trained for piece in pieces
-        ):
+        if not hasattr(parameter, "main_grad") and any(trained_parts(pieces, engine.model)):
             yield Shard(parameter, 0, parameter.numel(), parameter.data, {})
 
 
@@ -62,9 +59,6 @@ def snapshot(
 
     def contents(shard: Shard) -> dict[str, Tensor]:
         weights, to_go_on = shard.master, _moments(shard)
-        if not shard.moments and hasattr(shard.parameter, "main_grad"):
-            # The format stores whole tensors, so the rows around those of new tokens get moments of zero.
-            to_go_on = {f"{name}/": weights.new_zeros(1).expand(len(weights)) for name in MOMENTS}
         if average is not None and average.updates:
             weights, to_go_on[CURRENT] = average.averaged(shard), average.current(shard)
         tensors = {WEIGHT: weights} | (to_go_on if with_moments else {})

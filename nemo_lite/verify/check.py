@@ -115,6 +115,10 @@ class Check:
         return compare.report
 
 
+def _gradient(shard: Any) -> dict[str, Any]:
+    return {"": shard.master.grad} if shard.moments else {}  # Frozen values have no moments.
+
+
 class _Compare(lightning.Callback):
     report: Report
 
@@ -133,7 +137,7 @@ class _Compare(lightning.Callback):
         expected = load_file(self._check.expected_gradients)
         numbers = {name: number for number, name in enumerate(expected)}
         squares = torch.zeros(len(expected), 2, dtype=torch.float64)  # of the differences, of the expected
-        for box in boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=False):  # type: ignore[dict-item]
+        for box in boxes(module.engine, _gradient, each_once=False):
             wanted = box.within(expected[box.key]).double()
             squares[numbers[box.key]] += (
                 torch.stack([box.values.cpu() - wanted, wanted]).view(2, -1).square().sum(1)

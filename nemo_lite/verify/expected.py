@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import SCORE
+from nemo_lite.families.trained import split_key
 from nemo_lite.hf import nf4
 from nemo_lite.hf.any_model.ropes import DynamicRopes
 from nemo_lite.hf.any_model.skeleton import build_skeleton, exact_kernels, language_head, read_config
@@ -142,7 +143,10 @@ class _Model:
                 factor.name: grad
                 for factor, grad in zip(self.prepared.model.factors(row), found, strict=True)
             }
-        return {name: grads[name].to("cpu", copy=True).contiguous() for name in self.prepared.trained}
+        parts = {key: split_key(key) for key in self.prepared.trained if key in self.prepared.model.updated}
+        return {
+            key: grads[name][rows].to("cpu", copy=True).contiguous() for key, (name, rows) in parts.items()
+        }
 
 
 def expected_step(

@@ -1,5 +1,6 @@
 """A LoRA folder as `model.path`, and the adapters of mixtures of experts, against PEFT."""
 
+import io
 import json
 import math
 
@@ -205,3 +206,76 @@ def test_another_reference_model_gives_its_log_probabilities(tmp_path):
     ]:
         with pytest.raises(NemoLiteError, match=message):
             train(tmp_path / folder, *overrides, *extra)
+
+
+def rounded_by_bitsandbytes(folder):
+    """transformers' model, with the values that NF4 holds in the blocks' projections."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = load(folder)
+    for name, parameter in model.named_parameters():
+        if "_proj" in name:
+            packed, state = quantize_4bit(parameter.data.flatten(0, -2), blocksize=64, quant_type="nf4")
+            parameter.data = dequantize_4bit(packed, state).view_as(parameter)
+    return model
+
+
+def test_a_quantized_run_exports_the_model_that_it_validated_and_its_adapter_gets_that_base(tmp_path):
+    base = make_model(tmp_path / "base", **FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 64})
+    qlora = "peft=lora", "model.quantize=nf4", "peft.targets=[q_proj,gate_proj,up_proj,down_proj]"
+    first = train_on_ids(tmp_path / "first", base, *qlora, f"data.val={tmp_path / 'first.jsonl'}")
+    exported, adapter = load(first.hf_dir), first.output_dir / "adapter"
+    assert first.metrics["val_loss"] == loss_of(exported) != loss_of(with_peft(base, adapter))
+    assert_same_logits(exported, peft.PeftModel.from_pretrained(rounded_by_bitsandbytes(base), adapter))
+
+    for kind in "lora", "none":
+        assert train_on_ids(tmp_path / kind, adapter, f"peft={kind}").metrics["loss"] == loss_of(exported)
+    notes = json.loads((tmp_path / "lora/adapter/nemo_lite_adapter.json").read_text())
+    assert notes["quantize"] == "nf4"
+    for name, path in {"merged": adapter, "again": first.output_dir}.items():
+        assert cli.main(["export", str(path), str(tmp_path / name)]) == 0
+        torch.testing.assert_close(runs.weights(tmp_path / name), runs.weights(first.hf_dir))
+    with pytest.raises(NemoLiteError, match=r"model.quantize \(nf4 before, None now\)"):
+        train_on_ids(tmp_path / "first", base, *qlora, "resume=auto", "model.quantize=null")
+
+
+def test_a_quantized_reference_has_its_own_cache_entry_and_leaves_the_policy_as_it_was(tmp_path):
+    base = make_model(tmp_path / "base")
+    common = "peft=lora", "trainer.max_steps=1", f"cache_dir={tmp_path}"
+
+    def run(name, *overrides):
+        return runs.train(tmp_path / name, f"model.path={base}", *common, *overrides, task="dpo").metrics
+
+    assert run("plain")["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    quantized = run("nf4", "model.quantize=nf4")
+    assert quantized["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    other = run("other", "model.quantize=nf4", f"model.reference={make_model(tmp_path / 'another', seed=1)}")
+    assert other["logps_chosen"] == quantized["logps_chosen"] and other["loss"] != quantized["loss"]
+    adapter = tmp_path / "nf4/adapter"
+    same = run(
+        "same", f"model.path={adapter}", f"model.reference={adapter}", f"cache_dir={tmp_path / 'empty'}"
+    )
+    assert same["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_evaluate_predict_and_chat_take_an_adapter(tmp_path, monkeypatch, capsys):
+    base, rows = make_model(tmp_path / "base"), runs.validated().replace(".val=", ".test=")
+    run = runs.train(tmp_path / "run", f"model.path={base}", "peft=lora", "trainer.max_steps=2", rows, *FAST)
+    results = []
+    for name, model in {"adapter": run.output_dir / "adapter", "merged": run.hf_dir, "base": base}.items():
+        short = "trainer.accelerator=cpu", "generate.max_new_tokens=6"
+        assert (
+            cli.main(["predict", f"model.path={model}", rows, *short, f"output_dir={tmp_path / 'of' / name}"])
+            == 0
+        )
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+        capsys.readouterr()
+        assert cli.main(["chat", str(model), *short]) == 0
+        results.append(((tmp_path / "of" / name / "predictions.jsonl").read_text(), capsys.readouterr().out))
+    assert results[0] == results[1] and all(map(str.__ne__, results[1], results[2]))
+    adapter = f"model.path={run.output_dir / 'adapter'}", rows, "trainer.accelerator=cpu"
+    assert cli.main(["predict", *adapter, short[1], f"output_dir={tmp_path / 'of/base'}", "resume=auto"]) == 1
+    assert "with another model.path" in " ".join(capsys.readouterr().err.split())
+    assert cli.main(["evaluate", *adapter, f"output_dir={tmp_path / 'scores'}"]) == 0
+    (line,) = metric_lines(tmp_path / "scores", "test_loss")
+    assert line["test_loss"] == pytest.approx(run.metrics["test_loss"], rel=1e-5)
