@@ -39,6 +39,7 @@ NOT_RUN = (
     "micromamba ",
     "torchrun ",
     "srun ",
+    "sbatch ",
     "pytest ",
     "python -m tests.",
     "python tools/baselines/",

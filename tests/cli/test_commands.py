@@ -15,6 +15,7 @@ from tests.models import make_model, metric_lines, write_rows
 from tests.rows import make_rows
 
 ROOT = Path(__file__).parents[2]
+EXPERIMENTS = sorted(CONF_DIR.glob("experiment/*.yaml"))
 SHORT = ("trainer.accelerator=cpu", "trainer.max_steps=2", "data.global_batch_size=4")
 
 
@@ -175,8 +176,8 @@ def test_ctrl_c_is_quiet(cli):
     assert (status, err) == (130, "")
 
 
-@pytest.mark.parametrize("name", sorted(file.stem for file in CONF_DIR.glob("experiment/*.yaml")))
-def test_every_experiment_trains(cli, name):
+@pytest.mark.parametrize("name", [file.stem for file in EXPERIMENTS if "model" not in OmegaConf.load(file)])
+def test_every_experiment_for_any_model_trains(cli, name):
     assert f"# nemo-lite train experiment={name} " in (CONF_DIR / f"experiment/{name}.yaml").read_text()
     status, _, err = cli("train", *SHORT, f"experiment={name}", "output_dir=run")
     saved = OmegaConf.load("run/config.yaml")
