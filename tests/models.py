@@ -49,30 +49,92 @@ FAMILIES = {
         "num_hidden_layers": 3,
     },
 }
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "head_dim": 16}
+_GEMMA = _WINDOWS | {"rope_theta": None, "tie_word_embeddings": True}
+_GEMMA4 = _GEMMA | {
+    "hidden_size_per_layer_input": 0,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 2.0,
+}
+FAMILIES |= {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 40},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24},
+}
 FAMILIES = {name: config | {"model_type": name} for name, config in FAMILIES.items()}
+FAMILIES["gemma4_moe"] = FAMILIES["gemma4_text"] | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
+_GEMMA_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
+# The published forms, in which the text model has a vision tower beside it.
+WITH_TOWERS = {
+    name: FAMILIES[f"{name}_text"] | {"wrapper": {"model_type": name, "vision_config": vision}}
+    for name, vision in {
+        "qwen3_5": _QWEN_VISION,
+        "qwen3_5_moe": _QWEN_VISION,
+        "gemma3": _GEMMA_VISION | {"image_size": 32, "patch_size": 2},
+        "gemma4": _GEMMA_VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    }.items()
+}
 
 
-def make_model(folder, head=None, seed=0, **config):
+def make_model(folder, head=None, seed=0, wrapper=None, **config):
     """`head` gives a `score` head of that size. Norms and biases are random too, so a mix-up shows."""
     values = json.loads((TINY_MODEL / "config.json").read_text())
     values |= {"initializer_range": 0.08} | config
     for key in ("architectures", "torch_dtype", "dtype"):
         values.pop(key, None)
+    if values.get("rope_theta", 0) is None:  # The family has a RoPE for each type of layer.
+        values = {key: value for key, value in values.items() if not key.startswith("rope_")}
+    if values["model_type"] == "gpt_oss":
+        values = {
+            key: value for key, value in values.items() if key not in ("attention_bias", "rope_scaling")
+        }
+    if wrapper is not None:
+        values = wrapper | {"text_config": values, "tie_word_embeddings": values["tie_word_embeddings"]}
     hf_config = transformers.AutoConfig.for_model(**values)
     torch.manual_seed(seed)
     has_class = type(hf_config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if head is None or not has_class:
-        model = transformers.AutoModelForCausalLM.from_config(hf_config)
+        kind = transformers.AutoModelForImageTextToText if wrapper else transformers.AutoModelForCausalLM
+        model = kind.from_config(hf_config)
     else:
         hf_config.num_labels = head
         model = transformers.AutoModelForSequenceClassification.from_config(hf_config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
-        for name, bias in model.named_buffers():
+            if name.endswith("_proj_bias"):  # Some of gpt-oss's gates and ups must reach their limit of 7.
+                parameter.normal_(0, 4 if "gate_up" in name else 0.2)
+            if "gemma4" in hf_config.model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
+                parameter.mul_(0.4)  # Its scores have no scale, and larger ones would magnify rounding.
+            if name.endswith("A_log"):  # The state must last, or a leak between rows would not show.
+                parameter.sub_(4)
+        for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
-                bias.normal_(0, 0.1)
+                buffer.normal_(0, 0.1)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1)
     shutil.copytree(TINY_MODEL, folder)
     model.save_pretrained(folder)
     return folder

@@ -5,7 +5,7 @@ import itertools
 import lightning
 import pytest
 
-from tests.models import FAMILIES
+from tests.models import FAMILIES, WITH_TOWERS
 from tests.parity import assert_matches, prepare, run_checks
 from tests.rows import TASKS, make_rows
 
@@ -58,6 +58,8 @@ MODELS = {
         "intermediate_size": 128,
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
+        "head_dim": 32,
+        "linear_value_head_dim": 16,
     },
     "three": {"num_hidden_layers": 3},
     "window": {"model_type": "mistral", "sliding_window": 5},
@@ -67,7 +69,10 @@ MODELS = {
         "sliding_window": 7,
         "max_window_layers": 1,
     },
+    "two_kv_heads": {"num_key_value_heads": 2},
+    "one_kv_head": {"num_key_value_heads": 1},
     **FAMILIES,
+    **WITH_TOWERS,
 }
 MIXTURES = ("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "glm4_moe")
 AXES = ("tp", "sp", "cp", "pp", "gtp", "dp")
@@ -136,6 +141,24 @@ CASES[4] += [
 ]
 CASES[1] += ["sft nf4 qwen2", "reward granitemoe blocks nf4 full"]
 CASES[2] += ["dpo sp blocks nf4", "kto tp blocks nf4", "sft qwen2_moe blocks etp nf4", "seq_cls pp nf4"]
+# Each of these families meets every task, and every way to split it.
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "gpt_oss")
+for number, family in enumerate(HYBRIDS):
+    last = "ep" if "moe" in family or "oss" in family else "tp"
+    for shift, axis in enumerate(("sp", "cp", "pp", "gtp", last)):
+        form = "packed" if axis == "gtp" else ("packed", "lora", "padded")[(number + shift) % 3]
+        CASES[2].append(f"{TASKS[(number + shift) % 5]} {family} {axis} {form}")
+CASES[1] += ["dpo qwen3_5_text", "dpo gpt_oss balance selective", "dpo gemma4_moe lora whole_router"]
+CASES[1] += ["sft gemma3_text nf4", "sft gemma4_moe blocks nf4 full"]
+CASES[2] += [
+    "dpo sp one_kv_head qwen2",
+    "sft gpt_oss etp",
+    "dpo gpt_oss etp lora router",
+    "kto gemma4_moe etp",
+]
+CASES[2] += ["dpo qwen3_5_moe_text blocks sp nf4", "sft gpt_oss blocks sp etp nf4"]
+CASES[4] += ["dpo qwen3_5_moe sp cp ep4 balance selective", "sft qwen3_5_text tp4 two_kv_heads lora"]
+CASES[4] += ["dpo gemma4_moe sp pp ep full", "kto gpt_oss sp cp ep etp", "sft gemma3_text sp gtp"]
 
 
 def check_for(case, ranks, folder):

@@ -14,7 +14,7 @@ from nemo_lite.backends.runtime import Runtime, import_megatron
 from nemo_lite.families.layers import Attention, Scores
 
 import_megatron()
-from nemo_lite.backends import megatron_private, torch_layers  # noqa: E402
+from nemo_lite.backends import megatron_private, torch_attention, torch_layers  # noqa: E402
 
 PACKAGE = Path(nemo_lite.__file__).parent
 HOMES = {"megatron": "backends/megatron_private.py", "lightning": "training/lightning_private.py"}
@@ -61,13 +61,16 @@ def test_a_patch_whose_target_is_missing_fails_at_once(monkeypatch):
 
 
 def test_a_kernel_never_gets_a_trait_that_it_does_not_declare():
-    class Unscaled(torch_layers.PlainAttention):
+    class Unscaled(torch_attention.PlainAttention):
         traits = frozenset()
 
     backend = torch_layers.torch_backend(torch.device("cpu"), torch.float32)
     plain, scaled = (Attention(4, 2, 16, None, scores) for scores in (Scores(), Scores(scale=0.3)))
-    both = replace(backend, attention_kernels=lambda _: [Unscaled, torch_layers.PlainAttention])
-    assert (both.kernels_for(plain), both.kernels_for(scaled)) == ([Unscaled], [torch_layers.PlainAttention])
+    both = replace(backend, attention_kernels=lambda _: [Unscaled, torch_attention.PlainAttention])
+    assert (both.kernels_for(plain), both.kernels_for(scaled)) == (
+        [Unscaled],
+        [torch_attention.PlainAttention],
+    )
     with pytest.raises(NemoLiteError, match=r"no attention kernel for \['scale'\]"):
         replace(backend, attention_kernels=lambda _: [Unscaled]).kernels_for(scaled)
 

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import AttentionSpans
-from nemo_lite.families.layers import Attention
+from nemo_lite.batching.sequences import WholeSequences
+from nemo_lite.families.layers import Activation, Attention, DeltaNet
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -40,10 +41,14 @@ class HeadNorms(NamedTuple):
     query_gain: Tensor
     key_gain: Tensor
     eps: float
+    is_centred: bool = False  # Whether one is added to the gains.
 
 
 class AttentionKernel(nn.Module):
-    """`forward` takes queries, keys and values, each [T, heads, d], and the spans, and gives [T, heads·d]."""
+    """`forward` takes queries, keys and values, each [T, heads, d], and the spans, and gives [T, heads·d].
+
+    A layer that has sinks passes them as well.
+    """
 
     label: ClassVar[str]
     traits: ClassVar[set[str]]  # The fields of `Scores` that it computes. It is never given any other.
@@ -56,6 +61,17 @@ class AttentionKernel(nn.Module):
         return True
 
 
+class DeltaRule(NamedTuple):
+    """For each head and token: state = decay · state; state += write · key ⊗ (value - key · state).
+
+    The result is query · state / √d. The state starts at zero in each sequence.
+    """
+
+    label: str
+    # (queries, keys, values, log-decays [T, heads], writes [T, heads], sequences) -> [T, heads, d]
+    run: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, WholeSequences], Tensor]
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str
@@ -66,24 +82,31 @@ class Backend:
     norm_and_column_linear: Any | None
     norm: Any
     residual_norm: Any  # It opens a residual branch, and returns the normed input and the residual.
+    closing_norm: Any  # It takes a branch and the residual, and adds the normed branch to the residual.
     # The kernels that can run a layer's attention, the fastest first. The last one suits every batch.
     attention_kernels: Callable[[Attention], list[type[AttentionKernel]]]
     # Products choose a kernel for each length; attention compiles one for each power of two of its sizes.
     tunes_for_each_size: bool
 
-    # (qkv [T, all heads, d], key-value heads, cos, sin, spans, norms) -> query, key and value, each [T,
-    # heads, d] A shared prompt's keys and values come out once for each answer.
+    # (qkv [T, all heads, d], key-value heads, cos, sin, spans, norms) -> query, key and value [T, heads, d].
+    # A shared prompt's keys and values come out once for each answer.
     split_and_rotate: Callable[
         [Tensor, int, Tensor, Tensor, AttentionSpans, HeadNorms | None], tuple[Tensor, Tensor, Tensor]
     ]
-    swiglu: Callable[[Tensor], Tensor]
+    glu: Callable[[Tensor, Activation], Tensor]
+
+    # Delta nets.
+    # (inputs [T, heads, d], filters [heads·d, width], positions, whether heads get a length of one)
+    # -> the SiLU of the causal convolution, which reads nothing from before a sequence's start
+    convolve: Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+    delta_rule: Callable[[DeltaNet], DeltaRule]
+    gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]  # (heads, gates, gain, eps) -> norm · SiLU
 
     # Experts. Their rows are sorted by expert, and `ends` [E] says where each expert's rows end.
-    weighted_swiglu: Callable[[Tensor, Tensor], Tensor]  # It also multiplies each row by its weight.
+    weighted_glu: Callable[[Tensor, Activation, Tensor], Tensor]  # It also multiplies each row by its weight.
     sum_rows: Callable[[Tensor, Tensor], Tensor]  # (rows [N, H], places [T, K]) -> the sums of K rows, [T, H]
-    grouped_product: Callable[
-        [Tensor, Tensor, Tensor], Tensor
-    ]  # (rows [N, I], matrices [E, I, O], ends) -> [N, O]
+    # (rows [N, I], matrices [E, I, O], ends) -> [N, O]
+    grouped_product: Callable[[Tensor, Tensor, Tensor], Tensor]
     # fp32 [E, O, I] += each expert's [N, O]ᵀ [N, I], given `ends`
     add_grouped_gradient: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 

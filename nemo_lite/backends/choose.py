@@ -25,9 +25,10 @@ def choose_backend(runtime: Runtime, packing: Packing, device: torch.device, is_
     if runtime.dtype != torch.bfloat16:
         return backend
 
-    def attention_kernels(layer: Attention) -> list[type[AttentionKernel]]:
-        return attention.short_kernels(layer.head_dim, packing.layout.cp > 1) + backend.attention_kernels(
-            layer
-        )
+    from nemo_lite.backends.kernels.delta_rule import fastest_delta_rule
 
-    return replace(backend, attention_kernels=attention_kernels)
+    def attention_kernels(layer: Attention) -> list[type[AttentionKernel]]:
+        ours = attention.short_kernels(layer.head_dim, packing.layout.cp > 1)
+        return ours + backend.attention_kernels(layer)
+
+    return replace(backend, attention_kernels=attention_kernels, delta_rule=fastest_delta_rule)

@@ -117,7 +117,7 @@ def fused_kernels(model: Attention, packing: Packing, device: torch.device) -> l
     sequence = TokenSequence(np.zeros(64, np.int32), np.zeros(64, bool))
     pair = Example((sequence, sequence), 16, np.zeros(0, np.float32))
     batch = build_micro_batch([pair], [0], dataclasses.replace(packing, layout=Layout()), 0).to(device)
-    heads, kv_heads = model.heads // packing.layout.tp, model.kv_heads // packing.layout.tp
+    heads, kv_heads = model.heads // packing.layout.tp, model.local_kv_heads(packing.layout.tp)
     _, queries, keys = batch.spans.sizes
     query, key, value = (
         torch.zeros(*shape, model.head_dim, device=device, dtype=torch.bfloat16, requires_grad=True)

@@ -13,9 +13,10 @@ from torch import Tensor
 from nemo_lite.backends.base import AttentionKernel, Backend
 from nemo_lite.backends.kernels import activation
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.backends.te_attention import fused_kernels
+from nemo_lite.backends.te_attention import TEAttention, fused_kernels
+from nemo_lite.backends.torch_attention import LARGEST_FLASH_HEAD
 from nemo_lite.batching.packing import Packing
-from nemo_lite.families.layers import Attention
+from nemo_lite.families.layers import Activation, Attention
 from nemo_lite.support import console
 
 
@@ -31,12 +32,10 @@ def _to_fp8(kind: Any, limit: float, values: Tensor, largest: Tensor) -> Tensor:
     return te.Float8Quantizer(scale, largest.view(1), kind)(values)
 
 
-def _fp8_swiglu(both: Tensor) -> Tensor:
-    forward, backward = (
-        partial(_to_fp8, tex.DType.kFloat8E4M3, 448.0),
-        partial(_to_fp8, tex.DType.kFloat8E5M2, 57344.0),
-    )
-    return activation.swiglu(both, forward, backward)
+def _fp8_glu(both: Tensor, kind: Activation) -> Tensor:
+    forward = partial(_to_fp8, tex.DType.kFloat8E4M3, 448.0)
+    backward = partial(_to_fp8, tex.DType.kFloat8E5M2, 57344.0)
+    return activation.glu(both, kind, forward, backward)
 
 
 def with_transformer_engine(
@@ -47,6 +46,8 @@ def with_transformer_engine(
         fallback = base.attention_kernels(attention)
         # cuDNN's deterministic backward pass needs a workspace that long rows outgrow. torch's has no limit.
         if runtime.dtype != torch.bfloat16 or torch.are_deterministic_algorithms_enabled():
+            return fallback
+        if attention.scores.traits - TEAttention.traits or attention.head_dim > LARGEST_FLASH_HEAD:
             return fallback
         if not (fused := fused_kernels(attention, packing, device)):
             console.warn(
@@ -63,6 +64,6 @@ def with_transformer_engine(
         norm_and_column_linear=layers.TELayerNormColumnParallelLinear,
         norm=layers.TENorm,
         attention_kernels=attention_kernels,
-        swiglu=_fp8_swiglu if runtime.scaling == "current" and not lora else base.swiglu,
+        glu=_fp8_glu if runtime.scaling == "current" and not lora else base.glu,
         add_weight_gradient=_add_weight_gradient,
     )

@@ -5,24 +5,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import (
-    ColumnParallelLinear,
-    RowParallelLinear,
-    gather_from_sequence_parallel_region,
-)
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
+from nemo_lite.backends import torch_delta_net
 from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend, HeadNorms
+from nemo_lite.backends.torch_attention import LARGEST_FLASH_HEAD, FlashAttention, PlainAttention
 from nemo_lite.batching.micro_batch import AttentionSpans
+from nemo_lite.families.layers import SWIGLU, Activation, Attention
 
-_LEAST_BLOCK = 256
+
+def rms_norm(values: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    if not is_centred:
+        return F.rms_norm(values, weight.shape, weight, eps)
+    # In bf16, adding one would round most of the weight away.
+    return F.rms_norm(values.float(), weight.shape, weight.float() + 1, eps).to(values.dtype)
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps, device=torch.cuda.current_device(), dtype=config.params_dtype)
+        super().__init__()
+        self.eps, self.is_centred = eps, config.layernorm_zero_centered_gamma
+        values = torch.empty(hidden_size, device=torch.cuda.current_device(), dtype=config.params_dtype)
+        self.weight = nn.Parameter(values)
         # Under SP each rank sees other tokens, and this mark has Megatron sum the gradient over TP.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> Any:
+        return rms_norm(hidden, self.weight, self.eps, self.is_centred)
 
 
 class ResidualNorm(RMSNorm):
@@ -30,63 +40,9 @@ class ResidualNorm(RMSNorm):
         return super().forward(hidden), hidden
 
 
-def gather_keys(key: Tensor, value: Tensor, spans: AttentionSpans, cp_group: Any) -> tuple[Tensor, Tensor]:
-    """Under CP every rank's queries read other ranks' keys, so the backward pass is a reduce-scatter."""
-    if cp_group.size() == 1:
-        return key, value
-    both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=cp_group)
-    return both.index_select(0, spans.key_index).unbind(1)
-
-
-class FlashAttention(AttentionKernel):
-    label, traits = "torch FlashAttention-2", {"scale", "window"}
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
-        key, value = gather_keys(key, value, spans, self.cp_group)
-        sizes = spans.query_bounds, spans.key_bounds, spans.longest_slot, spans.longest_slot
-        flash = torch.ops.aten._flash_attention_forward
-        window = {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
-        return flash(query, key, value, *sizes, 0.0, True, False, scale=self.scale, **window)[0].flatten(1)
-
-
-class PlainAttention(AttentionKernel):
-    label, traits = "torch SDPA", {"scale", "window"}
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
-        key, value = gather_keys(key, value, spans, self.cp_group)
-        if spans.padded_rows and spans.key_index is None:
-            return self._attend(*(x.unflatten(0, (spans.padded_rows, -1)) for x in (query, key, value)))
-        queries, keys = zip(*spans.lengths, strict=True)
-        parts = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-        return torch.cat([self._attend(q[None], k[None], v[None]) for q, k, v in parts])
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[rows, length, heads, d] in, [rows · length, heads · d] out."""
-        queries, keys = query.shape[1], key.shape[1]
-        if self.window and queries > (block := max(self.window, _LEAST_BLOCK)):
-            # Each block of queries gets only the keys in its windows, so no mask grows with the length
-            # squared.
-            stops = [*range(block, queries, block), queries]
-            parts = []
-            for start, stop in pairwise([0, *stops]):
-                seen = slice(max(start + keys - queries - self.window + 1, 0), stop + keys - queries)
-                parts.append(
-                    self._attend(query[:, start:stop], key[:, seen], value[:, seen]).unflatten(
-                        0, (len(query), -1)
-                    )
-                )
-            return torch.cat(parts, 1).flatten(0, 1)
-        mask = None
-        if queries != keys or self.window:
-            mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-            mask = mask.triu(keys - queries - self.window + 1) if self.window else mask
-        # The heads are repeated by hand, because enable_gqa sends fp32 on a GPU to a quadratic kernel.
-        key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        context = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=self.scale
-        )
-        return context.transpose(1, 2).flatten(2).flatten(0, 1)
+class ClosingNorm(RMSNorm):
+    def forward(self, branch: Tensor, residual: Tensor) -> Tensor:  # type: ignore[override]
+        return residual + super().forward(branch)
 
 
 def split_and_rotate(
@@ -101,7 +57,7 @@ def split_and_rotate(
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms is not None:
         query, key = (
-            F.rms_norm(x.contiguous(), gain.shape, gain, norms.eps)
+            rms_norm(x.contiguous(), gain, norms.eps, norms.is_centred)
             for x, gain in ((query, norms.query_gain), (key, norms.key_gain))
         )
     query, key, value = rotate(query), rotate(key), value.contiguous()
@@ -110,13 +66,18 @@ def split_and_rotate(
     return query, key[spans.key_index], value[spans.key_index]
 
 
-def swiglu(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+def glu(both: Tensor, activation: Activation) -> Tensor:
+    gate, up = both.unflatten(-1, (-1, 2)).unbind(-1) if activation.is_interleaved else both.chunk(2, dim=-1)
+    if activation == SWIGLU:
+        return F.silu(gate) * up
+    if (limit := activation.limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    opening = torch.sigmoid(gate * (activation.slope + activation.cubic * gate * gate))
+    return gate * opening * (up + activation.up_offset)
 
 
-def weighted_swiglu(gate_and_up: Tensor, weights: Tensor) -> Tensor:
-    return swiglu(gate_and_up) * weights[:, None].to(gate_and_up.dtype)
+def weighted_glu(both: Tensor, activation: Activation, weights: Tensor) -> Tensor:
+    return glu(both, activation) * weights[:, None].to(both.dtype)
 
 
 def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
@@ -204,7 +165,10 @@ def adam(shards: list[AdamTensors], step: AdamStep) -> None:
 
 
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    has_flash = device.type == "cuda" and dtype == torch.bfloat16
+    def attention_kernels(attention: Attention) -> list[type[AttentionKernel]]:
+        has_flash = device.type == "cuda" and dtype == torch.bfloat16
+        return [FlashAttention if has_flash and attention.head_dim <= LARGEST_FLASH_HEAD else PlainAttention]
+
     return Backend(
         name="torch",
         column_linear=ColumnParallelLinear,
@@ -212,11 +176,15 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         norm_and_column_linear=None,
         norm=RMSNorm,
         residual_norm=ResidualNorm,
-        attention_kernels=lambda _: [FlashAttention if has_flash else PlainAttention],
+        closing_norm=ClosingNorm,
+        attention_kernels=attention_kernels,
         tunes_for_each_size=False,
         split_and_rotate=split_and_rotate,
-        swiglu=swiglu,
-        weighted_swiglu=weighted_swiglu,
+        glu=glu,
+        convolve=torch_delta_net.convolve,
+        delta_rule=lambda _: torch_delta_net.PLAIN_DELTA_RULE,
+        gated_norm=torch_delta_net.gated_norm,
+        weighted_glu=weighted_glu,
         sum_rows=sum_rows,
         grouped_product=grouped_product,
         add_grouped_gradient=add_grouped_gradient,

@@ -7,7 +7,7 @@ packed ones are as short as they can be. Padding only follows real tokens, so ca
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -61,9 +61,8 @@ class MicroBatch:
     tokens: Tensor
     positions: Tensor
     uses: Tensor  # How many sequences each token belongs to: 0 for padding, and 2 for a shared prompt.
-    origins: (
-        Tensor  # Each token's place among all the step's tokens, sequence after sequence. Padding has -1.
-    )
+    # Each token's place among all the step's tokens, sequence after sequence. Padding has -1.
+    origins: Tensor
     spans: AttentionSpans
     target_sources: Tensor  # the token that predicts each target
     target_tokens: Tensor
@@ -190,6 +189,14 @@ def _chunks(rank: int, slot: _Slot, cp: int) -> list[tuple[int, int]]:
 
 def _held_by(rank: int, slots: list[_Slot], cp: int) -> np.ndarray:
     return np.concatenate([np.arange(*chunk) for slot in slots for chunk in _chunks(rank, slot, cp)])
+
+
+def cp_order(sizes: list[int], cp: int) -> np.ndarray:
+    """For slots of these sizes, where the CP ranks' tokens lie in the line, joined in rank order."""
+    slots = [
+        _Slot(stop - size, size, _NONE, _NONE) for size, stop in zip(sizes, accumulate(sizes), strict=True)
+    ]
+    return np.concatenate([_held_by(rank, slots, cp) for rank in range(cp)])
 
 
 def _attention_spans(

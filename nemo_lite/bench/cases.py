@@ -69,12 +69,8 @@ class Case:
         return {"prompt": row["prompt"], "completion": row["chosen"], **label}
 
 
-_LORA, _TORCH, _NF4, _RECOMPUTE = (
-    "peft=lora",
-    "model.backend=torch",
-    "model.quantize=nf4",
-    "model.recompute=full",
-)
+_LORA, _NF4 = "peft=lora", "model.quantize=nf4"
+_TORCH, _RECOMPUTE = "model.backend=torch", "model.recompute=full"
 _ONE_LONG_ROW = Case(shape="8b", micro_batch_tokens=4096, row_length=4096, step_tokens=4096)
 _LORA_8B = Case(shape="8b", micro_batch_tokens=8192)
 _QWEN3 = Case(shape="qwen3", micro_batch_tokens=None)
@@ -106,4 +102,9 @@ CASES = {
     "qlora-8b": replace(_LORA_8B, overrides=(_LORA, _TORCH, _NF4)),
     "lora-8b-small": replace(_ONE_LONG_ROW, overrides=(_LORA, _TORCH, _RECOMPUTE)),
     "qlora-8b-small": replace(_ONE_LONG_ROW, overrides=(_LORA, _TORCH, _RECOMPUTE, _NF4)),
-} | {f"rows-{size}k": Case(row_length=size * 1024, micro_batch_tokens=size * 1024) for size in (4, 8, 16, 32)}
+}
+CASES |= {
+    shape: Case(shape=shape, micro_batch_tokens=None, baselines=(f"peer_trl.py sft {rows} {shape}",))
+    for shape, rows in {"qwen3.5": 4, "gemma3": 16, "gemma4": 4, "gpt-oss": 2}.items()
+}
+CASES |= {f"rows-{k}k": Case(row_length=k * 1024, micro_batch_tokens=k * 1024) for k in (4, 8, 16, 32)}

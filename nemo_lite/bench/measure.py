@@ -112,8 +112,15 @@ def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) 
     linear = 2 * active * (lengths.sum() - shared.sum())
     if not task.has_head:
         linear += 2 * model.vocab_size * model.hidden_size * examples.target_counts[rows].sum()
-    query_width = sum(layer.attention.heads * layer.attention.head_dim for layer in model.layers)
-    attention = 2 * query_width * ((lengths**2).sum() - (shared**2).sum())
+
+    def pairs(sizes: np.ndarray, window: float) -> float:
+        """How many queries meet a key in sequences of these sizes."""
+        return (sizes**2 - (sizes - window).clip(0) ** 2).sum() / 2
+
+    attention = sum(
+        4 * each.heads * each.head_dim * (pairs(lengths, window or np.inf) - pairs(shared, window or np.inf))
+        for each, window in zip(model.attentions, model.windows, strict=True)
+    )
     scoring_passes = task.needs_kl + (1 + task.needs_kl) * (task.needs_reference and with_reference)
     backward = linear * (1 if prepared.settings.peft.is_lora else 2) + 2 * attention
     return (linear + attention) * (1 + scoring_passes) + backward

@@ -30,6 +30,13 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN3 | _sizes(2048, 6144, 28, tied=True) | {"num_attention_heads": 16},  # Qwen3-1.7B
     "moe-30b": _QWEN3_MOE | _sizes(2048, 6144, 48, tied=False),  # Qwen3-30B-A3B
     "moe": _QWEN3_MOE | _sizes(2048, 6144, 4, tied=False) | {"vocab_size": 12800},  # A twelfth of it.
+    # These are transformers' default shapes, cut in depth so that the baselines fit one card too.
+    "qwen3.5": {"model_type": "qwen3_5_text", "vocab_size": 248320, "num_hidden_layers": 4},  # Qwen3.5-9B
+    "gemma3": {"model_type": "gemma3_text", "vocab_size": 262208, "num_hidden_layers": 12},
+    "gemma4": {"model_type": "gemma4_text", "vocab_size": 262144, "num_hidden_layers": 12}
+    | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    "gpt-oss": {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 2}
+    | {"num_local_experts": 32},  # gpt-oss-20b
 }
 ROWS_PER_STEP = {"sft": 64, "dpo": 32}
 MAX_LENGTH = 4096

@@ -1,6 +1,6 @@
 """The model families that we have layers for, by their config's `model_type`. Nothing here needs Megatron."""
 
-from nemo_lite.families import glm, granite, llama, mixtral, qwen
+from nemo_lite.families import gemma, glm, gpt_oss, granite, llama, mixtral, qwen, qwen3_5
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -10,7 +10,18 @@ FAMILIES = {
     "qwen2_moe": qwen.QWEN2_MOE,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_5": qwen3_5.WITH_VISION,
+    "qwen3_5_text": qwen3_5.TEXT,
+    "qwen3_5_moe": qwen3_5.WITH_VISION,
+    "qwen3_5_moe_text": qwen3_5.TEXT,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
     "glm4_moe": glm.GLM4_MOE,
+    "gemma3": gemma.GEMMA3_WITH_VISION,
+    "gemma3_text": gemma.GEMMA3,
+    "gemma4": gemma.GEMMA4_WITH_TOWERS,
+    "gemma4_text": gemma.GEMMA4,
+    "gemma4_unified": gemma.GEMMA4_WITH_TOWERS,
+    "gemma4_unified_text": gemma.GEMMA4,
+    "gpt_oss": gpt_oss.GPT_OSS,
 }

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from nemo_lite.families import FAMILIES
-from nemo_lite.families.base import ROPE_TYPES
-from nemo_lite.families.layers import Experts, Layer
+from nemo_lite.families.base import ROPE_TYPES, Family
+from nemo_lite.families.layers import Attention, DeltaNet, Experts, Layer
 from nemo_lite.families.splitting import check_layout
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, OUTPUTS, SCORE, Shapes, Table, TensorRow, norm
+from nemo_lite.families.table import OUTPUTS, SCORE, Shapes, Table, TensorRow
+from nemo_lite.families.tensors import norm
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
@@ -32,46 +33,66 @@ class Architecture:
     init_std: float
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
     has_balance_loss: bool = False  # Whether transformers has a load-balancing loss for the family.
-    carried: tuple[
-        str, ...
-    ] = ()  # Tensors whose names start so are not ours, and go to the export as they are.
+    # Tensors whose names start with one of these are not trained, and go to the export as they are.
+    carried: tuple[str, ...] = ()
     spelling: int = 0  # Which of the family's spellings the files use.
+    prefix: str = "model."  # What the stored names of the text model's tensors start with.
+    has_towers: bool = False  # Whether the text model is a part of one that also sees or hears.
 
     @classmethod
     def read(cls, source: Any) -> "Architecture":
         """`source` is a `ModelSource`."""
-        _refuse_unsupported(source.name, source.config)
+        _refuse_unknown_kinds(source.name, source.config.get("model_type"), source.text_config)
         from transformers import AutoConfig
 
         try:
-            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            whole = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         except Exception as error:  # Its validators raise several unrelated types.
             raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
-        family, pad = FAMILIES[config.model_type], config.pad_token_id
+        family, config = FAMILIES[whole.model_type], whole.get_text_config()
+        _refuse_other_values(source.name, config.to_dict(), family)
+        pad = config.pad_token_id
         return cls(
-            model_type=config.model_type,
+            model_type=whole.model_type,
             layers=tuple(family.layer(config, index) for index in range(config.num_hidden_layers)),
             hidden_size=config.hidden_size,
             vocab_size=source.vocab_size,  # An adapter or new tokens may have grown it.
             pad_token_id=pad + config.vocab_size if pad is not None and pad < 0 else pad,
             context_length=config.max_position_embeddings,
             norm_eps=config.rms_norm_eps,
-            tied=config.tie_word_embeddings,
+            tied=bool(source.config.get("tie_word_embeddings", config.tie_word_embeddings)),
             init_std=config.initializer_range,
+            prefix=family.prefixes[0],
+            has_towers=config is not whole,
             **family.model(config),
         )
 
+    @property
+    def has_other_spellings(self) -> bool:
+        """Whether only the files can tell what the tensors are called."""
+        return bool(self.experts) or self.has_towers or len(FAMILIES[self.model_type].prefixes) > 1
+
     def as_stored(self, names: Collection[str]) -> "Architecture":
         """The same model, in the spelling that most of the files' tensor names follow."""
-        spellings = [replace(self, spelling=each) for each in range(len(FAMILIES[self.model_type].spellings))]
+        family = FAMILIES[self.model_type]
+        prefix = max(family.prefixes, key=lambda prefix: f"{prefix}embed_tokens.weight" in names)
+        model = replace(self, prefix=prefix)
+        if self.has_towers:
+            towers = (name for name in names if not name.startswith((prefix, model.lm_head, SCORE)))
+            model = replace(model, carried=(*self.carried, *towers))
+        # The spellings differ only in their experts.
+        spellings = [
+            replace(model, spelling=each) for each in range(len(family.spellings) if self.experts else 1)
+        ]
         return max(spellings, key=lambda model: sum(row.name in names for row in model.layer_tensors))
 
     @cached_property
     def layer_tensors(self) -> list[TensorRow]:
         tensors_of = FAMILIES[self.model_type].spellings[self.spelling]
         return [
-            replace(row, name=f"model.layers.{index}.{row.name}", layer=index)
+            replace(row, name=f"{self.prefix}layers.{index}.{row.name}", layer=index)
             for index, layer in enumerate(self.layers)
             # Matrices come first, because the fingerprints in stored checkpoints hash this order.
             for row in sorted(tensors_of(layer, self.hidden_size), key=lambda row: len(row.shape) == 1)
@@ -89,12 +110,12 @@ class Architecture:
     @property
     def embedding(self) -> str:
         """The stored name of the input embedding."""
-        return EMBEDDING
+        return f"{self.prefix}embed_tokens.weight"
 
     @property
     def lm_head(self) -> str:
         """The stored name of the language head. A tied model's table has no row for it."""
-        return LM_HEAD
+        return "language_model.lm_head.weight" if self.prefix == "language_model.model." else "lm_head.weight"
 
     @cached_property
     def loaded_names(self) -> dict[str, str]:
@@ -108,22 +129,27 @@ class Architecture:
             names[row.name] = left.pop(0) if row.expert is None else left[0]
         return {stored: loaded for stored, loaded in names.items() if stored != loaded}
 
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        """Those of the layers that have one, and no delta net in its place."""
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, Attention)]
+
     @property
     def windows(self) -> list[int | None]:
-        return [layer.attention.scores.window for layer in self.layers]
+        return [attention.scores.window for attention in self.attentions]
 
     def table(self, head_size: int | None) -> Table:
         """Every tensor of the transformers model, with a `score` head or else the language head."""
         vocabulary = self.vocab_size, self.hidden_size
         rows = [
-            TensorRow(EMBEDDING, vocabulary, "embedding.word_embeddings.weight", OUTPUTS),
+            TensorRow(self.embedding, vocabulary, "embedding.word_embeddings.weight", OUTPUTS),
             *self.layer_tensors,
-            norm("model.norm", self.hidden_size, "decoder.final_layernorm"),
+            norm(f"{self.prefix}norm", self.hidden_size, "decoder.final_layernorm.weight", self.layers[-1]),
         ]
         if head_size is not None:
             rows.append(TensorRow(SCORE, (head_size, self.hidden_size), "output_layer.weight"))
         elif not self.tied:
-            rows.append(TensorRow(LM_HEAD, vocabulary, "output_layer.weight", OUTPUTS))
+            rows.append(TensorRow(self.lm_head, vocabulary, "output_layer.weight", OUTPUTS))
         return {row.name: row for row in rows}
 
     def shapes(self, head_size: int | None) -> Shapes:
@@ -139,6 +165,8 @@ class Architecture:
         """
 
         def widened(layer: Layer) -> Layer:
+            if isinstance(layer.attention, DeltaNet):
+                return layer
             scores = layer.attention.scores
             if scores.window is None or scores.window < longest:
                 return layer
@@ -147,20 +175,28 @@ class Architecture:
         return replace(self, layers=tuple(map(widened, self.layers)))
 
 
-def _refuse_unsupported(name: str, config: dict[str, Any]) -> None:
+def _ropes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config has one RoPE, or one for each type of layer."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    model_type = config.get("model_type")
+    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
+
+
+def _refuse_unknown_kinds(name: str, model_type: str | None, config: dict[str, Any]) -> None:
+    """This reads config.json as it is, because transformers could not load some of these configs."""
+    rope_types = (rope.get("rope_type") or rope.get("type") or "default" for rope in _ropes(config))
     for what, value, known in (
         ("model_type", model_type, FAMILIES),
-        ("the RoPE type", rope_type, ROPE_TYPES),
+        *(("the RoPE type", rope_type, ROPE_TYPES) for rope_type in rope_types),
     ):
         if value not in known:
             raise NoLayers(
                 f"model.path: {name} has {what} {value!r}, which is not supported. These are: "
                 f"{', '.join(known)}."
             )
-    only_values = {"is_causal": True, **FAMILIES[str(model_type)].only_values}
-    for key, only in only_values.items():
-        if (value := (config | rope).get(key)) not in (None, only):
-            raise NoLayers(f"model.path: {name}'s config has {key}={value!r}, which is not supported.")
+
+
+def _refuse_other_values(name: str, config: dict[str, Any], family: Family) -> None:
+    for key, only in {"is_causal": True, **family.only_values}.items():
+        for value in (each.get(key) for each in (config, *_ropes(config))):
+            if value not in (None, only):
+                raise NoLayers(f"model.path: {name}'s config has {key}={value!r}, which is not supported.")

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from nemo_lite.families.layers import Attention, Layer, Rope, Scores
-from nemo_lite.families.table import TensorRow, usual_tensors
+from nemo_lite.families.table import TensorRow
+from nemo_lite.families.tensors import usual_tensors
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 # The config fields that would change the maths, each with the one value that our layers compute.
 USUAL_VALUES = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1}
 
@@ -25,31 +26,39 @@ class Family:
     only_values: Mapping[str, Any] = field(default_factory=lambda: USUAL_VALUES)
     # It takes the config, and gives those fields of `Architecture` that differ from their defaults.
     model: Callable[[Any], dict[str, Any]] = lambda _: {}
+    # What the names of the text model's tensors start with, the published form first. In a model with a
+    # vision or an audio tower, `layer` and `model` are given the config's text part.
+    prefixes: Sequence[str] = ("model.",)
 
 
-def attention_of(config: Any, scores: Scores | None = None, **traits: Any) -> Attention:
+def attention_of(
+    config: Any, scores: Scores | None = None, layer_type: str | None = None, **traits: Any
+) -> Attention:
+    """`layer_type` is for a config that has a RoPE for each type of layer."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    return Attention(heads, kv_heads, head_dim, _rope(config, head_dim), scores or Scores(), **traits)
+    rope = _rope(config, head_dim, layer_type)
+    return Attention(heads, kv_heads, head_dim, rope, scores or Scores(), **traits)
 
 
-def window_of(config: Any, index: int) -> Scores:
+def window_of(config: Any, index: int, **traits: Any) -> Scores:
     """Without `layer_types`, a window holds in every layer."""
     types = getattr(config, "layer_types", None)
-    return Scores(window=config.sliding_window if not types or types[index] == "sliding_attention" else None)
+    slides = not types or types[index] == "sliding_attention"
+    return Scores(window=config.sliding_window if slides else None, **traits)
 
 
-def _rope(config: Any, head_dim: int) -> Rope:
+def _rope(config: Any, head_dim: int, layer_type: str | None) -> Rope:
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = config.rope_parameters
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if rope["rope_type"] == "default":
         turning = int(head_dim * (rope.get("partial_rotary_factor") or 1))
         exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
     return Rope(tuple(frequencies.tolist()), float(scale))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from nemo_lite.families.base import Family, attention_of
 from nemo_lite.families.layers import Experts, Layer, Mlp, Routing
-from nemo_lite.families.table import usual_tensors
+from nemo_lite.families.tensors import usual_tensors
 
 
 def _layer(config: Any, index: int) -> Layer:

@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any
 
-from nemo_lite.families import table
+from nemo_lite.families import tensors
 from nemo_lite.families.base import Family, attention_of
 from nemo_lite.families.layers import Experts, Layer, Mlp, Scores
+from nemo_lite.families.table import TensorRow
 
 
 def _layer(config: Any, _index: int) -> Layer:
@@ -25,12 +26,14 @@ def _model(config: Any) -> dict[str, Any]:
     }
 
 
-def _tensors(router: str, gate_up: str, down: str, layer: Layer, hidden: int) -> list[table.TensorRow]:
+def _tensors(router: str, gate_up: str, down: str, layer: Layer, hidden: int) -> list[TensorRow]:
     assert isinstance(layer.mlp, Experts)
     return [
-        *table.norms_and_attention(layer, hidden),
-        table.router(f"block_sparse_moe.{router}", layer.mlp, hidden),
-        *table.experts_stacked(f"block_sparse_moe.{gate_up}", f"block_sparse_moe.{down}", layer.mlp, hidden),
+        *tensors.norms_and_attention(layer, hidden),
+        tensors.router(f"block_sparse_moe.{router}", layer.mlp, hidden),
+        *tensors.experts_stacked(
+            f"block_sparse_moe.{gate_up}", f"block_sparse_moe.{down}", layer.mlp, hidden
+        ),
     ]
 
 

@@ -6,9 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[
-        float, ...
-    ]  # One for each pair of values that turns. The rest of a head stays as it is.
+    # There is one for each pair of values that turns. The rest of a head stays as it is.
+    frequencies: tuple[float, ...]
     scale: float = 1.0
 
 
@@ -18,6 +17,7 @@ class Scores:
 
     scale: float | None = None  # None means one over the root of the head size.
     window: int | None = None  # A query sees this many keys, its own included.
+    has_sinks: bool = False  # Each head has a learned score, which joins the softmax and has no value.
 
     @property
     def traits(self) -> set[str]:
@@ -33,16 +33,70 @@ class Attention:
     rope: Rope
     scores: Scores = Scores()
     qkv_bias: bool = False
+    out_bias: bool = False
     qk_norm: bool = False
+    value_norm: bool = False  # This norm has no gain.
+    keys_are_values: bool = False  # One projection gives both, before their norms and RoPE.
+    is_gated: bool = False  # In the projection each head's query is followed by a gate for its output.
 
     @property
     def scale(self) -> float:
         return self.scores.scale or self.head_dim**-0.5
 
+    @property
+    def projections(self) -> dict[str, int]:
+        """The widths of those that read the layer's input."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        widths = {"q": 2 * queries if self.is_gated else queries, "k": keys}
+        return widths if self.keys_are_values else widths | {"v": keys}
+
+    def local_kv_heads(self, tp: int) -> int:
+        """With more TP ranks than key-value heads, several ranks attend to the same one."""
+        return max(self.kv_heads // tp, 1)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A gated delta net (arXiv 2412.06464): a short convolution, and then a recurrence over a matrix."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """z gates the output. b and a give each head's write strength and decay."""
+        widths = self.qkv_widths
+        return {"qkv": sum(widths), "z": widths[2], "b": self.value_heads, "a": self.value_heads}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """gate · sigmoid(slope · gate + cubic · gate³) · (up + up_offset). The defaults give SwiGLU."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    up_offset: float = 0.0
+    limit: float | None = None  # The gate is first clamped from above, and up from both sides.
+    is_interleaved: bool = False  # Gate and up alternate, and do not lie in two halves.
+
+
+SWIGLU = Activation()
+# GELU's tanh form fits the formula, because (1 + tanh(x)) / 2 is sigmoid(2x).
+GEGLU = Activation(slope=2 * 0.7978845608028654, cubic=2 * 0.7978845608028654 * 0.044715)
+
 
 @dataclass(frozen=True)
 class Mlp:
     width: int
+    activation: Activation = SWIGLU
 
     @property
     def active_width(self) -> int:
@@ -70,6 +124,12 @@ class Experts:
     routing: Routing = Routing()
     shared: Mlp | None = None  # Every token goes through this one too.
     shared_is_gated: bool = False
+    activation: Activation = SWIGLU
+    has_biases: bool = False  # The router has one then, and so has each expert's projection.
+    is_transposed: bool = False  # Each weight is [inputs, outputs].
+    # The router, the experts and the shared one each normalize the residual for themselves, and the latter
+    # two their results as well. Each expert's weight also has a learned scale.
+    has_own_norms: bool = False
 
     @property
     def active_width(self) -> int:
@@ -79,6 +139,9 @@ class Experts:
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention
+    attention: Attention | DeltaNet
     mlp: Mlp | Experts
     residual_scale: float = 1.0  # Each branch is multiplied by this before it joins the residual.
+    has_closing_norms: bool = False  # Each branch is normalized again before it joins the residual.
+    has_centred_norms: bool = False  # A norm's gain is one plus its weight.
+    has_output_scale: bool = False  # The layer's result is multiplied by a stored constant.

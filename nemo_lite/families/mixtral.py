@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any
 
-from nemo_lite.families import table
+from nemo_lite.families import tensors
 from nemo_lite.families.base import USUAL_VALUES, Family, attention_of, window_of, with_balance_loss
 from nemo_lite.families.layers import Experts, Layer
+from nemo_lite.families.table import TensorRow
 
 
 def _layer(config: Any, index: int) -> Layer:
@@ -13,18 +14,18 @@ def _layer(config: Any, index: int) -> Layer:
     return Layer(attention_of(config, window_of(config, index)), experts)
 
 
-def _tensors(layer: Layer, hidden: int) -> list[table.TensorRow]:
+def _tensors(layer: Layer, hidden: int) -> list[TensorRow]:
     assert isinstance(layer.mlp, Experts)
     return [
-        *table.norms_and_attention(layer, hidden),
-        table.router("block_sparse_moe.gate", layer.mlp, hidden),
-        *table.experts_one_by_one("block_sparse_moe.experts", layer.mlp, hidden, ("w1", "w3", "w2")),
+        *tensors.norms_and_attention(layer, hidden),
+        tensors.router("block_sparse_moe.gate", layer.mlp, hidden),
+        *tensors.experts_one_by_one("block_sparse_moe.experts", layer.mlp, hidden, ("w1", "w3", "w2")),
     ]
 
 
 MIXTRAL = Family(
     _layer,
-    spellings=(_tensors, partial(table.usual_tensors, stacked=True)),
+    spellings=(_tensors, partial(tensors.usual_tensors, stacked=True)),
     only_values=USUAL_VALUES | {"router_jitter_noise": 0},
     model=with_balance_loss,
 )

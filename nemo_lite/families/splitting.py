@@ -3,34 +3,58 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from nemo_lite.families.layers import Experts, Layer, Mlp
-from nemo_lite.families.table import INPUTS, OUTPUTS, TensorRow
+from nemo_lite.families.layers import Attention, DeltaNet, Experts, Layer, Mlp
+from nemo_lite.families.table import INPUTS, TensorRow
 from nemo_lite.parallel.layout import Layout, divisors
 from nemo_lite.support.errors import NemoLiteError
 
 
 def check_layout(layers: Sequence[Layer], layout: Layout) -> None:
-    mlps = {layer.mlp for layer in layers}
-    dense = (mlp if isinstance(mlp, Mlp) else mlp.shared for mlp in mlps)
-    sizes = {f"{layer.attention.heads} heads": layer.attention.heads for layer in layers}
-    sizes |= {f"{layer.attention.kv_heads} key-value heads": layer.attention.kv_heads for layer in layers}
-    sizes |= {f"MLP width {mlp.width}": mlp.width for mlp in dense if mlp}
-    if (splittable := math.gcd(*sizes.values())) % layout.tp:
-        raise NemoLiteError(
-            f"parallel.tp={layout.tp} must divide the model's {' and '.join(sizes)}. It may be "
-            f"{divisors(splittable)}."
-        )
+    parts = list(dict.fromkeys(part for layer in layers for part in (layer.attention, layer.mlp)))
+    _check_tp(parts, layout.tp)
+    for net in (part for part in parts if isinstance(part, DeltaNet)):
+        if net.key_heads % (layout.tp * layout.cp):
+            raise NemoLiteError(
+                f"In a delta net, CP splits the heads as TP does. So parallel.tp x parallel.cp, here "
+                f"{layout.tp * layout.cp}, must divide its {net.key_heads} key heads. With this TP, "
+                f"parallel.cp may be {divisors(net.key_heads // layout.tp)}."
+            )
     if layout.pp > len(layers):
         raise NemoLiteError(
             f"parallel.pp={layout.pp} is more than the model's {len(layers)} layers. It may be 1 to "
             f"{len(layers)}."
         )
-    experts = next((mlp for mlp in mlps if isinstance(mlp, Experts)), None)
+    experts = next((part for part in parts if isinstance(part, Experts)), None)
     if experts is not None:
         _check_experts(experts, layout)
     elif layout.ep * layout.expert_tp > 1:
         key = "ep" if layout.ep > 1 else "expert_tp"
         raise NemoLiteError(f"parallel.{key} splits experts, and this model has none. Leave it at 1.")
+
+
+def _check_tp(parts: list[Attention | DeltaNet | Mlp | Experts], tp: int) -> None:
+    sizes: dict[str, int] = {}
+    kv_heads: dict[int, int] = {}  # For each number of key-value heads, the width of their projection.
+    for part in parts:
+        if isinstance(part, Attention):
+            sizes[f"{part.heads} heads"] = part.heads
+            kv_heads[part.kv_heads] = part.projections["k"]
+        elif isinstance(part, DeltaNet):
+            sizes[f"{part.key_heads} delta-net key heads"] = part.key_heads
+        elif mlp := part if isinstance(part, Mlp) else part.shared:
+            sizes[f"MLP width {mlp.width}"] = mlp.width
+    common = math.gcd(*sizes.values(), *kv_heads.values())
+    fitting = [
+        degree
+        for degree in range(1, common + 1)
+        if common % degree == 0 and all(max(heads, degree) % min(heads, degree) == 0 for heads in kv_heads)
+    ]
+    if tp not in fitting:
+        raise NemoLiteError(
+            f"parallel.tp={tp} must divide the model's {' and '.join(sizes)}, and be a divisor or a multiple "
+            f"of its {' and '.join(map(str, kv_heads))} key-value heads. It may be "
+            f"{', '.join(map(str, fitting))}."
+        )
 
 
 def _check_experts(experts: Experts, layout: Layout) -> None:
@@ -53,13 +77,12 @@ def _check_experts(experts: Experts, layout: Layout) -> None:
 def check_blocks(rows: Iterable[TensorRow], layout: Layout, block: int) -> None:
     """Quantized values are the same in every layout only if no rank holds part of a block."""
     for row in (row for row in rows if row.is_projection):
-        inputs = row.shape[OUTPUTS if row.is_transposed else INPUTS]
-        key = "tp" if row.expert is None else "expert_tp"
+        inputs, key = row.shape[row.dimension(INPUTS)], "tp" if row.expert is None else "expert_tp"
         if inputs % block:
             raise NemoLiteError(
                 f"model.quantize needs inputs in whole blocks of {block}, and {row.name} has {inputs}."
             )
-        if row.split == INPUTS and inputs // block % getattr(layout, key):
+        if row.split == row.dimension(INPUTS) and inputs // block % getattr(layout, key):
             raise NemoLiteError(
                 f"parallel.{key}={getattr(layout, key)} would split a quantized block of {row.name}. "
                 f"For that weight it may be {divisors(inputs // block)}."

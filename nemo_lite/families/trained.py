@@ -11,7 +11,6 @@ from typing import Any
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import (
-    EMBEDDING,
     INPUTS,
     OUTPUTS,
     ROUTER,
@@ -139,7 +138,7 @@ class TrainedModel:
                 name=f"{name}.lora_{letter}.weight",
                 shape=(*stack, *shape),
                 parameter=f"{module}.adapter.{letter.lower()}",
-                split=dimension if weight.split == dimension else None,
+                split=dimension if weight.split == weight.dimension(dimension) else None,
                 start=start,
                 target=None,
                 is_transposed=False,
@@ -151,16 +150,15 @@ class TrainedModel:
     def on_stage(self, layout: Layout, stage: int) -> dict[str, list[TensorRow]]:
         """The tensors of each parameter that a pipeline stage holds, by its path in that stage's model."""
         layers, is_last = layout.layers_of(stage, len(self.architecture.layers)), stage == layout.pp - 1
-        held = defaultdict(list)
+        held, embedding = defaultdict(list), self.architecture.embedding
         for row in self.table.values():
-            if row.layer is None and (stage == 0 if row.name == EMBEDDING else is_last):
+            if row.layer is None and (stage == 0 if row.name == embedding else is_last):
                 held[row.parameter].append(row)
             elif row.layer is not None and row.layer in layers:
                 held[f"decoder.layers.{row.layer - layers.start}.{row.parameter}"].append(row)
         if is_last and stage > 0 and "output_layer.weight" not in held:
-            held["output_layer.weight"] = [
-                self.table[EMBEDDING]
-            ]  # The last stage has a copy of a tied weight.
+            # The last stage has a copy of a tied weight.
+            held["output_layer.weight"] = [self.table[embedding]]
         return dict(held)
 
     def _saved_whole(self) -> set[str]:
@@ -190,7 +188,9 @@ def split_key(key: str) -> tuple[str, slice]:
 def router_tensors(table: Table) -> list[str]:
     """The routers' weights, and what else their modules hold, such as a bias."""
     modules = {name.rpartition(".")[0] for name, row in table.items() if row.target == ROUTER}
-    return [name for name in table if name.rpartition(".")[0] in modules]
+    return [
+        name for name, row in table.items() if name.rpartition(".")[0] in modules or ".router." in row.name
+    ]
 
 
 def _resolve_targets(asked: list[str], known: list[str]) -> set[str]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, SCORE
+from nemo_lite.families.table import SCORE
 from nemo_lite.support.errors import NemoLiteError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -124,8 +124,9 @@ class StoredAdapter:
     @property
     def vocab_size(self) -> int | None:
         """It may have grown by new tokens. With None it is the base's."""
-        if key := self.whole_key(EMBEDDING) or self.whole_key(LM_HEAD):
-            return self.shapes[key][0]
+        for name, key in self._keys.items():
+            if name.replace(".base_layer", "").endswith(("embed_tokens.weight", "lm_head.weight")):
+                return self.shapes[key][0]
         return (self.notes.config.get("text_config") or self.notes.config).get("vocab_size")
 
     def applied_to(self, base_config: dict[str, Any]) -> dict[str, Any]:

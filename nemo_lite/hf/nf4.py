@@ -32,9 +32,9 @@ def unpack(packed: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.
 
 
 def round_trip(weight: Tensor, is_transposed: bool = False) -> Tensor:
-    """The fp32 values that a quantized weight stands for."""
+    """The fp32 values that a quantized weight stands for. A transposed one is [inputs, outputs]."""
     if is_transposed:
-        return round_trip(weight.mT.contiguous()).mT.contiguous()
+        return round_trip(weight.mT).mT.contiguous()
     return unpack(*pack(weight), tuple(weight.shape), torch.float32)
 
 

@@ -26,7 +26,7 @@ from nemo_lite.support.errors import NemoLiteError
 # Stored checkpoints hold these families' fingerprints, which therefore must not gain a part.
 _DESCRIBED_BY_THE_NUMBERS = ("llama", "mistral", "qwen2", "qwen3")
 # RoPE is hashed in rounded form, and the scores' window is dropped where no row is longer than it.
-_NOT_TRAITS = ("rope", "scores", "spelling", "context_length", "carried")
+_NOT_TRAITS = ("rope", "scores", "spelling", "context_length", "carried", "prefix")
 _NOTES_IN_A_CONFIG = ("_name_or_path", "transformers_version", "use_cache")
 
 
@@ -160,7 +160,7 @@ class InitialWeights:
 
 
 def _as_nf4(row: TensorRow, weight: Tensor) -> Tensor:
-    return nf4.round_trip(weight.mT).mT if row.is_transposed else nf4.round_trip(weight)
+    return nf4.round_trip(weight, row.is_transposed)
 
 
 def _with_new_rows(rows: Tensor, count: int, new_token_ids: tuple[int, ...]) -> Tensor:
@@ -197,7 +197,7 @@ def _traits(description: Any) -> Any:
 
 def differing_traits(first: Architecture, second: Architecture) -> list[str]:
     """What keeps one model's weights from running in the other's layers."""
-    idle = ("context_length", "init_std", "pad_token_id", "carried", "spelling")
+    idle = ("context_length", "init_std", "pad_token_id", "carried", "spelling", "prefix")
     names = (each.name for each in fields(first) if each.compare and each.name not in idle)
     return [name for name in names if getattr(first, name) != getattr(second, name)]
 
@@ -210,11 +210,13 @@ def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path
         return xxhash.xxh3_128_hexdigest(
             json.dumps([config, weights, source.new_token_ids], sort_keys=True).encode()
         )
-    attention = model.layers[0].attention
-    numbers = (attention.heads, attention.kv_heads, model.norm_eps, model.tied, model.shapes(None))
+    heads = [count for first in model.attentions[:1] for count in (first.heads, first.kv_heads)]
+    numbers = (*heads, model.norm_eps, model.tied, model.shapes(None))
     # Rounded, because the last bits of a power differ between processors.
-    rope = [f"{value:.3g}" for value in (*attention.rope.frequencies, attention.rope.scale)]
-    traits = [] if model.model_type in _DESCRIBED_BY_THE_NUMBERS else [_traits(model), attention.scores.scale]
+    ropes = dict.fromkeys(attention.rope for attention in model.attentions)
+    rope = [f"{value:.3g}" for each in ropes for value in (*each.frequencies, each.scale)]
+    scales = [attention.scores.scale for attention in model.attentions]
+    traits = [] if model.model_type in _DESCRIBED_BY_THE_NUMBERS else [_traits(model), scales]
     traits += source.new_token_ids
     return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights, *traits]).encode())
 

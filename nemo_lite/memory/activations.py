@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import last_layer_rows
+from nemo_lite.batching.sequences import CHUNK
 from nemo_lite.config.schema import Settings
-from nemo_lite.families.layers import Attention, Experts, Layer, Mlp
+from nemo_lite.families.layers import SWIGLU, Activation, Attention, DeltaNet, Experts, Layer, Mlp
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.parallel.layout import Layout
 
@@ -22,7 +23,6 @@ class MicroBatchSizes:
 
     tokens: int
     keys: int  # more than the tokens where a prompt is shared or CP gathers them
-    mask: int  # the entries of SDPA's masks, which spans with more keys than queries need
     read: int  # targets, or with a head sequences
     is_rectangle: bool  # padded rows, which SDPA takes in one call
 
@@ -30,9 +30,8 @@ class MicroBatchSizes:
     def of(cls, batch: MicroBatch, has_head: bool) -> "MicroBatchSizes":
         spans = batch.spans
         _, tokens, keys = spans.sizes
-        mask = sum(queries * seen for queries, seen in spans.lengths if queries != seen)
         read = len(batch.last_tokens if has_head else batch.target_tokens)
-        return cls(tokens, keys, mask, read, bool(spans.padded_rows) and spans.key_index is None)
+        return cls(tokens, keys, read, bool(spans.padded_rows) and spans.key_index is None)
 
 
 class NotEstimated(Exception):
@@ -51,23 +50,24 @@ class Activations:
         self._model, self._runtime, self._layout, self._sizes = model.architecture, runtime, layout, sizes
         self._recompute, self._size = settings.model.recompute, runtime.dtype.itemsize
         self._is_lora, self._rank = model.peft.is_lora, model.peft.rank
-        # How many projections of each linear layer have an adapter, which is the same in all layers that have
-        # it.
+        # This counts the projections of each linear layer that have an adapter.
         adapted = {(row.parameter.removesuffix(".weight"), row.target) for row in model.adapted}
         self._adapted = Counter(module for module, _ in adapted)
         self._fuses_norms = runtime.fuses_norms(settings, model.architecture, layout)
         self._split = layout.tp if layout.sequence_parallel else 1
         for layer in self._model.layers:
             for part in (layer.attention, layer.mlp):
-                if type(part) not in (Attention, Mlp, Experts):
+                if type(part) not in (Attention, DeltaNet, Mlp, Experts):
                     raise NotEstimated(f"a layer with {type(part).__name__}")
+                if isinstance(part, DeltaNet) and not (runtime.has_kernels and self._size == 2):
+                    raise NotEstimated("a delta net in plain torch")
 
     def kept(self, stage: int) -> int:
         """What a pipeline stage keeps of one micro-batch."""
         sizes, model = self._sizes, self._model
         *earlier, last = (model.layers[index] for index in self._layout.layers_of(stage, len(model.layers)))
         kept = sum(
-            sizes.tokens * len(rope.frequencies) * 8 for rope in {x.attention.rope for x in model.layers}
+            sizes.tokens * len(rope.frequencies) * 8 for rope in {each.rope for each in model.attentions}
         )
         kept += sum(self._layer(layer, sizes.tokens) for layer in earlier)
         if stage < self._layout.pp - 1:
@@ -88,7 +88,7 @@ class Activations:
         tokens = self._sizes.tokens
         recomputed = 0 if self._recompute == "none" else self._mlp(layer.mlp, tokens)
         if self._recompute == "full":
-            recomputed += self._attention(layer.attention)
+            recomputed += self._attention(layer.attention) + self._joining(layer, tokens)
         hidden, mlp = self._model.hidden_size, layer.mlp
         if isinstance(mlp, Mlp):
             return recomputed + 2 * tokens * (mlp.width // self._layout.tp + hidden) * self._size
@@ -101,59 +101,82 @@ class Activations:
         tokens, hidden = self._sizes.tokens, self._hidden(mlp_tokens)
         if self._recompute == "full":
             return self._hidden(tokens) * self._size
+        joining = self._joining(layer, mlp_tokens)
         if self._recompute == "none":
-            return self._attention(layer.attention) + self._mlp(layer.mlp, mlp_tokens)
-        query, key = self._widths(layer.attention)
-        qkv = tokens * (query + 2 * key) * self._size
-        context = self._input(tokens * query, "attention.out")
+            return self._attention(layer.attention) + self._mlp(layer.mlp, mlp_tokens) + joining
+        context = self._input(tokens * self._mixed_width(layer.attention), "attention.out")
         # A norm that is fused into the MLP's first linear layer is recomputed with it.
         norm = 0 if self._fuses_norms else self._norm(hidden)
-        return self._before_attention(layer.attention) + qkv + context + norm + hidden * self._size
+        attention = self._before_attention() + self._projected(layer.attention) + context
+        return attention + norm + hidden * self._size + joining
 
-    def _widths(self, attention: Attention) -> tuple[int, int]:
-        """The values of a token's queries, and of its keys, on this TP rank."""
-        tp = self._layout.tp
-        return attention.heads * attention.head_dim // tp, attention.kv_heads * attention.head_dim // tp
+    def _joining(self, layer: Layer, mlp_tokens: int) -> int:
+        """The norms that close the two branches keep their inputs."""
+        return self._norm(self._hidden(self._sizes.tokens + mlp_tokens)) if layer.has_closing_norms else 0
 
-    def _before_attention(self, attention: Attention) -> int:
-        tokens = self._sizes.tokens
-        hidden = self._hidden(tokens)
-        query, key = self._widths(attention)
-        # The kernel that normalizes queries and keys keeps the whole projection.
-        normed = (
-            tokens * (query + 2 * key) * self._size
-            if self._runtime.has_kernels
-            else self._norm(tokens * (query + key))
-        )
-        qk_norm = normed if attention.qk_norm and self._recompute != "selective" else 0
-        narrow = self._narrow(tokens, "attention.qkv", "attention.out")
-        return self._norm(hidden) + self._input(hidden, "attention.qkv") + qk_norm + narrow
+    def _mixed_width(self, attention: Attention | DeltaNet) -> int:
+        """The values of a token that go into the attention's last linear layer, on this TP rank."""
+        if isinstance(attention, DeltaNet):
+            return attention.qkv_widths[2] // self._layout.tp
+        return attention.heads * attention.head_dim // self._layout.tp
 
-    def _attention(self, attention: Attention) -> int:
-        sizes, runtime, (query, key) = self._sizes, self._runtime, self._widths(attention)
-        queries = sizes.tokens * query
+    def _projected(self, attention: Attention | DeltaNet) -> int:
+        return self._sizes.tokens * sum(attention.projections.values()) // self._layout.tp * self._size
+
+    def _before_attention(self) -> int:
+        hidden = self._hidden(self._sizes.tokens)
+        narrow = self._narrow(self._sizes.tokens, "attention.qkv", "attention.out")
+        return self._norm(hidden) + self._input(hidden, "attention.qkv") + narrow
+
+    def _attention(self, attention: Attention | DeltaNet) -> int:
+        inside = self._delta_net(attention) if isinstance(attention, DeltaNet) else self._heads(attention)
+        return self._before_attention() + inside
+
+    def _heads(self, attention: Attention) -> int:
+        sizes, runtime, query = self._sizes, self._runtime, self._mixed_width(attention)
+        queries, key = sizes.tokens * query, attention.local_kv_heads(self._layout.tp) * attention.head_dim
         if runtime.device_type == "cpu" or runtime.precision == "fp32":
-            # SDPA gets keys and values repeated for each head, and its spans' outputs are joined in a copy.
-            core = 2 * queries + 2 * sizes.keys * query + sizes.mask
-            is_copied = not sizes.is_rectangle
+            # SDPA gets as many queries as keys, and keys and values repeated for each head. Its spans'
+            # outputs are joined in a copy.
+            core, is_copied = 4 * sizes.keys * query, not sizes.is_rectangle
         else:
             # Transformer Engine passes the keys round the CP ranks, and each keeps only its own.
             keys = sizes.tokens if runtime.backend == "te" and self._layout.cp > 1 else sizes.keys
             core = 2 * queries + 2 * keys * key
             is_copied = runtime.precision == "fp8" and not self._is_lora
+        if attention.is_gated:  # The gate's sigmoid is kept, and so is the output that it multiplies.
+            core, is_copied = core + queries * (1 + is_copied), True
+        norms = self._norm(sizes.keys * key) if attention.value_norm else 0
+        if attention.qk_norm and runtime.has_kernels:  # That kernel keeps the whole projection.
+            norms += sizes.tokens * (query + 2 * key) * self._size
+        elif attention.qk_norm:
+            norms += self._norm(sizes.tokens * (query + key))
         # The next linear layer's input is otherwise the kernel's output, which is kept already.
-        projection = self._input(queries, "attention.out") if is_copied else 0
-        return self._before_attention(attention) + core * self._size + projection
+        return core * self._size + norms + (self._input(queries, "attention.out") if is_copied else 0)
+
+    def _delta_net(self, net: DeltaNet) -> int:
+        sizes, tp = self._sizes, self._layout.tp
+        qkv, mixed = sum(net.qkv_widths) // tp, sizes.tokens * self._mixed_width(net)
+        whole = sizes.keys if self._layout.cp == 1 else sizes.tokens
+        is_rearranged = self._layout.cp > 1 or sizes.keys > sizes.tokens
+        # The rule keeps its inputs, and the solution of each chunk's triangular system.
+        rule = whole * (qkv * (1 + is_rearranged) + CHUNK * net.value_heads // tp)
+        return self._projected(net) + (rule + mixed) * self._size + self._input(mixed, "attention.out")
 
     def _mlp(self, mlp: Mlp | Experts, tokens: int) -> int:
         inside = self._dense(mlp, tokens, "mlp") if isinstance(mlp, Mlp) else self._experts(mlp, tokens)
         return self._norm(self._hidden(tokens)) + inside
 
+    def _glu(self, activation: Activation, inner: int) -> int:
+        """The kernel keeps only the gate and up, and torch also the results of its steps between."""
+        steps = 0 if self._runtime.has_kernels else 1 if activation == SWIGLU else 4
+        clamped = 0 if self._runtime.has_kernels or activation.limit is None else 2
+        return (2 + steps + clamped) * inner * self._size
+
     def _dense(self, mlp: Mlp, tokens: int, path: str) -> int:
         inner, linears = tokens * mlp.width // self._layout.tp, (f"{path}.gate_up", f"{path}.down")
-        swiglu = (2 if self._runtime.has_kernels else 3) * inner * self._size  # torch keeps the SiLU too.
         inputs = self._input(self._hidden(tokens), linears[0]) + self._input(inner, linears[1])
-        return swiglu + inputs + self._narrow(tokens, *linears)
+        return self._glu(mlp.activation, inner) + inputs + self._narrow(tokens, *linears)
 
     def _expert_rows(self, experts: Experts, tokens: int) -> int:
         """With an even load, a rank receives as many rows as it sends."""
@@ -162,15 +185,20 @@ class Activations:
     def _experts(self, experts: Experts, tokens: int) -> int:
         rows, linears = self._expert_rows(experts, tokens), ("mlp.experts.gate_up", "mlp.experts.down")
         inner = rows * experts.width // self._layout.expert_tp
-        kept = (2 if self._runtime.has_kernels else 4) * inner  # torch keeps the SiLU and its product too.
+        kept = 0 if self._runtime.has_kernels else inner  # torch keeps the rows before their weighting too.
         for linear, inputs in zip(linears, (rows * self._model.hidden_size, inner), strict=True):
             kept += inputs if not self._is_lora or linear in self._adapted else 0
         if experts.shared is None and not self._is_lora:  # A shared expert keeps the router's input anyway.
             kept += self._hidden(tokens)
         kept += self._hidden(tokens) if experts.shared_is_gated else 0
+        if experts.has_biases:  # These are the ones and zeros that pick each row's bias.
+            kept += 2 * rows * experts.count // self._layout.ep
+        if experts.has_own_norms:  # The router has an input of its own, and two norms close the branches.
+            kept += 3 * self._hidden(tokens)
         scores = tokens // self._split * experts.count * 4
         shared = self._dense(experts.shared, tokens, "mlp.shared") if experts.shared else 0
-        return kept * self._size + scores + shared + self._narrow(rows, *linears)
+        glu = self._glu(experts.activation, inner)
+        return kept * self._size + glu + scores + shared + self._narrow(rows, *linears)
 
     def _hidden(self, tokens: int) -> int:
         """The values of a hidden state, which SP splits."""

@@ -8,7 +8,7 @@ from nemo_lite.batching.micro_batch import ThirdSum, build_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
-from nemo_lite.families.table import EMBEDDING, LM_HEAD, TensorRow
+from nemo_lite.families.table import TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.parallel.layout import Layout
@@ -30,10 +30,8 @@ class Peak:
 def _worst_stage(
     model: TrainedModel, settings: Settings, runtime: Runtime, layout: Layout, sizes: MicroBatchSizes
 ) -> Peak:
-    activations, quantizes = (
-        Activations(model, settings, runtime, layout, sizes),
-        bool(settings.model.quantize),
-    )
+    activations = Activations(model, settings, runtime, layout, sizes)
+    quantizes = bool(settings.model.quantize)
     peaks = (
         Peak(stage, {name: size for name, size in items.items() if size})
         for stage in range(layout.pp)
@@ -86,9 +84,8 @@ class _Stage:
         """What is held at each of the points where the peak can be."""
         model, layout, size = self._model, self._layout, self._size
         packed = [values for row, values in self._parameters if self._quantizes and row.is_projection]
-        weights = (sum(values for _, values in self._parameters) - sum(packed)) * size + int(
-            sum(packed) * _NF4_BYTES
-        )
+        plain = sum(values for _, values in self._parameters) - sum(packed)
+        weights = plain * size + int(sum(packed) * _NF4_BYTES)
         gradients = sum(values for _, values, _ in self._trained)
         built = {"Weights": weights, "Gradients, in fp32": gradients * 4}
         # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the
@@ -104,13 +101,10 @@ class _Stage:
             name = f"Activations of {count} micro-batches" if count > 1 else "Activations"
             return {name: count * activations.kept(self._stage)}
 
-        in_flight = (
-            layout.pp - self._stage
-        )  # The run's first trial fills the pipeline with the largest micro-batch.
+        # The run's first trial fills the pipeline with the largest micro-batch.
+        in_flight = layout.pp - self._stage
         full = state | kept(in_flight)
-        is_fused = (
-            self._runtime.has_kernels and layout.gtp == 1
-        )  # Gradients are then added straight into fp32.
+        is_fused = self._runtime.has_kernels and layout.gtp == 1  # Gradients are added straight into fp32.
         weight_gradients = 0 if model.peft.is_lora else max(self._linears.values()) * size
         unpacked = max(packed, default=0) * size
         moments = [
@@ -119,7 +113,7 @@ class _Stage:
         ]
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets)})
-        if self._is_first and model.has_updates(EMBEDDING) and not is_fused:
+        if self._is_first and model.has_updates(model.architecture.embedding) and not is_fused:
             moments.append(state | kept(in_flight - 1) | {"The embedding's gradient": self._embedding * size})
         return moments
 
@@ -144,7 +138,8 @@ class _Stage:
     def _logits(self, targets: int) -> int:
         """See `model/log_probs.py`."""
         runtime, size = self._runtime, self._size
-        output = EMBEDDING if self._model.architecture.tied else LM_HEAD
+        model = self._model.architecture
+        output = model.embedding if model.tied else model.lm_head
         logits = min(chunk_rows(runtime.chunk_logits, self._vocabulary), targets) * self._vocabulary
         if runtime.has_kernels:
             scratch = 0  # The kernels work in place.
@@ -153,5 +148,5 @@ class _Stage:
         else:  # There is an fp32 copy as well, or later the logits' gradient and the weight's.
             scratch = max(8 * logits, (logits + self._embedding * self._model.has_updates(output)) * size)
         gathered = self._embedding * (size + 4) if self._layout.gtp > 1 else 0
-        hidden_gradient = targets * self._model.architecture.hidden_size * size
+        hidden_gradient = targets * model.hidden_size * size
         return logits * size + scratch + gathered + hidden_gradient

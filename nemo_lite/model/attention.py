@@ -3,6 +3,9 @@
 import copy
 from functools import partial
 
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor, nn
 
 from nemo_lite.backends.base import HeadNorms
@@ -13,37 +16,68 @@ from nemo_lite.model.parts import BatchContext, Parts
 class SelfAttention(nn.Module):
     def __init__(self, attention: Attention, parts: Parts) -> None:
         super().__init__()
-        self.description, self.parts = attention, parts
-        heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
-        self.local_kv_heads = kv_heads // parts.groups.tp.size()
-        self.qkv = parts.first_linear((heads + 2 * kv_heads) * head_dim, attention.qkv_bias)
-        self.out = parts.last_linear(heads * head_dim)
-        if parts.config.fp8 and parts.config.fp8_recipe != "delayed":
-            self.out.save_original_input = (
-                True  # The kernel keeps that tensor anyway, so no FP8 copy is kept.
-            )
+        self.description, self.parts, self.tp = attention, parts, parts.groups.tp
+        self.qkv = parts.first_linear(sum(attention.projections.values()), attention.qkv_bias)
+        self.out = parts.last_linear(attention.heads * attention.head_dim, attention.out_bias)
+        if parts.config.fp8 and parts.config.fp8_recipe != "delayed" and not attention.is_gated:
+            # The kernel keeps that tensor anyway, so no FP8 copy of it is kept.
+            self.out.save_original_input = True
         if attention.qk_norm:
             # Each TP rank sees only its own heads.
             self.q_gain, self.k_gain = (
-                parts.parameter(head_dim, sum_gradients_across_tp_domain=True) for _ in "qk"
+                parts.parameter(attention.head_dim, sum_gradients_across_tp_domain=True) for _ in "qk"
             )
+        self.sinks = (
+            parts.parameter(attention.heads // self.tp.size()) if attention.scores.has_sinks else None
+        )
         config = copy.copy(parts.config)
-        config.num_attention_heads, config.num_query_groups, config.kv_channels = heads, kv_heads, head_dim
+        config.num_attention_heads, config.kv_channels = attention.heads, attention.head_dim
+        config.num_query_groups = max(attention.kv_heads, self.tp.size())
         kinds = parts.backend.kernels_for(attention)
         self.kernels = nn.ModuleList(kind(attention, config, parts.groups) for kind in kinds)
+        self.label = ", else ".join(kind.label for kind in kinds)
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
-        qkv = self.qkv(hidden)[0]
-        qkv = qkv.view(len(qkv), -1, self.description.head_dim)
-        mixed = self.parts.maybe_recomputed(partial(self._attend, context), qkv)
+        projected = self.qkv(hidden)[0].squeeze(1)
+        mixed = self.parts.maybe_recomputed(partial(self._attend, context), projected)
         return self.out(mixed.unsqueeze(1))[0]
 
-    def _attend(self, context: BatchContext, qkv: Tensor) -> Tensor:
-        spans, (cos, sin) = context.batch.spans, context.rotations[self.description.rope]
-        norms = (
-            HeadNorms(self.q_gain, self.k_gain, self.parts.config.layernorm_epsilon)
-            if self.description.qk_norm
-            else None
+    def _attend(self, context: BatchContext, projected: Tensor) -> Tensor:
+        attention, config, spans = self.description, self.parts.config, context.batch.spans
+        qkv, gates = self._heads_and_gates(projected)
+        norms = None
+        if attention.qk_norm:
+            is_centred = config.layernorm_zero_centered_gamma
+            norms = HeadNorms(self.q_gain, self.k_gain, config.layernorm_epsilon, is_centred)
+        query, key, value = self.parts.backend.split_and_rotate(
+            qkv, attention.local_kv_heads(self.tp.size()), *context.rotations[attention.rope], spans, norms
         )
-        heads = self.parts.backend.split_and_rotate(qkv, self.local_kv_heads, cos, sin, spans, norms)
-        return next(kernel for kernel in self.kernels if kernel.suits(spans))(*heads, spans)  # type: ignore[operator]
+        if attention.value_norm:
+            value = F.rms_norm(value, [attention.head_dim], eps=config.layernorm_epsilon)
+        kernel = next(kernel for kernel in self.kernels if kernel.suits(spans))  # type: ignore[operator]
+        mixed = kernel(query, key, value, spans, *([] if self.sinks is None else [self.sinks]))
+        return mixed if gates is None else mixed * gates.sigmoid().flatten(1)
+
+    def _heads_and_gates(self, projected: Tensor) -> tuple[Tensor, Tensor | None]:
+        """This rank's queries, keys and values as [T, all heads, d], and the gates of its queries."""
+        attention, ranks = self.description, self.tp.size()
+        if not (attention.is_gated or attention.keys_are_values or ranks > attention.kv_heads):
+            return projected.unflatten(1, (-1, attention.head_dim)), None
+        queries, *others = projected.split([width // ranks for width in attention.projections.values()], 1)
+        if ranks > attention.kv_heads:
+            others = [self._whole_head(share) for share in others]
+        queries, gates = queries.unflatten(1, (-1, attention.head_dim)), None
+        if attention.is_gated:
+            queries, gates = queries.unflatten(1, (-1, 2)).unbind(2)
+        keys, values = (others[index].unflatten(1, (-1, attention.head_dim)) for index in (0, -1))
+        return torch.cat([queries, keys, values], 1), gates
+
+    def _whole_head(self, share: Tensor) -> Tensor:
+        """Each rank projects only a share of a key-value head, so that no weight is held twice.
+
+        The backward pass sums over the ranks that attend to the same head.
+        """
+        heads = all_gather_last_dim_from_tensor_parallel_region(share.contiguous(), group=self.tp)
+        return heads.chunk(self.description.kv_heads, 1)[
+            self.tp.rank() * self.description.kv_heads // self.tp.size()
+        ]

@@ -109,6 +109,7 @@ def _transformer_config(model: Architecture, runtime: Runtime, layout: Layout, r
         num_attention_heads=layout.tp,  # Megatron only checks that TP divides this.
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
+        layernorm_zero_centered_gamma=model.layers[0].has_centred_norms,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=layout.tp,

@@ -9,7 +9,7 @@ from nemo_lite.families.table import OUTPUTS, ROUTER, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
 from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
-from nemo_lite.model.parts import Parts
+from nemo_lite.model.parts import AddProduct, Parts
 
 
 class Adapter(nn.Module):
@@ -25,9 +25,10 @@ class Adapter(nn.Module):
         owners: list[int] = []
         count = 0
         for row in projections:
-            ((_, (outputs, inputs)),) = row.boxes(parts.ranks.layout, RankPlace(self.tp.rank()))
-            owners += [count if row.name in adapted else -1] * outputs
+            boxes = row.boxes(parts.ranks.layout, RankPlace(self.tp.rank()))
+            owners += [count if row.name in adapted else -1] * sum(outputs for _, (outputs, _) in boxes)
             count += row.name in adapted
+        _, (_, inputs) = boxes[0]
         owner = torch.tensor(owners, device=torch.cuda.current_device())
         self.places = (owner >= 0).nonzero()[:, 0], owner[owner >= 0]
         self.spread_shape = len(owners), count, rank
@@ -36,36 +37,18 @@ class Adapter(nn.Module):
         self.b = parts.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        # What the linear layer does to its inputs or its outputs is done here on values as narrow as the
-        # rank.
+        # The linear layer's exchange between TP ranks is repeated here, on values as narrow as the rank.
         across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
         narrow = across_tp(inputs.squeeze(1) @ self.a.T, self.tp, self.sequence_parallel)
         b: Tensor = self.b
         if self.spread_shape != (len(b), 1, b.shape[1]):  # Each projection reads only its own A's outputs.
             b = b.new_zeros(self.spread_shape).index_put(self.places, b).flatten(1)
-        return _AddProduct.apply(outputs, narrow * self.scale, b)
-
-
-class _AddProduct(torch.autograd.Function):
-    """outputs + narrow · bᵀ, written over `outputs`: no backward pass reads a linear layer's own result."""
-
-    @staticmethod
-    def forward(ctx: Any, outputs: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(narrow, b)
-        return outputs.data.squeeze(1).addmm_(narrow, b.T).unsqueeze(1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        narrow, b = ctx.saved_tensors
-        return grad, grad.squeeze(1) @ b, grad.squeeze(1).T @ narrow
+        return AddProduct.apply(outputs, narrow * self.scale, b)
 
 
 def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
-    adapted, rank, scale = (
-        {row.name for row in model.adapted},
-        model.peft.rank,
-        model.peft.alpha / model.peft.rank,
-    )
+    adapted = {row.name for row in model.adapted}
+    rank, scale = model.peft.rank, model.peft.alpha / model.peft.rank
     for path, rows in model.on_stage(parts.ranks.layout, parts.groups.pp.rank()).items():
         if not any(row.name in adapted for row in rows):
             continue
@@ -74,7 +57,9 @@ def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
             linear.adapter = RouterAdapter(rows[0], rank, scale, parts)
         elif rows[0].expert is not None:
             is_adapted = [row.name in adapted for row in rows if row.expert == rows[0].expert]
-            linear.adapter = ExpertAdapter(linear.shape, is_adapted, rows[0].split, rank, scale, parts)
+            linear.adapter = ExpertAdapter(
+                linear.shape, is_adapted, linear.splits_outputs, rank, scale, parts
+            )
         else:
             linear.adapter = Adapter(rows, adapted, rank, scale, parts)
             linear.register_forward_hook(_add_update)

@@ -14,6 +14,7 @@ from nemo_lite.backends.choose import choose_backend
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing, last_layer_rows
+from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
@@ -90,9 +91,13 @@ class OwnNetwork(Network):
         self.pieces, self.copies = placement.pieces, placement.copies
         self.load(weights)
         self._output_layer = OutputLayer(
-            self.backend, architecture.vocab_size, groups.collection.tp, runtime.chunk_logits
+            self.backend,
+            architecture.vocab_size,
+            groups.collection.tp,
+            runtime.chunk_logits,
+            architecture.logit_cap,
         )
-        ropes = {layer.attention.rope for layer in architecture.layers}
+        ropes = {attention.rope for attention in architecture.attentions}
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=self.device) for rope in ropes}
 
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
@@ -108,11 +113,10 @@ class OwnNetwork(Network):
     def report(self) -> None:
         runtime = self.runtime
         scaling = f" ({runtime.scaling} scaling)" if runtime.scaling else ""
-        kernels = (kernel for layer in self.module.decoder.layers for kernel in layer.attention.kernels)
+        labels = dict.fromkeys(layer.attention.label for layer in self.module.decoder.layers)
         console.info(
             f"Running on {runtime.device_type} ({self.groups.layout}) in {runtime.precision}{scaling}. "
-            f"Back end: {self.backend.name}. Attention: "
-            f"{', else '.join(dict.fromkeys(k.label for k in kernels))}."
+            f"Back end: {self.backend.name}. Attention: {'; '.join(labels)}."
         )
         if runtime.scaling and self.model.architecture.experts:
             console.info("The routed experts stay in bf16. The other linear layers run in FP8.")
@@ -131,19 +135,21 @@ class OwnNetwork(Network):
         if entangled or not self.backend.tunes_for_each_size:
             return
         layers, seen = self.module.decoder.layers, set()
+        one_of_each_kind = {layer.description: layer for layer in reversed(layers)}.values()
         for batch in (batch.to(self.device) for batch in batches):
             _, context = self._describe(batch, None)
             tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
             attention = [(size - 1).bit_length() for size in batch.spans.sizes]
             read = 0 if context.read is None else last_layer_rows(len(context.read))
             # Whether the batch is short may decide the attention kernel.
-            for layer, sizes in (
-                (layers[0], (tokens, *attention, batch.spans.is_short)),
-                (layers[-1], (read,)),
+            for chosen, sizes in (
+                (one_of_each_kind, (tokens, *attention, batch.spans.is_short)),
+                (layers[-1:], (read,)),
             ):
                 if sizes not in seen:
                     seen.add(sizes)
-                    self._run_on_zeros(layer, tokens, context)
+                    for layer in chosen:
+                        self._run_on_zeros(layer, tokens, context)
 
     def _run_on_zeros(self, layer: Any, tokens: int, context: BatchContext) -> None:
         """Forward and backward, with none of DDP's gradient hooks fired."""
@@ -168,4 +174,6 @@ class OwnNetwork(Network):
         for rope, frequencies in self._frequencies.items():
             angles = batch.positions[:, None] * frequencies
             context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
+        if len(model.attentions) < len(model.layers):
+            context.sequences = WholeSequences.of(batch.spans, self.groups.layout.cp, self.device)
         return readout, context

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.families.layers import Rope
 from nemo_lite.model.quantized import PackedLinear
 from nemo_lite.parallel.groups import ProcessGroups
@@ -20,9 +21,9 @@ class BatchContext(PackedSeqParams):
     """This travels with the call, not on a module, as a pipeline has several micro-batches in flight."""
 
     batch: MicroBatch = None  # type: ignore[assignment]
-    rotations: dict[Rope, tuple[Tensor, Tensor]] = field(
-        default_factory=dict
-    )  # Each token's cosines and sines.
+    # Each token's cosines and sines.
+    rotations: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    sequences: WholeSequences = None  # type: ignore[assignment]  # Only a model with delta nets has them.
     read: Tensor | None = None  # The tokens whose final hidden state is needed. None keeps them all.
     # If this is set, each router notes here, under its layer's index, how often it chose each expert and the
     # sum of each one's probabilities.
@@ -58,41 +59,62 @@ class Parts:
         """It opens a residual branch, and TP splits its outputs."""
         if self.quantizes:
             own_bias = self.parameter(outputs // self.groups.tp.size()) if bias else None
-            return PackedLinear(
-                self.config.hidden_size,
-                outputs,
-                True,
-                own_bias,
-                self.groups.tp,
-                self.config.sequence_parallel,
-            )
+            return self._packed(self.config.hidden_size, outputs, True, own_bias)
         kind = self.backend.norm_and_column_linear if self.fuses_norms else self.backend.column_linear
         return self._linear(kind, self.config.hidden_size, outputs, bias=bias, gather_output=False)
 
-    def last_linear(self, inputs: int) -> Any:
+    def last_linear(self, inputs: int, bias: bool = False) -> Any:
         """It closes a residual branch. TP splits its inputs, and sums its outputs."""
+        outputs = self.config.hidden_size
         if self.quantizes:
-            return PackedLinear(
-                inputs, self.config.hidden_size, False, None, self.groups.tp, self.config.sequence_parallel
-            )
-        kind = self.backend.row_linear
-        return self._linear(kind, inputs, self.config.hidden_size, bias=False, input_is_parallel=True)
+            own_bias = self.parameter(outputs, sequence_parallel=True) if bias else None
+            return self._packed(inputs, outputs, False, own_bias)
+        return self._linear(self.backend.row_linear, inputs, outputs, bias=bias, input_is_parallel=True)
 
     def residual_norm(self) -> Any:
-        if self.fuses_norms:
-            return lambda hidden: (hidden, hidden)
-        return self.backend.residual_norm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
+        return no_norm if self.fuses_norms else self.norm(self.backend.residual_norm)
+
+    def norm(self, kind: Any) -> Any:
+        return kind(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
 
     def maybe_recomputed(self, function: Any, hidden: Tensor) -> Tensor:
         if self.is_selective and hidden.requires_grad:
             return precision_aware_checkpoint(function, self.config, self.groups.tp, hidden)
         return function(hidden)
 
+    def _packed(self, inputs: int, outputs: int, splits_outputs: bool, bias: Any) -> PackedLinear:
+        return PackedLinear(
+            inputs, outputs, splits_outputs, bias, self.groups.tp, self.config.sequence_parallel
+        )
+
     def _linear(self, kind: Any, inputs: int, outputs: int, **options: Any) -> Any:
         options |= {"config": self.config, "init_method": self.config.init_method, "skip_bias_add": False}
         return kind(
             inputs, outputs, is_expert=False, tp_group=self.groups.tp, pg_collection=self.groups, **options
         )
+
+
+def no_norm(hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """It stands for the norm that opens a branch, where the branch holds that norm itself."""
+    return hidden, hidden
+
+
+class AddProduct(torch.autograd.Function):
+    """outputs + narrow · bᵀ, written over `outputs`: no backward pass reads a linear layer's own result."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(narrow, b)
+        return outputs.data.flatten(0, -2).addmm_(narrow, b.T).view(outputs.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (narrow, b), rows, (_, for_narrow, for_b) = (
+            ctx.saved_tensors,
+            grad.flatten(0, -2),
+            ctx.needs_input_grad,
+        )
+        return grad, rows @ b if for_narrow else None, rows.T @ narrow if for_b else None
 
 
 def already_added(weight: Any) -> Tensor | None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_lite.families.table import EMBEDDING, RankPlace, TensorRow
+from nemo_lite.families.table import RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.quantized import is_packed, write_packed
@@ -104,18 +104,18 @@ class Placement:
                 first = collection.gtp_remat.rank() * parameter.numel()
                 pieces = cut(pieces, first, first + parameter.numel())
             self.pieces[parameter] = [piece for piece in pieces if all(piece.sizes)]
-            if _is_copy(rows[0], is_sharded, collection):
+            if _is_copy(rows[0], is_sharded, collection, model.architecture.embedding):
                 self.copies.add(parameter)
         assert not parameters, f"The table has no tensor for {list(parameters)}."
 
 
-def _is_copy(row: TensorRow, is_sharded: bool, groups: Any) -> bool:
+def _is_copy(row: TensorRow, is_sharded: bool, groups: Any, embedding: str) -> bool:
     if row.expert is not None:
         return row.split is None and groups.expt_tp.rank() > 0
     return (
         (row.split is None and groups.tp.rank() > 0)
         or (not is_sharded and groups.gtp_remat.rank() > 0)
-        or (row.name == EMBEDDING and groups.pp.rank() > 0)
+        or (row.name == embedding and groups.pp.rank() > 0)
     )
 
 

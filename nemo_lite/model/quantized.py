@@ -29,11 +29,13 @@ def is_packed(parameter: Any) -> bool:
 
 
 def write_packed(parameter: Any, start: int, values: Tensor) -> None:
-    """`start` counts the unpacked values."""
-    values = values.to(parameter.device)
-    packed, scales = nf4.pack(values.mT.contiguous() if parameter.is_transposed else values)
-    parameter.data[start // 2 :][: len(packed)] = packed
-    parameter.scales[start // nf4.BLOCK :][: len(scales)] = scales
+    """`start` counts the unpacked values. Experts are packed one by one, so the scratch memory is small."""
+    for matrix in values if values.dim() == 3 else [values]:
+        matrix = matrix.to(parameter.device)
+        packed, scales = nf4.pack(matrix.mT if parameter.is_transposed else matrix)
+        parameter.data[start // 2 :][: len(packed)] = packed
+        parameter.scales[start // nf4.BLOCK :][: len(scales)] = scales
+        start += matrix.numel()
 
 
 def unpacked(parameter: Any, dtype: torch.dtype) -> Tensor:

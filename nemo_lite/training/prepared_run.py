@@ -123,7 +123,7 @@ class PreparedRun:
         keep_head, seed = not self.settings.model.reset_head, self.settings.seed
         goes_on_with = self.settings.peft if self._goes_on_with_adapter else None
         return InitialWeights.find(
-            self.source, self.architecture, self.model.table, keep_head, seed, goes_on_with
+            self.source, self.model.architecture, self.model.table, keep_head, seed, goes_on_with
         )
 
     @property
@@ -267,7 +267,7 @@ class PreparedRun:
 
 def _as_stored(architecture: Architecture, source: ModelSource) -> Architecture:
     """Only experts are stored under more than one spelling, and only the files tell which."""
-    return architecture.as_stored(source.tensor_names) if architecture.experts else architecture
+    return architecture.as_stored(source.tensor_names) if architecture.has_other_spellings else architecture
 
 
 def _has_head_class(model_type: str) -> bool:

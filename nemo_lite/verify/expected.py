@@ -19,6 +19,7 @@ from nemo_lite.families.trained import split_key
 from nemo_lite.hf import nf4
 from nemo_lite.hf.any_model.ropes import DynamicRopes
 from nemo_lite.hf.any_model.skeleton import build_skeleton, exact_kernels, language_head, read_config
+from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
@@ -62,9 +63,14 @@ class _Model:
         self.module.to(device).eval()
         self._ropes = DynamicRopes(self.module)
         self.choices: dict[Any, list[Tensor]] = defaultdict(list)
+        self._routed: list[Tensor] = []
         for name, part in self.module.named_modules():
             if name.endswith(".experts"):
                 part.register_forward_pre_hook(self._note_choices)
+            if name.endswith(
+                "block_sparse_moe.router"
+            ):  # transformers 5.17 keeps Granite's logits to itself.
+                part.register_forward_hook(lambda _part, _inputs, results: self._routed.append(results[-1]))
 
     def _note_choices(self, experts: Any, inputs: tuple[Any, ...]) -> None:
         if len(inputs) > 1 and not inputs[1].is_floating_point():
@@ -93,8 +99,9 @@ class _Model:
         for sequence in example.sequences:
             tokens = torch.tensor(sequence.tokens, dtype=torch.long, device=self.device)
             self._ropes.forget()
+            self._routed.clear()
             if self.score_weight is not None:
-                result = self.module.base_model(tokens[None], **options)
+                result = self._run(self.module.base_model, tokens, **options)
                 rows.append(self.score_weight @ result.last_hidden_state[0, -1])
             else:
                 targets = np.flatnonzero(sequence.is_target)
@@ -102,7 +109,7 @@ class _Model:
                 if self.prepared.task.needs_prompt:
                     parts.append(np.arange(1, example.prompt_length if not rows else 0))
                 places = torch.from_numpy(np.concatenate(parts)).to(self.device)
-                result = self.module(tokens[None], logits_to_keep=places - 1, **options)
+                result = self._run(self.module, tokens, logits_to_keep=places - 1, **options)
                 logits = result.logits[0]
                 if len(logits) == len(tokens):  # The model does not know `logits_to_keep`.
                     logits = logits[places - 1]
@@ -111,11 +118,15 @@ class _Model:
                     torch.stack([part.sum() for part in log_probs.split(list(map(len, parts)))]).float()
                 )
             router_logits.append(
-                torch.stack(result.router_logits)
+                torch.stack(self._routed or result.router_logits)
                 if self._has_balance_loss
                 else torch.zeros(0, len(tokens), 0)
             )
         return torch.stack(rows), torch.cat(router_logits, 1)
+
+    def _run(self, part: Any, tokens: Tensor, **options: Any) -> Any:
+        with plain_delta_rules(self.module):
+            return part(tokens[None], **options)
 
     @property
     def _has_balance_loss(self) -> bool:
@@ -152,10 +163,8 @@ class _Model:
 def expected_step(
     prepared: PreparedRun, policy_weights: InitialWeights, device: torch.device, dtype: torch.dtype
 ) -> Expected:
-    task, examples = (
-        prepared.task.to(device),
-        [prepared.data.train[row] for row in prepared.order.batch(0).tolist()],
-    )
+    task = prepared.task.to(device)
+    examples = [prepared.data.train[row] for row in prepared.order.batch(0).tolist()]
     joined = task.extra_rows(examples, prepared.data.max_length)
     reference = joined_reference = kl = None
     if task.needs_reference:

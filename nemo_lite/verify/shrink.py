@@ -14,6 +14,16 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import files
 
+# The most that these fields may hold. The two layers that are left then have both kinds of MLP, and short
+# rows outgrow the window.
+_MOST = {
+    "first_k_dense_replace": 1,
+    "decoder_sparse_step": 2,
+    "sliding_window": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
 
 def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
     source = ModelSource.open(settings.model.model_copy(update={"random_init": True}))
@@ -30,15 +40,22 @@ def _for_any_layers(source: ModelSource) -> dict[str, Any]:
 
 def _for_our_layers(source: ModelSource, model: Architecture, layout: Layout) -> dict[str, Any]:
     model.check_layout(layout)
-    layers = max(layout.pp, min(len(model.layers), 2))
-    sizes = {"num_hidden_layers": layers, "hidden_size": 16 * model.layers[0].attention.heads, "head_dim": 32}
-    widths = {key for key in source.config if key.endswith("intermediate_size")} | {"intermediate_size"}
-    width = (32 if model.experts else 128) * math.lcm(layout.tp, layout.expert_tp)
-    config = source.config | sizes | dict.fromkeys(widths, width)
-    if model.experts:  # The few layers that are left must hold both kinds of MLP.
-        config |= {key: min(config[key], 1) for key in ("first_k_dense_replace",) if key in config}
-        config |= {key: min(config[key], 2) for key in ("decoder_sparse_step",) if key in config}
-        config |= {key: [0] for key in ("mlp_only_layers",) if config.get(key)}
-    if config.get("layer_types"):
-        config["layer_types"] = source.config["layer_types"][-layers:]
-    return config
+    full = read_config(source).get_text_config()
+    heads, layers = full.num_attention_heads, max(layout.pp, min(len(model.layers), 2))
+    hidden = max(math.lcm(heads, 64), 128)  # NF4 needs whole blocks.
+    width = (64 if model.experts else 128) * math.lcm(layout.tp, layout.expert_tp)
+    widths = {key for key in full.to_dict() if key.endswith("intermediate_size")}
+    config = source.text_config | dict.fromkeys(widths, width)
+    config |= {"num_hidden_layers": layers, "hidden_size": hidden, "head_dim": 32}
+    config |= {key: min(getattr(full, key), most) for key, most in _MOST.items() if getattr(full, key, None)}
+    if getattr(full, "mlp_only_layers", None):
+        config["mlp_only_layers"] = [0]
+    if types := getattr(full, "layer_types", None):
+        kinds = list(dict.fromkeys(types))
+        config["layer_types"] = [kinds[index % len(kinds)] for index in range(-layers, 0)]
+    if full.model_type.startswith("gemma4"):  # Its layers without a window have their own heads.
+        config.pop("per_layer_config", None)
+        config |= {"global_head_dim": 64, "num_global_key_value_heads": model.attentions[-1].kv_heads}
+    if not model.has_towers:
+        return config
+    return _for_any_layers(source) | {"text_config": config}

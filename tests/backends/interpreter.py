@@ -4,9 +4,10 @@ from contextlib import ExitStack, contextmanager
 
 import lightning
 import pytest
+import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, _patch_lang
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, _patch_lang
 
 from nemo_lite.backends.runtime import import_megatron
 
@@ -14,12 +15,15 @@ import_megatron()
 from nemo_lite.backends import (  # noqa: E402
     choose,
     kernels,
+    torch_attention,
+    torch_delta_net,  # noqa: F401
     torch_layers,
 )
 from nemo_lite.backends.kernels import attention  # noqa: E402
 
 CALLED_BY_KERNELS = [
     (kernels.softmax, "_capped"),
+    (kernels.delta_net, "_tile"),
     *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
     *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "_keys_and_values")),
 ]
@@ -30,12 +34,20 @@ def every_kernel():
         kernels.activation,
         kernels.adam,
         attention,
+        kernels.delta_net,
         kernels.experts,
         kernels.norm,
         kernels.rope,
         kernels.softmax,
     ):
         yield from ((module, name) for name, f in vars(module).items() if isinstance(f, triton.JITFunction))
+
+
+def cast_as_a_gpu_does(builder, source, kind, cast=InterpreterBuilder.cast_impl):
+    """The interpreter cuts fp32 off to get bf16, and a GPU rounds it."""
+    if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
+        source = TensorHandle(torch.tensor(source.data).bfloat16().float().numpy(), tl.float32)
+    return cast(builder, source, kind)
 
 
 @contextmanager
@@ -47,6 +59,7 @@ def interpreted():
         patch.setenv("TRITON_INTERPRET", "1")
         patch.setattr(kernels.tiles, "shared_memory", lambda: 227 * 1024)
         patch.setitem(attention.TILES, 16, attention.TILES[64])
+        patch.setattr(InterpreterBuilder, "cast_impl", cast_as_a_gpu_does)
         _patch_lang(tl.sum.fn)
         for owner, name in every_kernel():
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn))
@@ -70,7 +83,7 @@ class WithKernels(lightning.Callback):
     def setup(self, trainer, module, stage):
         self.stack = ExitStack()
         patch = self.stack.enter_context(interpreted())
-        patch.setattr(torch_layers.PlainAttention, "forward", attention.TritonAttention.forward)
+        patch.setattr(torch_attention.PlainAttention, "forward", attention.TritonAttention.forward)
         patch.setattr(
             choose, "torch_backend", lambda *args: kernels.with_kernels(torch_layers.torch_backend(*args))
         )

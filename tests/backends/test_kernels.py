@@ -9,7 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
-from tests.backends.interpreter import attention, interpreted, kernels, torch_layers
+from nemo_lite.batching.sequences import WholeSequences
+from nemo_lite.families.layers import GEGLU, SWIGLU, Activation
+from tests.backends.interpreter import attention, interpreted, kernels, torch_delta_net, torch_layers
+
+CLAMPED = Activation(slope=1.702, up_offset=1.0, limit=1.0, is_interleaved=True)
 
 
 @pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -36,7 +40,7 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
     ("groups", "per_group", "size", "pairs"), [(2, 4, 16, 8), (3, 3, 24, 5), (1, 1, 8, 4)]
 )
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("normed", [None, "plain", "centred"])
 def test_split_and_rotate(groups, per_group, size, pairs, shared, normed):
     # A prompt of two tokens, then answers of two and one.
     spans = SimpleNamespace(
@@ -46,7 +50,7 @@ def test_split_and_rotate(groups, per_group, size, pairs, shared, normed):
     angles, heads = torch.randn(5, pairs), groups * (per_group + 2)
 
     def with_gains(split_and_rotate, leaf):
-        norms = HeadNorms(leaf[0], leaf[1], 0.1) if normed else None
+        norms = HeadNorms(leaf[0], leaf[1], 0.1, normed == "centred") if normed else None
         return split_and_rotate(
             leaf[2:].view(5, heads, size), groups, angles.cos(), angles.sin(), spans, norms
         )
@@ -56,11 +60,12 @@ def test_split_and_rotate(groups, per_group, size, pairs, shared, normed):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 24), (2, 1100), (0, 8)])
-def test_weighted_swiglu(rows, width):
-    def with_weights(weighted_swiglu, leaf):
-        return weighted_swiglu(leaf[:, 1:], leaf[:, 0])
+@pytest.mark.parametrize("activation", [SWIGLU, CLAMPED])
+def test_weighted_glu(activation, rows, width):
+    def with_weights(weighted_glu, leaf):
+        return weighted_glu(leaf[:, 1:], activation, leaf[:, 0])
 
-    ours, plain = (partial(with_weights, each.weighted_swiglu) for each in (kernels.activation, torch_layers))
+    ours, plain = (partial(with_weights, each.weighted_glu) for each in (kernels.activation, torch_layers))
     assert_same_values_and_gradient(ours, plain, torch.randn(rows, 1 + 2 * width))
 
 
@@ -86,21 +91,63 @@ def test_the_experts_products_with_some_experts_idle(device, outputs, inputs):
     assert_near(torch_layers.grouped_product(rows, weight.mT, ends), exact, dtype)
 
 
-def test_swiglu_hands_the_quantizer_the_largest_magnitude():
+def test_the_glu_hands_the_quantizer_the_largest_magnitude():
     def normalize(values, largest):
         return values / largest
 
     both = torch.randn(3, 1, 2200, requires_grad=True)
-    result = kernels.activation.swiglu(both, normalize, normalize)
+    result = kernels.activation.glu(both, SWIGLU, normalize, normalize)
     result.backward(torch.randn_like(result))
     assert result.abs().max() == both.grad.abs().max() == 1
 
 
 @pytest.mark.parametrize("width", [24, 1100])
-def test_swiglu(width):
-    assert_same_values_and_gradient(
-        kernels.activation.swiglu, torch_layers.swiglu, torch.randn(3, 1, 2 * width)
+@pytest.mark.parametrize("activation", [SWIGLU, GEGLU, CLAMPED])
+def test_glu(activation, width):
+    both = torch.randn(3, 1, 2 * width)
+    assert_same_values_and_gradient(kernels.activation.glu, torch_layers.glu, both, activation)
+
+
+@pytest.mark.parametrize(("heads", "size", "normalizes"), [(2, 12, True), (1, 16, False)])
+def test_the_convolution_stops_at_the_start_of_each_sequence(device, heads, size, normalizes):
+    spans = SimpleNamespace(lengths=[(n, n) for n in (1, 2, 30, 37)], key_index=None, key_places=None)
+    with torch.device("cpu"):
+        positions = WholeSequences.of(spans, 1, torch.device(device)).positions
+
+    def with_filters(convolve, leaf):
+        inputs = leaf[4:, 3:].unflatten(1, (heads, size))  # Its rows lie apart, as in a fused projection.
+        return convolve(inputs, leaf[:4, 3:].T, positions, normalizes)
+
+    ours, plain = (partial(with_filters, each.convolve) for each in (kernels.delta_net, torch_delta_net))
+    assert_same_values_and_gradient(ours, plain, torch.randn(4 + 70, 3 + heads * size))
+
+
+def test_the_gated_norm():
+    def with_gain(gated_norm, leaf):
+        heads, gates = leaf[1:].unflatten(1, (2, 3, 12)).unbind(1)
+        return gated_norm(heads, gates, leaf[0, :12], 0.1)
+
+    ours, plain = (partial(with_gain, each.gated_norm) for each in (kernels.delta_net, torch_delta_net))
+    assert_same_values_and_gradient(ours, plain, torch.randn(1 + 35, 2 * 3 * 12))
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_the_closing_norm(monkeypatch, device, is_centred):
+    def with_weight(kind, leaf):
+        norm = build_norm(kind, monkeypatch, device, 40, torch.float32, is_centred)
+        return torch.func.functional_call(norm, {"weight": leaf[0, 0]}, leaf[1:].chunk(2))
+
+    ours, plain = (partial(with_weight, each.ClosingNorm) for each in (kernels.norm, torch_layers))
+    assert_same_values_and_gradient(ours, plain, torch.randn(1 + 2 * 3, 1, 40))
+
+
+def build_norm(kind, monkeypatch, device, width, dtype, is_centred=False):
+    config = SimpleNamespace(
+        params_dtype=dtype, sequence_parallel=False, layernorm_zero_centered_gamma=is_centred
     )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "current_device", partial(torch.device, device))
+        return kind(config, width, eps=0.01)
 
 
 @pytest.mark.parametrize("cap", [None, 4.0])
@@ -131,10 +178,7 @@ def assert_near(ours, exact, dtype):
 @pytest.mark.parametrize(("tokens", "width", "is_trained"), [(1, 64, True), (8, 576, True), (5, 2048, False)])
 def test_the_norm_adds_the_residuals_gradient(monkeypatch, device, tokens, width, is_trained, dtype):
     monkeypatch.setattr(kernels.norm, "_BACKWARD_PROGRAMS", 3)  # so that they take unequal numbers of tokens
-    config = SimpleNamespace(params_dtype=dtype, sequence_parallel=False)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "current_device", partial(torch.device, device))
-        norm = kernels.norm.ResidualNorm(config, width, eps=0.01).requires_grad_(is_trained)
+    norm = build_norm(kernels.norm.ResidualNorm, monkeypatch, device, width, dtype).requires_grad_(is_trained)
     norm.weight.data.normal_(1, 0.5)
     hidden = (torch.randn(tokens, 1, width) * torch.rand(tokens, 1, 1)).to(dtype).requires_grad_()
     upstream = torch.randn(tokens, 1, width, 2).to(dtype).unbind(-1)  # strided
@@ -198,7 +242,8 @@ def attend_in_float64(query, key, value, spans):
 
 
 @pytest.mark.parametrize(
-    ("groups", "per_group", "size"), [(1, 1, 64), (2, 3, 64), (2, 4, 64), (1, 7, 64), (1, 2, 128)]
+    ("groups", "per_group", "size"),
+    [(1, 1, 64), (2, 3, 64), (2, 4, 64), (1, 7, 64), (1, 2, 128), (1, 2, 512)],
 )
 def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups, per_group, size):
     # (queries, keys). The last ones continue a shared prompt.

@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
+from nemo_lite.families.layers import SWIGLU, Activation
 from tests.backends.interpreter import CALLED_BY_KERNELS, attention, every_kernel, kernels
 
 # Each card's compute capability, and the KiB of shared memory that a program may use there.
@@ -34,7 +35,7 @@ def compiled(card, monkeypatch, tmp_path):
     return binaries
 
 
-def launch_all(tokens):
+def launch_all(tokens, card):
     """At the benchmark's widths."""
 
     def bf16(*shape):
@@ -47,16 +48,18 @@ def launch_all(tokens):
         results += kernels.rope.split_and_rotate(
             bf16(tokens, 32, 128), 8, *turning, spans, HeadNorms(bf16(128), bf16(128), 1e-6)
         )
-    for size in (64, 128):
+    for size in attention.TILES if CARDS[card][0] >= 90 else [128]:  # Older cards do not run this kernel.
         heads = (bf16(tokens, count, size) for count in (32, 8, 8))
         results.append(attention.attend(*heads, SimpleNamespace(lengths=[(tokens, tokens)]), 0.125))
     for quantize in (None, lambda values, _: values):
-        results.append(kernels.activation.swiglu(bf16(tokens, 1, 16384), quantize, quantize))
-    for weight in (bf16(2048), bf16(2048).detach()):
-        results += kernels.norm._NormAndResidual.apply(bf16(tokens, 1, 2048), weight, 1e-5)
-    results.append(
-        kernels.activation.weighted_swiglu(bf16(tokens, 1536), torch.zeros(tokens, requires_grad=True))
-    )
+        results.append(kernels.activation.glu(bf16(tokens, 1, 16384), SWIGLU, quantize, quantize))
+    hidden, norm = bf16(tokens, 1, 2048), SimpleNamespace(weight=bf16(2048), eps=1e-5, is_centred=True)
+    results += kernels.norm._Norm.apply(hidden, norm.weight, None, norm)
+    results.append(kernels.norm._Norm.apply(hidden, norm.weight.detach(), hidden, norm))
+    clamped, weights = Activation(limit=7.0, is_interleaved=True), torch.zeros(tokens, requires_grad=True)
+    results.append(kernels.activation.weighted_glu(bf16(tokens, 1536), clamped, weights))
+    heads = kernels.delta_net.convolve(bf16(tokens, 16, 128), bf16(2048, 4), torch.arange(tokens), True)
+    results.append(kernels.delta_net.gated_norm(heads, bf16(tokens, 16, 128), bf16(128), 1e-6))
     kernels.experts.sum_rows(bf16(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64))
     ends = torch.zeros(2, dtype=torch.int32)
     kernels.experts.add_grouped_gradient(
@@ -72,12 +75,12 @@ def launch_all(tokens):
 
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_fits_the_card_and_compiles_once_for_all_lengths(card, compiled):
-    launch_all(tokens=16)
+    launch_all(16, card)
     first = list(compiled)
     assert {binary.name for binary in first} == {name for _, name in {*every_kernel()} - {*CALLED_BY_KERNELS}}
     assert [binary.metadata.shared for binary in first if binary.name == "_adam"] == [0]
     assert max(binary.metadata.shared for binary in first) <= CARDS[card][1] * 1024
     for tokens in (1, 23):
         compiled.clear()
-        launch_all(tokens)
+        launch_all(tokens, card)
         assert compiled == first

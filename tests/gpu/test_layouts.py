@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.backends.interpreter import attention
-from tests.models import FAMILIES
+from tests.models import FAMILIES, WITH_TOWERS
 from tests.parity import prepare, run_checks, summary
 from tests.rows import TASKS, make_rows
 from tests.test_layouts import MIXTURES
@@ -21,6 +21,12 @@ MOE = {
     | {"intermediate_size": 128, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     for name, config in FAMILIES.items()
 }
+# Their heads are of the published sizes.
+DELTA_NET = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "head_dim": 256}
+DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+QWEN3_5, QWEN3_5_MOE = WITH_TOWERS["qwen3_5"] | DELTA_NET, MOE["qwen3_5_moe_text"] | DELTA_NET
+GEMMA3, GPT_OSS = WITH_TOWERS["gemma3"] | {"head_dim": 256}, MOE["gpt_oss"] | {"head_dim": 64}
+GEMMA4 = MOE["gemma4_moe"] | {"head_dim": 256, "global_head_dim": 512}
 WINDOW = {"model_type": "mistral", "sliding_window": 20}
 EP, BALANCE, NF4 = "parallel.ep=2", "model.router_aux_loss_coef=0.5", "peft=lora model.quantize=nf4"
 PADDED, TORCH = "data.padding_free=false", "model.backend=torch"
@@ -48,6 +54,29 @@ GROUPS = {
             ("dpo", "", WINDOW),
             ("sft", TORCH, OTHER_HEADS | WINDOW),
         ],
+    ),
+    "delta_nets": (
+        1,
+        [
+            ("sft", "", QWEN3_5),
+            ("dpo", f"{TORCH} model.recompute=full", QWEN3_5_MOE),
+            ("sft", "precision=fp8", QWEN3_5),
+            ("reward", f"{TORCH} {NF4} {PADDED}", QWEN3_5),
+        ],
+    ),
+    "gemma_and_gpt_oss": (
+        1,
+        [
+            ("sft", "", GEMMA3),
+            ("dpo", "precision=fp8", GEMMA3),
+            ("dpo", TORCH, GEMMA4),
+            ("dpo", BALANCE, GPT_OSS),
+            ("sft", f"{TORCH} {NF4}", GPT_OSS),
+        ],
+    ),
+    "gemma_and_gpt_oss_split": (
+        4,
+        [("sft", f"{TP_CP} {EP}", GEMMA4), ("dpo", f"{TP_CP} {EP}", GPT_OSS), ("sft", TP_CP, GEMMA3)],
     ),
     "ep": (
         2,

@@ -2,10 +2,12 @@
 
 peer_trl.py sft|dpo [ROWS_PER_MICRO_BATCH [SHAPE]]
 
-SFT is padding-free on FlashAttention-2. DPO is padded: TRL 1.20 has no other mode. Experts run on
-torch's grouped product, with bf16 weights, as autocast does not reach it.
+SFT is padding-free on FlashAttention-2. It is padded where that kernel cannot serve: for delta nets, for
+sinks and for heads of 512. DPO is padded: TRL 1.20 has no other mode. Experts run on torch's grouped product,
+with bf16 weights, as autocast does not reach it.
 """
 
+import importlib
 import sys
 import tempfile
 import time
@@ -23,23 +25,30 @@ task = sys.argv[1]
 micro = int(sys.argv[2]) if len(sys.argv) > 2 else {"sft": 16, "dpo": 2}[task]
 shape_name = sys.argv[3] if len(sys.argv) > 3 else "1b"
 shape = workload.SHAPES[shape_name]
-has_experts = "num_experts_per_tok" in shape
+has_experts = "num_experts_per_tok" in shape or shape_name == "gpt-oss"
+attention = {"qwen3.5": "sdpa", "gemma4": "sdpa", "gpt-oss": "eager"}.get(shape_name, "packed")
+if shape_name == "qwen3.5":  # nemo_lite lifts this refusal for heads of 128, so the baseline does too.
+    importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True  # type: ignore[attr-defined]
 LONGEST = workload.MAX_LENGTH + 1  # TRL appends an end token
 bounds_of: list = [None, None]
 
 
-def packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, position_ids: Any, **_: Any) -> tuple:
+def packed_attention(
+    module: Any, q: Any, k: Any, v: Any, mask: Any, position_ids: Any, **layer: Any
+) -> tuple:
     """torch's own FlashAttention-2, in place of the flash-attn package."""
     if bounds_of[0] is not position_ids:
         starts = (position_ids[0] == 0).nonzero()[:, 0]
         bounds_of[:] = position_ids, torch.nn.functional.pad(starts, (0, 1), value=q.shape[2]).int()
     q, k, v = (t[0].transpose(0, 1).bfloat16() for t in (q, k, v))
-    bounds = bounds_of[1]
-    out = torch.ops.aten._flash_attention_forward(q, k, v, bounds, bounds, LONGEST, LONGEST, 0.0, True, False)
+    sizes, options = (bounds_of[1], bounds_of[1], LONGEST, LONGEST), {"scale": layer["scaling"]}
+    if window := layer.get("sliding_window"):
+        options |= {"window_size_left": window - 1, "window_size_right": 0}
+    out = torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, True, False, **options)
     return out[0][None], None
 
 
-def build(attention: str) -> transformers.PreTrainedModel:
+def build(kernel: str) -> transformers.PreTrainedModel:
     config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=8192)
     options = (
         {"experts_implementation": "grouped_mm", "dtype": torch.bfloat16}
@@ -47,7 +56,7 @@ def build(attention: str) -> transformers.PreTrainedModel:
         else {"dtype": torch.float32}
     )
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, **options)
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=kernel, **options)
 
 
 class Clock(transformers.TrainerCallback):
@@ -90,8 +99,8 @@ common = dict(  # noqa: C408
 if task == "sft":
     data = data.remove_columns("rejected").rename_column("chosen", "completion")
     trainer = trl.SFTTrainer(
-        build("packed"),
-        trl.SFTConfig(**common, padding_free=True),
+        build(attention),
+        trl.SFTConfig(**common, padding_free=attention == "packed"),
         train_dataset=data,
         processing_class=tokenizer,
     )

@@ -6,16 +6,19 @@
 from dataclasses import replace
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.kernels import activation, adam, experts, norm, rope, softmax
+from nemo_lite.backends.kernels import activation, adam, delta_net, experts, norm, rope, softmax
 
 
 def with_kernels(backend: Backend) -> Backend:
     return replace(
         backend,
         residual_norm=norm.ResidualNorm,
+        closing_norm=norm.ClosingNorm,
         split_and_rotate=rope.split_and_rotate,
-        swiglu=activation.swiglu,
-        weighted_swiglu=activation.weighted_swiglu,
+        glu=activation.glu,
+        convolve=delta_net.convolve,
+        gated_norm=delta_net.gated_norm,
+        weighted_glu=activation.weighted_glu,
         sum_rows=experts.sum_rows,
         add_grouped_gradient=experts.add_grouped_gradient,
         log_sum_exp=softmax.log_sum_exp,

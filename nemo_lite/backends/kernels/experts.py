@@ -45,20 +45,16 @@ def _add_grouped_gradient(  # type: ignore[no-untyped-def]
     start, stop = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     if start == stop:
         return
-    outputs, inputs = (
-        tl.program_id(1) * OUT_TILE + tl.arange(0, OUT_TILE),
-        tl.program_id(0) * IN_TILE + tl.arange(0, IN_TILE),
-    )
+    outputs = tl.program_id(1) * OUT_TILE + tl.arange(0, OUT_TILE)
+    inputs = tl.program_id(0) * IN_TILE + tl.arange(0, IN_TILE)
     is_output, is_input, step = outputs < OUTPUTS, inputs < INPUTS, tl.arange(0, STEP)[:, None]
     grads += start.to(tl.int64) * OUTPUTS + step * OUTPUTS + outputs[None, :]
     rows += start.to(tl.int64) * INPUTS + step * INPUTS + inputs[None, :]
     result = tl.full([OUT_TILE, IN_TILE], 0.0, tl.float32)
     for first in range(start, stop, STEP):
         is_row = step < stop - first
-        grad, row = (
-            tl.load(grads, is_row & is_output[None, :], 0.0),
-            tl.load(rows, is_row & is_input[None, :], 0.0),
-        )
+        grad = tl.load(grads, is_row & is_output[None, :], 0.0)
+        row = tl.load(rows, is_row & is_input[None, :], 0.0)
         result = tl.dot(tl.trans(grad), row, result)
         grads += STEP * OUTPUTS
         rows += STEP * INPUTS

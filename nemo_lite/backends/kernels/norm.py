@@ -1,6 +1,7 @@
-"""RMSNorm at the start of a residual branch. Its backward pass adds the residual's gradient on the way.
+"""RMSNorm at either end of a residual branch, with the residual's addition done on the way.
 
-That takes four passes over the hidden states, where a norm and then an addition take six.
+That takes four passes over the hidden states, where a norm and then an addition take six. At the start of a
+branch the addition is in the backward pass, and at its end in the forward pass.
 """
 
 from typing import Any
@@ -18,67 +19,84 @@ _BACKWARD_PROGRAMS = 512
 
 @triton.jit
 def _normalize(  # type: ignore[no-untyped-def]
-    hidden, weight, normed, scales, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    hidden, weight, residual, normed, scales, eps,
+    CENTRED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = token * WIDTH + column, column < WIDTH
     values = tl.load(hidden + at, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(normed + at, values * scale * tl.load(weight + column, inside, 0.0).to(tl.float32), inside)
+    values = values * scale * (tl.load(weight + column, inside, 0.0).to(tl.float32) + CENTRED)
+    if residual is not None:
+        values += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    tl.store(normed + at, values, inside)
     tl.store(scales + token, scale)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gradients(  # type: ignore[no-untyped-def]
     hidden, weight, scales, grad_normed, grad_residual, grad_hidden, weight_grad_parts, tokens,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    CENTRED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     program, column = tl.program_id(0), tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32) + CENTRED
     weight_grad = tl.full([BLOCK], 0.0, tl.float32)
     token = program
     while token < tokens:
         at, scale = token.to(tl.int64) * WIDTH + column, tl.load(scales + token)
         unit = tl.load(hidden + at, inside, 0.0).to(tl.float32) * scale
         upstream = tl.load(grad_normed + at, inside, 0.0).to(tl.float32)
-        residual = tl.load(grad_residual + at, inside, 0.0)
+        residual = 0.0
+        if grad_residual is not None:
+            residual = tl.load(grad_residual + at, inside, 0.0).to(tl.float32)
         weight_grad += upstream * unit
         grad_unit = upstream * gain
-        along = tl.sum(grad_unit * unit) / WIDTH  # the part that only changes the length, which is undone
-        tl.store(grad_hidden + at, (grad_unit - along * unit) * scale + residual.to(tl.float32), inside)
+        # This part of the gradient would only change the length, which the norm undoes.
+        along = tl.sum(grad_unit * unit) / WIDTH
+        tl.store(grad_hidden + at, (grad_unit - along * unit) * scale + residual, inside)
         token += tl.num_programs(0)
     if weight_grad_parts is not None:
         tl.store(weight_grad_parts + program * WIDTH + column, weight_grad, inside)
 
 
-def _sizes(width: int) -> dict[str, int]:
+def _constants(norm: RMSNorm) -> dict[str, int]:
+    width = len(norm.weight)
     block = triton.next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 32)}
+    warps = min(max(block // 512, 1), 32)
+    return {"CENTRED": int(norm.is_centred), "WIDTH": width, "BLOCK": block, "num_warps": warps}
 
 
-class _NormAndResidual(torch.autograd.Function):
+class _Norm(torch.autograd.Function):
+    """Given a residual, it returns that plus the normed input. Otherwise it returns the input as well."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        normed = torch.empty_like(hidden)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, residual: Tensor | None, norm: RMSNorm) -> Any:
+        normed, ctx.constants = torch.empty_like(hidden), _constants(norm)
         scales = hidden.new_empty(hidden.numel() // len(weight), dtype=torch.float32)
-        _normalize[(len(scales),)](hidden, weight, normed, scales, eps, **_sizes(len(weight)))
+        _normalize[(len(scales),)](hidden, weight, residual, normed, scales, norm.eps, **ctx.constants)
         ctx.save_for_backward(hidden, weight, scales)
-        return normed, hidden
+        return (normed, hidden) if residual is None else normed
 
     @staticmethod
-    def backward(ctx: Any, grad_normed: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, passed_on: Tensor | None = None) -> tuple[Tensor | None, ...]:
         hidden, weight, scales = ctx.saved_tensors
         tokens, width = len(scales), len(weight)
         programs, grad_hidden = min(tokens, _BACKWARD_PROGRAMS), torch.empty_like(hidden)
         parts = scales.new_empty(programs, width) if ctx.needs_input_grad[1] else None
-        upstream = grad_normed.contiguous(), grad_residual.contiguous()
+        upstream = grad.contiguous(), None if passed_on is None else passed_on.contiguous()
         _gradients[(programs,)](
-            hidden, weight, scales, *upstream, grad_hidden, parts, tokens, **_sizes(width)
+            hidden, weight, scales, *upstream, grad_hidden, parts, tokens, **ctx.constants
         )
-        return grad_hidden, None if parts is None else parts.sum(0).to(weight.dtype), None
+        for_weight = None if parts is None else parts.sum(0).to(weight.dtype)
+        return grad_hidden, for_weight, grad if passed_on is None else None, None
 
 
 class ResidualNorm(RMSNorm):
     def forward(self, hidden: Tensor) -> Any:
-        return _NormAndResidual.apply(hidden.contiguous(), self.weight, self.eps)
+        return _Norm.apply(hidden.contiguous(), self.weight, None, self)
+
+
+class ClosingNorm(RMSNorm):
+    def forward(self, branch: Tensor, residual: Tensor) -> Tensor:  # type: ignore[override]
+        return _Norm.apply(branch.contiguous(), self.weight, residual.contiguous(), self)

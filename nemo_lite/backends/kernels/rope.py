@@ -17,43 +17,27 @@ from nemo_lite.batching.micro_batch import AttentionSpans
 @triton.jit(do_not_specialize_on_alignment=["second_places"])
 def _rotate(  # type: ignore[no-untyped-def]
     qkv, grad_qkv, query, key, value, cos, sin, first_places, second_places,
-    query_gain, key_gain, gain_grads, eps,
+    query_gain, key_gain, gain_grads, eps, CENTRED: tl.constexpr,
     QUERIES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     """In the backward pass `grad_qkv` is set, and `query`, `key` and `value` hold gradients."""
     token = tl.program_id(0).to(tl.int64)
-    row, at_query, at_key = (
-        token * (QUERIES + 2 * GROUPS) * SIZE,
-        token * QUERIES * SIZE,
-        token * GROUPS * SIZE,
-    )
+    row = token * (QUERIES + 2 * GROUPS) * SIZE
+    at_query, at_key, copy = token * QUERIES * SIZE, token * GROUPS * SIZE, None
     cos += token * HALF
     sin += token * HALF
-    copy = None
     if first_places is not None:
-        at_key, copy = (
-            tl.load(first_places + token) * GROUPS * SIZE,
-            tl.load(second_places + token) * GROUPS * SIZE,
-        )
+        at_key = tl.load(first_places + token) * GROUPS * SIZE
+        copy = tl.load(second_places + token) * GROUPS * SIZE
     _turn(
-        qkv,
-        grad_qkv,
-        row,
-        query,
-        at_query,
-        None,
-        cos,
-        sin,
-        query_gain,
-        gain_grads,
-        0,
-        eps,
-        QUERIES,
-        SIZE,
-        HALF,
-    )
+        qkv, grad_qkv, row, query, at_query, None, cos, sin,
+        query_gain, gain_grads, 0, eps, CENTRED, QUERIES, SIZE, HALF,
+    )  # fmt: skip
     row += QUERIES * SIZE
-    _turn(qkv, grad_qkv, row, key, at_key, copy, cos, sin, key_gain, gain_grads, 1, eps, GROUPS, SIZE, HALF)
+    _turn(
+        qkv, grad_qkv, row, key, at_key, copy, cos, sin,
+        key_gain, gain_grads, 1, eps, CENTRED, GROUPS, SIZE, HALF,
+    )  # fmt: skip
 
     column = tl.arange(0, _power_of_2(GROUPS * SIZE))
     row, inside = row + GROUPS * SIZE, column < GROUPS * SIZE
@@ -92,13 +76,11 @@ def _write(target, at, copy, place, inside, values):  # type: ignore[no-untyped-
 @triton.jit
 def _turn(  # type: ignore[no-untyped-def]
     qkv, grad_qkv, row, apart, at, copy, cos, sin, gain, gain_grads, WHICH: tl.constexpr, eps,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    CENTRED: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     head = tl.arange(0, _power_of_2(HEADS))[:, None]
-    column, beyond = (
-        tl.arange(0, _power_of_2(HALF))[None, :],
-        tl.arange(0, _power_of_2(SIZE - 2 * HALF))[None, :],
-    )
+    column = tl.arange(0, _power_of_2(HALF))[None, :]
+    beyond = tl.arange(0, _power_of_2(SIZE - 2 * HALF))[None, :]
     turns, stays = column < HALF, beyond < SIZE - 2 * HALF
     at_low, at_rest = head * SIZE + column, head * SIZE + 2 * HALF + beyond
     inside, inside_rest = (head < HEADS) & turns, (head < HEADS) & stays
@@ -112,8 +94,9 @@ def _turn(  # type: ignore[no-untyped-def]
             squares += tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / SIZE + eps)[:, None]
         low, high, rest = low * scale, high * scale, rest * scale
-        gain_low, gain_high = _read(gain, 0, None, column, turns), _read(gain, HALF, None, column, turns)
-        gain_rest = _read(gain, 2 * HALF, None, beyond, stays)
+        gain_low = _read(gain, 0, None, column, turns) + CENTRED
+        gain_high = _read(gain, HALF, None, column, turns) + CENTRED
+        gain_rest = _read(gain, 2 * HALF, None, beyond, stays) + CENTRED
 
     if grad_qkv is None:
         if gain is not None:
@@ -154,6 +137,7 @@ class _SplitAndRotate(torch.autograd.Function):
         query_gain: Any,
         key_gain: Any,
         eps: float,
+        is_centred: bool,
         groups: int,
         cos: Tensor,
         sin: Tensor,
@@ -163,12 +147,13 @@ class _SplitAndRotate(torch.autograd.Function):
         shared = spans.key_places is not None
         keys = len(spans.key_index) if shared else tokens
         ctx.turning = (cos, sin, *(spans.key_places if shared else (None, None)), query_gain, key_gain)
-        ctx.sizes = eps, heads - 2 * groups, groups, size, cos.shape[1]
+        ctx.sizes = eps, int(is_centred), heads - 2 * groups, groups, size, cos.shape[1]
+        ctx.warps = 4 if heads * size <= 8192 else 8  # A program holds all of a token's heads.
         parts = [
             qkv.new_empty(*shape, size)
             for shape in ((tokens, heads - 2 * groups), (keys, groups), (keys, groups))
         ]
-        _rotate[(tokens,)](qkv, None, *parts, *ctx.turning, None, *ctx.sizes)
+        _rotate[(tokens,)](qkv, None, *parts, *ctx.turning, None, *ctx.sizes, num_warps=ctx.warps)
         ctx.save_for_backward(None if query_gain is None else qkv)
         return tuple(parts)
 
@@ -178,14 +163,15 @@ class _SplitAndRotate(torch.autograd.Function):
         grad_qkv = grads[0].new_empty(ctx.shape)
         # Each token's share of the two gains' gradients. Summing them afterwards keeps the order fixed.
         shares = None if qkv is None else qkv.new_empty(tokens, 2, size, dtype=torch.float32)
-        _rotate[(tokens,)](
-            qkv, grad_qkv, *(grad.contiguous() for grad in grads), *ctx.turning, shares, *ctx.sizes
-        )
+        apart = (grad.contiguous() for grad in grads)
+        _rotate[(tokens,)](qkv, grad_qkv, *apart, *ctx.turning, shares, *ctx.sizes, num_warps=ctx.warps)
         gain_grads = (None, None) if shares is None else shares.sum(0).to(ctx.turning[-1].dtype)
-        return grad_qkv, *gain_grads, *[None] * 5
+        return grad_qkv, *gain_grads, *[None] * 6
 
 
 def split_and_rotate(
     qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans, norms: HeadNorms | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _SplitAndRotate.apply(qkv.contiguous(), *(norms or (None, None, 0.0)), kv_heads, cos, sin, spans)
+    return _SplitAndRotate.apply(
+        qkv.contiguous(), *(norms or (None, None, 0.0, False)), kv_heads, cos, sin, spans
+    )

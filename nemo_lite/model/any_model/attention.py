@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.torch_layers import PlainAttention
+from nemo_lite.backends.torch_attention import PlainAttention
 from nemo_lite.batching.micro_batch import AttentionSpans
 from nemo_lite.families.layers import Attention, Rope, Scores
 

@@ -3,58 +3,86 @@
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
-from nemo_lite.backends.base import Backend
 from nemo_lite.families.layers import Experts
-from nemo_lite.model.parts import Parts, already_added
+from nemo_lite.model.parts import AddProduct, Parts, already_added
 from nemo_lite.model.quantized import packed_parameter, unpacked
 
 
 class LocalExperts(nn.Module):
     def __init__(self, experts: Experts, parts: Parts) -> None:
         super().__init__()
-        layout, hidden = parts.ranks.layout, parts.config.hidden_size
-        count, width = experts.count // layout.ep, experts.width // layout.expert_tp
-        self.gate_up = GroupedLinear(count, 2 * width, hidden, parts)
-        self.down = GroupedLinear(count, hidden, width, parts)
-        self.weighted_swiglu = parts.backend.weighted_swiglu
+        width, hidden = experts.width // parts.ranks.layout.expert_tp, parts.config.hidden_size
+        self.gate_up = GroupedLinear(experts, 2 * width, hidden, True, parts)
+        self.down = GroupedLinear(experts, hidden, width, False, parts)
+        self.description, self.weighted_glu = experts, parts.backend.weighted_glu
+        self.expert_tp = parts.groups.expt_tp
 
     def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        both = self.gate_up(rows, ends)
+        if self.description.has_biases:
+            # As a product with these ones and zeros, a bias gets a gradient that is summed in fp32.
+            is_before_end = torch.arange(len(rows), device=rows.device)[:, None] < ends
+            owners = is_before_end.to(rows.dtype).diff(prepend=rows.new_zeros(len(rows), 1))
+            both = AddProduct.apply(both, owners, self.gate_up.bias.T)
         # The weights apply before the last product, where rows are narrow, so its result need not be kept.
-        return self.down(self.weighted_swiglu(self.gate_up(rows, ends), weights), ends)
+        results = self.down(self.weighted_glu(both, self.description.activation, weights), ends)
+        if not self.description.has_biases:
+            return results
+        # Each slice of an expert adds its share of this bias, so the gradient is summed over the slices.
+        bias = copy_to_tensor_model_parallel_region(self.down.bias, group=self.expert_tp)
+        shares = (weights / self.expert_tp.size()).to(rows.dtype)
+        return AddProduct.apply(results, owners * shares[:, None], bias.T)
 
 
 class GroupedLinear(nn.Module):
-    def __init__(self, count: int, outputs: int, inputs: int, parts: Parts) -> None:
+    def __init__(
+        self, experts: Experts, outputs: int, inputs: int, splits_outputs: bool, parts: Parts
+    ) -> None:
         super().__init__()
-        self.backend, self.shape = parts.backend, (count, outputs, inputs)
-        # This mark has Megatron sum the gradient over the ranks that hold the same experts, and no others.
-        self.weight = (
-            packed_parameter(*self.shape)
-            if parts.quantizes
-            else parts.parameter(*self.shape, allreduce=False)
+        count = experts.count // parts.ranks.layout.ep
+        self.backend, self.shape, self.splits_outputs = (
+            parts.backend,
+            (count, outputs, inputs),
+            splits_outputs,
         )
+        # A weight lies as it is stored, unless it is packed: NF4's blocks must run along the inputs.
+        self.is_transposed = experts.is_transposed and not parts.quantizes
+        # The mark has Megatron sum the gradient over the ranks that hold the same experts, and no others.
+        if parts.quantizes:
+            self.weight = packed_parameter(*self.shape, is_transposed=experts.is_transposed)
+        else:
+            shape = (count, inputs, outputs) if self.is_transposed else self.shape
+            self.weight = parts.parameter(*shape, allreduce=False)
+        if experts.has_biases:
+            self.bias = parts.parameter(count, outputs, allreduce=False)
         self.adapter: nn.Module | None = None
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        outputs = _GroupedProduct.apply(rows, self.weight, ends, self.backend)
+        outputs = _GroupedProduct.apply(rows, self.weight, ends, self)
         return outputs if self.adapter is None else self.adapter(rows, outputs, ends)
+
+    def matrices(self, dtype: torch.dtype) -> Tensor:
+        """[experts, outputs, inputs]"""
+        return self.weight.mT if self.is_transposed else unpacked(self.weight, dtype)
 
 
 class _GroupedProduct(torch.autograd.Function):
     """With no rows at all it still stays in the graph, as the other ranks wait for its backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, backend: Backend) -> Tensor:
-        ctx.weight, ctx.backend = weight, backend
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, linear: GroupedLinear) -> Tensor:
+        ctx.linear = linear
         ctx.save_for_backward(rows if weight.requires_grad else None, ends)
-        return backend.grouped_product(rows, unpacked(weight, rows.dtype).mT, ends)
+        return linear.backend.grouped_product(rows, linear.matrices(rows.dtype).mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, ends), weight, grad = ctx.saved_tensors, ctx.weight, grad.contiguous()
+        (rows, ends), linear, grad = ctx.saved_tensors, ctx.linear, grad.contiguous()
         if rows is not None:
-            ctx.backend.add_grouped_gradient(weight.main_grad, grad, rows, ends)
-        matrices = unpacked(weight, grad.dtype)
-        return ctx.backend.grouped_product(grad, matrices, ends), already_added(weight), None, None
+            sides = (rows, grad) if linear.is_transposed else (grad, rows)
+            linear.backend.add_grouped_gradient(linear.weight.main_grad, *sides, ends)
+        for_rows = linear.backend.grouped_product(grad, linear.matrices(grad.dtype), ends)
+        return for_rows, already_added(linear.weight), None, None

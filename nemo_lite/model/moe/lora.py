@@ -7,7 +7,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.families.table import OUTPUTS, Shape, TensorRow
+from nemo_lite.families.table import Shape, TensorRow
 from nemo_lite.model.parts import Parts
 from nemo_lite.support.numbers import round_up
 
@@ -27,11 +27,17 @@ class ExpertAdapter(nn.Module):
     """Each expert has factors of its own. `is_adapted` has an entry for each projection of one expert."""
 
     def __init__(
-        self, shape: Shape, is_adapted: list[bool], split: int | None, rank: int, scale: float, parts: Parts
+        self,
+        shape: Shape,
+        is_adapted: list[bool],
+        splits_outputs: bool,
+        rank: int,
+        scale: float,
+        parts: Parts,
     ) -> None:
         super().__init__()
         count, outputs, inputs = shape
-        self.is_adapted, self.scale, self.splits_outputs = is_adapted, scale, split == OUTPUTS
+        self.is_adapted, self.scale, self.splits_outputs = is_adapted, scale, splits_outputs
         self.backend, self.expert_tp = parts.backend, parts.groups.expt_tp
         self.a = parts.parameter(count, sum(is_adapted) * rank, inputs, allreduce=False)
         self.b = parts.parameter(count, sum(is_adapted) * outputs // len(is_adapted), rank, allreduce=False)
@@ -45,13 +51,10 @@ class ExpertAdapter(nn.Module):
             b = copy_to_tensor_model_parallel_region(b, group=self.expert_tp)
         # Each projection reads only its own A's outputs. The rank is padded for the grouped product.
         rank, width, blocks = b.shape[2], round_up(a.shape[1], 8), []
-        own = iter(enumerate(b.chunk(sum(self.is_adapted), 1)))
+        factors = b.chunk(sum(self.is_adapted), 1)
+        numbered = enumerate(factors)
         for is_adapted in self.is_adapted:
-            number, block = (
-                next(own)
-                if is_adapted
-                else (0, b.new_zeros(len(b), outputs.shape[1] // len(self.is_adapted), rank))
-            )
+            number, block = next(numbered) if is_adapted else (0, torch.zeros_like(factors[0]))
             blocks.append(nn.functional.pad(block, (number * rank, width - (number + 1) * rank)))
         a = nn.functional.pad(a * self.scale, (0, 0, 0, width - a.shape[1]))
         narrow = _Product.apply(rows, a, ends, self.backend)

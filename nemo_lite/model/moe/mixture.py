@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
+from nemo_lite.backends.torch_layers import RMSNorm
 from nemo_lite.families.layers import Experts
 from nemo_lite.model.mlp import GatedMlp
 from nemo_lite.model.moe.experts import LocalExperts
@@ -27,19 +28,22 @@ class MixtureOfExperts(nn.Module):
             self.shared_gate = parts.parameter(1, parts.config.hidden_size, sequence_parallel=True)
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
+        result = self._routed(hidden, hidden, context)
+        if self.shared is None:
+            return result
+        shared = self.shared(hidden, context)
+        if self.shared_gate is None:
+            return result + shared
+        return result.addcmul(shared, (hidden @ self.shared_gate.T).sigmoid())
+
+    def _routed(self, hidden: Tensor, for_the_router: Tensor, context: BatchContext) -> Tensor:
         tokens = hidden.squeeze(1)
-        choices, weights = self.router(tokens, context)
+        choices, weights = self.router(for_the_router.squeeze(1), context)
         if self.layout.expert_tp > 1:
             choices, weights = self._as_slices(choices), weights.repeat_interleave(self.layout.expert_tp, 1)
         order = _Order(choices, self.local_count * self.group.size(), self.backend)
         run = self.experts if self.group.size() == 1 else self._run_on_owners
-        result = order.collect(run(order.spread(tokens), order.sort(weights), order.ends)).unsqueeze(1)
-        if self.shared is None:
-            return result
-        shared = self.shared(hidden, context)
-        return result + (
-            shared if self.shared_gate is None else shared * (hidden @ self.shared_gate.T).sigmoid()
-        )
+        return order.collect(run(order.spread(tokens), order.sort(weights), order.ends)).unsqueeze(1)
 
     def _as_slices(self, choices: Tensor) -> Tensor:
         """An expert's slices add up to it, so a token chooses each slice as if it were an expert.
@@ -69,6 +73,22 @@ class MixtureOfExperts(nn.Module):
         return all_to_all(self.group, results, to_each, from_each)
 
 
+class ExpertsWithOwnNorms(MixtureOfExperts):
+    """It is given the residual itself."""
+
+    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
+        super().__init__(experts, layer, parts)
+        self.before_shared, self.before_experts = (parts.norm(parts.backend.residual_norm) for _ in range(2))
+        self.after_shared, self.after_experts = parts.norm(RMSNorm), parts.norm(parts.backend.closing_norm)
+
+    def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
+        assert self.shared is not None
+        for_shared, hidden = self.before_shared(hidden)
+        for_experts, hidden = self.before_experts(hidden)
+        shared = self.after_shared(self.shared(for_shared, context))
+        return self.after_experts(self._routed(for_experts, hidden, context), shared)
+
+
 class _Order:
     """The choices [T, K] as T·K rows, sorted by expert. Nothing here waits for the device."""
 
@@ -78,10 +98,9 @@ class _Order:
         numbers = torch.arange(count, dtype=experts.dtype, device=experts.device)
         self.ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
         rows = torch.arange(len(experts), device=experts.device)
-        self._rows = (
-            torch.empty_like(rows).scatter_(0, self._order, rows).view_as(choices)
-        )  # Each token's rows.
-        self._tokens = self._order[:, None] // choices.shape[1]  # Each row's token.
+        # These are each token's rows, and each row's token.
+        self._rows = torch.empty_like(rows).scatter_(0, self._order, rows).view_as(choices)
+        self._tokens = self._order[:, None] // choices.shape[1]
         self._backend = backend
 
     def sort(self, weights: Tensor) -> Tensor:

@@ -17,15 +17,19 @@ class Router(nn.Module):
         self.weight = parts.parameter(experts.count, parts.config.hidden_size, sequence_parallel=True)
         if experts.routing.has_selection_bias:
             self.selection_bias = parts.parameter(experts.count, dtype=torch.float32)
+        if experts.has_biases:
+            self.bias = parts.parameter(experts.count, sequence_parallel=True)
+        if experts.has_own_norms:
+            self.input_gain = parts.parameter(parts.config.hidden_size, sequence_parallel=True)
+            self.expert_scales = parts.parameter(experts.count, sequence_parallel=True)
+        self.eps = parts.config.layernorm_epsilon
         self.adapter: nn.Module | None = None
         self.choose = BestExperts(experts.chosen)
 
     def forward(self, hidden: Tensor, context: BatchContext) -> tuple[Tensor, Tensor]:
         """[T, H] in; the chosen experts and their fp32 weights out, each [T, K]."""
         routing = self.experts.routing
-        logits = _Logits.apply(hidden, self.weight)
-        if self.adapter is not None:
-            logits = logits + self.adapter(hidden)
+        logits = self._logits(hidden)
         scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
         choices = self.choose(self._merits(logits.detach(), scores.detach()), context)
         if context.routed is not None and self.layer not in context.routed:  # A recomputation counts nothing.
@@ -35,11 +39,23 @@ class Router(nn.Module):
         weights = scores.gather(1, choices)
         if routing.renormalizes:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if self.experts.has_own_norms:
+            weights = weights * self.expert_scales.float().expand_as(scores).gather(1, choices)
         return choices, weights if routing.scale == 1 else weights * routing.scale
 
     def mine(self, per_token: Tensor) -> Tensor:
         """The part of a micro-batch's tokens that SP gives this rank."""
         return per_token.view(self.tp.size(), -1)[self.tp.rank()]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self.experts.has_own_norms:
+            hidden = nn.functional.rms_norm(hidden, self.input_gain.shape, self.input_gain, self.eps)
+        logits = _Logits.apply(hidden, self.weight)
+        if self.adapter is not None:
+            logits = logits + self.adapter(hidden)
+        if self.experts.has_own_norms:
+            logits = logits * hidden.shape[1] ** -0.5
+        return logits + self.bias if self.experts.has_biases else logits
 
     def _merits(self, logits: Tensor, scores: Tensor) -> Tensor:
         """A token chooses the experts for which these are highest."""

@@ -1,0 +1,40 @@
+"""A micro-batch as whole sequences, one after another, which is how a recurrence must see it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_lite.batching.micro_batch import AttentionSpans, cp_order, send
+
+CHUNK = 64  # The delta rule takes this many tokens at once.
+
+
+@dataclass(frozen=True)
+class WholeSequences:
+    sizes: list[int]
+    bounds: Tensor
+    positions: Tensor  # Of each token, within its sequence.
+    chunks: Tensor  # [chunks, 2]: each chunk's sequence, and its number there.
+    # `sources` picks these tokens from the CP ranks' tokens, joined in rank order, and `places` picks those
+    # from these. Both are None where the tokens already lie as whole sequences.
+    sources: Tensor | None
+    places: Tensor | None
+
+    @classmethod
+    def of(cls, spans: AttentionSpans, cp: int, device: torch.device) -> "WholeSequences":
+        def on_device(values: np.ndarray) -> Tensor:
+            return send(torch.from_numpy(values.astype(np.int64, order="C")), device)
+
+        if cp == 1:
+            sizes, sources = [keys for _, keys in spans.lengths], spans.key_index
+            places = None if spans.key_places is None else spans.key_places[0]
+        else:
+            sizes = [2 * cp * queries for queries, _ in spans.lengths[::2]]  # A slot has two spans on a rank.
+            order = cp_order(sizes, cp)
+            sources, places = on_device(order.argsort()), on_device(order)
+        positions = np.concatenate([np.arange(size) for size in sizes])
+        starts = np.flatnonzero(positions % CHUNK == 0)
+        chunks = np.stack([(positions[starts] == 0).cumsum() - 1, positions[starts] // CHUNK], 1)
+        return cls(sizes, *map(on_device, (np.cumsum([0, *sizes]), positions, chunks)), sources, places)

@@ -1,0 +1,20 @@
+"""transformers' modules with their own torch code in place of other packages' kernels."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+
+
+@contextmanager
+def plain_delta_rules(model: Any) -> Iterator[None]:
+    """transformers takes flash-linear-attention wherever it is installed, and 5.17 does so on a CPU too."""
+    code = sys.modules[type(model).__module__]
+    with ExitStack() as undo:
+        for name in (name for name in _DELTA_RULES if hasattr(code, name)):
+            undo.callback(setattr, code, name, getattr(code, name))
+            setattr(code, name, inspect.unwrap(getattr(code, name)))
+        yield
