@@ -33,8 +33,10 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.verify.check import Check
 
-SECONDS, MOST_WEIGHTS, TOLERANCE = 90, 30_000_000, 1e-4
+SECONDS, MOST_WEIGHTS, TOLERANCE = 90, 60_000_000, 1e-4
 VOCABULARY, TOKENS = 320, {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
+# Some default configs leave these open.
+UNSET = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 ROWS = [
     {"prompt": "Name a bird.", "chosen": " A heron, grey and still.", "rejected": " A pike."},
     {"prompt": "2+2=", "chosen": "4", "rejected": "twenty-two"},
@@ -50,6 +52,12 @@ def with_our_tokens(config: dict[str, Any]) -> dict[str, Any]:
             config[key] = VOCABULARY
         elif str(key).endswith(("token_id", "token_index")) and isinstance(value, int):
             config[key] = min(value, VOCABULARY - 1)
+    heads = config.get("num_attention_heads") or 1
+    for key, value in (
+        UNSET | {"num_key_value_heads": heads, "head_dim": (config.get("hidden_size") or 0) // heads}
+    ).items():
+        if key in config and config[key] is None:
+            config[key] = value
     # The BERT families are causal only as decoders, and the BART families only without their encoders.
     wanted = TOKENS | {"is_decoder": True, "is_encoder_decoder": False, "causal": True}
     return config | {key: value for key, value in wanted.items() if key in config}
@@ -64,7 +72,7 @@ def make_tiny(family: str, folder: Path) -> None:
         if (size := auto_class(config).from_config(config).num_parameters()) > MOST_WEIGHTS:
             raise ValueError(f"it still has {size:,} weights")
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config, dtype=torch.float32).eval()
+    model = auto_class(config).from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():  # A weight that starts at zero would hide a path.
             parameter.add_(0.02 * torch.randn_like(parameter))

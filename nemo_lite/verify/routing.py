@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_lite.verify.any_routers import replay_in_transformers
+
 # For each precision: how far apart two experts may lie in a close call, in standard deviations of the token's
 # merits, and the share of choices that may differ by more. Errors add up over layers, so a few always do in
 # bf16.
@@ -39,6 +41,9 @@ class Replay:
             _CLOSE_CALLS[engine.runtime.precision],
         )
         self._counts: dict[Any, list[int]] = {}
+        if engine.runtime.backend == "transformers":
+            replay_in_transformers(engine.network, expected, self.judge)
+            return
         layers = [
             index
             for index, layer in enumerate(engine.model.architecture.layers)
@@ -52,12 +57,14 @@ class Replay:
         merits, context = inputs
         if context.routed is None:  # The pass scores other rows than the step's own.
             return ours
-        origins = router.mine(context.batch.origins)
+        key = router.layer, *context.batch.rows.tolist()
+        return self.judge(key, merits, ours, expected, router.mine(context.batch.origins))
+
+    def judge(self, key: Any, merits: Tensor, ours: Tensor, expected: Tensor, origins: Tensor) -> Tensor:
+        """Count the flips, once for each key however often it is recomputed. Give the expected choices."""
         is_real, theirs = origins >= 0, expected[origins]
         spread = merits.where(merits.isfinite(), merits.amax(1, keepdim=True)).std(1)
         gap = ((merits.gather(1, ours).amin(1) - merits.gather(1, theirs).amin(1)) / spread)[is_real]
-        # The key keeps a recomputed layer from counting twice.
-        key = router.layer, *context.batch.rows.tolist()
         self._counts[key] = [
             len(gap),
             int(((gap > 0) & (gap <= self._gap)).sum()),

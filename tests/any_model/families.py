@@ -100,9 +100,11 @@ def make_family(folder, name, **changes):
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for path, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+            if name == "gemma4_text" and "q_norm" in path:  # It has no other scale on its scores.
+                parameter.mul_(len(parameter) ** -0.5)
     shutil.copytree(TINY_MODEL, folder)
     model.save_pretrained(folder)
     return folder

@@ -27,7 +27,7 @@ ON_ONE_RANK = {
     "dpo gpt2": "",
     "sft gpt2 nf4": "",
     "reward gpt_neox lora": "",
-    "dpo bloom": "joins tokens|do not run on our attention",
+    "dpo bloom": "attention of their own",
     "sft phi": "",
     "kto phi3 lora full": "",
     "seq_cls olmo2": "",
@@ -43,7 +43,7 @@ ON_ONE_RANK = {
     "sft deepseek_v3 nf4 full": "",
     "dpo lfm2": "convolution",
     "sft bamba full": "convolution",
-    "sft minimax": "recurrence|do not run on our attention",
+    "sft minimax": "recurrence",
     "dpo longrope": "RoPE",
     "sft dynamic long": "RoPE",
 }
@@ -70,6 +70,16 @@ def test_gradients_equal_those_of_each_row_alone(case, tmp_path):
     assert_matches(report, TOLERANCE)
     assert padding.is_packed == (not ON_ONE_RANK[case]), padding.why
     assert re.search(ON_ONE_RANK[case], padding.why)
+
+
+@pytest.mark.parametrize("case", ["dpo olmoe full", "sft deepseek_v3 padded"])
+def test_in_bf16_verify_tells_a_flipped_choice_of_experts_from_a_fault(case, tmp_path):
+    task, family, option = case.split()
+    sizes = {"initializer_range": 0.03, "num_experts": 32, "n_routed_experts": 32, "topk_group": 2}
+    check = check_for(tmp_path, task, family, f"precision=bf16 {OPTIONS[option]}", **sizes)
+    (report,) = run_checks({case: check}).values()
+    assert_matches(report, 5e-2)
+    assert report.flips.close > 0
 
 
 def test_data_parallelism_changes_nothing(tmp_path):

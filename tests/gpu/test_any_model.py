@@ -9,8 +9,6 @@ from tests.parity import run_checks, summary
 pytestmark = pytest.mark.gpu
 
 WIDE = {"hidden_size": 256, "initializer_range": 0.03}  # With heads of 64, our Triton attention runs.
-# Every token takes all experts, so that rounding cannot flip a choice.
-ALL_EXPERTS = {"num_experts_per_tok": 4}
 # (task, family and options): (changes to the config, whether its rows are packed)
 CASES = {
     "sft llama": (WIDE, True),
@@ -20,8 +18,8 @@ CASES = {
     "sft phi": (WIDE, True),
     "reward gemma3": (WIDE | {"head_dim": 256}, True),
     "sft gemma4_text": (WIDE | {"head_dim": 64, "global_head_dim": 512}, True),
-    "dpo deepseek_v3": (WIDE | ALL_EXPERTS | {"topk_group": 2}, True),
-    "sft olmoe nf4": (WIDE | ALL_EXPERTS, True),
+    "dpo deepseek_v3": (WIDE | {"topk_group": 2}, True),
+    "sft olmoe nf4": (WIDE, True),
     "sft lfm2": (WIDE, False),
 }
 

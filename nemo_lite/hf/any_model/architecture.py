@@ -149,7 +149,8 @@ def _rows(
                 f"{tuple(tensor.shape)}."
             )
         for part in parts:
-            shape = part.shape if len(parts) > 1 or part.expert is not None else tuple(tensor.shape)
+            is_whole = len(parts) == 1 and part.expert is None and not part.is_swapped
+            shape = tuple(tensor.shape) if is_whole else part.shape
             if part.first_row is not None:  # Several parameters share it, and each adds its rows.
                 shape = (shape[0] + (rows[part.name].shape[0] if part.name in rows else 0), *shape[1:])
             is_adaptable = layer is not None and part.first_row is None and part.shape == parts[0].shape
@@ -165,7 +166,7 @@ def _rows(
                 layer=layer,
                 expert=part.expert if part.expert is not None or not _is_stack(path, tensor) else "all",
                 is_fixed=not isinstance(tensor, nn.Parameter),
-                is_transposed=_is_transposed(_owner(model, path), tensor),
+                is_transposed=_is_transposed(_owner(model, path), tensor) != part.is_swapped,
             )
     return rows
 

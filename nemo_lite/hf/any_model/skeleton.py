@@ -91,10 +91,19 @@ def text_model(model: Any) -> Any:
     return model.get_decoder() if has_towers else model
 
 
+def text_modules(model: Any) -> set[nn.Module]:
+    """A few families keep their towers within the text model."""
+    text = text_model(model)
+    configs = [getattr(text.config, name, None) for name in ("vision_config", "audio_config")]
+    kinds = tuple(type(config) for config in configs if config is not None)
+    towers = [module for module in text.modules() if isinstance(getattr(module, "config", None), kinds)]
+    return set(text.modules()).difference(*(tower.modules() for tower in towers))
+
+
 def text_tensors(model: Any) -> dict[str, Tensor]:
     """By their paths, the tensors of the text model and its head. A tied one appears under its first path."""
-    parts = [text_model(model), language_head(model)]
-    left = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    parts = {*text_modules(model), language_head(model)}
+    left = {id(each) for part in parts for each in (*part.parameters(False), *part.buffers(False))}
     found = {}
     for path, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) in left:
@@ -114,7 +123,7 @@ def language_head(model: Any) -> Any:
 
 def blocks(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The text model's layers, with their paths: the members of its outermost lists of modules."""
-    inside = set(text_model(model).modules())
+    inside = text_modules(model)
 
     def search(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for name, child in module.named_children():

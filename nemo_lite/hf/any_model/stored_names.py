@@ -26,6 +26,7 @@ class Stored:
     shape: tuple[int, ...]  # Of the part that the parameter holds.
     expert: int | None = None
     first_row: int | None = None  # Where that part begins, if several parameters share the stored tensor.
+    is_swapped: bool = False  # Whether transformers swaps its last two dimensions as it loads it.
 
 
 def place(model: Any, shapes: dict[str, tuple[int, ...]]) -> dict[Tensor, list[Stored]]:
@@ -54,6 +55,8 @@ def place(model: Any, shapes: dict[str, tuple[int, ...]]) -> dict[Tensor, list[S
             expert = int(re.findall(r"\.(\d+)(?=\.)", name)[-1]) if "MergeModulelist0" in steps else None
             order = expert or 0, by_pattern[pattern].source_patterns.index(pattern) if steps else 0
             found[path].append((order, Stored(name, shape, expert)))
+        elif steps == ["Transpose"] and shape == tensors[path].mT.shape:
+            found[path].append((0, Stored(name, shape, is_swapped=True)))
         else:
             raise NemoLiteError(
                 f"model.path: transformers rearranges {name} as it loads it ({', '.join(steps)}), which is "

@@ -32,7 +32,9 @@ def tally(numbers: Tensor, logits: Tensor, uses: Tensor, experts: Experts, this_
     probabilities = logits.float().softmax(-1)
     chosen = torch.zeros_like(probabilities).scatter_(2, probabilities.topk(experts.chosen).indices, 1)
     tallies = torch.stack([(each * uses[:, None]).sum(1) for each in (chosen, probabilities)], 1)
-    this_pass.routed[: len(tallies)] += tallies.detach()
+    # A layer may have two routers, as in JetMoE, and the loss pools them all anyway.
+    layers = torch.arange(len(tallies), device=tallies.device) % len(this_pass.routed)
+    this_pass.routed.index_add_(0, layers, tallies.detach().double())
     if this_pass.balance_gradient is None:
         return numbers
     return _WithLoss.apply(numbers, (tallies[:, 1] * this_pass.balance_gradient).sum())

@@ -15,18 +15,21 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from nemo_lite.families.table import TensorRow
+from nemo_lite.families.table import ROUTER, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.pieces import Piece
-from nemo_lite.model.quantized import PackedProduct, unpacked
+from nemo_lite.model.quantized import PackedProduct, is_packed, unpacked
 
 
 class Adapter(nn.Module):
     """The factors of one parameter, whose equal `parts` are the table's tensors: one, or some an expert."""
 
-    def __init__(self, parts: list[TensorRow], adapted: set[str], model: TrainedModel, like: Tensor) -> None:
+    def __init__(
+        self, parts: list[TensorRow], adapted: set[str], model: TrainedModel, like: Tensor, is_swapped: bool
+    ) -> None:
         super().__init__()
-        self.scale, self.is_transposed = model.peft.alpha / model.peft.rank, parts[0].is_transposed
+        self.scale, self.is_router = model.peft.alpha / model.peft.rank, parts[0].target == ROUTER
+        self.is_transposed = parts[0].is_transposed != is_swapped  # That is, as the module reads the weight.
         places = [place for place, row in enumerate(parts) if row.name in adapted]
         self.part_count, self.places = len(parts), torch.tensor(places, device=like.device)
         self.pieces: dict[Any, list[Piece]] = {}
@@ -60,19 +63,32 @@ class _Unpack(nn.Module):
 
     def forward(self, packed: Any) -> Tensor:
         weight = unpacked(packed, self.dtype)
-        return weight.mT if packed.is_transposed else weight
+        return weight.mT if packed.is_transposed != packed.is_swapped else weight
 
 
-def unpack_when_used(owner: Any, attribute: str, dtype: torch.dtype) -> None:
-    if _is_plain_linear(owner):
-        owner.forward = partial(_packed_linear, owner)
-    _compute_weight(owner, attribute, _Unpack(dtype))
+class _Swap(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.mT
+
+
+def convert_when_used(owner: Any, attribute: str, dtype: torch.dtype) -> None:
+    """Have the module see the weight that it expects, where we hold it packed or transposed."""
+    weight = getattr(owner, attribute)
+    if is_packed(weight):
+        if _is_plain_linear(owner):
+            owner.forward = partial(_packed_linear, owner)
+        _compute_weight(owner, attribute, _Unpack(dtype))
+    elif weight.is_swapped:
+        parametrize.register_parametrization(owner, attribute, _Swap(), unsafe=True)
 
 
 def add_adapter(owner: Any, attribute: str, adapter: Adapter, called: set[nn.Module]) -> None:
     if owner in called and adapter.part_count == 1:
         owner.adapter = adapter
         owner.register_forward_hook(adapter.add_to_output)
+        return
+    if adapter.is_router:  # Its weight is small enough to keep, and its choices are made once.
+        parametrize.register_parametrization(owner, attribute, adapter, unsafe=True)
         return
     if _is_plain_linear(owner):
         vars(owner).pop("forward", None)  # `_packed_linear` would pass the adapter by.

@@ -23,14 +23,13 @@ from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.any_model import balance
 from nemo_lite.model.any_model.body import Body
 from nemo_lite.model.any_model.logits import LogitRule
-from nemo_lite.model.any_model.lora import Adapter, add_adapter, unpack_when_used, watch_linears
+from nemo_lite.model.any_model.lora import Adapter, add_adapter, convert_when_used, watch_linears
 from nemo_lite.model.any_model.norms import fuse_norms
 from nemo_lite.model.any_model.parameters import allocate
 from nemo_lite.model.any_model.rows import Rows
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.model.network import Network, Pass
 from nemo_lite.model.pieces import Piece, checksums, load_weights
-from nemo_lite.model.quantized import is_packed
 from nemo_lite.model.readout import Readout, ScoreHead
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -63,6 +62,7 @@ class _Stage(MegatronModule):
 
 class TransformersNetwork(Network):
     rows: Rows
+    running: tuple[MicroBatch, Pass]  # `verify` reads which tokens the routers are choosing for.
     _output_layer: Any = None  # A model with a score head has none.
     _logit_scale = 1.0
 
@@ -82,8 +82,8 @@ class TransformersNetwork(Network):
         self.pieces = allocate(model, table, self.device, settings.model.quantize is not None)
         self.load(weights)
         owners = {weight: _owner(model, path) for path, weight in model.named_parameters()}
-        for weight in filter(is_packed, owners):
-            unpack_when_used(*owners[weight], runtime.dtype)
+        for owner, attribute in owners.values():
+            convert_when_used(owner, attribute, runtime.dtype)
         fuse_norms(text_model(model))
         with watch_linears(model) as called:
             self._probe(model)
@@ -149,7 +149,8 @@ class TransformersNetwork(Network):
         for weight, (owner, attribute) in owners.items():
             parts = [self.model.base[piece.name] for piece in self.pieces[weight]]
             if any(row.name in adapted for row in parts):
-                add_adapter(owner, attribute, adapter := Adapter(parts, adapted, self.model, like), called)
+                adapter = Adapter(parts, adapted, self.model, like, weight.is_swapped)
+                add_adapter(owner, attribute, adapter, called)
                 pieces |= adapter.pieces
         return pieces
 
@@ -164,6 +165,7 @@ class TransformersNetwork(Network):
         return replace(packing, packed=False, share_prompt=False) if self.rows.why_padded else packing
 
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
+        self.running = batch, this_pass
         return wrapped(partial(self._run, batch, this_pass))
 
     def _run(self, batch: MicroBatch, this_pass: Pass) -> Tensor:

@@ -22,14 +22,17 @@ def allocate(model: Any, table: Table, device: torch.device, quantizes: bool) ->
     made: dict[Tensor, Tensor] = {}  # Tied modules get one parameter.
 
     def make(path: str, old: Tensor) -> Tensor:
-        row = table[placed[old][0].name]
+        first = placed[old][0]
+        row, as_stored = table[first.name], old.mT if first.is_swapped else old
         if quantizes and row.is_projection:
-            return packed_parameter(
-                *(old.mT if row.is_transposed else old).shape, is_transposed=row.is_transposed
-            )
-        is_exact = any(re.search(pattern, path) for pattern in model._keep_in_fp32_modules_strict or ())
-        dtype = torch.float32 if is_exact and old.is_floating_point() else old.dtype
-        return nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device), requires_grad=False)
+            shape = (as_stored.mT if row.is_transposed else as_stored).shape
+            new = packed_parameter(*shape, is_transposed=row.is_transposed)
+        else:
+            is_exact = any(re.search(each, path) for each in model._keep_in_fp32_modules_strict or ())
+            dtype = torch.float32 if is_exact and old.is_floating_point() else old.dtype
+            new = nn.Parameter(torch.empty(as_stored.shape, dtype=dtype, device=device), requires_grad=False)
+        new.is_swapped = first.is_swapped  # It lies as in the files, and its module reads its transpose.
+        return new
 
     for path, module in model.named_modules():
         for name, old in [*module._parameters.items(), *module._buffers.items()]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nemo_lite.batching.micro_batch import build_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.data.example import Example, TokenSequence
-from nemo_lite.hf.any_model.skeleton import text_model
+from nemo_lite.hf.any_model.skeleton import text_model, text_modules
 from nemo_lite.model.any_model.attention import PACKED, PROBING, CannotPack, PackedAttention, use_attention
 from nemo_lite.model.any_model.body import Body
 from nemo_lite.parallel.layout import Layout
@@ -65,8 +65,10 @@ def obstacle_to_packing(body: Body, attention: PackedAttention, device: torch.de
 
 
 def _check_what_no_probe_shows(model: Any) -> None:
-    if any(isinstance(module, nn.Conv1d) for module in model.modules()):  # Its weights may still be zeros.
+    if any(isinstance(module, nn.Conv1d) for module in text_modules(model)):  # Its weights may be zeros yet.
         raise CannotPack("a convolution would carry one row into the next")
+    if not model._can_set_attn_implementation():
+        raise CannotPack("its layers have an attention of their own")
     if getattr(model.config, "attn_temperature_tuning", False):  # It starts only after thousands of tokens.
         raise CannotPack("its attention depends on a token's place in the batch")
 

@@ -75,6 +75,10 @@ class Rows:
         return torch.cat([hidden[row] for row in range(len(lengths))]), torch.cat(uses)
 
     @property
+    def runs_some_alone(self) -> bool:
+        return bool(self.why_padded) and math.isfinite(self._alone_above)
+
+    @property
     def attention_label(self) -> str:
         if self.why_padded:
             return f"transformers' {self._model.config._attn_implementation}"
@@ -87,7 +91,7 @@ class Rows:
         notes = [f"Rows are padded, not packed, because {self.why_padded}."]
         if self._alone_above == 0:
             notes.append("Each row runs alone, because its result would depend on the rest of its batch.")
-        elif math.isfinite(self._alone_above):
+        elif self.runs_some_alone:
             notes.append(f"A row of more than {self._alone_above:,} tokens runs alone.")
         return notes
 
