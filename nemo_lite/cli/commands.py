@@ -85,7 +85,7 @@ def export(arguments: Namespace) -> int:
     path, cache = arguments.checkpoint.expanduser(), parse(load_config()).cache_path
     options = {"base_model": arguments.base_model, "dtype": arguments.dtype}
     checkpoint = export_run(path, out, cache, best=arguments.best, **options)
-    if checkpoint is None:  # An adapter has no record of its training for a model card.
+    if checkpoint is None:  # It was an adapter, whose merged model has its card already.
         return 0
     manifest, run = checkpoint.manifest, RunFolder(checkpoint.folder.resolve().parent.parent)
     metrics = metrics_of_model(run, manifest.step)

@@ -124,7 +124,7 @@ class Engine:
                     groups,
                     self.patches,
                     self.backend,
-                    lambda parameter: frozen_spans(self.pieces[parameter], self.model),
+                    lambda parameter: frozen_spans(self.pieces[parameter], parameter.numel(), self.model),
                 )
             weakref.finalize(self, release_model, self._wrapped)
             config.no_sync_func = self._wrapped.no_sync

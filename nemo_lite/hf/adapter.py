@@ -42,6 +42,7 @@ class LoraConfig(BaseModel):
     lora_alpha: float = 8
     use_rslora: bool = False
     alpha_pattern: dict[str, float] | None = None
+    modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
 
     def scale(self, rank: int, name: str = "") -> float:
@@ -58,6 +59,7 @@ class AdapterNotes(BaseModel):
     quantize: Literal["nf4"] | None = None  # The base's projections were rounded so.
     # If there are any, the adapter's embeddings differ from the base's only in these rows.
     trained_token_ids: tuple[int, ...] = ()
+    continues_adapter: bool = False  # Whether its run started from an earlier adapter.
 
 
 def unwrapped(name: str) -> str:

@@ -44,6 +44,7 @@ class ExportPlan(BaseModel):
     peft: PeftSettings
     copies_from_base: bool = False  # Whether the model has tensors that the run does not train.
     trained_token_ids: tuple[int, ...] = ()  # If there are any, the embeddings' other rows were frozen.
+    continues_adapter: bool = False
 
     @property
     def needs_base(self) -> bool:
@@ -232,6 +233,7 @@ def _write_adapter(
         config=json.loads(plan.files["config.json"]),
         quantize=plan.base.quantize,
         trained_token_ids=plan.trained_token_ids,
+        continues_adapter=plan.continues_adapter,
     )
     (folder / ADAPTER_NOTES).write_text(notes.model_dump_json(indent=2))
     _save(

@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from nemo_lite.hf.adapter import StoredAdapter
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.support import files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.task_specs import TASKS
@@ -22,9 +24,10 @@ def write_model_card(
     folder: Path, base_model: str | None, settings: Mapping[str, Any], step: int, metrics: Mapping[str, float]
 ) -> None:
     """Also for the adapter inside `folder`. `settings` are the run's resume invariants."""
-    is_on_hub = base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists()
-    hub_id = base_model if is_on_hub else None
-    start = f"`{hub_id}`" if hub_id else "a model that is not on the Hub" if base_model else "random weights"
+    adapter = StoredAdapter.open("", folder / "adapter") if (folder / "adapter").is_dir() else None
+    hub_id, start = _origin(adapter.config.base_model_name_or_path if adapter else base_model)
+    if adapter and adapter.notes.continues_adapter:
+        start = f"an earlier adapter of {start}"
     task = TASKS[settings["task.name"]]
     shown = {key: value for key, value in settings.items() if key not in _NOT_SHOWN and _is_shown(value)}
     if settings.get("peft.name") != "lora":
@@ -36,21 +39,44 @@ def write_model_card(
         (folder, "transformers", "model"),
         (folder / "adapter", "peft", "LoRA adapter"),
     ):
-        metadata = {
-            "library_name": library,
-            "pipeline_tag": "text-classification" if task.has_head else "text-generation",
-            "tags": ["nemo-lite", task.name],
-            **({"base_model": hub_id} if hub_id else {}),
-        }
-        text = (
-            f"---\n{yaml.safe_dump(metadata)}---\n\n# Model card\n\n"
+        text = _header(library, task.has_head, hub_id, [task.name]) + (
             f"This {kind} was trained from {start} with nemo_lite, "
             f"for {step:,} steps of `task={task.name}`.\n\n"
         )
-        if library == "peft" and settings.get("peft.modules_to_save"):
+        if library == "peft" and adapter and adapter.config.modules_to_save:
             text += "vLLM refuses an adapter with `modules_to_save`. Give it the merged model instead.\n\n"
+        if library == "peft" and adapter and adapter.notes.quantize:
+            text += "It was trained on a base in NF4, with no double quantization, and needs such a base.\n\n"
         if place.is_dir():
             _write_unless_edited(place / CARD, text + tables)
+
+
+def write_card_of_merged(folder: Path, source: ModelSource) -> None:
+    """The tables of the adapter's own card carry over, if we wrote it."""
+    adapter, (hub_id, base) = source.adapter, _origin(source.name)
+    assert adapter is not None
+    text = _header("transformers", source.head_size is not None, hub_id, [])
+    text += f"This model is {base} with a LoRA adapter merged into it by nemo_lite.\n\n"
+    tables = re.search(r"^## .*", _own_text(adapter.folder / CARD) or "", re.DOTALL | re.MULTILINE)
+    settings = {"peft.rank": f"`{adapter.config.r}`", "peft.alpha": f"`{adapter.config.lora_alpha:g}`"}
+    _write_unless_edited(folder / CARD, text + (tables[0] if tables else _table("Setting", settings)))
+
+
+def _origin(model: str | None) -> tuple[str | None, str]:
+    """The model's hub id, and what a card calls it."""
+    if model and _HUB_ID.fullmatch(model) and not Path(model).exists():
+        return model, f"`{model}`"
+    return None, "a model that is not on the Hub" if model else "random weights"
+
+
+def _header(library: str, has_head: bool, hub_id: str | None, tags: list[str]) -> str:
+    metadata = {
+        "library_name": library,
+        "pipeline_tag": "text-classification" if has_head else "text-generation",
+        "tags": ["nemo-lite", *tags],
+        **({"base_model": hub_id} if hub_id else {}),
+    }
+    return f"---\n{yaml.safe_dump(metadata)}---\n\n# Model card\n\n"
 
 
 def _is_shown(value: Any) -> bool:
@@ -67,9 +93,13 @@ def _signed(text: str) -> str:
     return text + _SIGNATURE.format(hash_of(text))
 
 
+def _own_text(path: Path) -> str | None:
+    """The card without its signature, if we wrote it and nobody has edited it."""
+    content = path.read_text("utf-8", "replace") if path.is_file() else ""
+    text = content.rpartition("<!--")[0]
+    return text if content == _signed(text) else None
+
+
 def _write_unless_edited(path: Path, text: str) -> None:
-    if path.exists():
-        old = path.read_text("utf-8", "replace")
-        if old != _signed(old.rpartition("<!--")[0]) or old == _signed(text):
-            return
-    files.write_text(path, _signed(text))
+    if not path.exists() or _own_text(path) not in (None, text):
+        files.write_text(path, _signed(text))

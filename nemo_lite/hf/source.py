@@ -72,8 +72,7 @@ class ModelSource:
         """
         name = model.path or str(TINY_MODEL)
         folder = _locate_small_files("model.path", name, model.revision, model)
-        has_own_weights = (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
-        if (folder / ADAPTER_CONFIG).is_file() and not has_own_weights:
+        if is_adapter(folder):
             source = cls._open_adapter(name, folder, model, base_of_adapter)
         else:
             source = cls._open_model(name, folder, model)
@@ -257,6 +256,12 @@ class ModelSource:
         if self.adapter and "score.weight" in self.adapter.shapes:
             return self.adapter.shapes["score.weight"][0]
         return self.tensors["score.weight"][1][0] if "score.weight" in self.tensors else None
+
+
+def is_adapter(folder: Path) -> bool:
+    """A folder that also has weights of its own is taken for the merged model."""
+    has_own_weights = (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
+    return (folder / ADAPTER_CONFIG).is_file() and not has_own_weights
 
 
 def _side_patterns(model: ModelSettings) -> list[str]:

@@ -1,6 +1,7 @@
 """The values of a parameter that training leaves alone, though it updates others of the same parameter."""
 
 import math
+from itertools import batched
 
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.pieces import Piece, trained_parts
@@ -8,19 +9,12 @@ from nemo_lite.model.pieces import Piece, trained_parts
 Span = tuple[int, int]  # The start and the stop of some of a flattened parameter's values.
 
 
-def frozen_spans(pieces: list[Piece], model: TrainedModel) -> list[Span]:
+def frozen_spans(pieces: list[Piece], size: int, model: TrainedModel) -> list[Span]:
     """These may be a frozen k_proj between q_proj and v_proj, or an embedding's rows of old tokens."""
-    spans: list[Span] = []
-    for piece in (piece for piece in pieces if piece.name not in model.updated):
-        updated = (part for part in trained_parts([piece], model) if part.name in model.updated)
-        start, stop = _span(piece)
-        edges = [start, *(edge for part in updated for edge in _span(part)), stop]
-        for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            if spans and spans[-1][1] == start:
-                start = spans.pop()[0]
-            spans.append((start, stop))
-    return [(start, stop) for start, stop in spans if start < stop]
-
-
-def _span(piece: Piece) -> Span:
-    return piece.start, piece.start + math.prod(piece.sizes)
+    if all(piece.name in model.updated for piece in pieces):
+        return []
+    edges = [0]
+    for part in trained_parts(pieces, model):
+        if part.name in model.updated:
+            edges += [part.start, part.start + math.prod(part.sizes)]
+    return [(start, stop) for start, stop in batched([*edges, size], 2) if start < stop]

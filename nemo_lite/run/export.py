@@ -11,10 +11,10 @@ from nemo_lite.checkpoint.to_hf import ExportDtype, export_checkpoint
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.parse import parse
 from nemo_lite.data.tokens.labels import head_of
-from nemo_lite.hf.adapter import ADAPTER_CONFIG
 from nemo_lite.hf.export import write_merged
 from nemo_lite.hf.export_files import describe_export
-from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.model_card import write_card_of_merged
+from nemo_lite.hf.source import ModelSource, is_adapter
 from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.run.resume import open_checkpoint
 from nemo_lite.support import console
@@ -31,7 +31,7 @@ def export_run(
     best: bool = False,
 ) -> StoredCheckpoint | None:
     """`path` is a checkpoint, a run's folder or a LoRA folder. This returns the exported checkpoint."""
-    if (path / ADAPTER_CONFIG).is_file():
+    if is_adapter(path):
         if best:
             raise NemoLiteError(f"--best chooses among a run's checkpoints, and {path} is an adapter.")
         _merge_adapter(path, out, base_model, dtype)
@@ -69,4 +69,5 @@ def _merge_adapter(path: Path, out: Path, base_model: str | None, dtype: str | N
     dtype = dtype or (own_dtype if own_dtype in get_args(ExportDtype) else "float32")
     side_files = describe_export(source, head_of(source), TokenizerChanges(), str(dtype))
     write_merged(out, source, side_files, getattr(torch, str(dtype)))
+    write_card_of_merged(out, source)
     console.info(f"{source.name} with the adapter merged into it is in {out}")

@@ -81,6 +81,11 @@ def launch(
         start = once(look)
         prepared = PreparedRun.prepare(settings, start.date, hardware.layout)
         prepared.report()
+        if (
+            prepared.source.adapter and settings.peft.is_lora
+        ):  # The saved config names what the run took from it.
+            config.peft.update(prepared.settings.peft.model_dump())
+            config.model.quantize = prepared.settings.model.quantize
         total_steps = prepared.order.total_steps(settings.trainer)
         warn_of_pointless_settings(
             settings, total_steps, prepared.order.steps_per_epoch, prepared.data.max_length
@@ -195,6 +200,8 @@ def _close(folder: RunFolder, settings: Settings) -> dict[str, float]:
         done += f". The model is that of step {exported['step']:,}"
     console.info(f"{done}: {console.describe(shown)}.")
     console.info(f"The model is in {folder.hf}")
+    if settings.peft.modules_to_save or (settings.peft.is_lora and settings.model.new_tokens):
+        console.info("vLLM refuses its adapter, which holds whole modules. Serve that merged model instead.")
     if not settings.task.spec.has_head:
         console.info(f"To talk to it: nemo-lite chat {shlex.quote(str(folder.path))}")
     model = shlex.quote(_override("model.path", str(folder.hf)))

@@ -10,6 +10,7 @@ from huggingface_hub.utils import tqdm
 
 _LOGGER_LEVELS = {
     "megatron": logging.ERROR,
+    "bitsandbytes": logging.ERROR,
     "torch.utils.cpp_extension": logging.ERROR,
     "lightning.pytorch.utilities.rank_zero": logging.WARNING,
     "lightning.fabric.utilities.rank_zero": logging.WARNING,

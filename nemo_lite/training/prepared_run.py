@@ -213,6 +213,7 @@ class PreparedRun:
             peft=self.settings.peft,
             copies_from_base=self.model.base.keys() != self.trained.keys() or bool(self.weights.carried),
             trained_token_ids=self.model.new_token_ids if self.model.new_rows else (),
+            continues_adapter=self._goes_on_with_adapter,
         )
 
     @cached_property

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from omegaconf import OmegaConf
 
 from nemo_lite import NemoLiteError, cli
 from nemo_lite.hf.generation import load_language_model
@@ -138,6 +139,8 @@ def test_lora_sft_and_then_lora_dpo_give_one_adapter_on_the_stock_base(tmp_path)
     assert_same_logits(with_peft(base, whole.hf_dir / "adapter"), load(whole.hf_dir))
     config = peft.PeftConfig.from_pretrained(whole.hf_dir / "adapter")
     assert (config.r, config.target_modules) == (4, {"q_proj", "up_proj"})
+    assert OmegaConf.load(whole.output_dir / "config.yaml").peft.rank == 4
+    assert "trained from an earlier adapter of" in (whole.hf_dir / "README.md").read_text()
     runs.preempt(tmp_path / "run", 1, *overrides, "trainer.devices=2", "parallel.tp=2", task="dpo")
     runs.train(tmp_path / "run", "resume=auto", *overrides, task="dpo")
     runs.assert_same_run(tmp_path / "run", whole.output_dir, 1e-5)
@@ -153,6 +156,9 @@ def test_a_classifiers_adapter_keeps_its_labels_when_it_is_moved(tmp_path):
     (hf / "adapter").rename(tmp_path / "moved")
     assert cli.main(["export", str(tmp_path / "moved"), str(tmp_path / "merged")]) == 0
     torch.testing.assert_close(runs.weights(tmp_path / "merged"), runs.weights(hf))
+    card = (tmp_path / "merged/README.md").read_text()
+    assert "| `accuracy` |" in card and "text-classification" in card and str(tmp_path) not in card
+    assert "vLLM refuses" in (tmp_path / "moved/README.md").read_text()
     assert json.loads((tmp_path / "merged/config.json").read_text()) == json.loads(
         (hf / "config.json").read_text()
     )
@@ -250,7 +256,7 @@ def test_a_quantized_reference_has_its_own_cache_entry_and_leaves_the_policy_as_
     quantized = run("nf4", "model.quantize=nf4")
     assert quantized["loss"] == pytest.approx(math.log(2), abs=1e-6)
     other = run("other", "model.quantize=nf4", f"model.reference={make_model(tmp_path / 'another', seed=1)}")
-    assert other["logps_chosen"] == quantized["logps_chosen"] and other["loss"] != quantized["loss"]
+    assert other["log_prob_chosen"] == quantized["log_prob_chosen"] and other["loss"] != quantized["loss"]
     adapter = tmp_path / "nf4/adapter"
     same = run(
         "same", f"model.path={adapter}", f"model.reference={adapter}", f"cache_dir={tmp_path / 'empty'}"

@@ -51,7 +51,7 @@ def test_frozen_tensors_and_new_rows_train_as_in_torch_through_every_layout(tmp_
         "optim.schedule=constant",
         "optim.weight_decay=0.1",
     )
-    layouts = [[*TP, "parallel.ep=2"], PP, [*DP, "parallel.cp=2", "parallel.expert_tp=2"], DP]
+    layouts = [[*TP, "parallel.ep=2"], PP, [*DP, "parallel.cp=2", "parallel.expert_tp=2"], ONE]
     runs.assert_same_run(tmp_path / "run", hop(tmp_path / "run", layouts, *overrides), 1e-5)
 
     model, ids = grown(base), torch.tensor([row["prompt"] + row["completion"] for row in rows])
@@ -94,13 +94,15 @@ def test_frozen_tensors_and_new_rows_train_as_in_torch_through_every_layout(tmp_
         runs.train(tmp_path / "run", "resume=auto", *overrides, "model.freeze=[lm_head.*]")
 
 
-def test_lora_trains_only_the_new_rows_and_so_does_a_run_that_goes_on(tmp_path):
+def test_lora_trains_only_the_new_rows_and_so_does_a_run_that_goes_on(tmp_path, capsys):
     base = make_model(tmp_path / "base", tie_word_embeddings=False)
     data, _ = rows_with_new_tokens(tmp_path)
     lora = data, "peft=lora", "model.freeze=[*.k_proj.*]"
     first = hop(tmp_path / "run", [TP, ONE], f"model.path={base}", TOKENS, *lora)
     runs.assert_same_run(tmp_path / "run", first, 1e-5)
     second = runs.train(tmp_path / "second", f"model.path={first / 'adapter'}", *lora).output_dir
+    said = " ".join(capsys.readouterr().out.split())
+    assert "vLLM refuses its adapter" in said and f"To talk to it: nemo-lite chat {second}" in said
     before = grown(base).state_dict()
     for folder in first, second:
         after = runs.weights(folder / "hf")
@@ -122,11 +124,12 @@ def test_verify_plan_and_the_optimizer_know_of_them(tmp_path, capsys):
     trained = 2 * 64 + sum(
         math.prod(shape) for name, shape in shapes.items() if name != EMBEDDING and "k_proj" not in name
     )
-    assert sum(moment.numel() for moments in seen for moment in moments.values()) == 2 * trained
+    moments = sum(moment.numel() for of_shard in seen for moment in of_shard.values())
+    padding = check.hardware.layout.padded_vocab(OLD + 2) - (OLD + 2)  # The trained head has these rows too.
+    assert moments == 2 * (trained + padding * 64)
     packing = check.prepared.packing(check.hardware.runtime, check.hardware.layout, None)
-    assert check.prepared.peak(check.hardware.runtime, packing, [0]).items[
-        "Optimizer state"
-    ] == pytest.approx(8 * trained, abs=4)
+    peak = check.prepared.peak(check.hardware.runtime, packing, [0])
+    assert peak.items["Optimizer state"] == pytest.approx(4 * moments, rel=1e-3)
     assert cli.main(["plan", f"model.path={tmp_path / 'model'}", *overrides.split()]) == 0
     shown = capsys.readouterr().out
     assert f"{trained:,} values trained" in shown and "model.new_tokens adds 2 token(s), from id 261" in shown
