@@ -85,7 +85,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parsers["plan"].add_argument("--gpu-memory", type=_gibibytes, metavar="GIB", help="of each GPU")
     parsers["verify"].add_argument("--shrink", action="store_true", help="use a small model of the same kind")
     export = parsers["export"].add_argument
-    export("checkpoint", type=Path, metavar="CHECKPOINT_OR_RUN", help="a run means its newest checkpoint")
+    export(
+        "checkpoint",
+        type=Path,
+        metavar="CHECKPOINT_OR_RUN",
+        help="a run means its newest checkpoint; a LoRA folder is merged",
+    )
     export("out", type=Path, metavar="OUT", help="a new or empty folder")
     export("--base-model", metavar="DIR", help="for LoRA: where the base model is now")
     export("--best", action="store_true", help="the run's best checkpoint by checkpoint.monitor")

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from nemo_lite.hf.adapter import StoredAdapter
-from nemo_lite.hf.source import ModelSource
+from nemo_lite.families.table import SCORE
+from nemo_lite.hf.adapter import ADAPTER_CONFIG, StoredAdapter
 from nemo_lite.support import files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.task_specs import TASKS
@@ -24,7 +24,8 @@ def write_model_card(
     folder: Path, base_model: str | None, settings: Mapping[str, Any], step: int, metrics: Mapping[str, float]
 ) -> None:
     """Also for the adapter inside `folder`. `settings` are the run's resume invariants."""
-    adapter = StoredAdapter.open("", folder / "adapter") if (folder / "adapter").is_dir() else None
+    inner = folder / "adapter"
+    adapter = StoredAdapter.open(str(inner), inner) if (inner / ADAPTER_CONFIG).is_file() else None
     hub_id, start = _origin(adapter.config.base_model_name_or_path if adapter else base_model)
     if adapter and adapter.notes.continues_adapter:
         start = f"an earlier adapter of {start}"
@@ -37,7 +38,7 @@ def write_model_card(
 
     for place, library, kind in (
         (folder, "transformers", "model"),
-        (folder / "adapter", "peft", "LoRA adapter"),
+        (inner, "peft", "LoRA adapter"),
     ):
         text = _header(library, task.has_head, hub_id, [task.name]) + (
             f"This {kind} was trained from {start} with nemo_lite, "
@@ -51,11 +52,10 @@ def write_model_card(
             _write_unless_edited(place / CARD, text + tables)
 
 
-def write_card_of_merged(folder: Path, source: ModelSource) -> None:
+def write_card_of_merged(folder: Path, base_model: str, adapter: StoredAdapter) -> None:
     """The tables of the adapter's own card carry over, if we wrote it."""
-    adapter, (hub_id, base) = source.adapter, _origin(source.name)
-    assert adapter is not None
-    text = _header("transformers", source.head_size is not None, hub_id, [])
+    hub_id, base = _origin(base_model)
+    text = _header("transformers", SCORE in adapter.shapes, hub_id, [])
     text += f"This model is {base} with a LoRA adapter merged into it by nemo_lite.\n\n"
     tables = re.search(r"^## .*", _own_text(adapter.folder / CARD) or "", re.DOTALL | re.MULTILINE)
     settings = {"peft.rank": f"`{adapter.config.r}`", "peft.alpha": f"`{adapter.config.lora_alpha:g}`"}

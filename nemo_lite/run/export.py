@@ -69,5 +69,6 @@ def _merge_adapter(path: Path, out: Path, base_model: str | None, dtype: str | N
     dtype = dtype or (own_dtype if own_dtype in get_args(ExportDtype) else "float32")
     side_files = describe_export(source, head_of(source), TokenizerChanges(), str(dtype))
     write_merged(out, source, side_files, getattr(torch, str(dtype)))
-    write_card_of_merged(out, source)
+    assert source.adapter is not None
+    write_card_of_merged(out, source.name, source.adapter)
     console.info(f"{source.name} with the adapter merged into it is in {out}")

@@ -15,6 +15,7 @@ import torch
 from nemo_lite import NemoLiteError
 from nemo_lite.backends import runtime
 from nemo_lite.families.layers import Layer, Mlp
+from nemo_lite.launch import hardware
 from nemo_lite.parallel.layout import Layout
 from tests.models import metric_lines, train, write_rows
 from tests.settings import settings_for
@@ -49,6 +50,16 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_cpu_run(tmp_path, mon
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("driver too old", stacklevel=1))
     with pytest.raises(NemoLiteError, match=r"cannot use: driver too old.*trainer\.accelerator=cpu"):
         train(tmp_path, "trainer.accelerator=auto")
+
+
+def test_the_gpus_that_the_run_uses_are_checked_and_no_others(monkeypatch):
+    monkeypatch.setattr(hardware, "device_type_for", lambda _: "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(7, 5), (9, 0), (7, 0)].__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["T4", "H100", "V100"].__getitem__)
+    assert hardware.Hardware.resolve(settings_for("trainer.devices=[1]")).runtime.precision == "bf16"
+    with pytest.raises(NemoLiteError, match="GPU 2, V100"):
+        hardware.Hardware.resolve(settings_for("trainer.devices=[1,2]"))
 
 
 def test_a_gpu_without_transformer_engine_or_fp8(monkeypatch):

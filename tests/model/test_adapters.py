@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import shutil
 
 import peft
 import pytest
@@ -285,3 +286,25 @@ def test_evaluate_predict_and_chat_take_an_adapter(tmp_path, monkeypatch, capsys
     assert cli.main(["evaluate", *adapter, f"output_dir={tmp_path / 'scores'}"]) == 0
     (line,) = metric_lines(tmp_path / "scores", "test_loss")
     assert line["test_loss"] == pytest.approx(run.metrics["test_loss"], rel=1e-5)
+
+
+def test_an_adapter_and_its_base_may_be_on_the_hub(tmp_path, monkeypatch):
+    theirs = pefts_adapter(tmp_path / "hub/adapter", make_model(tmp_path / "hub/base"))
+    path = tmp_path / "hub/adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": "someone/base"}))
+
+    def download(name, revision, allow_patterns, tqdm_class):
+        repository = tmp_path / "hub" / name.removeprefix("someone/")
+        snapshot = tmp_path / "snapshots" / f"commit-of-{repository.name}"
+        assert revision in (None, snapshot.name)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in repository.glob(pattern)):
+            shutil.copy(file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("nemo_lite.hf.source.snapshot_download", download)
+    for name, override in {"lora": "peft=lora", "merged": "model.freeze=[*.q_proj.*]"}.items():
+        assert train_on_ids(tmp_path / name, "someone/adapter", override).metrics["loss"] == loss_of(theirs)
+    config = peft.PeftConfig.from_pretrained(tmp_path / "lora/adapter")
+    assert (config.base_model_name_or_path, config.revision) == ("someone/base", "commit-of-base")
+    assert "base_model: someone/base" in (tmp_path / "lora/hf/README.md").read_text()

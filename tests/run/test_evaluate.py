@@ -18,7 +18,7 @@ def evaluated(out, *overrides):
     return json.loads((out / "metrics.jsonl").read_text())
 
 
-@pytest.mark.parametrize("task", ["sft", "reward", "seq_cls"])
+@pytest.mark.parametrize("task", ["sft", "dpo", "kto", "reward", "seq_cls"])
 def test_it_repeats_the_test_of_the_run_that_trained_the_model(tmp_path, task):
     base, rows = make_model(tmp_path / "base"), write_rows(tmp_path / "rows.jsonl", make_rows(task))
     common = [f"task={task}", f"data.test={rows}", "data.global_batch_size=4"]
@@ -33,14 +33,16 @@ def test_it_repeats_the_test_of_the_run_that_trained_the_model(tmp_path, task):
     assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
-def test_the_loss_is_that_of_transformers(tmp_path):
-    folder, text = make_model(tmp_path / "model"), "The box is red."
-    rows = write_rows(tmp_path / "rows.jsonl", [{"text": text}])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    ids = torch.tensor([tokenizer(text + tokenizer.eos_token).input_ids])
-    loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss.item()
+def test_the_loss_and_the_token_accuracy_are_those_of_transformers(tmp_path):
+    folder = make_model(tmp_path / "model")
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), [5]
+    for place in range(9):  # Every third token is the model's first choice, and the others its last.
+        logits = model(torch.tensor([ids])).logits[0, -1]
+        ids.append(int(logits.argmin() if place % 3 else logits.argmax()))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": ids[:1], "completion": ids[1:]}])
     metrics = evaluated(tmp_path / "out", f"model.path={folder}", f"data.test={rows}")
-    assert metrics["test_loss"] == pytest.approx(loss, rel=1e-5)
+    loss = model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
+    assert (metrics["test_loss"], metrics["test_token_accuracy"]) == pytest.approx((loss, 1 / 3), rel=1e-5)
 
 
 @pytest.mark.parametrize(("task", "said"), [("dpo", "Set model.reference"), ("reward", "no trained head")])
