@@ -15,10 +15,10 @@ CHUNK = 64  # The delta rule takes this many tokens at once.
 class WholeSequences:
     sizes: list[int]
     bounds: Tensor
-    positions: Tensor  # Of each token, within its sequence.
+    positions: Tensor  # Each token's position within its sequence.
     chunks: Tensor  # [chunks, 2]: each chunk's sequence, and its number there.
-    # `sources` picks these tokens from the CP ranks' tokens, joined in rank order, and `places` picks those
-    # from these. Both are None where the tokens already lie as whole sequences.
+    # `sources` indexes the CP ranks' tokens, joined in rank order, to give whole sequences, and `places`
+    # leads back. Both are None where the tokens already lie as whole sequences.
     sources: Tensor | None
     places: Tensor | None
 
@@ -37,4 +37,5 @@ class WholeSequences:
         positions = np.concatenate([np.arange(size) for size in sizes])
         starts = np.flatnonzero(positions % CHUNK == 0)
         chunks = np.stack([(positions[starts] == 0).cumsum() - 1, positions[starts] // CHUNK], 1)
-        return cls(sizes, *map(on_device, (np.cumsum([0, *sizes]), positions, chunks)), sources, places)
+        bounds = np.cumsum([0, *sizes])
+        return cls(sizes, on_device(bounds), on_device(positions), on_device(chunks), sources, places)

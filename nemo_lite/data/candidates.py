@@ -55,7 +55,9 @@ def prepare_candidates(
             question = Question.of(row.fields)
             texts.append(_texts(row, str(column)))
             answers.append(prompter.answer_text(question))
-        options = {name: row.fields[name] for name in ("tools", "chat_template_kwargs") if name in row.fields}
+        options: dict[str, Any] = {
+            name: row.fields[name] for name in ("tools", "chat_template_kwargs") if name in row.fields
+        }
         for number, text in enumerate(texts[-1], 1):
             fields: dict[str, Any] = {"prompt": question.prompt, "completion": text, **options}
             each_candidate.append(Row(f"{row.place}, candidate {number}", fields, fields))

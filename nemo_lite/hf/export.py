@@ -70,7 +70,7 @@ def write_merged(folder: Path, source: ModelSource, side_files: dict[str, bytes]
 
 
 def merged_tensors(source: ModelSource, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """The model of a source with an adapter, by the names in its base's files."""
+    """A source's model, unpacked and with any adapter merged, by the names in its base's files."""
     model = describe_model(source).as_stored(source.tensors)
     return _completed((), InitialWeights.find(source, model, model.table(source.head_size), True, 0), dtype)
 

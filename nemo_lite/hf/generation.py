@@ -64,7 +64,7 @@ def load_language_model(source: ModelSource, dtype: torch.dtype, devices: Sequen
         placement = {"device_map": "balanced", "max_memory": _room_for_weights(devices)}
     _ = source.tensors  # This fetches a hub model's weights, and checks the files.
     kind, folder = transformers.AutoModelForCausalLM, source.folder
-    if source.adapter is not None:  # The merged weights exist only in memory.
+    if source.adapter is not None or source.packed:  # Merged or unpacked weights exist only in memory.
         config = transformers.AutoConfig.for_model(**source.config)
         kind, folder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None  # type: ignore[assignment]
         placement |= {"config": config, "state_dict": dict(merged_tensors(source, dtype))}

@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from nemo_lite.hf.generation import load_language_model
+from nemo_lite.hf.packed import Stored
 from nemo_lite.hf.source import TINY_MODEL, ModelSource
 from nemo_lite.support.errors import NemoLiteError
 from tests import models
@@ -32,7 +35,7 @@ def fp8(shape):
     return values, scales, Fp8Dequantize(None)._dequantize_one(values, scales)
 
 
-def test_any_slice_of_mxfp4_experts(tmp_path):
+def test_any_slice_of_mxfp4_experts(tmp_path, monkeypatch):
     torch.manual_seed(0)
     blocks = torch.randint(256, (3, 10, 4, 16), dtype=torch.uint8)
     scales = torch.randint(100, 140, (3, 10, 4), dtype=torch.uint8)
@@ -45,6 +48,11 @@ def test_any_slice_of_mxfp4_experts(tmp_path):
     for box in slice(None), (slice(1, 2), slice(20, 70)), (slice(0, 3), slice(96, 128), slice(1, 10, 2)):
         assert torch.equal(source.packed["experts.down_proj"][box], expected[box])
 
+    shapes_read, read = [], Stored.read
+    monkeypatch.setattr(Stored, "read", lambda *given: shapes_read.append(read(*given).shape) or read(*given))
+    _ = source.packed["experts.down_proj"][1:2, 32:64]
+    assert shapes_read == [(1, 10, 1, 16), (1, 10, 1)]  # That is one block of one expert.
+
 
 def test_any_slice_of_fp8_blocks_whose_last_ones_are_partial(tmp_path):
     torch.manual_seed(0)
@@ -54,22 +62,45 @@ def test_any_slice_of_fp8_blocks_whose_last_ones_are_partial(tmp_path):
         assert torch.equal(source.packed["w"][box], expected[:20, :40][box])
 
 
-def test_an_fp8_model_trains_and_exports_as_its_unpacked_twin(tmp_path):
+def twins(folder, method):
+    """The folders `packed` and `plain` hold the same model. Returns the source of the first."""
+    sizes = {"hidden_size": 64, "intermediate_size": 32}
     for name in "packed", "plain":
-        models.make_model(tmp_path / name)
-    packed, plain = (load_file(tmp_path / "plain" / "model.safetensors") for _ in range(2))
-    for name in [name for name in plain if name.endswith("proj.weight")]:
-        packed[name], packed[f"{name}_scale_inv"], plain[name] = fp8(plain[name].shape)
-    publish(tmp_path / "packed", packed, FP8)
-    save_file(plain, tmp_path / "plain" / "model.safetensors", metadata={"format": "pt"})
+        models.make_model(folder / name, **models.FAMILIES["gpt_oss"] | sizes if method == "mxfp4" else {})
+    packed, plain = (load_file(folder / "plain" / "model.safetensors") for _ in range(2))
+    for name, weight in list(plain.items()):
+        if method == "fp8" and name.endswith("proj.weight"):
+            packed[name], packed[f"{name}_scale_inv"], plain[name] = fp8(weight.shape)
+        elif method == "mxfp4" and ".experts." in name and name.endswith("_proj"):
+            experts, inputs, outputs = packed.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            plain[name] = convert_moe_packed_tensors(blocks, scales).float().contiguous()
+    save_file(plain, folder / "plain" / "model.safetensors", metadata={"format": "pt"})
+    return publish(folder / "packed", packed, FP8 if method == "fp8" else {"quant_method": method})
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("fp8", "peft=lora"), ("mxfp4", "peft=lora"), ("mxfp4", "model.backend=transformers")],
+)
+def test_a_packed_model_trains_and_exports_as_its_unpacked_twin(tmp_path, method, options):
+    assert twins(tmp_path, method).packed
     exports = []
     for name in "packed", "plain":
-        options = f"model.path={tmp_path / name}", "peft=lora", "trainer.max_steps=1", "data.val_fraction=0"
-        exports.append(models.train(tmp_path / f"{name}-run", *options).output_dir / "hf")
-    torch.testing.assert_close(
-        *(load_file(folder / "model.safetensors") for folder in exports), rtol=0, atol=0
-    )
+        given = f"model.path={tmp_path / name}", options, "trainer.max_steps=1", "data.val_fraction=0"
+        exports.append(models.train(tmp_path / f"{name}-run", *given, "data.global_batch_size=2").hf_dir)
+    ours, expected = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in exports)
+    torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert "quantization_config" not in json.loads((exports[0] / "config.json").read_text())
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_replies_come_from_the_weights_that_training_reads(tmp_path, method):
+    ours = load_language_model(twins(tmp_path, method), torch.float32, [torch.device("cpu")])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32)
+    torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
