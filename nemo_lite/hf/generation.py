@@ -67,6 +67,8 @@ def load_language_model(source: ModelSource, dtype: torch.dtype, devices: Sequen
     if source.adapter is not None or source.packed:  # Merged or unpacked weights exist only in memory.
         config = transformers.AutoConfig.for_model(**source.config)
         kind, folder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None  # type: ignore[assignment]
+        if not isinstance(config, kind.config_class):  # type: ignore[attr-defined]
+            config = config.get_text_config()  # Qwen3.5's causal class is only the text model.
         placement |= {"config": config, "state_dict": dict(merged_tensors(source, dtype))}
     try:
         model, report = kind.from_pretrained(

@@ -62,14 +62,15 @@ def test_any_slice_of_fp8_blocks_whose_last_ones_are_partial(tmp_path):
         assert torch.equal(source.packed["w"][box], expected[:20, :40][box])
 
 
-def twins(folder, method):
+def twins(folder, method, config=None):
     """The folders `packed` and `plain` hold the same model. Returns the source of the first."""
-    sizes = {"hidden_size": 64, "intermediate_size": 32}
+    if method == "mxfp4":
+        config = models.FAMILIES["gpt_oss"] | {"intermediate_size": 32}
     for name in "packed", "plain":
-        models.make_model(folder / name, **models.FAMILIES["gpt_oss"] | sizes if method == "mxfp4" else {})
+        models.make_model(folder / name, **config or {})
     packed, plain = (load_file(folder / "plain" / "model.safetensors") for _ in range(2))
     for name, weight in list(plain.items()):
-        if method == "fp8" and name.endswith("proj.weight"):
+        if method == "fp8" and name.endswith(("down_proj.weight", "q_proj.weight")):
             packed[name], packed[f"{name}_scale_inv"], plain[name] = fp8(weight.shape)
         elif method == "mxfp4" and ".experts." in name and name.endswith("_proj"):
             experts, inputs, outputs = packed.pop(name).shape
@@ -96,9 +97,9 @@ def test_a_packed_model_trains_and_exports_as_its_unpacked_twin(tmp_path, method
     assert "quantization_config" not in json.loads((exports[0] / "config.json").read_text())
 
 
-@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
-def test_replies_come_from_the_weights_that_training_reads(tmp_path, method):
-    ours = load_language_model(twins(tmp_path, method), torch.float32, [torch.device("cpu")])
+@pytest.mark.parametrize(("method", "config"), [("fp8", models.WITH_TOWERS["qwen3_5"]), ("mxfp4", None)])
+def test_replies_come_from_the_weights_that_training_reads(tmp_path, method, config):
+    ours = load_language_model(twins(tmp_path, method, config), torch.float32, [torch.device("cpu")])
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32)
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
