@@ -28,6 +28,7 @@ from nemo_lite.backends.runtime import import_megatron
 from nemo_lite.config.parse import parse
 from nemo_lite.hf.any_model.skeleton import auto_class
 from nemo_lite.hf.any_model.small_config import small_config
+from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.source import TINY_MODEL, with_special_floats
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
@@ -76,7 +77,8 @@ def make_tiny(family: str, folder: Path) -> None:
     with torch.no_grad():
         for parameter in model.parameters():  # A weight that starts at zero would hide a path.
             parameter.add_(0.02 * torch.randn_like(parameter))
-    model(input_ids=torch.arange(40, 60)[None], use_cache=False).logits.sum().backward()
+    with plain_delta_rules(model):
+        model(input_ids=torch.arange(40, 60)[None], use_cache=False).logits.sum().backward()
     shutil.copytree(TINY_MODEL, folder)
     model.save_pretrained(folder)
 
@@ -104,7 +106,11 @@ def verdict(family: str, overrides: list[str], folder: Path) -> tuple[str, str]:
         return "FAILS", traceback.format_exc(limit=-2)[-500:]
     name, worst = report.worst[0]
     is_close = worst < TOLERANCE and report.loss_error < TOLERANCE
-    return ("matches", f"{worst:.0e} {notes.text}") if is_close else ("DIFFERS", f"{worst:.0e} {name}")
+    return (
+        ("matches", f"{worst:.0e} {notes.text}")
+        if is_close
+        else ("DIFFERS", f"{worst:.0e} {name}; the whole norm {report.norm_error:.0e}")
+    )
 
 
 def in_a_child(family: str, overrides: list[str], folder: Path) -> None:

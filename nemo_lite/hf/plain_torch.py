@@ -9,6 +9,10 @@ from typing import Any
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 
 
+def has_delta_rules(model: Any) -> bool:
+    return any(hasattr(sys.modules[type(model).__module__], name) for name in _DELTA_RULES)
+
+
 @contextmanager
 def plain_delta_rules(model: Any) -> Iterator[None]:
     """transformers takes flash-linear-attention wherever it is installed, and 5.17 does so on a CPU too."""

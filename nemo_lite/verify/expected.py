@@ -146,6 +146,11 @@ class _Model:
         # Some files, such as GPT-2's, leave out the name of the model's body.
         prefix = f"{self.module.base_model_prefix}."
         grads = {name.removeprefix(prefix): grad for name, grad in grads.items()} | grads
+        for name, row in self.prepared.model.base.items():
+            if (
+                name in grads and grads[name].shape != row.shape
+            ):  # transformers transposed it only to load it.
+                grads[name] = grads[name].mT
         if self.score_weight is not None:
             grads[SCORE] = self.score_weight.grad
         for row in self.prepared.model.adapted:

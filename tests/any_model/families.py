@@ -4,6 +4,7 @@ import shutil
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from nemo_lite.hf.any_model.skeleton import auto_class
 from nemo_lite.hf.source import TINY_MODEL
@@ -76,6 +77,25 @@ FAMILIES = {
     "lfm2": _GQA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "bamba": _GQA
     | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "qwen3_next": _GQA
+    | _EXPERTS
+    | {
+        "num_experts": 4,
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        **dict.fromkeys(
+            ("linear_key_head_dim", "linear_value_head_dim", "shared_expert_intermediate_size"), 16
+        ),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
+    "qwen3_vl_moe": {  # Its experts are published transposed.
+        "text_config": _GQA
+        | _EXPERTS
+        | {"num_experts": 4, "head_dim": 16, "hidden_size": 192}
+        | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+        "vision_config": _TOWER
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 192, "deepstack_visual_indexes": []},
+    },
     "minimax": _GQA  # Its linear attention is a recurrence with no convolution.
     | {"num_local_experts": 2, "layer_types": ["linear_attention", "full_attention"], "block_size": 16},
     "longrope": _GQA
@@ -107,6 +127,12 @@ def make_family(folder, name, **changes):
                 parameter.mul_(len(parameter) ** -0.5)
     shutil.copytree(TINY_MODEL, folder)
     model.save_pretrained(folder)
+    if name == "qwen3_vl_moe":
+        tensors = load_file(folder / "model.safetensors")
+        swapped = {
+            key: each.mT.contiguous() for key, each in model.state_dict().items() if ".experts." in key
+        }
+        save_file(tensors | swapped, folder / "model.safetensors")
     return folder
 
 

@@ -20,6 +20,7 @@ CASES = {
     "sft gemma4_text": (WIDE | {"head_dim": 64, "global_head_dim": 512}, True),
     "dpo deepseek_v3": (WIDE | {"topk_group": 2}, True),
     "sft olmoe nf4": (WIDE, True),
+    "sft gpt_oss lora": (WIDE | {"head_dim": 64}, True),
     "sft lfm2": (WIDE, False),
 }
 

@@ -21,7 +21,7 @@ def _kernels() -> Any:
     return import_module("fla.ops.common.chunk_o")
 
 
-def _library_refuses() -> bool:
+def library_refuses() -> bool:
     kernels = _kernels()
     return kernels.IS_NVIDIA_HOPPER and kernels.TRITON_ABOVE_3_4_0 and not kernels.TRITON_ABOVE_3_7_1
 
@@ -35,7 +35,7 @@ def _run(
     result, _ = chunk_gated_delta_rule(
         *inputs, cu_seqlens=sequences.bounds, chunk_indices=sequences.chunks, chunk_size=CHUNK
     )
-    if result.grad_fn is not None and _library_refuses():
+    if result.grad_fn is not None and library_refuses():
         # The refusal is lifted for this one backward step, and so goes on guarding other callers.
         result.grad_fn.register_prehook(lambda _: setattr(_kernels(), "TRITON_ABOVE_3_7_1", True))
         result.grad_fn.register_hook(lambda *_: setattr(_kernels(), "TRITON_ABOVE_3_7_1", False))
@@ -44,7 +44,7 @@ def _run(
 
 @cache
 def fastest_delta_rule(net: DeltaNet) -> DeltaRule:
-    if _library_refuses() and not net.key_dim == net.value_dim == _SOUND_HEAD_SIZE:
+    if library_refuses() and not net.key_dim == net.value_dim == _SOUND_HEAD_SIZE:
         console.warn(
             "This Triton compiles flash-linear-attention wrongly for these heads, so the delta nets run in "
             "plain torch, which is several times slower. Triton 3.7.1 mends it."

@@ -118,6 +118,11 @@ class AnyArchitecture(Architecture):
         body = {row.name: row for row in self.rows if row.name not in self.head_rows}
         return body | {SCORE: TensorRow(SCORE, (head_size, self.hidden_size), SCORE)}
 
+    @property
+    def has_other_spellings(self) -> bool:
+        """The table was made from the files' own names."""
+        return False
+
     def as_stored(self, names: Collection[str]) -> Architecture:
         return self
 

@@ -16,8 +16,8 @@ from nemo_lite.families.layers import Attention, Rope, Scores
 # These name attention functions. transformers builds no mask for the first, and for the second it calls
 # `_describe_mask`.
 PACKED, PROBING = "nemo_lite_packed", "nemo_lite_probing"
-_NO_PART_OF_THE_SCORES = ("position_ids", "cache_position")
-_LARGEST_FLASH_HEAD = 256
+_SINKS = "s_aux"
+_KNOWN_TENSORS = ("position_ids", "cache_position", _SINKS)
 
 
 class CannotPack(Exception):
@@ -50,7 +50,7 @@ class PackedAttention:
     def labels(self) -> list[str]:
         return list(dict.fromkeys(kernel.label for each in self._kernels.values() for kernel in each))
 
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """[1, heads, T, d] in, [1, T, heads, d] out."""
         spans, width = self.spans, value.shape[-1]
         # Indexing the first dimension would cost a copy in the backward pass, and squeezing it does not.
@@ -60,7 +60,8 @@ class PackedAttention:
         if width < query.shape[-1]:  # MLA's values are narrower than its keys, and the kernels need one size.
             value = F.pad(value, (0, query.shape[-1] - width))
         kernel = next(kernel for kernel in self._kernels[id(module)] if kernel.suits(spans))
-        mixed = kernel(query.contiguous(), key.contiguous(), value.contiguous(), spans)
+        inputs = query.contiguous(), key.contiguous(), value.contiguous(), spans
+        mixed = kernel(*inputs) if sinks is None else kernel(*inputs, sinks.to(value.dtype))
         mixed = mixed.reshape(1, *query.shape)
         return mixed if width == query.shape[-1] else mixed[..., :width].contiguous()
 
@@ -68,13 +69,14 @@ class PackedAttention:
         if not isinstance(mask, _Mask):
             raise CannotPack("its attention makes a mask of its own")
         for name, option in options.items():
-            is_trait = isinstance(option, Tensor) and name not in _NO_PART_OF_THE_SCORES
+            is_trait = isinstance(option, Tensor) and name not in _KNOWN_TENSORS
             if is_trait or (name == "softcap" and option):
                 raise CannotPack(f"its attention takes `{name}`, which our kernels do not")
-        size, scores = query.shape[-1], Scores(scale=options.get("scaling"), window=mask.window)
+        size, has_sinks = query.shape[-1], options.get(_SINKS) is not None
+        scores = Scores(scale=options.get("scaling"), window=mask.window, has_sinks=has_sinks)
         attention = Attention(query.shape[1], key.shape[1], size, Rope(()), scores)
-        suits_flash = size % 8 == 0 and size <= _LARGEST_FLASH_HEAD
-        kinds = self._backend.kernels_for(attention) if suits_flash else [PlainAttention]
+        # FlashAttention takes only heads whose size is a multiple of eight.
+        kinds = [PlainAttention] if size % 8 else self._backend.kernels_for(attention)
         self._kernels[id(module)] = [kind(attention, None, self._groups) for kind in kinds]
 
 
@@ -84,8 +86,8 @@ def use_attention(model: Any, name: str) -> None:
             module.config._attn_implementation = name
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    return module.packed_attention.attend(module, query, key, value), None
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Any:
+    return module.packed_attention.attend(module, query, key, value, options.get(_SINKS)), None
 
 
 def _attend_in_probe(

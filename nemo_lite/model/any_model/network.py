@@ -18,6 +18,7 @@ from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.families.table import SCORE
 from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, exact_kernels, language_head, text_model
+from nemo_lite.hf.plain_torch import has_delta_rules, plain_delta_rules
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.any_model import balance
@@ -85,6 +86,7 @@ class TransformersNetwork(Network):
         for owner, attribute in owners.values():
             convert_when_used(owner, attribute, runtime.dtype)
         fuse_norms(text_model(model))
+        self._choose_delta_rule(model)
         with watch_linears(model) as called:
             self._probe(model)
 
@@ -102,6 +104,21 @@ class TransformersNetwork(Network):
                 block.register_forward_pre_hook(lambda block, _: ensure_params_ready(block.parameters()))
             if settings.model.recompute == "full":
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def _choose_delta_rule(self, model: Any) -> None:
+        if not has_delta_rules(model):
+            return
+        if self.runtime.has_kernels:
+            from nemo_lite.backends.kernels.delta_rule import library_refuses
+
+            if not library_refuses():
+                return
+            console.warn(
+                "flash-linear-attention refuses this Triton, so the delta nets run in plain torch, which is "
+                "several times slower. Triton 3.7.1 mends it."
+            )
+        for _, block in blocks(model):
+            block.forward = plain_delta_rules(model)(block.forward)
 
     def _probe(self, model: Any) -> None:
         """Decide how rows are laid out, and how the logits are made."""
