@@ -262,9 +262,13 @@ class Engine:
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                 raise
+            splitting = (
+                ", or split the model with parallel.tp, parallel.pp or parallel.cp. `nemo-lite plan` with "
+                "the same overrides shows what fits."
+            )
+            if self.runtime.backend == "transformers":
+                splitting = ", or add model.quantize=nf4 to LoRA."
             raise OutOfMemory(
                 f"Out of memory on {self.device}. Lower data.micro_batch_tokens (or data.micro_batch_size) "
-                "or data.max_length, set model.recompute=full or peft=lora, or split the model with "
-                "parallel.tp, parallel.pp or parallel.cp. `nemo-lite plan` with the same overrides shows "
-                "what fits."
+                f"or data.max_length, set model.recompute=full or peft=lora{splitting}"
             ) from None

@@ -127,6 +127,12 @@ class Architecture:
         for row in self.layer_tensors:
             left = in_modules[row.layer, row.parameter]
             names[row.name] = left.pop(0) if row.expert is None else left[0]
+        if self.has_towers:  # The class with the towers holds the text model here, however it is stored.
+            names = {name: name for name in self.table(None)} | names
+            names = {
+                name: loaded.replace(self.prefix, "model.language_model.") for name, loaded in names.items()
+            }
+            names[self.lm_head] = "lm_head.weight"
         return {stored: loaded for stored, loaded in names.items() if stored != loaded}
 
     @cached_property

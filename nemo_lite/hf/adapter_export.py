@@ -42,7 +42,8 @@ def as_peft(
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
 
     whole = {loaded_names.get(name, name): tensor for name, tensor in _whole(model, trained, base).items()}
-    saved = [_within_layer(name.rpartition(".")[0]) for name in whole]
+    holders = dict.fromkeys(_within_layer(name.rpartition(".")[0]) for name in whole)
+    saved = [each for each in holders if each.rpartition(".")[0] not in holders]  # PEFT cannot nest them.
     optional = {
         "target_parameters": list(dict.fromkeys(reversed(parameters))),
         "exclude_modules": _look_alikes(model, base.carried),
@@ -50,7 +51,7 @@ def as_peft(
     }
     config = {
         "target_modules": list(dict.fromkeys(reversed(modules))),
-        "modules_to_save": list(dict.fromkeys(saved)) or None,
+        "modules_to_save": saved or None,
     }
     return tensors | whole, config | {key: value for key, value in optional.items() if value}
 

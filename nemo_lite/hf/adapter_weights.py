@@ -175,7 +175,7 @@ def _find_updates(adapter: StoredAdapter, model: Architecture) -> Iterator[_Upda
         if found := next(filter(None, (find(module, *row.outputs_and_inputs) for module in modules)), None):
             keys, rank = found
             yield _Update(row, keys, rank, adapter.config.scale(rank, keys[0].rpartition(".lora_")[0]))
-        elif row.expert is not None:
+        elif row.expert is not None and row.target:
             stacks[loaded].append(row)
 
     for parameter, rows in stacks.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from nemo_lite.config.schema import GenerateSettings
+from nemo_lite.hf.any_model.skeleton import auto_class, build_skeleton, read_config
 from nemo_lite.hf.export import merged_tensors
+from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
@@ -64,11 +67,11 @@ def load_language_model(source: ModelSource, dtype: torch.dtype, devices: Sequen
         placement = {"device_map": "balanced", "max_memory": _room_for_weights(devices)}
     _ = source.tensors  # This fetches a hub model's weights, and checks the files.
     kind, folder = transformers.AutoModelForCausalLM, source.folder
+    config = read_config(source)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # Some have only a class with towers.
+        kind = auto_class(config)
     if source.adapter is not None or source.packed:  # Merged or unpacked weights exist only in memory.
-        config = transformers.AutoConfig.for_model(**source.config)
-        kind, folder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None  # type: ignore[assignment]
-        if not isinstance(config, kind.config_class):  # type: ignore[attr-defined]
-            config = config.get_text_config()  # Qwen3.5's causal class is only the text model.
+        kind, folder = type(build_skeleton(source)), None  # type: ignore[assignment]
         placement |= {"config": config, "state_dict": dict(merged_tensors(source, dtype))}
     try:
         model, report = kind.from_pretrained(
@@ -115,17 +118,18 @@ def _generate_batch(
     width, pad = max(len(each.prompt) for each in requests), min(stop_ids, default=0)
     tokens = torch.tensor([[pad] * (width - len(each.prompt)) + each.prompt for each in requests])
     is_real = torch.arange(width) >= torch.tensor([[width - len(each.prompt)] for each in requests])
-    output = model.generate(
-        input_ids=tokens.to(model.device),
-        attention_mask=is_real.long().to(model.device),
-        max_new_tokens=requests[0].max_new_tokens,
-        eos_token_id=stop_ids or None,
-        pad_token_id=pad,
-        do_sample=False,
-        use_cache=True,
-        logits_processor=[_Sampler(settings, requests)] if settings.temperature else None,
-        streamer=streamer,
-    )
+    with plain_delta_rules(model) if model.device.type == "cpu" else nullcontext():
+        output = model.generate(
+            input_ids=tokens.to(model.device),
+            attention_mask=is_real.long().to(model.device),
+            max_new_tokens=requests[0].max_new_tokens,
+            eos_token_id=stop_ids or None,
+            pad_token_id=pad,
+            do_sample=False,
+            use_cache=True,
+            logits_processor=[_Sampler(settings, requests)] if settings.temperature else None,
+            streamer=streamer,
+        )
     replies = []
     for reply in output[:, width:].tolist():
         end = next((place for place, token in enumerate(reply) if token in stop_ids), None)

@@ -57,9 +57,9 @@ class InitialWeights:
     ) -> "InitialWeights":
         """Check the files' headers against the table, before any weight is read."""
         shapes = {name: row.shape for name, row in table.items()}
-        stored, adapter = dict(source.tensors), None
+        model, stored, adapter = model.as_stored(source.tensors), dict(source.tensors), None
         if source.adapter is not None:
-            adapter = AdapterWeights.match(source.adapter, model.as_stored(source.tensors))
+            adapter = AdapterWeights.match(source.adapter, model)
             path = source.adapter.folder / ADAPTER_WEIGHTS
             stored |= {name: (path, source.adapter.shapes[key]) for name, key in adapter.whole.items()}
         if not keep_head:

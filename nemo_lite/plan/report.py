@@ -39,6 +39,8 @@ def show(run: PlannedRun, machine: Machine) -> None:
         _memory(run, machine)
     except NotEstimated as part:
         console.info(f"Memory is not estimated for {part}.")
+        if run.runtime.backend == "transformers":
+            console.info(f"Before any activation, weights and optimizer take {_amount(run.resting_bytes)}.")
 
 
 def _heading(title: str) -> None:

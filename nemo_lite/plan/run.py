@@ -84,6 +84,15 @@ class PlannedRun:
     def largest_rows(self) -> list[int]:
         return self.prepared.largest_rows(self.packing, self.steps)
 
+    @property
+    def resting_bytes(self) -> float:
+        """With data parallelism alone: the weights, fp32 gradients, and a share of Adam's state."""
+        model, size = self.prepared.model, self.runtime.dtype.itemsize
+        packed = 0.5 + 4 / nf4.BLOCK if self.prepared.settings.model.quantize else size
+        weights = sum(row.size * (packed if row.is_projection else size) for row in model.table.values())
+        state = 8 if size == 4 else 12  # In fp32 the weights are their own masters.
+        return weights + model.updated_values() * (4 + state / self.layout.world_size)
+
     def peak(self, rows: list[int]) -> Peak:
         return self.prepared.peak(self.runtime, self.packing, rows)
 

@@ -33,6 +33,16 @@ _WINDOWS = _GQA | {
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+# The last two layers read the keys of the first two, and each layer has an embedding of its own.
+_SMALL_GEMMA = _WINDOWS | {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * _WINDOWS["layer_types"],
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": 264,
+    "final_logit_softcapping": 5.0,
+}
 
 FAMILIES = {
     "llama": _GQA | {"tie_word_embeddings": True},
@@ -48,16 +58,11 @@ FAMILIES = {
     "cohere": _GQA | {"logit_scale": 0.5},
     "gemma2": _WINDOWS | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3": {"text_config": _WINDOWS, "vision_config": _TOWER | {"image_size": 28, "patch_size": 14}},
-    # The last two layers read the keys of the first two, and each layer has an embedding of its own.
-    "gemma4_text": _WINDOWS
-    | {
-        "num_hidden_layers": 4,
-        "layer_types": 2 * _WINDOWS["layer_types"],
-        "num_kv_shared_layers": 2,
-        "global_head_dim": 32,
-        "hidden_size_per_layer_input": 64,
-        "vocab_size_per_layer_input": 264,
-        "final_logit_softcapping": 5.0,
+    "gemma4_text": _SMALL_GEMMA,
+    "gemma4": {
+        "text_config": _SMALL_GEMMA,
+        "vision_config": _TOWER
+        | {"num_key_value_heads": 2, "use_clipped_linears": True, "position_embedding_size": 8},
     },
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},  # Sinks and transposed experts.
     "olmoe": _GQA | {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
@@ -123,7 +128,7 @@ def make_family(folder, name, **changes):
         for path, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
-            if name == "gemma4_text" and "q_norm" in path:  # It has no other scale on its scores.
+            if name.startswith("gemma4") and "q_norm" in path:  # It has no other scale on its scores.
                 parameter.mul_(len(parameter) ** -0.5)
     shutil.copytree(TINY_MODEL, folder)
     model.save_pretrained(folder)

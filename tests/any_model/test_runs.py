@@ -1,6 +1,7 @@
 """Whole runs on transformers' layers: resuming, exports, adapters, and the other commands."""
 
 import json
+import re
 import shutil
 import warnings
 
@@ -19,6 +20,7 @@ from tests.models import metric_lines
 from tests.run import runs
 
 IDS = torch.arange(40, 70)[None]
+UNREAD = "model.language_model.layers.2.self_attn.k_proj.weight"
 LORA = ("peft=lora", "peft.rank=4", "peft.alpha=6")
 
 
@@ -36,23 +38,26 @@ def edit_config(folder, **changes):
     return folder
 
 
-def as_published_gpt2(folder):
-    """Its names lack the body's, and it holds the causal masks."""
-    tensors = {name.removeprefix("transformer."): each for name, each in runs.weights(folder).items()}
-    save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, folder / "model.safetensors")
+def as_published(folder, family):
+    tensors = runs.weights(make_family(folder, family))
+    if family == "gpt2":  # Its names lack the body's, and it holds the causal masks.
+        tensors = {name.removeprefix("transformer."): each for name, each in tensors.items()}
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 4, 4)
+    if family == "gemma4":  # A layer that reads another's keys has a projection for them all the same.
+        tensors[UNREAD] = torch.ones(32, 64)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
 
 
 @pytest.mark.parametrize(
     "family",
     [
-        *("gpt2", "gpt_neox", "phi", "phi3", "olmo2", "smollm3", "gemma2", "gemma3", "gemma4_text"),
+        *("gpt2", "gpt_neox", "phi", "phi3", "olmo2", "smollm3", "gemma2", "gemma3", "gemma4"),
         *("deepseek_v3", "bamba", "bloom"),
     ],
 )
 def test_a_resumed_run_ends_as_the_unbroken_one_and_its_export_loads(family, tmp_path):
-    model = make_family(tmp_path / "model", family)
-    if family == "gpt2":
-        as_published_gpt2(model)
+    model = as_published(tmp_path / "model", family)
     recipe = [f"model.path={model}", BACKEND, "trainer.max_steps=2", runs.validated()]
     whole = runs.train(tmp_path / "whole", *recipe, "checkpoint.every_n_steps=1", "checkpoint.keep_last=2")
     resumed = runs.train(tmp_path / "resumed", *recipe, f"resume={tmp_path}/whole/checkpoints/step-000001")
@@ -62,7 +67,15 @@ def test_a_resumed_run_ends_as_the_unbroken_one_and_its_export_loads(family, tmp
 
     assert before.keys() == after.keys()
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
-    kept = ("vision_tower", "multi_modal_projector", ".attn.bias", "correction_bias", "layer_scalar")
+    kept = (
+        "vision_tower",
+        "multi_modal_projector",
+        ".attn.bias",
+        "correction_bias",
+        "layer_scalar",
+        "embed_vision",
+        UNREAD,
+    )
     assert unchanged == {name for name in before if any(part in name for part in kept)}
     assert (loaded(whole.hf_dir)(IDS).logits - loaded(model)(IDS).logits).abs().max() > 1e-3
 
@@ -83,17 +96,14 @@ def test_a_run_begun_on_transformers_layers_resumes_on_ours(family, tmp_path):
     [
         ("gpt2", "model.quantize=nf4"),
         ("gpt_neox", "peft.modules_to_save=[embed_tokens,lm_head]"),
-        ("gemma3", ""),
-        ("gemma4_text", ""),
+        ("gemma4", ""),
+        ("qwen3_vl_moe", ""),
         ("deepseek_v3", ""),
-        ("gpt_oss", ""),
         ("bamba", ""),
     ],
 )
 def test_peft_loads_the_adapter_and_a_run_goes_on_from_it(family, overrides, tmp_path):
-    model = make_family(tmp_path / "model", family)
-    if family == "gpt2":
-        as_published_gpt2(model)
+    model = as_published(tmp_path / "model", family)
     recipe = [*LORA, BACKEND, runs.validated(), "trainer.max_steps=2", *overrides.split()]
     run = runs.train(tmp_path / "run", f"model.path={model}", *recipe, "optim.lr=3e-2")
     adapter, merged = run.hf_dir / "adapter", loaded(run.hf_dir)(IDS).logits
@@ -112,6 +122,20 @@ def test_peft_loads_the_adapter_and_a_run_goes_on_from_it(family, overrides, tmp
 
     again = runs.train(tmp_path / "again", f"model.path={adapter}", *recipe, "optim.lr=1e-12")
     assert again.metrics["val_loss"] == pytest.approx(run.metrics["val_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_vl_moe"])
+def test_an_adapter_generates_what_its_merged_export_does(family, tmp_path):
+    model = as_published(tmp_path / "model", family)
+    export = runs.train(
+        tmp_path / "run", f"model.path={model}", *LORA, "optim.lr=3e-2", "trainer.max_steps=2"
+    ).hf_dir
+    test, written = runs.options()[1].replace("data.train", "data.test"), []
+    for number, path in enumerate((export, export / "adapter")):
+        options = [f"model.path={path}", "generate.max_new_tokens=3", f"output_dir={tmp_path}/{number}"]
+        assert main(["predict", test, "trainer.accelerator=cpu", *options]) == 0
+        written.append((tmp_path / f"{number}/predictions.jsonl").read_text())
+    assert written[0] == written[1] and len(written[0].splitlines()) == len(runs.WORDS)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3"])
@@ -157,16 +181,17 @@ def test_another_reference_must_have_the_same_config(tmp_path):
         runs.train(tmp_path / "other", *recipe, task="dpo")
 
 
-def test_plan_verify_and_generating(tmp_path, capsys):
+def test_plan_and_a_shrunken_verify_need_no_weights(tmp_path, capsys):
     model = make_family(tmp_path / "model", "gpt_neox")
-    test = runs.options()[1].replace("data.train", "data.test")
-    generating = [test, "generate.max_new_tokens=2", "trainer.accelerator=cpu", f"output_dir={tmp_path}/out"]
-    assert main(["predict", f"model.path={model}", *generating]) == 0
     (model / "model.safetensors").unlink()
     path = f"model.path={edit_config(model, num_hidden_layers=40, hidden_size=1024, num_attention_heads=64)}"
     assert main(["plan", path, "peft=lora"]) == 0
     said = capsys.readouterr().out
     assert "with the transformers back end" in said and "not estimated for transformers' layers" in said
+    weights, trained = (
+        int(count.replace(",", "")) for count in re.search(r"(\S+) weights, (\S+) values", said).groups()
+    )
+    assert f"take {(2 * weights + (2 + 4 + 12) * trained) / 2**20:.1f} MiB" in said
     assert main(["verify", "--shrink", path, "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 0
 
 

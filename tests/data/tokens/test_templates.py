@@ -8,7 +8,7 @@ import pytest
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.source import GENERATION_CONFIG, eos_ids
 from nemo_lite.support.errors import NemoLiteError
-from tests.data.tokens.helpers import EOS, TRL_TEMPLATES, assistant, trl_template, user
+from tests.data.tokens.helpers import TRL_TEMPLATES, assistant, trl_template, user
 
 SCHEMA = {
     "name": "depth",
@@ -74,8 +74,9 @@ def test_chats_reasoning_and_calls_train_and_stop_where_a_server_must(project, n
             call_end = end  # The first versions give a tool's result a turn of its own.
         assert project.targets(data.train[3])[0].endswith(call_end)
     exported = describe_export(project.source, None, data.tokenizer_changes, "float32")[GENERATION_CONFIG]
-    new_stops = set(eos_ids(json.loads(exported))) - {EOS}
-    assert {project.decode([id_]) for id_ in new_stops} == {end, call_end or end}
+    assert stops(project, data) == {end, call_end or end}
+    trained_stops = set(data.tokenizer_changes.stop_token_ids)
+    assert set(eos_ids(json.loads(exported))) == project.source.stop_token_ids | trained_stops
     # Gemma 3's template writes no reasoning, and most of Gemma 4's write none in a last answer.
     writes_reasoning = not name.startswith("gemma") or name.startswith(("gemma4_v5", "gemma4_v10"))
     assert ("THOUGHT" in project.targets(data.train[2])[0]) == writes_reasoning
