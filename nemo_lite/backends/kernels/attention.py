@@ -33,14 +33,14 @@ TILES: dict[int, list[dict[str, int]]] = {
         {"TILE": 64, "STEP": 32, "num_stages": 3},
     ],
     128: [
-        {"TILE": 64, "STEP": 64, "num_stages": 2},
         {"TILE": 64, "STEP": 32, "num_stages": 3},
+        {"TILE": 64, "STEP": 32, "num_stages": 2},
         {"TILE": 64, "STEP": 32, "num_stages": 3},
     ],
     512: [
+        {"TILE": 64, "STEP": 32, "num_stages": 2, "num_warps": 8},
+        {"TILE": 32, "STEP": 16, "num_stages": 2},
         {"TILE": 32, "STEP": 32, "num_stages": 2, "num_warps": 8},
-        {"TILE": 32, "STEP": 32, "num_stages": 2, "num_warps": 8},
-        {"TILE": 16, "STEP": 32, "num_stages": 2, "num_warps": 8},
     ],
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from nemo_lite.backends.kernels.tiles import fitted
 
 # The fastest of those tried on an H100. STEP is how many of an expert's rows a loop takes at once.
-_GRADIENT_TILES = {"OUT_TILE": 128, "IN_TILE": 128, "STEP": 64, "num_warps": 4, "num_stages": 3}
+_GRADIENT_TILES = {"OUT_TILE": 128, "IN_TILE": 256, "STEP": 64, "num_warps": 8, "num_stages": 4}
 
 
 @triton.jit
