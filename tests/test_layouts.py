@@ -180,8 +180,8 @@ def reports(request, tmp_path_factory):
     def report(ranks, case):
         if ranks not in done:
             cases = [each["case"] for each in selected if each["ranks"] == ranks]
+            done[ranks] = dict.fromkeys(cases, "An earlier case ended them all.")
             checks = {case: check_for(case, ranks, tmp_path_factory.mktemp("case")) for case in cases}
-            done[ranks] = dict.fromkeys(cases, "An earlier case ended the ranks.")
             done[ranks] = run_checks(checks)
         return done[ranks][case]
 

@@ -145,9 +145,9 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 
 
 @pytest.mark.parametrize(("case", "measured", "listed"), MEASURED)
-def test_the_estimate_is_within_15_percent_of_an_h100(tmp_path, case, measured, listed):
+def test_the_estimate_is_within_10_percent_of_an_h100(tmp_path, case, measured, listed):
     estimate = peak_of(*CASES[case].write(tmp_path)).total / GIB
-    assert estimate == pytest.approx(float(measured), rel=0.15)
+    assert estimate == pytest.approx(float(measured), rel=0.1)
     assert f"{estimate:.1f}" == listed
 
 
@@ -204,6 +204,7 @@ class Counter(lightning.Callback):
         "task=sft peft=lora peft.rank=4 peft.targets=[q_proj]",
         "task=reward",
         *(f"task=sft {family}" for family in ("qwen3_moe", "qwen2_moe", "mixtral model.recompute=selective")),
+        *(f"task=sft {family}" for family in ("gemma3_text", "gemma4_moe", "gpt_oss")),
     ],
 )
 def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
@@ -278,6 +279,13 @@ def test_the_report_gives_the_remedies_or_says_that_there_is_none(shown, llama_8
 def test_the_default_micro_batch_is_as_large_as_pays_and_fits(tmp_path, gpu_memory, budgets):
     run, _ = planned(*CASES["qwen3"].write(tmp_path), gpu_memory=gpu_memory)
     assert run.packing.token_budget in budgets
+
+
+def test_a_width_that_fp8_cannot_multiply_is_refused(tmp_path):
+    model = model_folder(tmp_path / "model", intermediate_size=48)
+    planned(model, "precision=fp8")
+    with pytest.raises(NemoLiteError, match=r"multiples of 16.* parallel.tp=2, .* is 64 x 24"):
+        planned(model, "precision=fp8", "trainer.devices=2", "parallel.tp=2")
 
 
 def test_fp32_is_planned_with_the_back_end_that_trains_it():

@@ -1,8 +1,12 @@
 import json
 
+import pytest
+import transformers
+
 from nemo_lite.cli import main
 from nemo_lite.verify import check
 from tests.models import make_model, write_rows
+from tests.test_plan import model_folder
 
 
 def test_a_shrunken_model_needs_no_weights_and_matches(tmp_path, capsys):
@@ -15,6 +19,33 @@ def test_a_shrunken_model_needs_no_weights_and_matches(tmp_path, capsys):
     assert main(["verify", "--shrink", "task=dpo", f"model.path={model}", *layout]) == 0
     printed = capsys.readouterr().out
     assert "(PP=2) matches transformers" in printed and "model.layers." in printed
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen2_moe", {}),
+        ("mixtral", {}),
+        ("granitemoe", {}),
+        ("glm4_moe", {"head_dim": 128}),
+        ("qwen3_5", {}),
+        ("qwen3_5_moe", {}),
+        ("gemma3", {}),
+        ("gemma4", {"hidden_size_per_layer_input": 0}),
+        ("gpt_oss", {}),
+    ],
+)
+def test_a_published_shape_is_planned_and_verified_from_its_config_alone(family, changes, tmp_path, capsys):
+    model = model_folder(tmp_path / "model")
+    config = transformers.AutoConfig.for_model(family)
+    # A real vocabulary would make the test slow, and changes nothing else.
+    config.get_text_config().update(changes | {"vocab_size": 320, "pad_token_id": None})
+    config.save_pretrained(tmp_path / "model")
+    assert main(["plan", model, "peft=lora", "trainer.devices=8"]) == 0
+    assert "Activations" in capsys.readouterr().out
+    assert main(["verify", "--shrink", model, "trainer.accelerator=cpu", "data.global_batch_size=1"]) == 0
+    assert "Back end: torch" in capsys.readouterr().out
 
 
 def test_a_mismatch_gives_a_failing_status(monkeypatch, capsys):

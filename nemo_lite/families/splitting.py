@@ -1,6 +1,7 @@
 """Which layouts can split a model's layers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from nemo_lite.families.layers import Attention, DeltaNet, Experts, Layer, Mlp
@@ -86,4 +87,21 @@ def check_blocks(rows: Iterable[TensorRow], layout: Layout, block: int) -> None:
             raise NemoLiteError(
                 f"parallel.{key}={getattr(layout, key)} would split a quantized block of {row.name}. "
                 f"For that weight it may be {divisors(inputs // block)}."
+            )
+
+
+def check_fp8_widths(rows: Iterable[TensorRow], layout: Layout) -> None:
+    """FP8 products take only matrices whose sides are multiples of 16."""
+    fused = defaultdict(list)
+    for row in (row for row in rows if row.is_dense_linear):
+        fused[row.layer, row.parameter].append(row)
+    for first, *others in fused.values():
+        shape = [sum(row.shape[0] for row in (first, *others)), first.shape[1]]
+        if first.split is not None:
+            shape[first.split] //= layout.tp
+        if shape[0] % 16 or shape[1] % 16:
+            raise NemoLiteError(
+                "precision=fp8 needs weights whose sides are multiples of 16. With "
+                f"parallel.tp={layout.tp}, the one that holds {first.name} is {shape[0]} x {shape[1]}. "
+                f"Set precision=bf16{', or a lower parallel.tp' if layout.tp > 1 else ''}."
             )

@@ -13,7 +13,7 @@ from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import ModelSettings, Settings
 from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.splitting import check_blocks
+from nemo_lite.families.splitting import check_blocks, check_fp8_widths
 from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf import nf4
@@ -62,6 +62,8 @@ class PreparedRun:
             settings = going_on_with(source.adapter, _as_stored(architecture, source), settings)
         if settings.model.quantize:
             check_blocks(architecture.layer_tensors, layout or Layout(), nf4.BLOCK)
+        if settings.precision.name == "fp8":
+            check_fp8_widths(architecture.layer_tensors, layout or Layout())
         if settings.peft.is_lora:  # This refuses a wrong peft.targets.
             _ = TrainedModel(_as_stored(architecture, source), None, settings.peft).adapted
         if settings.model.router_aux_loss_coef and not architecture.has_balance_loss:
@@ -267,7 +269,7 @@ class PreparedRun:
 
 
 def _as_stored(architecture: Architecture, source: ModelSource) -> Architecture:
-    """Only experts are stored under more than one spelling, and only the files tell which."""
+    """Some families' tensors have several spellings, and only the files tell which one they use."""
     return architecture.as_stored(source.tensor_names) if architecture.has_other_spellings else architecture
 
 

@@ -33,10 +33,7 @@ class Expected:
 
 
 class _Model:
-    """transformers' own language model.
-
-    It converts the tensors from their stored names, and gradients back.
-    """
+    """transformers' own language model. It converts tensors from their stored names, and gradients back."""
 
     def __init__(
         self, prepared: PreparedRun, weights: InitialWeights, device: torch.device, dtype: torch.dtype
@@ -67,10 +64,12 @@ class _Model:
         for name, part in self.module.named_modules():
             if name.endswith(".experts"):
                 part.register_forward_pre_hook(self._note_choices)
-            if name.endswith(
-                "block_sparse_moe.router"
-            ):  # transformers 5.17 keeps Granite's logits to itself.
-                part.register_forward_hook(lambda _part, _inputs, results: self._routed.append(results[-1]))
+            if name.endswith("block_sparse_moe.router"):
+                part.register_forward_hook(self._note_granites_logits)
+
+    def _note_granites_logits(self, _router: Any, _inputs: Any, results: tuple[Tensor, ...]) -> None:
+        """transformers 5.17 leaves them out of the model's output. Its router gives them last, not first."""
+        self._routed.append(results[0] if results[0].is_floating_point() else results[-1])
 
     def _note_choices(self, experts: Any, inputs: tuple[Any, ...]) -> None:
         if len(inputs) > 1 and not inputs[1].is_floating_point():
@@ -147,9 +146,8 @@ class _Model:
         prefix = f"{self.module.base_model_prefix}."
         grads = {name.removeprefix(prefix): grad for name, grad in grads.items()} | grads
         for name, row in self.prepared.model.base.items():
-            if (
-                name in grads and grads[name].shape != row.shape
-            ):  # transformers transposed it only to load it.
+            # transformers transposes some weights only to load them.
+            if name in grads and grads[name].shape != row.shape:
                 grads[name] = grads[name].mT
         if self.score_weight is not None:
             grads[SCORE] = self.score_weight.grad

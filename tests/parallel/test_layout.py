@@ -43,7 +43,7 @@ def test_368_tokens_suit_tp2_cp2_in_bf16_but_not_in_fp8():
     ("overrides", "message"),
     [
         ("trainer.devices=6 parallel.tp=4", "The product may be 1, 2, 3, 6"),
-        ("trainer.devices=4 parallel.tp=4", "2 key-value heads .* It may be 1, 2"),
+        ("trainer.devices=3 parallel.tp=3", "2 key-value heads. It may be 1, 2, 4"),
         ("trainer.devices=3 parallel.pp=3", "2 layers. It may be 1 to 2"),
         ("trainer.devices=2 parallel.cp=2 data.pad_seq_length_to_mult=6", "multiple of 4"),
         ("trainer.devices=2 parallel.order=[tp,cp]", "must name each axis"),
