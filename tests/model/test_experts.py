@@ -1,4 +1,4 @@
-"""What is particular to mixtures of experts: idle experts, the routers' metrics, flipped choices, refusals."""
+"""Mixtures of experts: idle experts, the routers' metrics, flipped choices, and what is refused."""
 
 import lightning
 import pytest
