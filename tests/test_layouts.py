@@ -40,6 +40,7 @@ OPTIONS = {
     "etp": "parallel.expert_tp=2",
     "balance": "model.router_aux_loss_coef=0.5",
     "router": "peft.targets=[router,up_proj,down_proj]",
+    "stacks": "peft.targets=[router,gate_up_proj,down_proj]",
     "whole_router": "peft.modules_to_save=[router]",
     "nf4": "peft=lora peft.rank=4 model.quantize=nf4",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
@@ -153,7 +154,7 @@ CASES[1] += ["sft gemma3_text nf4", "sft gemma4_moe blocks nf4 full"]
 CASES[2] += [
     "dpo sp one_kv_head qwen2",
     "sft gpt_oss etp",
-    "dpo gpt_oss etp lora router",
+    "dpo gpt_oss etp lora stacks",
     "kto gemma4_moe etp",
 ]
 CASES[2] += ["dpo qwen3_5_moe_text blocks sp nf4", "sft gpt_oss blocks sp etp nf4"]
@@ -172,18 +173,19 @@ def check_for(case, ranks, folder):
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    """The selected cases of one number of ranks run together, as starting the ranks is the slow part."""
+    """Selected cases with the same number of ranks run in batches, as starting the ranks is slow."""
     items = [item for item in request.session.items if item.module is request.module]
     selected = [item.callspec.params for item in items if "reports" in item.fixturenames]
     done = {}
 
     def report(ranks, case):
-        if ranks not in done:
+        if (ranks, case) not in done:
             cases = [each["case"] for each in selected if each["ranks"] == ranks]
-            done[ranks] = dict.fromkeys(cases, "An earlier case ended them all.")
-            checks = {case: check_for(case, ranks, tmp_path_factory.mktemp("case")) for case in cases}
-            done[ranks] = run_checks(checks)
-        return done[ranks][case]
+            cases = cases[cases.index(case) :][:20]
+            done.update({(ranks, each): "Another case of its batch ended the ranks." for each in cases})
+            checks = {each: check_for(each, ranks, tmp_path_factory.mktemp("case")) for each in cases}
+            done.update({(ranks, each): result for each, result in run_checks(checks).items()})
+        return done[ranks, case]
 
     return report
 

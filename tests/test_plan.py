@@ -17,7 +17,7 @@ from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.plan.machine import GIB, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
-from tests.models import FAMILIES
+from tests.models import FAMILIES, make_model
 from tests.settings import settings_for
 
 DOC = Path(__file__).parents[1] / "docs" / "plan.md"
@@ -45,8 +45,8 @@ def planned(*overrides, gpu_memory=None):
     return PlannedRun.prepare(settings, machine), machine
 
 
-def peak_of(*overrides):
-    run, _ = planned(*overrides)
+def peak_of(*overrides, gpu_memory=None):
+    run, _ = planned(*overrides, gpu_memory=gpu_memory)
     return run.peak(run.largest_rows)
 
 
@@ -210,7 +210,8 @@ class Counter(lightning.Callback):
 def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
     family = "qwen3" if "reward" in overrides else "llama"
     config = next((FAMILIES[word] for word in overrides.split() if word in FAMILIES), {"model_type": family})
-    model = model_folder(tmp_path / "model", **config | {"head_dim": 32, "num_hidden_layers": 3})
+    sizes = {"head_dim": 32, "num_hidden_layers": 2 if "layer_types" in config else 3}
+    model = f"model.path={make_model(tmp_path / 'model', **config | sizes)}"
     overrides = [
         model,
         "model.random_init=true",
@@ -263,7 +264,8 @@ def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory
     remedies = Search(run, machine).remedies()
     assert [" ".join(remedy.kind.split()[:2]) for remedy in remedies] == kinds
     for remedy in remedies:
-        assert peak_of(*llama_8b, *overrides.split(), *remedy.overrides).total == remedy.total
+        followed = peak_of(*llama_8b, *overrides.split(), *remedy.overrides, gpu_memory=gpu_memory)
+        assert followed.total == remedy.total
         assert machine.holds(remedy.total)
 
 

@@ -6,6 +6,7 @@ import torch
 
 from nemo_lite.backends.base import AttentionKernel, Backend
 from nemo_lite.backends.runtime import Runtime
+from nemo_lite.backends.torch_attention import FlashAttention, PlainAttention
 from nemo_lite.backends.torch_layers import torch_backend
 from nemo_lite.batching.packing import Packing
 from nemo_lite.families.layers import Attention
@@ -28,7 +29,8 @@ def choose_backend(runtime: Runtime, packing: Packing, device: torch.device, is_
     from nemo_lite.backends.kernels.delta_rule import fastest_delta_rule
 
     def attention_kernels(layer: Attention) -> list[type[AttentionKernel]]:
-        ours = attention.short_kernels(layer.head_dim, packing.layout.cp > 1)
-        return ours + backend.attention_kernels(layer)
+        others = backend.attention_kernels(layer)
+        has_cudnn = others[0] not in (FlashAttention, PlainAttention)
+        return attention.own_kernels(layer.head_dim, packing.layout.cp > 1, has_cudnn) + others
 
     return replace(backend, attention_kernels=attention_kernels, delta_rule=fastest_delta_rule)

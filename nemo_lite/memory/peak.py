@@ -10,11 +10,12 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import TensorRow
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.hf import nf4
 from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.parallel.layout import Layout
 
 Items = dict[str, int]
-_NF4_BYTES = 0.5 + 4 / 64  # Each value takes half a byte, and each block of 64 an fp32 scale.
+NF4_BYTES = 0.5 + 4 / nf4.BLOCK  # Each value takes half a byte, and each block an fp32 scale.
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class _Stage:
         model, layout, size = self._model, self._layout, self._size
         packed = [values for row, values in self._parameters if self._quantizes and row.is_projection]
         plain = sum(values for _, values in self._parameters) - sum(packed)
-        weights = plain * size + int(sum(packed) * _NF4_BYTES)
+        weights = plain * size + int(sum(packed) * NF4_BYTES)
         gradients = sum(values for _, values, _ in self._trained)
         built = {"Weights": weights, "Gradients, in fp32": gradients * 4}
         # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the

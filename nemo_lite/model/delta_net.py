@@ -62,12 +62,9 @@ class GatedDeltaNet(nn.Module):
         if sequences.sources is None:
             return inputs
         ranks = self.cp.size()
-        joined = torch.cat([each.unflatten(1, (ranks, -1)).transpose(0, 1) for each in inputs], 2).flatten(
-            0, 1
-        )
-        joined = all_to_all(self.cp, joined).index_select(
-            0, sequences.sources
-        )  # Its backward is its reverse.
+        joined = torch.cat([each.unflatten(1, (ranks, -1)).transpose(0, 1) for each in inputs], 2)
+        # The exchange's backward pass is its reverse.
+        joined = all_to_all(self.cp, joined.flatten(0, 1)).index_select(0, sequences.sources)
         return list(joined.split([each.shape[1] // ranks for each in inputs], 1))
 
     def _to_own_tokens(self, mixed: Tensor, sequences: WholeSequences) -> Tensor:

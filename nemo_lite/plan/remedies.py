@@ -101,6 +101,7 @@ class Search:
             "trainer.devices": self._machine.devices,
             "trainer.num_nodes": self._settings.trainer.num_nodes,
         }
+        experts, expert_tp = self._run.prepared.architecture.experts, self._run.layout.expert_tp
         for devices, nodes in sizes:
             world = devices * nodes
             divisors = [degree for degree in range(1, world + 1) if world % degree == 0]
@@ -110,12 +111,8 @@ class Search:
             for tp, pp, gtp, cp in product(tps, divisors, divisors, cps):
                 if world % (replica := tp * pp * gtp * cp) == 0:
                     degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.gtp": gtp, "parallel.cp": cp}
-                    if (
-                        experts := self._run.prepared.architecture.experts
-                    ):  # Splitting them never costs memory.
-                        degrees["parallel.ep"] = math.gcd(
-                            experts.count, world // pp // self._run.layout.expert_tp
-                        )
+                    if experts:  # Splitting them never costs memory.
+                        degrees["parallel.ep"] = math.gcd(experts.count, world // pp // expert_tp)
                     values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees
                     changes = {key: value for key, value in values.items() if value != now[key]}
                     found.append(((replica, cp, gtp, pp), changes))

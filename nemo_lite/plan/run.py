@@ -10,14 +10,12 @@ import numpy as np
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
-from nemo_lite.families.splitting import check_blocks
-from nemo_lite.hf import nf4
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.memory.peak import Peak
+from nemo_lite.memory.peak import NF4_BYTES, Peak
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.plan.machine import Machine
-from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.prepared_run import PreparedRun, check_layout
 
 
 class _WithoutWeights(ModelSource):
@@ -58,9 +56,7 @@ class PlannedRun:
     def with_settings(self, settings: Settings, devices: int, plans_budget: bool = True) -> "PlannedRun":
         """For settings that give the same model and tokens."""
         grid, layout = _lay_out(settings, devices)
-        self.prepared.architecture.check_layout(layout)
-        if settings.model.quantize:
-            check_blocks(self.prepared.architecture.layer_tensors, layout, nf4.BLOCK)
+        check_layout(self.prepared.architecture, settings, layout)
         prepared = replace(self.prepared, settings=settings)
         if settings.peft == self.prepared.settings.peft:  # A table of experts is slow to build again.
             vars(prepared)["model"] = self.prepared.model
@@ -88,7 +84,7 @@ class PlannedRun:
     def resting_bytes(self) -> float:
         """With data parallelism alone: the weights, fp32 gradients, and a share of Adam's state."""
         model, size = self.prepared.model, self.runtime.dtype.itemsize
-        packed = 0.5 + 4 / nf4.BLOCK if self.prepared.settings.model.quantize else size
+        packed = NF4_BYTES if self.prepared.settings.model.quantize else size
         weights = sum(row.size * (packed if row.is_projection else size) for row in model.table.values())
         state = 8 if size == 4 else 12  # In fp32 the weights are their own masters.
         return weights + model.updated_values() * (4 + state / self.layout.world_size)

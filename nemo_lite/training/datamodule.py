@@ -98,10 +98,7 @@ class DataModule(lightning.LightningDataModule):
         )
 
     def shrink_micro_batches(self) -> bool:
-        """Whether a smaller budget could be taken.
-
-        Among several ranks it cannot, as the others are still waiting.
-        """
+        """Take a smaller budget, if that can be done. With several ranks the others are still waiting."""
         packing = self._build.packing
         if not self._may_shrink or packing.token_budget <= LEAST_TOKENS:
             return False

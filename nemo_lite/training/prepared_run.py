@@ -56,14 +56,9 @@ class PreparedRun:
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
         source = source or ModelSource.open(settings.model)
         settings, architecture = choose_layers(settings, source)
-        if layout is not None:
-            architecture.check_layout(layout)
         if source.adapter is not None and settings.peft.is_lora:
             settings = going_on_with(source.adapter, _as_stored(architecture, source), settings)
-        if settings.model.quantize:
-            check_blocks(architecture.layer_tensors, layout or Layout(), nf4.BLOCK)
-        if settings.precision.name == "fp8":
-            check_fp8_widths(architecture.layer_tensors, layout or Layout())
+        check_layout(architecture, settings, layout or Layout())
         if settings.peft.is_lora:  # This refuses a wrong peft.targets.
             _ = TrainedModel(_as_stored(architecture, source), None, settings.peft).adapted
         if settings.model.router_aux_loss_coef and not architecture.has_balance_loss:
@@ -266,6 +261,14 @@ class PreparedRun:
             - self.source.stop_token_ids
             - set(self.model.new_token_ids)
         )
+
+
+def check_layout(architecture: Architecture, settings: Settings, layout: Layout) -> None:
+    architecture.check_layout(layout)
+    if settings.model.quantize:
+        check_blocks(architecture.layer_tensors, layout, nf4.BLOCK)
+    if settings.precision.name == "fp8":
+        check_fp8_widths(architecture.layer_tensors, layout)
 
 
 def _as_stored(architecture: Architecture, source: ModelSource) -> Architecture:

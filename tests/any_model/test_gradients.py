@@ -69,11 +69,12 @@ class Padding(lightning.Callback):
 
 
 @pytest.mark.parametrize("case", ON_ONE_RANK)
-def test_gradients_equal_those_of_each_row_alone(case, tmp_path):
+def test_gradients_equal_those_of_each_row_alone(case, tmp_path, capsys):
     (report,) = run_checks({case: prepared(case, tmp_path)}, padding := Padding()).values()
     assert_matches(report, TOLERANCE)
     assert padding.is_packed == (not ON_ONE_RANK[case]), padding.why
     assert re.search(ON_ONE_RANK[case], padding.why)
+    assert ("length squared" in capsys.readouterr().err) == (case in ("dpo gemma2", "dpo bloom"))
 
 
 @pytest.mark.parametrize("case", ["dpo olmoe full", "sft deepseek_v3 padded"])

@@ -187,3 +187,10 @@ def test_a_step_that_uses_both_attention_kernels(tmp_path, monkeypatch):
     assert_all_match({"dpo": prepare(tmp_path, "dpo", overrides, model, rows)})
     assert {len(call.args[0]) > 4400 for call in ours.call_args_list} == {False}
     assert {len(call.args[0]) > 4400 for call in cudnn.call_args_list} == {True}
+
+
+def test_a_long_row_on_the_torch_back_end(tmp_path):
+    rows = [{"prompt": [7, 8, 9, 10] * 1100, "chosen": [11, 12, 13] * 9, "rejected": [14, 15] * 9}]
+    overrides = f"{on_gpu(1)} {TORCH} cache_dir={tmp_path}/cache"
+    model = MODEL | WIDE_HEADS | {"max_position_embeddings": 8192}
+    assert_all_match({"dpo": prepare(tmp_path, "dpo", overrides, model, rows)})

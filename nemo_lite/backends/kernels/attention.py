@@ -1,4 +1,4 @@
-"""Causal attention for packs of short sequences, by the method of FlashAttention-2 (arXiv 2307.08691).
+"""Causal attention for packs of sequences, by the method of FlashAttention-2 (arXiv 2307.08691).
 
 cuDNN's products are faster, but it also clears its results, sums the queries' gradient in an fp32 copy, and
 writes the keys' once for each query head. On short sequences that is a quarter of its time. Here each result
@@ -21,6 +21,7 @@ from torch import Tensor
 from nemo_lite.backends.base import AttentionKernel
 from nemo_lite.backends.kernels.tiles import fitted
 from nemo_lite.batching.micro_batch import AttentionSpans, send
+from nemo_lite.families.layers import Attention
 from nemo_lite.support.numbers import round_up
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -247,16 +248,29 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, sca
 
 
 class TritonAttention(AttentionKernel):
-    label, traits = "a Triton kernel for short sequences", {"scale"}
+    label, traits = "a Triton kernel", {"scale"}
+
+    def __init__(self, attention: Attention, config: Any, groups: Any) -> None:
+        super().__init__(attention, config, groups)
+        # The kernels count a span's values in 32 bits.
+        self._longest = 2**31 // (attention.heads * attention.head_dim)
 
     def suits(self, spans: AttentionSpans) -> bool:
-        return spans.is_short
+        return spans.longest_slot < self._longest
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
         return attend(query, key, value, spans, self.scale)
 
 
-def short_kernels(head_dim: int, layout_has_cp: bool) -> list[type[AttentionKernel]]:
+class ShortTritonAttention(TritonAttention):
+    label = "a Triton kernel for short sequences"
+
+    def suits(self, spans: AttentionSpans) -> bool:
+        return spans.is_short
+
+
+def own_kernels(head_dim: int, layout_has_cp: bool, has_cudnn: bool) -> list[type[AttentionKernel]]:
     """Our kernel, where it is the fastest. Before Hopper, torch's FlashAttention-2 already suits the card."""
-    is_faster = head_dim in TILES and not layout_has_cp and torch.cuda.get_device_capability() >= (9, 0)
-    return [TritonAttention] if is_faster else []
+    if head_dim not in TILES or layout_has_cp or torch.cuda.get_device_capability() < (9, 0):
+        return []
+    return [ShortTritonAttention if has_cudnn else TritonAttention]

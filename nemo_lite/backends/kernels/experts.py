@@ -37,10 +37,7 @@ def _add_grouped_gradient(  # type: ignore[no-untyped-def]
     total, grads, rows, ends, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     OUT_TILE: tl.constexpr, IN_TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """It adds straight into the fp32 gradient.
-
-    torch's product would write a bf16 one, to be read and added.
-    """
+    """It adds straight into the fp32 gradient. torch's product would first write a bf16 one."""
     expert = tl.program_id(2)
     start, stop = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     if start == stop:

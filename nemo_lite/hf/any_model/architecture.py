@@ -43,11 +43,8 @@ class AnyArchitecture(Architecture):
     @classmethod
     def derive(cls, source: ModelSource, reason: str) -> "AnyArchitecture":
         model = build_skeleton(source)
-        config, head, own = (
-            model.config.get_text_config(decoder=True),
-            language_head(model),
-            text_tensors(model),
-        )
+        config = model.config.get_text_config(decoder=True)
+        head, own = language_head(model), text_tensors(model)
         stored = {name: shape for name, (_, shape) in source.tensors.items()}
         placed = place(model, stored)
         # A missing parameter gets its usual name, under which it is then drawn or reported.
@@ -61,7 +58,8 @@ class AnyArchitecture(Architecture):
         outside = {
             path for path, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in body
         }
-        experts = _balanced_experts(model, config)
+        experts, is_tied = _balanced_experts(model, config), head.weight is embedding
+        head_name = next(iter(saved_shapes(model, [head_path]))) if is_tied else placed[head.weight][0].name
         return cls(
             model_type=model.config.model_type,
             layers=(),
@@ -70,7 +68,7 @@ class AnyArchitecture(Architecture):
             pad_token_id=getattr(config, "pad_token_id", None),
             context_length=source.context_length or sys.maxsize,
             norm_eps=0.0,
-            tied=head.weight is embedding,
+            tied=is_tied,
             init_std=getattr(config, "initializer_range", None) or 0.02,
             has_balance_loss=experts is not None,
             carried=_carried(model, own, stored),
@@ -81,9 +79,7 @@ class AnyArchitecture(Architecture):
             rows=tuple(rows.values()),
             head_rows=tuple(row.name for row in rows.values() if row.parameter in outside),
             embedding_name=placed[embedding][0].name,
-            lm_head_name=next(iter(saved_shapes(model, [head_path])))
-            if head.weight is embedding
-            else placed[head.weight][0].name,
+            lm_head_name=head_name,
             lm_head_path=head_path,
             balanced_experts=experts,
         )
@@ -163,9 +159,7 @@ def _rows(
                 part.name,
                 shape,
                 path,
-                split=OUTPUTS
-                if tensor in vocabulary
-                else None,  # This marks the rows that new tokens extend.
+                split=OUTPUTS if tensor in vocabulary else None,  # New tokens extend these rows.
                 start=_start(tensor),
                 target=_target(model, path, part) if is_adaptable else None,
                 layer=layer,

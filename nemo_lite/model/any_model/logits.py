@@ -31,9 +31,8 @@ class LogitRule:
         scale, largest = logits[0, 0, 0].item() / _SMALL, logits[0, 1, 0].item()
         rule = cls(scale, largest if largest < scale * _LARGE / 2 else None)
         is_so = logits.shape == outputs.shape and torch.allclose(logits, rule(outputs), rtol=1e-4, atol=0)
-        if not is_so or (
-            head.bias is not None and scale != 1
-        ):  # We scale the layer's input, and not its bias.
+        # We scale the layer's input, which would leave its bias out.
+        if not is_so or (head.bias is not None and scale != 1):
             raise NemoLiteError(
                 f"model.path: {type(model).__name__} does more to its logits than scale and cap them, which "
                 "is not supported."

@@ -98,9 +98,8 @@ class TransformersNetwork(Network):
         self._outside_blocks = set(self.pieces)
         for _, block in blocks(model):
             self._outside_blocks -= set(block.parameters())
-            if (
-                settings.parallel.overlap_param_gather
-            ):  # A block may read a weight without calling its module.
+            if settings.parallel.overlap_param_gather:
+                # A block may read a weight without calling its module, and so miss Megatron's own wait.
                 block.register_forward_pre_hook(lambda block, _: ensure_params_ready(block.parameters()))
             if settings.model.recompute == "full":
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -123,11 +122,8 @@ class TransformersNetwork(Network):
     def _probe(self, model: Any) -> None:
         """Decide how rows are laid out, and how the logits are made."""
         longest = getattr(self.model.architecture, "longest_row", 0)
-        body, may_pack, before = (
-            Body(model, self._has_head),
-            self.settings.data.padding_free,
-            checksums(self.pieces),
-        )
+        body, may_pack = Body(model, self._has_head), self.settings.data.padding_free
+        before = checksums(self.pieces)
         try:
             if not self._has_head:
                 self._choose_output_layer(model)
@@ -222,6 +218,11 @@ class TransformersNetwork(Network):
         )
         for note in self.rows.notes:
             console.info(note)
+        if self.rows.keeps_all_scores:
+            console.warn(
+                "transformers' eager attention needs memory for a row's length squared. If long rows do not "
+                "fit, set model.recompute=full or lower data.max_length."
+            )
 
 
 def _owner(model: Any, path: str) -> tuple[Any, str]:

@@ -54,22 +54,18 @@ class Rows:
         if not self.why_padded:
             self._attention.spans = batch.spans
             positions = batch.positions * (batch.uses > 0)  # Padding may lie past the last learned position.
-            return self._body(batch.tokens[None], position_ids=positions[None], **inputs).squeeze(
-                0
-            ), batch.uses
-        grid = torch.arange(len(batch.tokens), device=batch.tokens.device).view(
-            batch.spans.padded_rows or 1, -1
-        )
-        lengths = (
-            batch.uses[grid].count_nonzero(1).clamp(min=2).tolist()
-        )  # A filler has no token, and must run.
+            packed = self._body(batch.tokens[None], position_ids=positions[None], **inputs)
+            return packed.squeeze(0), batch.uses
+        grid = torch.arange(len(batch.tokens), device=batch.tokens.device)
+        grid = grid.view(batch.spans.padded_rows or 1, -1)
+        # A filler has no real token, and must run all the same.
+        lengths = batch.uses[grid].count_nonzero(1).clamp(min=2).tolist()
         hidden, uses = {}, []
         for group in _groups(lengths, self._alone_above):
             places = grid[group, : max(lengths[row] for row in group)]
             self.places = places.flatten()
-            found = F.pad(
-                self._body(batch.tokens[places], **inputs), (0, 0, 0, grid.shape[1] - places.shape[1])
-            )
+            found = self._body(batch.tokens[places], **inputs)
+            found = F.pad(found, (0, 0, 0, grid.shape[1] - places.shape[1]))
             hidden |= dict(zip(group, found, strict=True))
             uses.append(batch.uses[self.places])
         return torch.cat([hidden[row] for row in range(len(lengths))]), torch.cat(uses)
@@ -77,6 +73,11 @@ class Rows:
     @property
     def runs_some_alone(self) -> bool:
         return bool(self.why_padded) and math.isfinite(self._alone_above)
+
+    @property
+    def keeps_all_scores(self) -> bool:
+        has_attention = any("Attention" in type(module).__name__ for module in self._model.modules())
+        return has_attention and self._model.config._attn_implementation == "eager"
 
     @property
     def attention_label(self) -> str:

@@ -1,7 +1,4 @@
-"""What a step's routing adds up to.
-
-`routed` [layers, 2, E] holds all routers' tallies over the global batch.
-"""
+"""What a step's routing adds up to. `routed` [layers, 2, E] holds the routers' tallies over all its rows."""
 
 from torch import Tensor
 

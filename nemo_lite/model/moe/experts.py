@@ -43,11 +43,8 @@ class GroupedLinear(nn.Module):
     ) -> None:
         super().__init__()
         count = experts.count // parts.ranks.layout.ep
-        self.backend, self.shape, self.splits_outputs = (
-            parts.backend,
-            (count, outputs, inputs),
-            splits_outputs,
-        )
+        self.backend, self.splits_outputs = parts.backend, splits_outputs
+        self.shape = count, outputs, inputs
         # A weight lies as it is stored, unless it is packed: NF4's blocks must run along the inputs.
         self.is_transposed = experts.is_transposed and not parts.quantizes
         # The mark has Megatron sum the gradient over the ranks that hold the same experts, and no others.
