@@ -5,7 +5,7 @@ docs/other-trainers.md has the same map as tables.
 
 # Our way to say it, and the other trainers' names for it.
 _EQUIVALENTS = {
-    "model.path": "model_name_or_path base_model model_id adapters lora_model_dir",
+    "model.path": "model_name_or_path model_name base_model model_id load adapters lora_model_dir",
     "model.revision": "model_revision",
     "model.reference": "ref_model ref_model_name_or_path ref_load",
     "model.recompute=full": (
@@ -16,25 +16,26 @@ _EQUIVALENTS = {
     "model.freeze, which names the tensors to leave as they are": (
         "freeze_parameters freeze_parameters_regex unfrozen_parameters trainable_parameters"
     ),
-    "model.new_tokens": "new_special_tokens add_special_tokens additional_special_tokens",
+    "model.new_tokens": "special_tokens new_special_tokens add_special_tokens additional_special_tokens",
     "model.router_aux_loss_coef": "moe_aux_loss_coeff",
     "task=sft, dpo, kto, reward or seq_cls": "rlhf_type rl stage task_type",
     "loss=NAME, as in loss=ipo": "loss_type",
     "loss=mix with loss.weights": "loss_weights",
     "loss.beta": "beta rl_beta dpo_beta pref_beta",
     "loss.label_smoothing, with loss=robust": "label_smoothing",
-    "loss.desirable_weight": "desirable_weight",
-    "loss.undesirable_weight": "undesirable_weight",
-    "loss.center_rewards_coefficient": "center_rewards_coefficient",
+    "task=seq_cls, which finds the classes in the rows": "num_labels",
     "data.train": "dataset datasets dataset_name train_dataset train_file data_files",
     "data.val": "eval_dataset val_dataset validation_file",
     "data.val_fraction": "val_set_size split_dataset_ratio val_size",
     "+data.columns.text=YOUR_COLUMN": "dataset_text_field",
-    "data.max_length": "max_seq_length max_seq_len sequence_len seq_length cutoff_len max_prompt_length",
+    "data.max_length": (
+        "max_seq_length max_seq_len sequence_len seq_length cutoff_len max_prompt_length "
+        "max_completion_length"
+    ),
     "data.overlong": "truncation_strategy truncation_mode",
     "data.chat_template": "chat_template_path template",
     "data.num_workers": "dataset_num_proc",
-    "data.weights": "interleave_probs interleave_prob",
+    "data.weights": "interleave_probs interleave_prob interleave_datasets probabilities",
     "data.max_rows": "max_samples max_train_samples",
     "data.shuffle": "shuffle_dataset dataset_shuffle",
     "data.global_batch_size for the rows of a step, over all ranks": (
@@ -64,6 +65,7 @@ _EQUIVALENTS = {
     "optim.lr": "learning_rate",
     "optim.min_lr_ratio, the last rate as a share of optim.lr": "min_lr min_lr_rate cosine_min_lr_ratio",
     "optim.decay_steps, with optim.schedule=wsd": "num_decay_steps lr_wsd_decay_iters",
+    "optim.min_lr_ratio and optim.decay_steps": "lr_scheduler_kwargs",
     "optim.betas": "adam_beta1 adam_beta2",
     "optim.eps": "adam_epsilon adam_eps",
     "optim.clip_grad": "max_grad_norm",
@@ -81,6 +83,8 @@ _EQUIVALENTS = {
     "trainer.val_check_interval": "eval_steps eval_interval eval_strategy evaluation_strategy",
     "trainer.log_every_n_steps": "logging_steps log_interval",
     "trainer.devices": "nproc_per_node num_processes",
+    "trainer.num_sanity_val_steps": "eval_on_start",
+    "output_dir": "save",
     "checkpoint.every_n_steps or checkpoint.every_n_epochs": "save_steps save_interval save_strategy",
     "checkpoint.keep_last": "save_total_limit",
     "checkpoint.monitor": "metric_for_best_model load_best_model_at_end",
@@ -89,6 +93,7 @@ _EQUIVALENTS = {
     "callbacks=early_stopping": "early_stopping_patience",
     "logger=tensorboard, wandb or csv": "report_to",
     "resume": "resume_from_checkpoint",
+    "model.path to start from a model's weights, or resume to go on with a run": "finetune",
     "generate.samples": "num_return_sequences",
     "generate.temperature, where 0 is greedy": "do_sample",
 }
@@ -137,7 +142,7 @@ _CHOICES = {
 
 def advice_for_key(key: str) -> str | None:
     """Other trainers' options have no groups, so only the last part of the key counts."""
-    name = key.rpartition(".")[2].replace("-", "_")
+    name = "model_name" if key == "model.name" else key.rpartition(".")[2].replace("-", "_")
     for ours, names in _EQUIVALENTS.items():
         if name in names.split():
             return f"Here, use {ours}."

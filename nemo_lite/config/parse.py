@@ -1,4 +1,4 @@
-"""A `DictConfig` in, checked `Settings` out. Nothing here imports torch, so a mistake is told at once."""
+"""Turn a `DictConfig` into checked `Settings`. Nothing here imports torch, so a mistake is told at once."""
 
 import difflib
 from typing import Any
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nemo_lite.config.compose import plain_config_errors
 from nemo_lite.config.conf_folder import CONF_DIR, ONE_CHOICE_GROUPS
-from nemo_lite.config.loss_options import check_loss
+from nemo_lite.config.loss_options import check_loss, packaged_losses
 from nemo_lite.config.migrate import old_meaning
 from nemo_lite.config.other_trainers import advice_for_key
 from nemo_lite.config.problems import bad_value_message
@@ -72,8 +72,9 @@ def unknown_key_message(key: str) -> str:
         return f"Unknown key {key}. Name a YAML file by its path alone, as in `nemo-lite train my.yaml`."
     if advice := advice_for_key(key):
         return f"Unknown key {key}. {advice}"
-    close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.75)
-    close = [known for known in config_keys() if known.endswith("." + key.split(".")[-1])] or close
+    known = [*config_keys(), *(f"loss.{name}" for loss in packaged_losses().values() for name in loss)]
+    same_name = [each for each in known if each.endswith("." + key.rpartition(".")[2])]
+    close = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0.75)
     hint = f"Did you mean {close[0]}?" if close else "docs/config.md lists the keys."
     return f"Unknown key {key}. {hint}"
 
@@ -151,7 +152,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
             settings.precision.name == "fp8" and model.backend in ("torch", "transformers")
         ),
         "model.freeze does not work with parallel.gtp: Megatron's GTP reuses a frozen weight's buffer.": (
-            bool(model.freeze) and settings.parallel.gtp > 1
+            bool(model.freeze) and parallel.gtp > 1
         ),
         "model.quantize holds frozen weights, so it needs peft=lora.": (
             model.quantize is not None and not settings.peft.is_lora
@@ -203,14 +204,14 @@ def _check_validation_keys(settings: Settings) -> None:
 
 
 def _check_callbacks(settings: Settings) -> None:
-    """Lightning refuses this too, but with a traceback."""
+    """Lightning also refuses a monitor of the learning rate that has no logger, but with a traceback."""
     for name, part in settings.callbacks.items():
         if str((part or {}).get("_target_")).endswith(".LearningRateMonitor") and not settings.logger:
             raise NemoLiteError(f"callbacks.{name} needs a logger.")
 
 
 def check_monitors(settings: Settings) -> None:
-    """Refuse a monitor that names no metric. A user's own callback may log any name, so it ends the check."""
+    """Refuse a monitor that names no metric, unless a user's own callback is there, which may log any."""
     parts = {name: part for name, part in settings.callbacks.items() if part}
     if all(str(part.get("_target_")).startswith("lightning.") for part in parts.values()):
         for name, part in parts.items():

@@ -1,10 +1,12 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from nemo_lite import NemoLiteError
 from nemo_lite.config import other_trainers
 from nemo_lite.config.loss_options import packaged_losses
+from nemo_lite.config.parse import unknown_key_message
 from nemo_lite.config.schema import config_keys
 from tests.settings import settings_for
 
@@ -19,12 +21,22 @@ from tests.settings import settings_for
         ("peft=lora peft.lora_dropout=0.1", "left out on purpose: dropout stays off"),
         ("peft=lora peft.r=8", "use peft.rank"),
         ("task=dpo +loss.loss_type=ipo", "loss=ipo"),
+        ("simpo_gamma=1", "Did you mean loss.simpo_gamma"),
+        ("model.name=gpt2", "use model.path"),
         ("task=orpo", "use task=dpo loss=orpo"),
     ],
 )
 def test_another_trainers_option_gets_ours_or_a_reason(command, said):
     with pytest.raises(NemoLiteError, match=said):
         settings_for(*command.split())
+
+
+def test_every_option_in_the_manuals_tables_gets_an_answer():
+    page = (Path(__file__).parents[2] / "docs/other-trainers.md").read_text()
+    theirs = " ".join(line.rsplit("|", 2)[0] for line in page.splitlines() if line.startswith("|"))
+    names = set(re.findall(r"`([a-z][a-z_0-9]+)`", theirs)) - {"model"}  # Here, that is a config group.
+    assert len(names) > 50
+    assert [name for name in names if "docs/config.md" in unknown_key_message(name)] == []
 
 
 def test_the_advice_names_only_keys_that_exist():
