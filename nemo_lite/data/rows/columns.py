@@ -10,6 +10,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 TURN_FIELDS = ("prompt", "completion", "chosen", "rejected", "rejected_response")
 FIELDS = ("messages", *TURN_FIELDS, "text", "label", "margin", "tools", "chat_template_kwargs", "input_ids")
+CONTENT_FIELDS = ("messages", "prompt", "chosen", "text")  # Any row that is not tokenized yet has one.
 # Alpaca's and query/response's columns, from which a conversation is built.
 PARTS = ("query", "input", "response", "system", "history")
 # Columns of other trainers, which `dialects` reads only in rows that have the form they belong to.
@@ -34,18 +35,9 @@ _TRAINING_WORD = re.compile(
 _METADATA_WORD = re.compile(
     r"(?:^|_)(?:score|rating|model|id|name|len|length|count|num|source|type|url)s?(?:_|$)"
 )
+_PACKING_COLUMNS = ("position_ids", "seq_lengths", "cu_seqlens")  # They part a row into several sequences.
 _QUERY_NAMES = ("question", "problem", "input", "user", "human", "request", "q")
-_RESPONSE_NAMES = (
-    "answer",
-    "solution",
-    "response",
-    "output",
-    "completion",
-    "assistant",
-    "reply",
-    "target",
-    "a",
-)
+_REPLY_NAMES = ("answer", "solution", "response", "output", "completion", "assistant", "reply", "target", "a")
 
 
 @lru_cache(maxsize=4096)
@@ -55,14 +47,15 @@ def folded(name: str) -> str:
 
 
 def looks_meant_for_training(column: str) -> bool:
-    return bool(_TRAINING_WORD.search(folded(column))) and not _METADATA_WORD.search(folded(column))
+    name = folded(column)
+    return name in _PACKING_COLUMNS or bool(_TRAINING_WORD.search(name) and not _METADATA_WORD.search(name))
 
 
 def rename_advice(columns: Iterable[str]) -> str:
-    """For a source with no column that we know."""
+    """What to tell the user of a source that has no column that we know."""
     by_name = {folded(column): column for column in columns}
     query, response = (
-        next(filter(None, map(by_name.get, names)), None) for names in (_QUERY_NAMES, _RESPONSE_NAMES)
+        next(filter(None, map(by_name.get, names)), None) for names in (_QUERY_NAMES, _REPLY_NAMES)
     )
     if query and response:
         renames = f"+data.columns.query={query.strip()} +data.columns.response={response.strip()}"

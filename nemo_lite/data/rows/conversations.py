@@ -1,6 +1,7 @@
 """Conversations as OpenAI and other trainers spell them, in the one form that chat templates read."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from nemo_lite.data.rows.columns import folded
@@ -11,7 +12,7 @@ type Message = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-UNREAD = "unread"  # Under this key a message lists its keys that we do not read, until the row collects them.
+UNREAD = "unread"  # Under this key a message lists what we do not read of it, until the row collects that.
 _CALL_ROLES = ("function_call", "tool_call")
 _OTHER_ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -24,6 +25,7 @@ _OTHER_KEYS = {
     "function_call": "tool_calls",
     "reasoning": "reasoning_content",
     "thinking": "reasoning_content",
+    "refusal": "content",
     "loss": "weight",
 }
 # Each flag, with the value that keeps a turn out of the loss.
@@ -31,10 +33,10 @@ _FLAGS = {
     **dict.fromkeys(["train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"], False),
     "masked": True,
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "summary_text", "reasoning_text")
 _CALL_PARTS = ("tool_call", "tool_use")
-_PART_VALUES = ("text", "value", "content", "thinking")
+_PART_VALUES = ("text", "value", "content", "thinking", "refusal")
 
 
 def conversation(value: Any, field: str) -> list[Message]:
@@ -63,6 +65,20 @@ def is_conversation(value: Any) -> bool:
 def awaits_answer(fields: dict[str, Any]) -> bool:
     """Whether the row has messages, and the assistant has yet to answer them."""
     return bool(fields.get("messages")) and fields["messages"][-1]["role"] != "assistant"
+
+
+def only_repeats(value: Any, read: Collection[Any]) -> bool:
+    """Whether all text of `value` is also in what was `read`, as when a column holds a chat's question."""
+    if value in read:
+        return True
+    known = [text for part in read for text in _texts(part)]
+    return all(any(text.strip() in each for each in known) for text in _texts(value))
+
+
+def _texts(value: Any) -> list[str]:
+    items = value if is_conversation(value) else [value]
+    found = [item.get("content") if isinstance(item, dict) else item for item in items]
+    return [text for text in found if isinstance(text, str) and text.strip()]
 
 
 def _continues(turn: Message, message: Message) -> bool:
@@ -113,7 +129,10 @@ def _message(item: Any) -> Message:
             message[key] = str(text)
     if (weight := _weight(given)) is not None:
         message["weight"] = weight
-    if unread := [key for key, value in given.items() if value not in ("", [], {})]:
+    unread = [f"the message key {show(key)}" for key, value in given.items() if value not in ("", [], {})]
+    if role != "assistant" and message.get("weight"):
+        unread.append(f"the flag that asks to train a {role} message (only the assistant is trained)")
+    if unread:
         message[UNREAD] = unread
     return message
 
@@ -138,9 +157,9 @@ def _with_role(item: dict[str, Any]) -> dict[str, Any]:
 def _weight(given: dict[str, Any]) -> int | None:
     weights = []
     if "weight" in given:
-        if (weight := given.pop("weight")) not in (0, 1):
+        if (is_trained := truth(weight := given.pop("weight"))) is None:
             raise RowFault(f"weight must be 0 or 1, but is {show(weight)}")
-        weights.append(int(weight))
+        weights.append(int(is_trained))
     for flag in _FLAGS.keys() & given.keys():
         if (value := truth(given[flag])) is not None:
             weights.append(int(value != _FLAGS[flag]))

@@ -70,9 +70,8 @@ def translate_foreign(values: dict[str, Any]) -> None:
         if request.get("tools"):
             values["tools"] = tool_schemas(request["tools"], "input.tools")
         _move_conversations(values, preferred_output="chosen", non_preferred_output="rejected")
-    if values.get("rejected_messages") and values.keys().isdisjoint(
-        ("chosen", "rejected", "rejected_response")
-    ):
+    is_pair_already = not values.keys().isdisjoint(("chosen", "rejected", "rejected_response"))
+    if values.get("rejected_messages") and not is_pair_already:
         _move_conversations(values, chosen_messages="chosen", rejected_messages="rejected")
         if "chosen" not in values and "messages" in values:
             values["chosen"] = list(values["messages"])
@@ -94,16 +93,16 @@ def _move_conversations(values: dict[str, Any], **ours_by_theirs: str) -> None:
 
 
 def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
-    """Fold the parts into `values`, whose conversations are in our form already."""
+    """Join the parts, such as `query` and `system`, to the fields. Conversations must have our form."""
     if is_built_from_query(values, renamed):
         _build_messages(values)
     elif _completes_prompt(values, renamed):
         is_chat = is_conversation(values["prompt"])
         values["completion"] = (
-            _answer(values["response"], "response") if is_chat else _text(values, "response")
+            _answer(values.pop("response"), "response") if is_chat else _text(values, "response")
         )
     elif "response" in values and awaits_answer(values):
-        values["messages"] += _answer(values["response"], "response")
+        values["messages"] += _answer(values.pop("response"), "response")
 
     # ShareGPT's pairs give the prompt as the conversation so far.
     if awaits_answer(values) and "chosen" in values and "prompt" not in values:
@@ -140,8 +139,11 @@ def _completes_prompt(values: dict[str, Any], renamed: Collection[str]) -> bool:
 
 def _build_messages(values: dict[str, Any]) -> None:
     messages = _history(values.get("history") or [])
-    question = [_text(values, part) for part in ("query", "input") if part in values]
-    messages.append({"role": "user", "content": "\n\n".join(text for text in question if text.strip())})
+    if is_conversation(values["query"]):  # The `input` of OpenAI's Responses format is one.
+        messages += conversation(values.pop("query"), "query")
+    else:
+        question = [_text(values, part) for part in ("query", "input") if part in values]
+        messages.append({"role": "user", "content": "\n\n".join(text for text in question if text.strip())})
     answer = next((field for field in ("completion", "response") if field in values), None)
     if answer and "chosen" not in values:
         messages += _answer(values.pop(answer), answer)

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_lite.data.rows import cells, dialects
-from nemo_lite.data.rows.columns import FIELDS, FOREIGN, TURN_FIELDS, Columns
-from nemo_lite.data.rows.conversations import UNREAD, conversation, is_conversation
+from nemo_lite.data.rows.columns import CONTENT_FIELDS, FIELDS, FOREIGN, TURN_FIELDS, Columns
+from nemo_lite.data.rows.conversations import UNREAD, conversation, is_conversation, only_repeats
 from nemo_lite.data.rows.token_rows import read_token_row
 from nemo_lite.data.rows.tools import tool_schemas
 from nemo_lite.data.values import RowFault, show, structure, truth
-
-_CONTENT = ("messages", "prompt", "chosen", "text")
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class FieldReader:
     """Reads the rows of one source, with the types that were found for its columns as a whole."""
 
     columns: Columns
-    label_type: cells.LabelType | None  # None where the file has types of its own
+    label_type: cells.LabelType | None  # It is None if the file has types of its own.
     conversation_fields: frozenset[str]  # The strings in these fields are conversations in JSON.
 
     def read(self, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -32,7 +30,7 @@ class FieldReader:
         dialects.translate_foreign(values)
         dialects.rebuild(values, self.columns.renames)
         leftovers: tuple[str, ...] = FOREIGN
-        if "input_ids" in values and values.keys().isdisjoint(_CONTENT):
+        if "input_ids" in values and values.keys().isdisjoint(CONTENT_FIELDS):
             read_token_row(values)
         else:
             leftovers += ("input_ids",)
@@ -41,9 +39,16 @@ class FieldReader:
         ]
         for field in ("messages", *TURN_FIELDS):
             if is_conversation(values.get(field)):
-                keys = [key for message in values[field] for key in message.pop(UNREAD, ())]
-                unread += [f"the message key {show(key)}" for key in keys]
-        return {ours: value for ours, value in values.items() if ours in FIELDS}, unread
+                unread += [name for message in values[field] for name in message.pop(UNREAD, ())]
+        fields = {ours: value for ours, value in values.items() if ours in FIELDS}
+        # The parts of a prompt in a row of plain text have a warning of their own, from `unused_parts`.
+        if any(map(is_conversation, fields.values())):
+            unread += [
+                f"the field {part!r}, as the row has a conversation of its own"
+                for part in ("query", "input", "response")
+                if part in values and not only_repeats(values[part], fields.values())
+            ]
+        return fields, unread
 
     def _checked(self, ours: str, value: Any) -> Any:
         is_structure = ours in ("messages", "tools", "chat_template_kwargs", *self.conversation_fields)

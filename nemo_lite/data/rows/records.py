@@ -19,7 +19,7 @@ from nemo_lite.data.code_stamp import code_stamp
 from nemo_lite.data.readers.reading import MAX_DOCUMENT_CHARACTERS, MAX_ROW_CHARACTERS, Reading, Records
 from nemo_lite.data.readers.sources import Part
 from nemo_lite.data.rows import cells, dialects
-from nemo_lite.data.rows.columns import TURN_FIELDS, Columns
+from nemo_lite.data.rows.columns import CONTENT_FIELDS, TURN_FIELDS, Columns
 from nemo_lite.data.values import at, encode
 from nemo_lite.support.cache import cached
 from nemo_lite.support.errors import NemoLiteError
@@ -27,16 +27,7 @@ from nemo_lite.support.errors import NemoLiteError
 BATCH_BYTES = 1 << 20
 MAX_LISTED_COLUMNS, MAX_LABEL_NAMES = 1000, 10_000
 _TEXT_FIELDS = {"text", "query", "response", *TURN_FIELDS}
-_CONTENT = {
-    "messages",
-    "prompt",
-    "chosen",
-    "text",
-    "query",
-    "input_ids",
-    "preferred_output",
-    "chosen_messages",
-}
+_CONTENT = {*CONTENT_FIELDS, "query", "input_ids", "preferred_output", "chosen_messages"}
 _FILE = "rows.arrow"
 _SCHEMA = pa.schema({"place": pa.string(), "record": pa.binary()})
 

@@ -13,13 +13,13 @@ def read_token_row(values: dict[str, Any]) -> None:
     ids = values["input_ids"] = _integers(values["input_ids"], "input_ids")
     for name in ("completion_mask", "assistant_masks"):
         if name in values:
-            mask = _one_for_each(values.pop(name), name, ids)
+            mask = _mask(values.pop(name), name, ids)
             labels = _one_for_each(values.get("label", ids), "labels", ids)
             values["label"] = [
                 label if is_target else IGNORED for label, is_target in zip(labels, mask, strict=True)
             ]
     if "attention_mask" in values:
-        is_real = _one_for_each(values.pop("attention_mask"), "attention_mask", ids)
+        is_real = _mask(values.pop("attention_mask"), "attention_mask", ids)
         for field in ("input_ids", "label"):
             if isinstance(values.get(field), list) and len(values[field]) == len(ids):
                 values[field] = list(compress(values[field], is_real))
@@ -40,6 +40,13 @@ def _integers(value: Any, name: str) -> list[int]:
     if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
         raise RowFault(f"{name} must be a list of integers, but is {show(value)}")
     return value
+
+
+def _mask(value: Any, name: str, ids: list[int]) -> list[int]:
+    """Some trainers number the sequences of a packed row in its mask. Ours would attend to each other."""
+    if not set(mask := _one_for_each(value, name, ids)) <= {0, 1}:
+        raise RowFault(f"{name} must hold only 0 and 1. If the row is packed, give each sequence its own row")
+    return mask
 
 
 def _one_for_each(value: Any, name: str, ids: list[int]) -> list[int]:

@@ -1,13 +1,13 @@
 """Which sequences a row gives for each task, whatever their length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xxhash
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.example import TokenSequence
 from nemo_lite.data.rows.columns import Columns
-from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.conversations import is_conversation, only_repeats
 from nemo_lite.data.rows.fields import as_bool
 from nemo_lite.data.rows.table import Row
 from nemo_lite.data.tokens import shapes
@@ -43,6 +43,7 @@ class Draft:
     prompt_length: int
     label: list[float]
     prompt: Part  # The validation split keeps rows with equal prompts on one side.
+    parts: list[Part]  # All of the row that went into the sequences.
     goes_last: bool = False  # When KTO splits pairs, the rejected halves follow all the chosen ones.
     is_document: bool = False  # All of it is trained, so `data.overlong=split` can cut it anywhere.
 
@@ -60,9 +61,9 @@ class Drafter:
 
     @property
     def label_width(self) -> int:
-        return (
-            self.labels.width if self.labels else int(self.task.rows == "judged" or _reads_margin(self.task))
-        )
+        if self.labels:
+            return self.labels.width
+        return 1 if self.task.rows == "judged" or _reads_margin(self.task) else 0
 
     def drafts(self, row: Row) -> list[Draft]:
         fields, task = row.fields, self.task
@@ -83,12 +84,17 @@ class Drafter:
             self.sequencer.findings.add(Finding.NO_TEMPLATE)
         return drafts
 
-    def unread_fields(self, fields: shapes.Fields) -> list[str]:
-        """Fields for another task, except `text` and `prompt`, which mostly repeat what is read."""
+    def unread_fields(self, fields: shapes.Fields, drafts: list[Draft]) -> list[str]:
+        """The fields that went into no draft. A `text` is not named, as it mostly renders the others."""
         names = _fields_not_read(self.task) & fields.keys() - {"text", "prompt"}
         if self.task.rows == "answer":  # For SFT, an unread label has a warning of its own.
             names -= {"label"}
-        return [f"the field {name!r}, which task={self.task.name} does not use" for name in sorted(names)]
+        read = [part for draft in drafts for part in draft.parts]
+        return [f"the field {name!r}, which task={self.task.name} does not use" for name in sorted(names)] + [
+            f"the field {name!r}, as task={self.task.name} reads other fields of the row"
+            for name in ("messages", "prompt", "completion")
+            if name in fields and not only_repeats(fields[name], read)
+        ]
 
     def _single(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         last_turn = self.sequencer.last_turn
@@ -96,19 +102,19 @@ class Drafter:
             return [self._answered(*completion, options, [])]
         if messages := fields.get("messages"):
             sequence = self.sequencer.conversation(messages, options)
-            return [Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn))]
+            return [Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn), [messages])]
         if (ids := fields.get("input_ids")) is not None:
             sequence = self.sequencer.token_ids(ids, None if self.task.has_head else fields.get("label"))
             # Rows with the same tokens before their first target have the same prompt.
             first_target = int(sequence.is_target.argmax()) if ids else 0
             prompt = ids[:first_target] if first_target > 1 else ids
-            return [Draft([sequence], 0, [], prompt, is_document=bool(sequence.is_target[1:].all()))]
+            return [Draft([sequence], 0, [], prompt, [ids], is_document=bool(sequence.is_target[1:].all()))]
         if "text" not in fields:
             return []
         if last_turn:
             self.sequencer.findings.add(Finding.NO_TURNS)
-        sequence = self.sequencer.text(fields["text"])
-        return [Draft([sequence], 0, [], fields["text"], is_document=not self.task.has_head)]
+        text = fields["text"]
+        return [Draft([self.sequencer.text(text)], 0, [], text, [text], is_document=not self.task.has_head)]
 
     def _paired(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         label = [fields.get("margin", 0.0)] if _reads_margin(self.task) else []
@@ -121,7 +127,7 @@ class Drafter:
         return prompt, answers
 
     def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> Draft:
-        return Draft(*self.sequencer.answers(prompt, answers, options), label, prompt)
+        return Draft(*self.sequencer.answers(prompt, answers, options), label, prompt, [prompt, *answers])
 
     def _judged(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         completion = shapes.read_completion(fields)
@@ -129,8 +135,9 @@ class Drafter:
             prompt, answers = self._pair(fields)
             if answers[0] == answers[1]:
                 self.sequencer.findings.add(Finding.IDENTICAL)
-            chosen, rejected = (self.sequencer.answers(prompt, [answer], options) for answer in answers)
-            return [Draft(*chosen, [1.0], prompt), Draft(*rejected, [0.0], prompt, goes_last=True)]
+            chosen = self._answered(prompt, answers[:1], options, [1.0])
+            rejected = self._answered(prompt, answers[1:], options, [0.0])
+            return [chosen, replace(rejected, goes_last=True)]
         if "label" not in fields or not (completion or "messages" in fields):
             return []
         if completion is None:
@@ -148,7 +155,8 @@ class Drafter:
             sequence = self.sequencer.token_ids(part, None)
         else:
             sequence = self.sequencer.classifier_text(part)
-        return [Draft([sequence], 0, self.labels.encode(fields.get("label")) if self.labels else [], part)]
+        label = self.labels.encode(fields.get("label")) if self.labels else []
+        return [Draft([sequence], 0, label, part, [part])]
 
 
 def check_renames_are_read(data: DataSettings, task: TaskSpec) -> None:

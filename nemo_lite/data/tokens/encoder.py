@@ -37,7 +37,8 @@ class RowEncoder:
         findings = self.sequencer.findings
         for index, row in enumerate(rows.slice(start, stop), start):
             with at(row.place):
-                for draft in self.drafter.drafts(row):
+                drafts = self.drafter.drafts(row)
+                for draft in drafts:
                     fitted, finding = self._fit(draft)
                     _count_tokens(draft, fitted, finding, result.tally)
                     if finding:
@@ -50,7 +51,7 @@ class RowEncoder:
                     result.prompt_hashes += [draft.prompt_hash(index)] * len(fitted)
                     result.goes_last += [draft.goes_last] * len(fitted)
                     result.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
-            for name in row.unread + self.drafter.unread_fields(row.fields):
+            for name in row.unread + self.drafter.unread_fields(row.fields, drafts):
                 result.tally.unread.setdefault(name, row.place)
             while findings:
                 result.tally.add(findings.pop(), [row.place])

@@ -17,6 +17,7 @@ def test_every_flag_keeps_a_turn_out_of_the_loss(project):
         {"loss_mask": 0},
         {"loss_weight": 0.0},
         {"masked": True},
+        {"loss": "false"},
     ]
     data = project.prepare([{"messages": [Q, NO | flag, Q, YES | {"train": True}]} for flag in flags])
     assert [project.targets(example) for example in data.train] == [["Yes<|im_end|>"]] * len(flags)
@@ -37,6 +38,39 @@ def test_keys_and_columns_that_are_not_read_are_named_once(project):
         "margin",
     }
     assert keys.count("line 1") == 5 and "line 2" not in keys
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "named"),
+    [
+        ("sft", {"text": "Q", "completion": "No"}, "the field 'completion'"),
+        ("sft", {"messages": [Q, YES], "completion": "No"}, "the field 'completion'"),
+        ("sft", {"messages": [Q, YES], "response": "No"}, "the field 'response'"),
+        ("sft", {"messages": [Q, YES], "context": "A passage"}, "the field 'input'"),
+        ("sft", {"messages": [Q, YES], "prompt": "P", "completion": "No"}, "the field 'messages'"),
+        ("sft", {"messages": [Q | {"train": True}, YES]}, "asks to train a user message"),
+        ("sft", {"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "'position_ids' are not read"),
+        ("dpo", {"prompt": "P", "chosen": [Q, YES], "rejected": [Q, NO]}, "the field 'prompt'"),
+        ("seq_cls", {"prompt": "P", "text": "Q", "label": 0.5}, "the field 'prompt'"),
+        (
+            "sft",
+            {"messages": [Q, YES], "prompt": "Q", "query": "Q", "response": "Yes", "text": "Q: Yes"},
+            None,
+        ),
+        ("sft", {"messages": [Q | {"train": False}], "response": "Yes"}, None),
+        ("dpo", {"prompt": "Q", "messages": [Q, YES], "chosen": [Q, YES], "rejected": [Q, NO]}, None),
+    ],
+)
+def test_what_is_left_unread_is_named_unless_it_repeats_what_is_read(project, task, row, named):
+    warnings = project.prepare([row], task).warnings
+    assert [named in warning for warning in warnings] == ([True] if named else [])
+
+
+def test_a_refusal_is_the_assistants_text(project):
+    turns = [assistant(None, refusal="No"), assistant([{"type": "refusal", "refusal": "No"}])]
+    data = project.prepare([{"messages": [Q, turn]} for turn in turns])
+    assert [project.targets(example) for example in data.train] == [["No<|im_end|>"]] * 2
+    assert data.warnings == []
 
 
 def test_other_trainers_pairs_give_the_same_tokens(project):
@@ -61,8 +95,11 @@ def test_a_kto_tag_is_a_label_and_enable_thinking_an_option(project):
     assert train.labels.tolist() == [[0]] and project.texts(train[0])[0].startswith("False")
 
 
-def test_the_advice_for_unknown_columns_works(project):
-    rows = [{"id": 1, "Question": "Q", "answer": "Yes"}]
+@pytest.mark.parametrize(
+    "row", [{"id": 1, "Question": "Q", "answer": "Yes"}, {"input": [Q], "output": [YES]}]
+)
+def test_the_advice_for_unknown_columns_works(project, row):
+    rows = [row]
     with pytest.raises(NemoLiteError) as caught:
         project.prepare(rows)
     data = project.prepare(rows, columns=dict(re.findall(r"\+data\.columns\.(\w+)=(\S+)", str(caught.value))))
@@ -100,6 +137,7 @@ def test_tokenized_rows_keep_their_ids_and_targets(project):
         ({"input_ids": [5, 6], "labels": [6, -100]}, "labels has 6 at position 0.*not shifted"),
         ({"input_ids": [5, 6], "labels": [5]}, "labels has 1 entries, but input_ids has 2"),
         ({"input_ids": [5, -100]}, "token id -100 is outside"),
+        ({"input_ids": [5, 6], "attention_mask": [1, 2]}, "attention_mask must hold only 0 and 1"),
         ({"input_ids": ["a"]}, "input_ids must be a list of integers"),
     ],
 )
