@@ -105,6 +105,6 @@ CASES = {
 }
 CASES |= {
     shape: Case(shape=shape, micro_batch_tokens=None, baselines=(f"peer_trl.py sft {rows} {shape}",))
-    for shape, rows in {"qwen3.5": 4, "gemma3": 16, "gemma4": 4, "gpt-oss": 2}.items()
+    for shape, rows in {"qwen3.5": 2, "gemma3": 16, "gemma4": 4, "gpt-oss": 2}.items()
 }
 CASES |= {f"rows-{k}k": Case(row_length=k * 1024, micro_batch_tokens=k * 1024) for k in (4, 8, 16, 32)}
