@@ -52,10 +52,12 @@ class Manifest(BaseModel):
     def read(cls, folder: Path) -> "Manifest":
         try:
             values = json.loads((folder / MANIFEST).read_bytes())
-            if (version := values["format_version"]) > FORMAT_VERSION:
-                raise NemoLiteError(f"{folder} has format version {version}: it needs a newer nemo_lite.")
             has_checksums = "checksum" in values or "file_checksums" in values
-            if not has_checksums or values.pop("checksum") == hash_of(values):
+            version, checksum = values["format_version"], values.pop("checksum", None)
+            # If the checksum fits with our version in its place, only that number was damaged.
+            if version > FORMAT_VERSION and checksum != hash_of(values | {"format_version": FORMAT_VERSION}):
+                raise NemoLiteError(f"{folder} has format version {version}: it needs a newer nemo_lite.")
+            if not has_checksums or checksum == hash_of(values):
                 return cls.model_validate(values)
         except (ValueError, LookupError, TypeError):
             pass

@@ -81,7 +81,8 @@ class RunFolder:
             return RunRecord.model_validate_json(path.read_bytes()) if path.is_file() else None
         except ValidationError:
             raise NemoLiteError(
-                f"{path} is not the record of a nemo_lite run. Choose another output_dir."
+                f"{path} is damaged, or is not the record of a nemo_lite run. To train, choose another "
+                "output_dir. There, resume=PATH goes on from a checkpoint of this folder."
             ) from None
 
     def write_record(self, record: RunRecord) -> None:
@@ -92,22 +93,25 @@ class RunFolder:
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
             with suppress(ValueError):  # A kill may have cut the last line short.
                 lines.append(json.loads(line))
-        return lines
+        return [line for line in lines if isinstance(line, dict)]
 
     def final_metrics(self) -> dict[str, float]:
         return {name: value for line in self.metric_lines() for name, value in line.items()}
 
-    def exported_metrics(self) -> dict[str, float]:
-        """The metrics of the model in `hf/`. With `checkpoint.monitor`, its `step` need not be the last."""
+    def exported_step(self) -> int | None:
+        """The step whose model is in `hf/`. None if the run has not ended, or is no training run."""
         record = self.record()
-        step = record.ending.exported_step if record and record.ending else math.inf
+        return record.ending.exported_step if record and record.ending else None
+
+    def metrics_at(self, step: int | None) -> dict[str, float]:
+        """The metrics of the model after `step`. None gives the last value of each metric."""
         metrics: dict[str, float] = {}
+        is_exported = step == self.exported_step()
         for line in self.metric_lines():
-            if "test_loss" in line:  # The test scores the exported model, but is logged at the last step.
-                metrics = metrics | line | {"step": min(step, line.get("step", 0))}
-            elif line.get("step", 0) <= step:
+            # The test scores the exported model, but its line has the number of the run's last step.
+            if step is None or (is_exported if "test_loss" in line else line.get("step") == step):
                 metrics |= line
-        return metrics
+        return {name: value for name, value in metrics.items() if name != "step"}
 
     def inherit_metrics(self, earlier: "RunFolder", step: int) -> None:
         """Keep the lines up to a checkpoint's step; the run writes the later ones again."""

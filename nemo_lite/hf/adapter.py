@@ -30,7 +30,7 @@ _VARIANTS = {
     "trainable_token_indices": "trainable token indices",
 }
 _STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-_RUN_CHANGES = ("architectures", "id2label", "label2id", "problem_type", "pad_token_id", "eos_token_id")
+_CHANGED_BY_A_RUN = ("architectures", "id2label", "label2id", "problem_type", "pad_token_id", "eos_token_id")
 
 
 class LoraConfig(BaseModel):
@@ -56,7 +56,7 @@ class AdapterNotes(BaseModel):
     """What we know of our own adapters, and PEFT's config has no place for."""
 
     config: dict[str, Any] = {}  # The merged model's config.json.
-    quantize: Literal["nf4"] | None = None  # The base's projections were rounded so.
+    quantize: Literal["nf4"] | None = None  # The format that the base's projections were rounded to.
     # If there are any, the adapter's embeddings differ from the base's only in these rows.
     trained_token_ids: tuple[int, ...] = ()
     continues_adapter: bool = False  # Whether its run started from an earlier adapter.
@@ -69,7 +69,7 @@ def unwrapped(name: str) -> str:
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    name: str  # as the user wrote it
+    name: str  # It is spelled as the user wrote it.
     folder: Path
     config: LoraConfig
     shapes: dict[str, tuple[int, ...]]  # The keys are without KEY_PREFIX.
@@ -84,10 +84,7 @@ class StoredAdapter:
         try:
             config = LoraConfig.model_validate_json((folder / ADAPTER_CONFIG).read_bytes())
             with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as file:
-                keys = file.keys()
-                shapes = {
-                    key.removeprefix(KEY_PREFIX): tuple(file.get_slice(key).get_shape()) for key in keys
-                }
+                stored = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
             notes = _read_notes(folder)
         except ValidationError as error:
             file_name = ADAPTER_CONFIG if error.title == LoraConfig.__name__ else ADAPTER_NOTES
@@ -96,6 +93,7 @@ class StoredAdapter:
             raise NemoLiteError(f"{folder / file_name} is not valid ({reason}).") from None
         except (SafetensorError, ValueError) as error:
             raise NemoLiteError(f"A file of the adapter {name} is damaged or cut short ({error}).") from None
+        shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in stored.items()}
         adapter = cls(name, folder, config, shapes, notes)
         adapter._refuse_variants()
         return adapter
@@ -133,7 +131,8 @@ class StoredAdapter:
 
     def applied_to(self, base_config: dict[str, Any]) -> dict[str, Any]:
         """The base's config.json, with the head and the special tokens that came with the adapter."""
-        config = base_config | {key: value for key, value in self.notes.config.items() if key in _RUN_CHANGES}
+        changes = {key: value for key, value in self.notes.config.items() if key in _CHANGED_BY_A_RUN}
+        config = base_config | changes
         if SCORE in self.shapes and config.get("architectures"):
             family = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", config["architectures"][0])
             config["architectures"] = [f"{family}ForSequenceClassification"]
@@ -148,6 +147,12 @@ class StoredAdapter:
                 raise self.refusal(f"uses {variant} ({option})")
         if str(start := options.get("init_lora_weights")).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
             raise self.refusal(f"was trained on a base that init_lora_weights={start} had changed")
+
+
+def adapter_in(export: Path) -> StoredAdapter | None:
+    """The adapter that the export of a LoRA run holds beside its merged model."""
+    folder = export / "adapter"
+    return StoredAdapter.open(str(folder), folder) if (folder / ADAPTER_CONFIG).is_file() else None
 
 
 def _read_notes(folder: Path) -> AdapterNotes:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from nemo_lite.families.table import SCORE
-from nemo_lite.hf.adapter import ADAPTER_CONFIG, StoredAdapter
+from nemo_lite.hf.adapter import StoredAdapter, adapter_in
 from nemo_lite.support import files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.task_specs import TASKS
@@ -23,9 +23,8 @@ _NOT_SHOWN = ("task.name", "model.path", "model.reference", "data.train", "data.
 def write_model_card(
     folder: Path, base_model: str | None, settings: Mapping[str, Any], step: int, metrics: Mapping[str, float]
 ) -> None:
-    """Also for the adapter inside `folder`. `settings` are the run's resume invariants."""
-    inner = folder / "adapter"
-    adapter = StoredAdapter.open(str(inner), inner) if (inner / ADAPTER_CONFIG).is_file() else None
+    """An adapter inside `folder` gets a card too. `settings` are the run's resume invariants."""
+    adapter = adapter_in(folder)
     hub_id, start = _origin(adapter.config.base_model_name_or_path if adapter else base_model)
     if adapter and adapter.notes.continues_adapter:
         start = f"an earlier adapter of {start}"
@@ -36,20 +35,16 @@ def write_model_card(
     scores = {name: f"{value:.4g}" for name, value in metrics.items() if name != "tokens_per_s"}
     tables = _table("Metric", scores) + _table("Setting", {key: f"`{value}`" for key, value in shown.items()})
 
-    for place, library, kind in (
-        (folder, "transformers", "model"),
-        (inner, "peft", "LoRA adapter"),
-    ):
-        text = _header(library, task.has_head, hub_id, [task.name]) + (
-            f"This {kind} was trained from {start} with nemo_lite, "
-            f"for {step:,} steps of `task={task.name}`.\n\n"
-        )
-        if library == "peft" and adapter and adapter.config.modules_to_save:
+    training = f"was trained from {start} with nemo_lite, for {step:,} steps of `task={task.name}`.\n\n"
+    header = _header("transformers", task.has_head, hub_id, [task.name])
+    _write_unless_edited(folder / CARD, f"{header}This model {training}{tables}")
+    if adapter:
+        text = _header("peft", task.has_head, hub_id, [task.name]) + f"This LoRA adapter {training}"
+        if adapter.config.modules_to_save:
             text += "vLLM refuses an adapter with `modules_to_save`. Give it the merged model instead.\n\n"
-        if library == "peft" and adapter and adapter.notes.quantize:
+        if adapter.notes.quantize:
             text += "It was trained on a base in NF4, with no double quantization, and needs such a base.\n\n"
-        if place.is_dir():
-            _write_unless_edited(place / CARD, text + tables)
+        _write_unless_edited(adapter.folder / CARD, text + tables)
 
 
 def write_card_of_merged(folder: Path, base_model: str, adapter: StoredAdapter) -> None:

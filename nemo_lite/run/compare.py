@@ -11,7 +11,7 @@ from nemo_lite.config.compose import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.one_file import flattened
 from nemo_lite.run.plot import save_plot
-from nemo_lite.run.results import exported_step, metrics_of_model
+from nemo_lite.run.results import metrics_of_model
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -22,11 +22,8 @@ def compare_runs(paths: Sequence[Path], plot: Path) -> None:
     runs = {str(path): RunFolder(path.expanduser()) for path in paths}
     for name, run in runs.items():
         if not (run.path / "config.yaml").is_file():
-            advice = (
-                f" To compare the runs inside it, name {name}/*/"
-                if any(run.path.glob("*/config.yaml"))
-                else ""
-            )
+            holds_runs = any(run.path.glob("*/config.yaml"))
+            advice = f" To compare the runs inside it, name {name}/*/" if holds_runs else ""
             raise NemoLiteError(f"{name} is not a run's folder: it has no config.yaml.{advice}")
     if plot.suffix.lower() != ".png":
         raise NemoLiteError(f"--plot writes a PNG file, so {plot} must end in .png.")
@@ -55,8 +52,8 @@ def _settings(run: RunFolder) -> dict[str, str]:
 
 
 def _metrics(run: RunFolder) -> dict[str, str]:
-    metrics = metrics_of_model(run, exported_step(run))
-    steps = {"steps": run.final_metrics().get("step"), "exported step": exported_step(run)}
+    metrics = metrics_of_model(run, run.exported_step())
+    steps = {"steps": run.final_metrics().get("step"), "exported step": run.exported_step()}
     shown = {name: f"{step:,}" for name, step in steps.items() if step is not None}
     return shown | {
         name: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" for name, value in metrics.items()

@@ -1,7 +1,6 @@
 """`evaluate`: a task's metrics on `data.test`, in any layout, with no training."""
 
 import datetime
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,8 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import prepare_evaluation
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.run.once import choose_folder, supervising
 from nemo_lite.run.predictions import write_metrics
-from nemo_lite.run.train import choose_folder, supervising
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
@@ -59,7 +58,7 @@ def launch(config: DictConfig, settings: Settings) -> None:
     if settings.trainer.limit_test_batches == 0:
         raise NemoLiteError("trainer.limit_test_batches=0 leaves nothing to evaluate.")
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once, ExitStack() as held:
+    with supervising(hardware, timeout) as once:
         folder = choose_folder(config, settings, "evaluate", once)
         once(folder.check_unused)
         today = datetime.date.today()
@@ -68,16 +67,12 @@ def launch(config: DictConfig, settings: Settings) -> None:
         _ = prepared.weights  # They are fetched once a node, and checked, before any rank starts.
         _warn_of_empty_metrics(prepared)
 
-        def claim() -> None:
-            held.enter_context(folder.locked())
-            folder.check_unused()  # Another run may have taken it while the rows were read.
-
         def finish() -> None:
             write_metrics(folder, metrics)
             files.write_text(folder.path / "config.yaml", as_yaml(config))
             console.info(f"The metrics are in {folder.metrics}")
 
-        once(claim)
+        once(lambda: once.take_unused(folder))
         metrics = run_on_ranks(_Evaluation(prepared, hardware), hardware, timeout)
         once(finish)
 

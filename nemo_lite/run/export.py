@@ -36,6 +36,8 @@ def export_run(
             raise NemoLiteError(f"--best chooses among a run's checkpoints, and {path} is an adapter.")
         _merge_adapter(path, out, base_model, dtype)
         return None
+    if (path / "config.json").is_file():
+        raise NemoLiteError(f"{path} is a model already. Name a run's folder, a checkpoint or an adapter.")
     checkpoint = open_checkpoint(path)
     if base_model is not None and not checkpoint.manifest.export.needs_base:
         raise NemoLiteError(f"--base-model is for LoRA, and {checkpoint.folder} holds the whole model.")

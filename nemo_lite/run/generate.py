@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import batched
 from typing import Any
@@ -24,10 +23,11 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import weight_hashes
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.run.once import choose_folder, supervising
 from nemo_lite.run.predictions import exact_match_metric, write_predictions
 from nemo_lite.run.reply_log import ReplyLog
-from nemo_lite.run.train import choose_folder, supervising
 from nemo_lite.support import console, files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
@@ -67,8 +67,7 @@ class _Generating:
         for batches in rounds:
             ours = batches[rank] if rank < len(batches) else []
             replies = generate(model, ours, self.settings.generate, self.stop_ids) if ours else []
-            of_all_ranks: list[Any] = [None] * rank_count
-            dist.all_gather_object(of_all_ranks, list(zip(map(_place, ours), replies, strict=True)), group)
+            of_all_ranks = gather_objects(list(zip(map(_row_and_sample, ours), replies, strict=True)), group)
             if rank == 0:
                 self.log.append(dict(pair for pairs in of_all_ranks for pair in pairs))
 
@@ -77,7 +76,7 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     if settings.resume not in (None, "auto"):
         raise NemoLiteError("predict goes on only in its own output_dir: set resume=auto.")
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once, ExitStack() as held:
+    with supervising(hardware, timeout) as once:
         folder = choose_folder(config, settings, "predict", once)
         log = ReplyLog(folder.path)
         date = once(lambda: _check_folder(folder, log, settings))
@@ -89,21 +88,23 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
         ranks, devices = _place_models(source, hardware, settings)
 
         def claim() -> dict[tuple[int, int], Reply]:
-            held.enter_context(folder.locked())
+            once.held.enter_context(folder.locked())
             _check_folder(folder, log, settings)  # Another run may have taken it while the rows were read.
             log.begin(date, _invariants(settings, source, prompts, stop_ids, dtype))
             files.write_text(folder.path / "config.yaml", as_yaml(config))
             return log.replies()
 
         done = once(claim)
-        requests = [each for each in _requests(prompts, prompter, settings) if _place(each) not in done]
+        requests = [
+            each for each in _requests(prompts, prompter, settings) if _row_and_sample(each) not in done
+        ]
         if done:
             console.info(f"{len(done):,} replies are there already, and {len(requests):,} remain.")
         if requests:
-            batches = list(_batches(requests, data))
-            run_on_ranks(
-                _Generating(settings, source, dtype, devices, batches, stop_ids, log), ranks, timeout
+            work = _Generating(
+                settings, source, dtype, devices, list(_batches(requests, data)), stop_ids, log
             )
+            run_on_ranks(work, ranks, timeout)
         once(lambda: _finish(folder, rows, prompts, prompter, log.replies(), settings))
 
 
@@ -197,8 +198,7 @@ def _requests(prompts: _Prompts, prompter: Prompter, settings: Settings) -> Iter
             yield Request(tokens, room, seed=(settings.seed, index, sample))
 
 
-def _place(request: Request) -> tuple[int, int]:
-    """The row and the sample that a request is for."""
+def _row_and_sample(request: Request) -> tuple[int, int]:
     return request.seed[1], request.seed[2]
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.run.results import exported_step
 from nemo_lite.support import console, files
 from nemo_lite.task_specs import TASKS
 
@@ -38,11 +37,10 @@ def draw(runs: Mapping[str, RunFolder]) -> Any:
             steps, values = _curve(lines[label], metric)
             style = _LINE_STYLES[number // _COLOURS % len(_LINE_STYLES)]
             marker = "o" if len(steps) < 20 else None
-            (curves[label],) = axes.plot(
-                steps, values, f"C{number % _COLOURS}", ls=style, marker=marker, ms=3
-            )
-            if steps and (step := exported_step(run)) is not None:
-                axes.axvline(step, color=f"C{number}", linestyle=":", linewidth=1)
+            colour = f"C{number % _COLOURS}"
+            (curves[label],) = axes.plot(steps, values, colour, linestyle=style, marker=marker, markersize=3)
+            if steps and (step := run.exported_step()) is not None:
+                axes.axvline(step, color=colour, linestyle=":", linewidth=1)
                 axes.set_xlabel("Step (a dotted line marks the exported one)")
     if len(runs) > 1:
         # The default font lacks most scripts, and "$" would start a formula.

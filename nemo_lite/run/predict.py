@@ -3,7 +3,6 @@
 import datetime
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,8 +21,8 @@ from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.run.once import choose_folder, supervising
 from nemo_lite.run.predictions import exact_match_metric, write_predictions
-from nemo_lite.run.train import choose_folder, supervising
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_prediction_task
@@ -59,19 +58,15 @@ class _Scoring:
 
 def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once, ExitStack() as held:
+    with supervising(hardware, timeout) as once:
         folder = choose_folder(config, settings, "predict", once)
         once(folder.check_unused)
         candidates, today = None, datetime.date.today()
         if settings.data.columns.get("candidates"):
-            scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
+            scratch = Path(once.held.enter_context(tempfile.TemporaryDirectory()))
             candidates = prepare_candidates(settings, source, today, scratch)
         data = candidates.scored if candidates else prepare_prediction(settings, source, today)
         prepared = _prepare(settings, source, data, hardware, today)
-
-        def claim() -> None:
-            held.enter_context(folder.locked())
-            folder.check_unused()  # Another run may have taken it while the rows were read.
 
         def finish() -> None:
             scored = _scored_rows(prepared, data, outputs)
@@ -81,7 +76,7 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
                 _write_best_candidates(folder, candidates, scored)
             files.write_text(folder.path / "config.yaml", as_yaml(config))
 
-        once(claim)
+        once(lambda: once.take_unused(folder))
         outputs, metrics = run_on_ranks(_Scoring(prepared, hardware, data.has_labels), hardware, timeout)
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             row = data.rows[data.examples.source_rows[int(is_finite.int().argmin())]]

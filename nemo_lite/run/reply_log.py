@@ -1,6 +1,7 @@
 """`replies.jsonl`: the replies of a `predict` job as they finish, so that a killed job can go on.
 
-The first line says what the replies depend on. Each later one is a reply's row, sample and tokens.
+The first line says what the replies depend on. Each later one is a reply's row, sample and tokens, with
+a checksum of them.
 """
 
 import datetime
@@ -13,6 +14,7 @@ from typing import Any
 
 from nemo_lite.hf.generation import Reply
 from nemo_lite.support import files
+from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -26,7 +28,7 @@ class ReplyLog:
 
     def date(self) -> datetime.date | None:
         """The day on which the job began. None if it has not."""
-        return datetime.date.fromisoformat(self._header()["date"]) if self.path.is_file() else None
+        return self._header()["date"] if self.path.is_file() else None
 
     def begin(self, date: datetime.date, invariants: dict[str, Any]) -> None:
         if not self.path.is_file():
@@ -43,19 +45,22 @@ class ReplyLog:
     def append(self, replies: dict[tuple[int, int], Reply]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             for (row, sample), reply in replies.items():
-                file.write(json.dumps({"row": row, "sample": sample, **vars(reply)}) + "\n")
+                values = {"row": row, "sample": sample, **vars(reply)}
+                file.write(json.dumps(values | {"checksum": hash_of(values)}) + "\n")
 
     def replies(self) -> dict[tuple[int, int], Reply]:
-        """By row and sample. A damaged line is passed over, so its reply is generated again."""
+        """The keys are rows and samples. A damaged line is passed over, so its reply is generated again."""
         found = {}
         for line in self.path.read_bytes().splitlines()[1:]:
             with suppress(ValueError, KeyError, TypeError):
-                values = json.loads(line)
-                found[values["row"], values["sample"]] = Reply(values["tokens"], values["is_cut"])
+                values = dict(json.loads(line))
+                if values.pop("checksum") == hash_of(values):
+                    found[values["row"], values["sample"]] = Reply(values["tokens"], values["is_cut"])
         return found
 
     def _header(self) -> dict[str, Any]:
-        with self.path.open("rb") as file, suppress(ValueError):
-            if "date" in (header := json.loads(line := file.readline())) and line.endswith(b"\n"):
-                return header
+        with self.path.open("rb") as file, suppress(ValueError, KeyError, TypeError):
+            header = json.loads(line := file.readline())
+            if line.endswith(b"\n"):
+                return header | {"date": datetime.date.fromisoformat(header["date"])}
         raise NemoLiteError(f"{self.path} is damaged, or is not from predict. Choose another output_dir.")

@@ -23,7 +23,7 @@ _PLOT = "loss.png"
 class RunResult:
     output_dir: Path
     hf_dir: Path
-    metrics: dict[str, float]  # By their names in metrics.jsonl.
+    metrics: dict[str, float]  # The last value of each metric in metrics.jsonl.
 
 
 def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
@@ -35,20 +35,20 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
         check_monitors(settings)
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
         RunFolder(Path(settings.output_dir).expanduser()).check_unused(can_resume=True)
-    from nemo_lite.run.train import launch  # torch is slow to import, so a mistake is told first.
+    from nemo_lite.run.train import launch  # torch is slow to import, so mistakes are reported first.
 
     folder, metrics = launch(config, settings, list(callbacks))
     if console.is_first_rank():
         write_card_of_run(folder, settings.model.path)
-        if not _has_current_plot(folder):
+        if _needs_plot(folder):
             save_plot(folder.path / _PLOT, {"": folder})
     return RunResult(folder.path, folder.hf, metrics)
 
 
-def _has_current_plot(folder: RunFolder) -> bool:
-    """A finished run that is asked for again is left alone."""
-    plot = folder.path / _PLOT
-    return plot.exists() and plot.stat().st_mtime_ns >= folder.metrics.stat().st_mtime_ns
+def _needs_plot(folder: RunFolder) -> bool:
+    """A finished run that is asked for again keeps its plot."""
+    plot, metrics = folder.path / _PLOT, folder.metrics
+    return metrics.exists() and (not plot.exists() or plot.stat().st_mtime_ns < metrics.stat().st_mtime_ns)
 
 
 def evaluate(config: DictConfig) -> None:

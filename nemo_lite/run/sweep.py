@@ -27,7 +27,7 @@ _LONGEST_NAME = 120
 @dataclass
 class _Job:
     label: str
-    folder: RunFolder | None = None  # once it has finished
+    folder: RunFolder | None = None  # It is set once the job has finished.
     steps: str = ""
     metric: str = ""
     value: float = math.nan
@@ -81,8 +81,9 @@ class Sweep:
         self._root = self._root or root
         config.output_dir = escaped(str(root / name))
         job.folder = RunFolder(train(config).output_dir)
-        metrics, steps = job.folder.exported_metrics(), job.folder.final_metrics()["step"]
-        job.steps = f"{steps:,}" if metrics["step"] == steps else f"{metrics['step']:,} of {steps:,}"
+        last, exported_step = job.folder.final_metrics(), job.folder.exported_step()
+        metrics, steps = last | job.folder.metrics_at(exported_step), last["step"]
+        job.steps = f"{steps:,}" if exported_step == steps else f"{exported_step:,} of {steps:,}"
         job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in metrics else "loss")
         if job.metric not in metrics:
             raise NemoLiteError(
@@ -102,7 +103,7 @@ class Sweep:
 
 
 def folder_name(swept: list[str]) -> str:
-    """The same for the same overrides, in any order. It has no "=" or ",", so an override can name it."""
+    """The overrides' order does not change the name. It has no "=" or ",", so an override can hold it."""
     exact = "_".join(sorted(override.lstrip("+").replace("=", "-", 1) for override in swept)) or "job"
     safe = re.sub(r"[^A-Za-z0-9_.+-]+", "-", exact).strip("-.")
     if safe == exact and len(safe) <= _LONGEST_NAME:

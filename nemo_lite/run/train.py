@@ -4,11 +4,8 @@ import errno
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,52 +14,23 @@ from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.invariants import check_same_invariants
 from nemo_lite.checkpoint.manifest import is_whole
-from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, dated_folder
+from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord
 from nemo_lite.checkpoint.to_hf import export_checkpoint
-from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.config.pointless import warn_of_pointless_settings
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
+from nemo_lite.hf.adapter import adapter_in
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.launch.joining import joined
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.run.disk import check_disk
 from nemo_lite.run.job import Job, main_objects
+from nemo_lite.run.once import choose_folder, supervising
 from nemo_lite.run.resume import Start, find_start, goes_on_in
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.untrained_tokens import warn_of_untrained_tokens
-
-
-@dataclass(frozen=True)
-class Once:
-    """Calls an action once for the run. Under a launcher every rank is here, and the first acts for all."""
-
-    group: Any
-    held: ExitStack  # What an action enters here is left when the run ends.
-
-    def __call__[T](self, action: Callable[[], T]) -> T:
-        return action() if self.group is None else on_first_rank(action, self.group)
-
-
-@contextmanager
-def supervising(hardware: Hardware, timeout: timedelta) -> Iterator[Once]:
-    with ExitStack() as held:
-        group = None
-        if hardware.launched is not None:
-            held.enter_context(joined(hardware, timeout))
-            group = dist.new_group(backend="gloo", timeout=timeout)
-        yield Once(group, held)
-
-
-def choose_folder(config: DictConfig, settings: Settings, name: str, once: Once) -> RunFolder:
-    given = settings.output_dir
-    path = once(lambda: Path(given).expanduser() if given else once.held.enter_context(dated_folder(name)))
-    config.output_dir = escaped(str(path))
-    return RunFolder(path)
 
 
 def launch(
@@ -71,19 +39,18 @@ def launch(
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
     with supervising(hardware, timeout) as once, _plain_full_disk():
         folder = choose_folder(config, settings, settings.task.name, once)
-        settings = parse(config)
+        settings = parse(config)  # Other keys may refer to output_dir, which is only now known.
 
-        def look() -> Start:
+        def choose_start() -> Start:
             if goes_on_in(folder, settings.resume):  # A job that still runs could move on after it is read.
                 once.held.enter_context(folder.locked())
             return find_start(settings.resume, folder)
 
-        start = once(look)
+        start = once(choose_start)
         prepared = PreparedRun.prepare(settings, start.date, hardware.layout)
         prepared.report()
-        if (
-            prepared.source.adapter and settings.peft.is_lora
-        ):  # The saved config names what the run took from it.
+        if prepared.source.adapter and settings.peft.is_lora:
+            # The saved config names the settings that the run took from the adapter.
             config.peft.update(prepared.settings.peft.model_dump())
             config.model.quantize = prepared.settings.model.quantize
         total_steps = prepared.order.total_steps(settings.trainer)
@@ -96,9 +63,8 @@ def launch(
         _check_start(start, invariants, total_steps, folder)
 
         def claim() -> RunRecord | None:
-            if start.record is None:  # Another run may have taken the folder while the data was read.
-                once.held.enter_context(folder.locked())
-                folder.check_unused()
+            if start.record is None:
+                once.take_unused(folder)
             elif _finish_ended_run(start, folder, total_steps, settings):
                 return None
             files.discard_leftovers(folder.path / "checkpoints")
@@ -116,12 +82,14 @@ def launch(
                 f"with {parameters:,} trained parameters."
             )
             checkpoint = start.checkpoint.folder if start.checkpoint else None
-            named = main_objects(settings.model_dump())
-            job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, named)
+            from_main = main_objects(settings.model_dump())
+            job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, from_main)
             states = run_on_ranks(job, hardware, timeout)
             if hardware.launched is None and hardware.layout.world_size > 1:
                 job.hand_back(states)
-        return folder, once(lambda: _close(folder, settings))
+        once(folder.link_adapter)
+        once(lambda: _report_ending(folder, settings))
+        return folder, once(folder.final_metrics)
 
 
 @contextmanager
@@ -177,9 +145,8 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
         record = start.record.model_copy(update={"ending": None})
     folder.write_record(record)
     files.write_text(folder.path / "config.yaml", config_yaml)
-    folder.inherit_metrics(
-        RunFolder(start.checkpoint.folder.resolve().parent.parent) if start.checkpoint else folder, start.step
-    )
+    earlier = RunFolder(start.checkpoint.folder.resolve().parent.parent) if start.checkpoint else folder
+    folder.inherit_metrics(earlier, start.step)
     if start.checkpoint is not None:
         console.info(f"Resuming from {start.checkpoint.folder}, after step {start.step}.")
     elif start.record is not None:
@@ -187,26 +154,26 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
     return record
 
 
-def _close(folder: RunFolder, settings: Settings) -> dict[str, float]:
-    folder.link_adapter()
-    last, exported = folder.final_metrics(), folder.exported_metrics()
+def _report_ending(folder: RunFolder, settings: Settings) -> None:
+    record = folder.record()
+    assert record is not None and record.ending is not None
+    last_step, exported_step = record.ending.step, record.ending.exported_step
     shown = {
         name: value
-        for name, value in exported.items()
+        for name, value in folder.metrics_at(exported_step).items()
         if name.endswith(("loss", "accuracy")) or name == settings.checkpoint.monitor
     }
-    done = f"Done after {last.get('step', 0):,} steps"
-    if exported.get("step") != last.get("step"):
-        done += f". The model is that of step {exported['step']:,}"
-    console.info(f"{done}: {console.describe(shown)}.")
+    done = f"Done after {last_step:,} steps"
+    if exported_step != last_step:
+        done += f". The model is that of step {exported_step:,}"
+    console.info(f"{done}: {console.describe(shown)}." if shown else f"{done}.")
     console.info(f"The model is in {folder.hf}")
-    if settings.peft.modules_to_save or (settings.peft.is_lora and settings.model.new_tokens):
+    if (adapter := adapter_in(folder.hf)) and adapter.config.modules_to_save:
         console.info("vLLM refuses its adapter, which holds whole modules. Serve that merged model instead.")
     if not settings.task.spec.has_head:
         console.info(f"To talk to it: nemo-lite chat {shlex.quote(str(folder.path))}")
     model = shlex.quote(_override("model.path", str(folder.hf)))
     console.info(f"To run it on a file of rows: nemo-lite predict {model} data.test=FILE")
-    return last
 
 
 def _override(key: str, path: str) -> str:

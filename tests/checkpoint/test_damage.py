@@ -40,6 +40,9 @@ def test_a_flipped_bit_is_found_in_every_file(tmp_path):
                 StoredCheckpoint.open(checkpoint).checked()
             flip(path, position)
     assert is_whole(checkpoint)
+    manifest = checkpoint / "nemo_lite.json"  # One bit turns version 1 into 3, which is no newer format.
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 3'))
+    assert not is_whole(checkpoint)
 
 
 @pytest.mark.parametrize("source", [lambda: FORMAT_1, lambda: unbroken() / "checkpoints/step-000009"])

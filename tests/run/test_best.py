@@ -70,6 +70,7 @@ def test_export_takes_the_best_or_says_that_the_newest_is_not(tmp_path, capsys):
         assert ("step 2 has the best val_peak" in capsys.readouterr().err) != best
     for path, message in [
         (RunFolder(run).checkpoint(4), "Name the run's folder"),
+        (run / "hf", "is a model already"),
         (unbroken(), "it ran without checkpoint.monitor"),
     ]:
         with pytest.raises(NemoLiteError, match=message):
@@ -91,3 +92,10 @@ def test_export_in_another_dtype_rounds_the_master_weights_once(tmp_path, overri
     torch.testing.assert_close(weights(tmp_path / "hf"), expected, rtol=0, atol=0)
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf").dtype == getattr(torch, dtype)
     assert dtype in json.loads((tmp_path / "hf/config.json").read_text()).values()
+
+
+@pytest.mark.parametrize(("task", "has_whole_modules"), [("sft", False), ("seq_cls", True)])
+def test_the_closing_lines_say_whether_vllm_takes_the_adapter(tmp_path, task, has_whole_modules, capsys):
+    known_token = 'model.new_tokens=["<|im_end|>"]'
+    train(tmp_path, "peft=lora", known_token, "trainer.max_steps=1", task=task)
+    assert ("vLLM refuses its adapter" in capsys.readouterr().out) == has_whole_modules

@@ -164,6 +164,10 @@ def test_a_killed_job_keeps_its_rows_and_goes_on(tmp_path, model, monkeypatch):
     for _ in range(2):
         assert predicted(tmp_path / "out", model, CHATS, *options, "resume=auto") == unbroken
     assert batches == [4, 4, 4, 4, 3]
+    path = tmp_path / "out/replies.jsonl"  # A damaged line that is still JSON is generated again too.
+    path.write_text(path.read_text().replace('"tokens": [', '"tokens": [70, ', 1))
+    assert predicted(tmp_path / "out", model, CHATS, *options, "resume=auto") == unbroken
+    assert batches[5:] == [1]
 
 
 def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):

@@ -9,6 +9,7 @@ import pytest
 
 from nemo_lite import NemoLiteError
 from nemo_lite.run import resume
+from nemo_lite.support.cache import hash_of
 from tests.models import make_model, metric_lines, write_rows
 from tests.run.runs import (
     ROWS,
@@ -120,6 +121,21 @@ def test_auto_leaves_a_finished_run_alone(finished):
     assert contents(finished) == before
 
 
+def test_a_finished_run_is_reported_though_its_metrics_are_damaged_or_gone(finished, capsys):
+    (finished / "metrics.jsonl").write_text("5\n[1]\n")
+    assert train(finished, "resume=auto").metrics == {}
+    (finished / "metrics.jsonl").unlink()
+    assert train(finished, "resume=auto").metrics == {}
+    assert capsys.readouterr().out.count("Done after 9 steps.") == 2
+
+
+def test_the_advice_for_a_damaged_record_works(finished, tmp_path):
+    (finished / "run.json").write_text("{")
+    with pytest.raises(NemoLiteError, match=r"run\.json is damaged.*another output_dir.*resume=PATH"):
+        train(finished, "resume=auto")
+    assert_same_run(train(tmp_path / "other", f"resume={finished}").output_dir, unbroken())
+
+
 def test_auto_finishes_a_missing_export(finished):
     shutil.rmtree(finished / "hf")
     assert steps_of_auto(finished) == []
@@ -132,10 +148,10 @@ def test_auto_passes_over_a_half_written_checkpoint(finished, damage, capsys):
     shutil.rmtree(finished / "hf")
     shutil.copytree(last, last.with_name(".step-000010.partial"))
     path = last / ("nemo_lite.json" if "manifest" in damage else "__0_0.distcp")
-    path.write_bytes(path.read_bytes()[:100]) if damage in (
-        "broken manifest",
-        "short file",
-    ) else path.unlink()
+    if damage in ("broken manifest", "short file"):
+        path.write_bytes(path.read_bytes()[:100])
+    else:
+        path.unlink()
     assert steps_of_auto(finished) == [9]
     assert "step-000009" in capsys.readouterr().err
     assert saved_steps(finished) == [8, 9]
@@ -185,6 +201,8 @@ def test_a_path_goes_on_in_a_new_folder_and_not_over_later_checkpoints(finished,
 
 def test_a_newer_format_is_refused_and_not_passed_over(finished):
     manifest = finished / "checkpoints" / "step-000009" / "nemo_lite.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    values = json.loads(manifest.read_text()) | {"format_version": 99}
+    del values["checksum"]
+    manifest.write_text(json.dumps(values | {"checksum": hash_of(values)}))
     with pytest.raises(NemoLiteError, match="needs a newer nemo_lite"):
         train(finished, "resume=auto")
