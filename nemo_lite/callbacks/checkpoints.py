@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from nemo_lite.checkpoint.manifest import is_whole
-from nemo_lite.checkpoint.run_folder import RunFolder, step_of
+from nemo_lite.checkpoint.run_folder import RunFolder, save_periods, step_of
 from nemo_lite.config.schema import CheckpointSettings
 from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
@@ -107,7 +107,7 @@ class Checkpoints(Checkpoint):
         if name is None:
             return math.inf
         metrics = module.trainer.callback_metrics | module.evaluation_metrics
-        # Constant scores have no correlation.
+        # val_pearson is missing while all scores are the same, and that is no mistake in its name.
         if name not in metrics and name.replace("val_pearson", "val_loss") not in metrics:
             known = ", ".join(module.evaluation_metrics)
             raise NemoLiteError(f"checkpoint.monitor={name} is not a validation metric. These are: {known}.")
@@ -116,12 +116,10 @@ class Checkpoints(Checkpoint):
     def _after_step(self, trainer: Trainer, is_best: bool) -> None:
         settings, step = self._settings, trainer.global_step
         strategy_of(trainer).checkpoint_io.wait(only_if_done=True)
-        minutes = (time.monotonic() - self._saved_at) / 60
-        signal_number, is_time = _vote(
-            trainer, self._stop.number, minutes >= (settings.every_minutes or math.inf)
-        )
-        periods = settings.every_n_steps, (settings.every_n_epochs or 0) * trainer.num_training_batches
-        is_due = is_best or is_time or any(period and step % period == 0 for period in periods)
+        is_time_here = (time.monotonic() - self._saved_at) / 60 >= (settings.every_minutes or math.inf)
+        signal_number, is_time = _vote(trainer, self._stop.number, is_time_here)
+        periods = save_periods(settings, int(trainer.num_training_batches))
+        is_due = is_best or is_time or any(step % period == 0 for period in periods)
         if signal_number or (is_due and step < trainer.max_steps):  # The last step is saved after the export.
             self.save(trainer)
         if signal_number:

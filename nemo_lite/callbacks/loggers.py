@@ -120,9 +120,8 @@ def _wandb_run(options: dict[str, Any], defaults: dict[str, str], guard: _Guard)
     if options.pop("offline", False):  # Lightning would set it in the environment, for all later jobs too.
         options["mode"] = "offline"
     if (options.get("mode") or os.environ.get("WANDB_MODE")) in ("offline", "dryrun"):
-        options.setdefault(
-            "resume", None
-        )  # Offline, wandb warns of `resume`. Its sync joins the parts by id.
+        # Offline, wandb warns of `resume`. Its sync joins the parts by their id.
+        options.setdefault("resume", None)
     logger = build_part("logger", options, WandbLogger)
     if options.get("anonymous") is None:
         omit_wandb_anonymous(logger)

@@ -1,4 +1,4 @@
-"""The callbacks that tell of a run: `metrics.jsonl` and the progress bar."""
+"""The callbacks that report on a run: `metrics.jsonl` and the progress bar."""
 
 import json
 import time
@@ -53,12 +53,9 @@ class Progress(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._first_step, self._started, self._printed = trainer.global_step, time.monotonic(), 0.0
         if trainer.is_global_zero and console.out.is_terminal:
-            columns = (
-                progress.BarColumn(bar_width=12),
-                progress.TextColumn(
-                    "{task.description}", markup=False, table_column=Column()
-                ),  # It may wrap.
-            )
+            # Unlike the default column, a plain one lets a long line wrap.
+            text = progress.TextColumn("{task.description}", markup=False, table_column=Column())
+            columns = progress.BarColumn(bar_width=12), text
             self._bar = progress.Progress(*columns, console=console.out, refresh_per_second=2)
             self._task = self._bar.add_task(
                 "Starting", total=self._total_steps, completed=trainer.global_step
@@ -90,7 +87,7 @@ class Progress(Callback):
 
 
 class ScoringProgress(Callback):
-    """For `predict` and `evaluate`."""
+    """The progress bar of `predict` and `evaluate`."""
 
     def on_predict_epoch_start(self, trainer: Trainer, module: Any) -> None:
         self._start(int(trainer.num_predict_batches[0]))

@@ -19,7 +19,7 @@ class StoredBox:
     """A box of the fp32 tensor `key`, saved as `length` bytes from `position` of `file`."""
 
     key: str
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: tuple[int, ...]  # This is the whole tensor's shape.
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     file: str

@@ -22,7 +22,7 @@ from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 
 # Under this key, Lightning's checkpoint dict holds a Snapshot to save, or a StoredCheckpoint to load.
-OURS = "nemo_lite"
+OUR_STATE = "nemo_lite"
 _PARTS = (MANIFEST, LIGHTNING_STATE, EXPORT_FILES, INDEX, "metadata.json", "common.pt")
 
 
@@ -42,8 +42,8 @@ class DistributedCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         """`storage_options={"then": function}` runs it on the first rank, once the checkpoint is whole."""
         self.wait()
-        snapshot, then = checkpoint[OURS], (storage_options or {}).get("then")
-        lightning_state = _plain_data({key: value for key, value in checkpoint.items() if key != OURS})
+        snapshot, then = checkpoint[OUR_STATE], (storage_options or {}).get("then")
+        lightning_state = _plain_data({key: value for key, value in checkpoint.items() if key != OUR_STATE})
         # A caller without `then`, such as ModelCheckpoint, deletes the older checkpoint once this returns.
         if not (self._background and then):
             self._write(Path(path), snapshot, lightning_state, then)
@@ -100,7 +100,7 @@ class DistributedCheckpointIO(CheckpointIO):
         self, path: Any, map_location: Any = None, weights_only: Any = None
     ) -> dict[str, Any]:
         stored = StoredCheckpoint.open(Path(path))
-        return stored.lightning_state() | {OURS: stored}
+        return stored.lightning_state() | {OUR_STATE: stored}
 
     def remove_checkpoint(self, path: Any) -> None:
         files.remove_folder(Path(path))

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nemo_lite.checkpoint import lock
 from nemo_lite.checkpoint.invariants import ResumeInvariants
+from nemo_lite.config.schema import CheckpointSettings
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 
@@ -128,6 +129,12 @@ class RunFolder:
     def link_adapter(self) -> None:
         if (self.hf / "adapter").is_dir() and not (self.path / "adapter").exists():
             (self.path / "adapter").symlink_to("hf/adapter")
+
+
+def save_periods(settings: CheckpointSettings, steps_per_epoch: int) -> list[int]:
+    """A step is saved if its number is a multiple of one of these."""
+    periods = settings.every_n_steps, (settings.every_n_epochs or 0) * steps_per_epoch
+    return [period for period in periods if period]
 
 
 def step_of(checkpoint: Path) -> int:

@@ -32,7 +32,7 @@ class Box:
     """The values of a tensor that start at `offsets`."""
 
     key: str
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: tuple[int, ...]  # This is the whole tensor's shape.
     offsets: tuple[int, ...]
     values: Tensor
 
@@ -60,7 +60,7 @@ class _HashingWriter(io.BufferedWriter):
 
 
 def save_boxes(boxes: list[Box], folder: Path, group: dist.ProcessGroup) -> list[SavedFile | OSError]:
-    """Each rank writes one file. The first rank learns of each what it stored, or why it failed."""
+    """Each rank writes one file. The first rank learns what each one stored, or why it failed."""
     name = f"__{group.rank()}_0.distcp"
     outcome: SavedFile | OSError
     try:
@@ -116,7 +116,7 @@ def stored_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
 
 @torch.no_grad()
 def _fill(boxes: list[Box], stored_boxes: list[StoredBox], folder: Path) -> None:
-    """All are of one tensor. A stored box is read once, and only if one of `boxes` overlaps it."""
+    """Fill boxes of one tensor. A stored box is read once, and only if one of `boxes` overlaps it."""
     missing = sum(box.values.numel() for box in boxes)
     for stored in stored_boxes:
         values = None

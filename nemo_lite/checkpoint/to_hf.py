@@ -1,4 +1,4 @@
-"""A checkpoint in, a Hugging Face folder out, in one CPU process."""
+"""Write a checkpoint as a Hugging Face folder, in one CPU process."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any, Literal
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.tensors import stored_weights
 from nemo_lite.hf.export import write_export
+from nemo_lite.hf.side_files import dump_json
 from nemo_lite.support.quiet import quiet_libraries
 
 ExportDtype = Literal["float32", "bfloat16", "float16"]
@@ -22,7 +23,7 @@ def export_checkpoint(
     plan = StoredCheckpoint.open(checkpoint).export_plan()
     if dtype not in (None, plan.dtype):
         config = _with_dtype(json.loads(plan.files["config.json"]), dtype)
-        files = plan.files | {"config.json": f"{json.dumps(config, indent=2)}\n".encode()}
+        files = plan.files | {"config.json": dump_json(config)}
         plan = plan.model_copy(update={"dtype": dtype, "files": files})
     if base_model is not None:
         plan.base = plan.base.model_copy(update={"path": base_model, "revision": None})

@@ -17,13 +17,15 @@ from nemo_lite.families.trained import LLAMA_PROJECTIONS, TrainedModel, router_t
 from nemo_lite.hf.adapter import ADAPTER_WEIGHTS, KEY_PREFIX, StoredAdapter
 from nemo_lite.support.errors import NemoLiteError
 
+_MERGE_FIRST = "Merge the adapter first with `nemo-lite export`, or leave peft=lora out."
+
 
 @dataclass(frozen=True)
 class _Update:
     """Where the factors of one weight are stored."""
 
     row: TensorRow
-    keys: tuple[str, str]  # Those of A and of B.
+    keys: tuple[str, str]  # The keys of A and of B.
     rank: int
     scale: float
     # PEFT keeps all experts' factors in one A and one B. Then these of B's rows are the weight's.
@@ -86,7 +88,7 @@ class AdapterWeights:
 
     @property
     def rank(self) -> int:
-        """The highest one, as PEFT may give each module its own."""
+        """The highest rank, as PEFT may give each module its own."""
         return max((update.rank for update in self.updates.values()), default=self.adapter.config.r)
 
     def settings_to_go_on(self, asked: PeftSettings, has_head: bool) -> PeftSettings:
@@ -149,9 +151,6 @@ class AdapterWeights:
         return _mapped_tensors(path, path.stat().st_ctime_ns)[key]
 
 
-_MERGE_FIRST = "Merge the adapter first with `nemo-lite export`, or leave peft=lora out."
-
-
 @functools.lru_cache(2)
 def _mapped_tensors(path: Path, _changed_at: int) -> dict[str, Tensor]:
     """An adapter of experts has so many tensors that parsing the header for each would take minutes."""
@@ -179,7 +178,8 @@ def _find_updates(adapter: StoredAdapter, model: Architecture) -> Iterator[_Upda
             stacks[loaded].append(row)
 
     for parameter, rows in stacks.items():
-        of_one_expert = [row for row in rows if row.expert == rows[0].expert]  # Such as its gate and its up.
+        # One expert may have several rows in a parameter, such as its gate and its up projection.
+        of_one_expert = [row for row in rows if row.expert == rows[0].expert]
         count = rows[0].shape[0] if rows[0].expert == "all" else len(rows) // len(of_one_expert)
         outputs, inputs = rows[0].outputs_and_inputs
         # PEFT wraps the experts' module once for each adapted parameter, so the first one ends up further in.

@@ -21,7 +21,8 @@ from nemo_lite.families.trained import TrainedModel, split_key
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, KEY_PREFIX, AdapterNotes
 from nemo_lite.hf.adapter_export import as_peft
 from nemo_lite.hf.any_model.choice import describe_model
-from nemo_lite.hf.source import SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, ModelSource
+from nemo_lite.hf.side_files import SIDE_FILES
+from nemo_lite.hf.source import WEIGHTS, WEIGHTS_INDEX, ModelSource, has_weights
 from nemo_lite.hf.weights import InitialWeights, fingerprint
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
@@ -35,7 +36,7 @@ Tensors = Iterable[tuple[str, Tensor]]
 class ExportPlan(BaseModel):
     """All that an export needs beside the trained tensors. A checkpoint keeps it."""
 
-    files: dict[str, bytes] = Field(default_factory=dict, exclude=True)  # config and tokenizer
+    files: dict[str, bytes] = Field(default_factory=dict, exclude=True)  # The config and the tokenizer.
     dtype: Literal["float32", "bfloat16"]
     base: ModelSettings
     base_fingerprint: str
@@ -81,9 +82,7 @@ def _model_folder(folder: Path, side_files: dict[str, bytes]) -> Iterator[Path]:
     folder = folder.expanduser().resolve()
     if Path.cwd().is_relative_to(folder):
         raise NemoLiteError(f"An export replaces its folder, so it cannot go to the working one, {folder}.")
-    files.check_replaceable(
-        folder, "a model", (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
-    )
+    files.check_replaceable(folder, "a model", has_weights(folder))
     try:
         with files.whole_folder(folder) as draft:
             _keep_other_files(folder, draft, [*_WRITTEN, *side_files])
@@ -101,7 +100,7 @@ def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _keep_other_files(folder: Path, draft: Path, written: list[str]) -> None:
-    """Such as a model card that the user put beside an earlier export."""
+    """Copy what an export does not write, such as a model card that the user put beside an earlier one."""
     ours = {path for pattern in written for path in folder.glob(pattern)}
 
     def ignore(parent: str, names: list[str]) -> list[str]:
@@ -143,7 +142,7 @@ def _write_shards(folder: Path, tensors: Tensors) -> None:
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would leave it to its owner alone
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the file's owner read it.
 
 
 def _open_base(plan: ExportPlan, cache: Path) -> tuple[TrainedModel, InitialWeights]:
@@ -175,7 +174,7 @@ def _with_rows_in_place(trained: Tensors, base: InitialWeights) -> Iterator[tupl
 def _completed(
     trained: Tensors, base: InitialWeights | None, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """The trained tensors, and then all others of the base. Those that no run trains keep a plain type."""
+    """The trained tensors, and then all others of the base. Those that no run trains keep their dtype."""
     written = set()
     for name, tensor in trained:
         written.add(name)
@@ -224,10 +223,9 @@ def _write_adapter(
         "bias": "none",
         **targets,
     }
-    # A head's labels and pad token, and a new chat template, are in these.
-    files.write_files(
-        folder, {name: content for name, content in plan.files.items() if name != "config.json"}
-    )
+    # The tokenizer's files hold a head's pad token, new tokens and a new chat template.
+    side_files = {name: content for name, content in plan.files.items() if name != "config.json"}
+    files.write_files(folder, side_files)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
     notes = AdapterNotes(
         config=json.loads(plan.files["config.json"]),
@@ -236,7 +234,5 @@ def _write_adapter(
         continues_adapter=plan.continues_adapter,
     )
     (folder / ADAPTER_NOTES).write_text(notes.model_dump_json(indent=2))
-    _save(
-        {KEY_PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
-        folder / ADAPTER_WEIGHTS,
-    )
+    prefixed = {KEY_PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    _save(prefixed, folder / ADAPTER_WEIGHTS)

@@ -8,8 +8,15 @@ import json
 import re
 from typing import Any
 
-from nemo_lite.hf.source import GENERATION_CONFIG, ModelSource, eos_ids
-from nemo_lite.hf.tokenizer import TEMPLATE_FILE, TOKENIZER_CONFIG, TokenizerChanges
+from nemo_lite.hf.side_files import (
+    GENERATION_CONFIG,
+    PROCESSOR_TEMPLATE,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    dump_json,
+)
+from nemo_lite.hf.source import ModelSource, eos_ids
+from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.task_specs.labels import LabelSpace
 
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -25,7 +32,7 @@ def describe_export(
     if label_space is None:
         files[GENERATION_CONFIG] = _generation_config(source, changes)
         _declare_end_token(files, config, changes.stop_token_ids)
-    return files | {"config.json": _dump(config)}
+    return files | {"config.json": dump_json(config)}
 
 
 def _declare_end_token(files: dict[str, bytes], config: dict[str, Any], trained: tuple[int, ...]) -> None:
@@ -72,7 +79,7 @@ def _config(
 
 
 def _class_name(source: ModelSource, has_head: bool) -> str:
-    """Serving engines choose their code by it. Not every language model's ends in ForCausalLM."""
+    """Serving engines choose their code by this name, which does not always end in ForCausalLM."""
     from transformers.models.auto import modeling_auto as auto
 
     names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -97,26 +104,23 @@ def _generation_config(source: ModelSource, changes: TokenizerChanges) -> bytes:
     config = source.side_json(GENERATION_CONFIG) if original else from_model
     known = eos_ids(config)
     if set(changes.stop_token_ids) <= set(known):
-        return original or _dump(config)
+        return original or dump_json(config)
     known = known or eos_ids(from_model)
     config["eos_token_id"] = list(dict.fromkeys([*known, *changes.stop_token_ids]))
     # With this flag transformers may rebuild the settings from config.json, which has the old EOS.
     config.pop("_from_model_config", None)
-    return _dump(config)
+    return dump_json(config)
 
 
 def _tokenizer_files(source: ModelSource, changes: TokenizerChanges) -> dict[str, bytes]:
     files = {name: content for name, content in source.side_files.items() if name != GENERATION_CONFIG}
     if changes.chat_template is not None:
-        files = {
-            name: content
-            for name, content in files.items()
-            if not name.endswith((".jinja", "chat_template.json"))
-        }
+        templates = (".jinja", PROCESSOR_TEMPLATE)
+        files = {name: content for name, content in files.items() if not name.endswith(templates)}
         files[TEMPLATE_FILE] = changes.chat_template.encode()
         config = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
         if "chat_template" in config:
-            files[TOKENIZER_CONFIG] = _dump(config | {"chat_template": changes.chat_template})
+            files[TOKENIZER_CONFIG] = dump_json(config | {"chat_template": changes.chat_template})
     if changes.pad_token is not None:
         _set_special_token(files, "pad_token", changes.pad_token)
     return files
@@ -127,13 +131,9 @@ def _set_special_token(files: dict[str, bytes], role: str, token: str) -> None:
     for name in {TOKENIZER_CONFIG} | ({_SPECIAL_TOKENS} & files.keys()):
         config = json.loads(files.get(name, b"{}"))
         if _text(config.get(role)) != token:
-            files[name] = _dump(config | {role: token})
+            files[name] = dump_json(config | {role: token})
 
 
 def _text(token: Any) -> Any:
     """A tokenizer's files spell a token as its text, or as an object that holds it."""
     return token["content"] if isinstance(token, dict) else token
-
-
-def _dump(config: dict[str, Any]) -> bytes:
-    return (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()

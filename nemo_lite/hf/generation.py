@@ -17,7 +17,7 @@ from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
-_SHARE_FOR_WEIGHTS = 0.8  # Of a GPU's memory. The rest holds the keys and values of the replies.
+_SHARE_FOR_WEIGHTS = 0.8  # The rest of a GPU's memory holds the keys and values of the replies.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    tokens: list[int]  # Without the end token.
+    tokens: list[int]  # The end token is not among them.
     is_cut: bool  # It reached its limit before an end token.
 
 

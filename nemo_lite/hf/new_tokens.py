@@ -24,9 +24,8 @@ def add_special_tokens(
         if listed[id_]["content"] not in ids:
             ids[listed[id_]["content"]] = int(id_)
             added.append({"id": int(id_)} | _TRAITS | listed[id_])
-    new = dict(
-        enumerate((token for token in dict.fromkeys(tokens) if token not in ids), max(ids.values()) + 1)
-    )
+    unknown = [token for token in dict.fromkeys(tokens) if token not in ids]
+    new = dict(enumerate(unknown, max(ids.values()) + 1))
     for id_, token in new.items():
         added.append({"id": id_, "content": token} | _TRAITS)
         if listed:

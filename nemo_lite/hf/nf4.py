@@ -9,7 +9,7 @@ BLOCK = 64
 
 
 def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Two values a byte, and each block's largest magnitude. Both are flat.
+    """The codes, two in each byte, and each block's largest magnitude. Both tensors are flat.
 
     bitsandbytes' CPU and GPU kernels round a few values differently. These torch operations give the same on
     any device, so that an export made on a CPU holds the weights that a GPU trained with.

@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
-    """It is sliced like the tensor that it stands for."""
+    """A packed tensor, which is sliced like the plain one that it stands for."""
 
     values: Stored
     scales: Stored

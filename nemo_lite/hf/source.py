@@ -11,35 +11,26 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
+from nemo_lite.families.table import SCORE
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, StoredAdapter
 from nemo_lite.hf.new_tokens import add_special_tokens
 from nemo_lite.hf.packed import Packed, Stored, check_quantization, find_packed
+from nemo_lite.hf.side_files import (
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    correct_tokenizer_class,
+    dump_json,
+    parse_json,
+    read_json,
+    read_side_files,
+    side_patterns,
+)
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.hub import plain_hub_errors
 from nemo_lite.support.quiet import NoHubBar
 
 TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
-PROCESSOR_TEMPLATE = "chat_template.json"
-SIDE_FILES = [
-    GENERATION_CONFIG,
-    "tokenizer.json",
-    TOKENIZER_CONFIG,
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    # A model with a vision or an audio tower has a processor, which the export must keep.
-    PROCESSOR_TEMPLATE,
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-]
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A folder without config.json is recognized by one of these files.
 _NOT_A_MODEL = {
@@ -51,10 +42,11 @@ _NOT_A_MODEL = {
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # as the user wrote it
+    name: str  # It is spelled as the user wrote it.
     folder: Path
-    config: dict[str, Any]  # config.json, as it is spelled there
-    side_files: dict[str, bytes] = field(repr=False)  # read now, as the folder may move before the export
+    config: dict[str, Any]  # The content of config.json, in that file's own spelling.
+    # These are read at once, because the folder may move before the export.
+    side_files: dict[str, bytes] = field(repr=False)
     is_on_hub: bool
     is_random: bool
     trust_remote_code: bool
@@ -102,8 +94,8 @@ class ModelSource:
         revision = None if Path(base_name).expanduser().is_dir() else revision
         base_folder = _locate_small_files(f"The base of the adapter {name}", base_name, revision, model)
         base = cls._open_model(base_name, base_folder, model)
-        own, inherited = _side_files(folder, model), base.side_files
-        _correct_tokenizer_class(own, folder)
+        own, inherited = read_side_files(folder, model), base.side_files
+        correct_tokenizer_class(own, folder)
         if TOKENIZER_CONFIG in own:  # The adapter's tokenizer replaces the base's, and so does its template.
             inherited = {key: content for key, content in inherited.items() if "chat_template" not in key}
         config = _with_vocab_size(adapter.applied_to(base.config), adapter.vocab_size)
@@ -114,12 +106,12 @@ class ModelSource:
         if not (folder / "config.json").is_file():
             advice = next((text for file, text in _NOT_A_MODEL.items() if (folder / file).exists()), "")
             raise NemoLiteError(f"model.path: {name} has no config.json.{advice}")
-        side_files, config = _side_files(folder, model), read_json(folder / "config.json")
+        side_files, config = read_side_files(folder, model), read_json(folder / "config.json")
         nested = (config.get("text_config") or {}).pop("quantization_config", None)
         quantization = config.pop("quantization_config", None) or nested or {}
         if quantization and not model.random_init:
             check_quantization(quantization, name)
-        is_edited = _correct_tokenizer_class(side_files, folder)
+        is_edited = correct_tokenizer_class(side_files, folder)
         return cls(
             name=name,
             folder=folder,
@@ -141,7 +133,7 @@ class ModelSource:
         tokenizer, settings = self.side_json("tokenizer.json"), self.side_json(TOKENIZER_CONFIG)
         if not (ids := add_special_tokens(tokenizer, settings, tokens)):
             return self
-        edited = {"tokenizer.json": _dump(tokenizer), TOKENIZER_CONFIG: _dump(settings)}
+        edited = {"tokenizer.json": dump_json(tokenizer), TOKENIZER_CONFIG: dump_json(settings)}
         config = _with_vocab_size(self.config, max(self.vocab_size, max(ids) + 1))
         return replace(
             self, config=config, side_files=self.side_files | edited, is_edited=True, new_token_ids=ids
@@ -152,7 +144,8 @@ class ModelSource:
         if self.is_random:
             return []
         index = self.folder / WEIGHTS_INDEX
-        is_sharded = index.exists() and not (self.folder / WEIGHTS).exists()  # transformers' order
+        # As in transformers, a single file wins over an index.
+        is_sharded = index.exists() and not (self.folder / WEIGHTS).exists()
         names = sorted(set(read_json(index)["weight_map"].values())) if is_sharded else [WEIGHTS]
         if self.is_on_hub and not all((self.folder / name).exists() for name in names):
             # A snapshot's folder is named after its commit. The hub's locks let one rank of a node download.
@@ -191,7 +184,7 @@ class ModelSource:
 
     @property
     def tensor_names(self) -> Collection[str]:
-        """A hub model's index tells them before its weights are fetched."""
+        """A hub model's index lists the names, so its weights need not be fetched for them."""
         index = self.folder / WEIGHTS_INDEX
         is_indexed = self.is_on_hub and not self.is_random and index.exists()
         return read_json(index)["weight_map"] if is_indexed else self.tensors
@@ -232,7 +225,7 @@ class ModelSource:
 
     @cached_property
     def _full_text_config(self) -> Any:
-        """With the defaults that config.json leaves out. Importing transformers for them takes seconds."""
+        """It has the defaults that config.json leaves out, and needs the slow import of transformers."""
         from transformers import CONFIG_MAPPING
 
         if self.config.get("model_type") not in CONFIG_MAPPING:
@@ -246,35 +239,29 @@ class ModelSource:
         return {id_ for config in configs for id_ in eos_ids(config)}
 
     def side_json(self, name: str) -> dict[str, Any]:
-        return _parse_json(self.side_files.get(name, b"{}"), self.folder / name)
+        return parse_json(self.side_files.get(name, b"{}"), self.folder / name)
 
     @property
     def head_size(self) -> int | None:
         """The outputs of the `score` head, if the model has one."""
         if not any("SequenceClassification" in name for name in self.config.get("architectures") or []):
             return None
-        if self.adapter and "score.weight" in self.adapter.shapes:
-            return self.adapter.shapes["score.weight"][0]
-        return self.tensors["score.weight"][1][0] if "score.weight" in self.tensors else None
+        if self.adapter and SCORE in self.adapter.shapes:
+            return self.adapter.shapes[SCORE][0]
+        return self.tensors[SCORE][1][0] if SCORE in self.tensors else None
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
 
 
 def is_adapter(folder: Path) -> bool:
     """A folder that also has weights of its own is taken for the merged model."""
-    has_own_weights = (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
-    return (folder / ADAPTER_CONFIG).is_file() and not has_own_weights
-
-
-def _side_patterns(model: ModelSettings) -> list[str]:
-    return [*SIDE_FILES, "*.py"] if model.trust_remote_code else SIDE_FILES
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder)
 
 
 def _locate_small_files(key: str, name: str, revision: str | None, model: ModelSettings) -> Path:
-    return locate(key, name, revision, ["config.json", ADAPTER_CONFIG, WEIGHTS_INDEX, *_side_patterns(model)])
-
-
-def _side_files(folder: Path, model: ModelSettings) -> dict[str, bytes]:
-    paths = [path for pattern in _side_patterns(model) for path in sorted(folder.glob(pattern))]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return locate(key, name, revision, ["config.json", ADAPTER_CONFIG, WEIGHTS_INDEX, *side_patterns(model)])
 
 
 def _with_vocab_size(config: dict[str, Any], size: int | None) -> dict[str, Any]:
@@ -299,20 +286,6 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
 
 
-def _correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> bool:
-    """DeepSeek's byte-level tokenizers claim to be Llama's, a class that would drop their spaces.
-
-    transformers 5.17 corrects that only for known hub names, so neither a folder nor an export gets it.
-    """
-    if b'"LlamaTokenizer' not in files.get(TOKENIZER_CONFIG, b"") or "tokenizer.json" not in files:
-        return False
-    config = _parse_json(files[TOKENIZER_CONFIG], folder / TOKENIZER_CONFIG)
-    decoder = _parse_json(files["tokenizer.json"], folder / "tokenizer.json").get("decoder")
-    if is_wrong := '"ByteLevel"' in json.dumps(decoder) and "auto_map" not in config:
-        files[TOKENIZER_CONFIG] = _dump(config | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    return is_wrong
-
-
 def with_special_floats(config: dict[str, Any]) -> dict[str, Any]:
     """A copy for transformers' `from_dict`. JSON has no infinity, so config.json spells it as an object."""
     return json.loads(
@@ -320,21 +293,6 @@ def with_special_floats(config: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _dump(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, indent=2, ensure_ascii=False).encode()
-
-
 def eos_ids(config: dict[str, Any]) -> list[int]:
     value = config.get("eos_token_id")
     return [] if value is None else value if isinstance(value, list) else [value]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return _parse_json(path.read_bytes(), path)
-
-
-def _parse_json(content: bytes, path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(content)
-    except ValueError as error:
-        raise NemoLiteError(f"{path} is not valid JSON: {error}.") from None

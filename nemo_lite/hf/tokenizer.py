@@ -11,24 +11,17 @@ from typing import Any
 
 import xxhash
 
-from nemo_lite.hf.source import (
-    PROCESSOR_TEMPLATE,
-    TOKENIZER_CONFIG,
-    ModelSource,
-    locate,
-    read_json,
-)
+from nemo_lite.hf.side_files import PROCESSOR_TEMPLATE, TEMPLATE_FILE, TOKENIZER_CONFIG, read_json
+from nemo_lite.hf.source import ModelSource, locate
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.files import write_files
-
-TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
 class TokenizerChanges:
-    chat_template: str | None = None  # replaces the source's
-    stop_token_ids: tuple[int, ...] = ()  # the tokens that ended the trained answers
-    pad_token: str | None = None  # for a model with a head
+    chat_template: str | None = None  # It replaces the source's.
+    stop_token_ids: tuple[int, ...] = ()  # These tokens ended the trained answers.
+    pad_token: str | None = None  # Only a model with a head needs one.
     pad_token_id: int | None = None
 
 
@@ -46,7 +39,7 @@ def load_tokenizer(source: ModelSource) -> Any:
     try:
         with _folder_of(source) as folder:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    except Exception as error:  # the tokenizers library raises plain `Exception`s
+    except Exception as error:  # The tokenizers library raises plain `Exception`s.
         if "trust_remote_code" in str(error):
             raise NemoLiteError(
                 f"model.path: the tokenizer of {source.name} needs the code in its folder. "
@@ -54,9 +47,8 @@ def load_tokenizer(source: ModelSource) -> Any:
             ) from None
         reason = " ".join(str(error).split())
         raise NemoLiteError(f"model.path: the tokenizer of {source.name} does not load ({reason}).") from None
-    tokenizer.chat_template = tokenizer.chat_template or source.side_json(PROCESSOR_TEMPLATE).get(
-        "chat_template"
-    )
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = source.side_json(PROCESSOR_TEMPLATE).get("chat_template")
     return tokenizer
 
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import SCORE, Table, TensorRow
+from nemo_lite.families.table import SCORE, Table
 from nemo_lite.hf import nf4
 from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
 from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.packed import Packed
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.support.cache import cached, file_hash
+from nemo_lite.support.cache import cached, file_hash, hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 # Stored checkpoints hold these families' fingerprints, which therefore must not gain a part.
@@ -43,7 +43,8 @@ class InitialWeights:
     goes_on_with: PeftSettings | None = None
     is_quantized: bool = False  # Whether the projections are read as the values that NF4 would hold.
     new_token_ids: tuple[int, ...] = ()
-    vocabulary_rows: dict[str, int] = field(default_factory=dict)  # Of the tensors that get the new tokens.
+    # For each tensor that gets the new tokens, how many rows it has with them.
+    vocabulary_rows: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def find(
@@ -114,13 +115,10 @@ class InitialWeights:
 
     @contextmanager
     def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
-        """The tensor, to be sliced.
-
-        Of a stored one that needs no edit, only the slices are read. `device` is where it will go.
-        """
+        """The tensor, to be sliced and sent to `device`. If it needs no edit, only the slices are read."""
         with self._open_unedited(name, device) as values:
             if self.is_quantized and name in self.table and self.table[name].is_projection:
-                values = _as_nf4(self.table[name], values[:])
+                values = nf4.round_trip(values[:], self.table[name].is_transposed)
             if self.adapter and self.goes_on_with and ".lora_" in name:
                 values = self.adapter.continued(name, values, self.goes_on_with)
             elif self.adapter and not self.goes_on_with and self.adapter.adapts(name):
@@ -146,7 +144,7 @@ class InitialWeights:
             return stored[()]  # This is all of it, also of a scalar.
 
     def _draw(self, name: str, device: torch.device | str) -> Tensor:
-        """Seeded by the tensor's name, so that every layout draws the same model."""
+        """The seed includes the tensor's name, so that every layout draws the same model."""
         row, seed = self.table[name], xxhash.xxh32_intdigest(name.encode(), self.seed)
         if row.expert is not None and row.start == "normal":
             return _hashed_uniform(row.size, seed, device).view(row.shape).mul_(self.init_std * 3**0.5)
@@ -159,10 +157,6 @@ class InitialWeights:
         return values.fill_(row.start == "ones")
 
 
-def _as_nf4(row: TensorRow, weight: Tensor) -> Tensor:
-    return nf4.round_trip(weight, row.is_transposed)
-
-
 def _with_new_rows(rows: Tensor, count: int, new_token_ids: tuple[int, ...]) -> Tensor:
     """A new token starts at the mean of the tokens before it. Spare rows above those were never trained."""
     mean = rows[: min(new_token_ids)].mean(0, dtype=torch.float32).to(rows.dtype)
@@ -172,10 +166,7 @@ def _with_new_rows(rows: Tensor, count: int, new_token_ids: tuple[int, ...]) -> 
 
 
 def _hashed_uniform(count: int, seed: int, device: torch.device | str) -> Tensor:
-    """Values from -1 to 1.
-
-    Experts are too many to draw on the host, and a hash gives the same on any device.
-    """
+    """Values from -1 to 1. Experts are too many to draw on the host, and any device hashes alike."""
     bits = torch.arange(seed << 30, (seed << 30) + count, device=device)
     for multiplier in (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85):
         bits *= multiplier  # The product wraps around.
@@ -197,22 +188,21 @@ def _traits(description: Any) -> Any:
 
 def differing_traits(first: Architecture, second: Architecture) -> list[str]:
     """What keeps one model's weights from running in the other's layers."""
-    idle = ("context_length", "init_std", "pad_token_id", "carried", "spelling", "prefix")
-    names = (each.name for each in fields(first) if each.compare and each.name not in idle)
+    irrelevant = ("context_length", "init_std", "pad_token_id", "carried", "spelling", "prefix")
+    names = (each.name for each in fields(first) if each.compare and each.name not in irrelevant)
     return [name for name in names if getattr(first, name) != getattr(second, name)]
 
 
 def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
     """Tells one model from another, wherever its files lie."""
     weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
-    if not model.layers:  # Only transformers knows which of the config's fields change the maths.
+    if not model.layers:
+        # Only transformers knows which of the config's fields change the model's outputs.
         config = {key: value for key, value in source.config.items() if key not in _NOTES_IN_A_CONFIG}
-        return xxhash.xxh3_128_hexdigest(
-            json.dumps([config, weights, source.new_token_ids], sort_keys=True).encode()
-        )
+        return hash_of([config, weights, source.new_token_ids])
     heads = [count for first in model.attentions[:1] for count in (first.heads, first.kv_heads)]
     numbers = (*heads, model.norm_eps, model.tied, model.shapes(None))
-    # Rounded, because the last bits of a power differ between processors.
+    # The frequencies are rounded, because the last bits of a power differ between processors.
     ropes = dict.fromkeys(attention.rope for attention in model.attentions)
     rope = [f"{value:.3g}" for each in ropes for value in (*each.frequencies, each.scale)]
     scales = [attention.scores.scale for attention in model.attentions]

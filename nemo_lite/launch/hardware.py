@@ -21,9 +21,9 @@ _BLACKWELL = (10, 0)
 class Hardware:
     runtime: Runtime
     layout: Layout
-    devices: list[torch.device]  # of this node's ranks
-    launched: Placement | None  # set if torchrun or srun started the ranks
-    rank_environment: dict[str, str]  # variables for the ranks that this process starts
+    devices: list[torch.device]  # Each of this node's ranks has one.
+    launched: Placement | None  # It is set if torchrun or srun started the ranks.
+    rank_environment: dict[str, str]  # The ranks that this process starts get these variables.
 
     @classmethod
     def resolve(cls, settings: Settings) -> "Hardware":
@@ -52,7 +52,7 @@ class Hardware:
         gpus = indices if device_type == "cuda" else []
         runtime = Runtime.resolve(settings, device_type, gpus)
         if limit and all(torch.cuda.get_device_capability(gpu) >= _BLACKWELL for gpu in gpus):
-            os.environ.pop(_CONNECTIONS, None)
+            os.environ.pop(_CONNECTIONS, None)  # Neither Blackwell nor a CPU needs the limit.
             limit = {}
 
         if launched is None and trainer.num_nodes > 1:

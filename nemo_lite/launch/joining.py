@@ -47,9 +47,9 @@ def joined(
 
 
 def _join(hardware: Hardware, timeout: timedelta, store: Any, place: Placement) -> None:
-    if hardware.shares_gpus:  # NCCL refuses two ranks on a GPU, unless they seem to be on two hosts
+    if hardware.shares_gpus:  # NCCL refuses two ranks on a GPU, unless they seem to be on two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{place.rank}", NCCL_IB_DISABLE="1")
-        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"  # for the custom all-reduce
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"  # The custom all-reduce needs this.
         if place.nodes == 1:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if store is None:

@@ -46,11 +46,9 @@ class Placement:
             local_size, local_rank = math.ceil(world_size / nodes), env.get("SLURM_LOCALID")
         else:
             return None
-        return (
-            cls(rank, int(local_rank or rank % local_size), world_size, local_size)
-            if world_size > 1
-            else None
-        )
+        if world_size <= 1:
+            return None
+        return cls(rank, int(local_rank or rank % local_size), world_size, local_size)
 
     @property
     def nodes(self) -> int:

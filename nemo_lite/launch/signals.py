@@ -37,7 +37,7 @@ def nothing_to_save(number: int) -> Preempted:
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    on_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    on_main_thread = threading.current_thread() is threading.main_thread()  # Only it may set a handler.
     before = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
     try:
         yield

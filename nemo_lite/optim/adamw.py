@@ -27,7 +27,7 @@ class Shard:
     parameter: Any
     start: int
     stop: int
-    master: Tensor  # fp32
+    master: Tensor  # It is always fp32.
     moments: dict[str, Tensor]  # Frozen values have none.
 
     @cached_property
@@ -37,13 +37,11 @@ class Shard:
 
 def _shards_of(parameter: Any, owned: Any, master: Tensor, frozen: Sequence[Span]) -> Iterator[Shard]:
     """Megatron's shard of a parameter, cut wherever frozen and trained values meet."""
-    cuts = sorted(
-        {owned.start, owned.end, *(at for span in frozen for at in span if owned.start < at < owned.end)}
-    )
+    inner_edges = (edge for span in frozen for edge in span if owned.start < edge < owned.end)
+    cuts = sorted({owned.start, owned.end, *inner_edges})
     for start, stop in pairwise(cuts):
         part = master if len(cuts) == 2 else master.detach()[start - owned.start : stop - owned.start]
-        # The moments are made now, so that a checkpoint has somewhere to load to and step 1 needs no more
-        # memory.
+        # The moments are made now, so a checkpoint can be loaded into them and step 1 needs no more memory.
         names = () if any(first <= start < last for first, last in frozen) else MOMENTS
         yield Shard(parameter, start, stop, part, {name: torch.zeros_like(part) for name in names})
 
@@ -83,10 +81,8 @@ class MegatronOptimizer(torch.optim.Optimizer):
         self._shards: dict[Tensor, list[Shard]] = {}  # The keys are Megatron's masters.
         for each in self._megatron:
             for parameter, (number, index) in each.model_param_group_index_map.items():
-                master, owned = (
-                    each.optimizer.param_groups[number]["params"][index],
-                    owned_range(each, parameter),
-                )
+                master = each.optimizer.param_groups[number]["params"][index]
+                owned = owned_range(each, parameter)
                 self._shards[master] = list(_shards_of(parameter, owned, master, frozen_spans(parameter)))
         self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         self.state.update({shard.master: shard.moments for shard in self.shards()})
@@ -114,9 +110,8 @@ class MegatronOptimizer(torch.optim.Optimizer):
             each.prepare_grads()
         for master, shards in self._shards.items():
             if len(shards) > 1 and master.grad is not None:
-                for shard, grad in zip(
-                    shards, master.grad.split([len(each.master) for each in shards]), strict=True
-                ):
+                grads_of_shards = master.grad.split([len(shard.master) for shard in shards])
+                for shard, grad in zip(shards, grads_of_shards, strict=True):
                     shard.master.grad = grad
         counted = (
             shard.master.grad for shard in self.shards() if shard.moments and shard.parameter not in copies

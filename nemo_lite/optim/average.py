@@ -21,11 +21,8 @@ class WeightAverage:
         multi_avg_fn: Callable[[list[Tensor], list[Tensor], Tensor], None] | None = None,
     ) -> None:
         self.updates = 0
-        self._optimizer, self._avg_fn, self._multi_avg_fn = (
-            optimizer,
-            avg_fn or get_swa_avg_fn(),
-            multi_avg_fn,
-        )
+        self._optimizer = optimizer
+        self._avg_fn, self._multi_avg_fn = avg_fn or get_swa_avg_fn(), multi_avg_fn
         # These hold the average or, while that is in the model, the weights that training goes on from.
         self._spares = {
             shard.master: torch.zeros_like(shard.master, device=device)

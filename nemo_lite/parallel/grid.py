@@ -16,7 +16,7 @@ Groups = list[list[int]]
 
 @dataclass(frozen=True)
 class RankGrid:
-    ranks: np.ndarray  # one dimension for each of AXES
+    ranks: np.ndarray  # It has one dimension for each of AXES.
 
     @classmethod
     def build(cls, layout: Layout, order: Sequence[str], given: Mapping[Any, Groups]) -> "RankGrid":
@@ -56,10 +56,7 @@ class RankGrid:
         return sorted(sorted(group) for group in moved.reshape(-1, size).tolist())
 
     def expert_groups(self, layout: Layout) -> dict[str, Groups]:
-        """Each stage's ranks, factored again.
-
-        Neighbours share an expert first, and then a copy of all experts.
-        """
+        """Factor each stage's ranks again. Neighbours share an expert first, and then a copy of them all."""
         stages = np.array(self.groups("tp", "cp", "gtp", "dp")).reshape(
             layout.pp, -1, layout.ep, layout.expert_tp
         )

@@ -61,19 +61,21 @@ def build_groups(
         if groups != (expected := grid.groups(*_FIELD_AXES[field])):
             raise NemoLiteError(f"The collection's {field} groups are {groups}; its axes give {expected}.")
 
-    def mine(groups: Groups) -> Any:
-        """Every rank must take part in making every group."""
+    def make_groups(groups: Groups) -> Any:
+        """Every rank must take part in making every group. This returns the one that it belongs to."""
         made = [group_of(ranks, backend, parallel) for ranks in groups]
         return next(
             (group for group, ranks in zip(made, groups, strict=True) if dist.get_rank() in ranks), None
         )
 
-    fields = {field: kept.get(field) or mine(grid.groups(*axes)) for field, axes in _FIELD_AXES.items()}
-    alone = mine([[rank] for rank in range(layout.world_size)])
-    expert_groups = {name: mine(groups) for name, groups in grid.expert_groups(layout).items()}
+    fields = {
+        field: kept.get(field) or make_groups(grid.groups(*axes)) for field, axes in _FIELD_AXES.items()
+    }
+    alone = make_groups([[rank] for rank in range(layout.world_size)])
+    expert_groups = {name: make_groups(groups) for name, groups in grid.expert_groups(layout).items()}
     collection = ProcessGroupCollection(
         **fields,
-        embd=mine([sorted({stages[0], stages[-1]}) for stages in grid.groups("pp")]),
+        embd=make_groups([sorted({stages[0], stages[-1]}) for stages in grid.groups("pp")]),
         # A field left unset would mean the global group, so even those that nothing reads are set.
         pos_embd=alone,
         ep=expert_groups["ep"],
@@ -86,7 +88,7 @@ def build_groups(
 
 
 def group_of(ranks: Sequence[int], backend: str, parallel: ParallelSettings, purpose: str = "model") -> Any:
-    """Each costs threads or GPU memory for as long as the ranks live, so axes and later runs share it."""
+    """A group costs threads or GPU memory for as long as the ranks live, so axes and later runs share it."""
     made = _made.setdefault(dist.group.WORLD, {})
     key = (tuple(ranks), backend, parallel.timeout_minutes, purpose)
     if key not in made:

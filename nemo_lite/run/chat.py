@@ -25,7 +25,7 @@ class _Printer:
     def __init__(self, prompter: Prompter, stop_ids: list[int]) -> None:
         self._prompter, self._stop_ids = prompter, stop_ids
         self._tokens: list[int] = []
-        self.text = ""  # As far as it is printed.
+        self.text = ""  # The part of the reply that has been printed.
 
     def put(self, tokens: torch.Tensor) -> None:
         if tokens.dim() == 1 and int(tokens) not in self._stop_ids:  # The prompt comes first, as a matrix.
@@ -64,13 +64,12 @@ def chat(settings: Settings, system: str | None) -> None:
         if len(prompt) >= prompter.context:
             console.warn(f"This is more than the model's {prompter.context:,} tokens. /clear starts anew.")
             continue
-        request = Request(prompt, min(limit, prompter.context - len(prompt)), seed=(settings.seed, turn))
+        room = min(limit, prompter.context - len(prompt))
+        request = Request(prompt, room, seed=(settings.seed, turn))
         printer = _Printer(prompter, stop_ids)
         try:
             if generate(model, [request], settings.generate, stop_ids, printer)[0].is_cut:
-                console.warn(
-                    f"The reply was cut off at {request.max_new_tokens} tokens (generate.max_new_tokens)."
-                )
+                console.warn(f"The reply was cut off at {room} tokens (generate.max_new_tokens).")
         except KeyboardInterrupt:  # It ends the reply, and the conversation goes on.
             printer.end()
         messages = [*asked, {"role": "assistant", "content": printer.text}]

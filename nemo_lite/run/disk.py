@@ -5,19 +5,19 @@ import shutil
 from dataclasses import dataclass
 
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.checkpoint.run_folder import RunFolder, save_periods
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 
-_CHECKPOINT_BYTES = 12  # for each trained value: the fp32 weight and Adam's two moments
+_CHECKPOINT_BYTES = 12  # Each trained value has an fp32 weight and Adam's two moments.
 
 
 @dataclass(frozen=True)
 class DiskNeed:
-    export: int
-    checkpoint: int  # one
-    checkpoints_at_once: int  # the oldest is removed only after the next is whole
+    export: int  # The sizes are in bytes.
+    checkpoint: int
+    checkpoints_at_once: int  # The oldest is removed only after the next is whole.
 
     @classmethod
     def of(cls, prepared: PreparedRun, runtime: Runtime, steps: int) -> "DiskNeed":
@@ -47,8 +47,8 @@ def check_disk(prepared: PreparedRun, runtime: Runtime, folder: RunFolder, steps
     reusable = len(folder.checkpoints()) * need.checkpoint
     settings = prepared.settings.checkpoint
     # How many saves the clock or the monitor will ask for is not known yet.
-    periods = settings.every_n_steps, (settings.every_n_epochs or 0) * prepared.order.steps_per_epoch
-    certain = min(math.ceil(steps / min(filter(None, periods), default=math.inf)), settings.keep_last + 1)
+    period = min(save_periods(settings, prepared.order.steps_per_epoch), default=math.inf)
+    certain = min(math.ceil(steps / period), settings.keep_last + 1)
     if free < need.least or free + reusable < need.export + need.checkpoint * certain:
         raise NemoLiteError(facts)
     if free + reusable < need.most:

@@ -2,11 +2,9 @@
 
 import datetime
 from dataclasses import dataclass
-from typing import Any
 
 from omegaconf import DictConfig
 
-from nemo_lite.batching.order import RowOrder
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import prepare_evaluation
@@ -31,27 +29,20 @@ class _Evaluation:
         from nemo_lite.training.datamodule import DataModule
         from nemo_lite.training.module import GPTModule
         from nemo_lite.training.strategy import strategy_of
-        from nemo_lite.training.trainer import build_trainer
+        from nemo_lite.training.trainer import batch_limit, build_trainer
 
         settings, module = self.prepared.settings, GPTModule(self.prepared)
+        rows = len(self.prepared.data.train)  # For evaluation, these are the rows of data.test.
         trainer = build_trainer(
             settings,
             self.hardware,
             callbacks=[ScoringProgress()] if settings.trainer.enable_progress_bar else [],
-            limit_test_batches=self._batch_limit(),
+            limit_test_batches=batch_limit(settings.trainer.limit_test_batches, rows, settings),
             max_steps=1,  # The reference model is scored on the steps that the Trainer could train on, too.
         )
         trainer.test(module, datamodule=DataModule(self.prepared), verbose=False)
         strategy_of(trainer).close()
         return module.evaluation_metrics
-
-    def _batch_limit(self) -> Any:
-        settings = self.prepared.settings
-        limit = settings.trainer.limit_test_batches
-        if isinstance(limit, float) and limit <= 1:  # A fraction always covers at least one batch.
-            order = RowOrder(len(self.prepared.data.train), settings.data.global_batch_size)
-            return max(int(limit * order.steps_per_epoch), 1)
-        return limit and int(limit)
 
 
 def launch(config: DictConfig, settings: Settings) -> None:

@@ -7,7 +7,6 @@ import lightning
 from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from nemo_lite.batching.order import RowOrder
 from nemo_lite.callbacks.checkpoints import Checkpoints, stopped_early
 from nemo_lite.callbacks.configured import configured_callbacks
 from nemo_lite.callbacks.loggers import run_logger
@@ -25,7 +24,7 @@ from nemo_lite.training import state
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.module import GPTModule
 from nemo_lite.training.strategy import strategy_of
-from nemo_lite.training.trainer import build_trainer
+from nemo_lite.training.trainer import batch_limit, build_trainer
 
 # The other keys of `trainer` go to Lightning as they are.
 _HARDWARE_KEYS = {"accelerator", "devices", "num_nodes"}
@@ -121,11 +120,10 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         "check_val_every_n_epoch": None,  # The interval then counts steps across epochs.
         "val_check_interval": int(interval),
     }
-    data, rows = job.prepared.data, settings.data.global_batch_size
+    data = job.prepared.data
     for key, split in {"limit_val_batches": data.val, "limit_test_batches": data.test}.items():
-        if split is not None and isinstance(share := arguments.get(key), float) and 0 < share <= 1:
-            batches = RowOrder(len(split), rows).steps_per_epoch
-            arguments[key] = max(int(share * batches), 1)  # Lightning refuses a share of less than a batch.
+        if split is not None and key in arguments:
+            arguments[key] = batch_limit(arguments[key], len(split), settings)
     if isinstance(options.profiler, dict):
         arguments["profiler"] = instantiate("trainer.profiler", options.profiler)
     return arguments

@@ -32,7 +32,8 @@ from nemo_lite.support import console, files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
 
-_BATCH_TOKENS = 32_768  # Prompts and replies together. Their keys and values take 4 GiB in an 8B Llama.
+# This counts prompts and replies together. In an 8B Llama, their keys and values take 4 GiB.
+_BATCH_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class _Generating:
     settings: Settings
     source: ModelSource
     dtype: torch.dtype
-    devices: list[list[torch.device]]  # For each rank of a node.
+    devices: list[list[torch.device]]  # Each rank of a node has a list.
     batches: list[list[Request]]
     stop_ids: list[int]
     log: ReplyLog

@@ -1,7 +1,7 @@
 """What the supervisor hands to every rank of a training run."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,7 @@ class Job:
     total_steps: int
     resume_from: Path | None
     callbacks: list[Any]
-    # The objects that `_target_: __main__.X` names. A new rank has another __main__, so they are sent along.
-    main_objects: dict[str, Any] = field(default_factory=dict)
+    main_objects: dict[str, Any]  # A new rank has another __main__, so these are sent along.
 
     def __call__(self) -> list[dict[str, Any]]:
         """Train this rank, and return the states of the caller's callbacks."""
@@ -39,15 +38,15 @@ class Job:
         """The ranks had copies of the caller's callbacks, so the originals get the first rank's states."""
         for callback, state in zip(self.callbacks, states, strict=True):
             if state:
-                from nemo_lite.training.lightning_private import (
-                    mend_state_loading,  # Lightning is slow to import.
-                )
+                # Lightning is slow to import, and a supervisor with no such callback never needs it.
+                from nemo_lite.training.lightning_private import mend_state_loading
 
                 mend_state_loading(callback)
                 callback.load_state_dict(state)
 
 
 def main_objects(config: Any) -> dict[str, Any]:
+    """The objects of the caller's script that a config names as `__main__.X`."""
     if isinstance(config, dict | list):
         parts = config.values() if isinstance(config, dict) else config
         return {name: found for part in parts for name, found in main_objects(part).items()}

@@ -14,7 +14,7 @@ from nemo_lite.support.errors import NemoLiteError
 @dataclass(frozen=True)
 class Start:
     checkpoint: StoredCheckpoint | None = None
-    record: RunRecord | None = None  # of the run that goes on in this folder
+    record: RunRecord | None = None  # It is set if the run goes on in its own folder.
 
     @property
     def step(self) -> int:

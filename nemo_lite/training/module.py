@@ -18,7 +18,7 @@ from torch import Tensor
 
 from nemo_lite.batching.micro_batch import send
 from nemo_lite.batching.step import Step
-from nemo_lite.checkpoint.io import OURS
+from nemo_lite.checkpoint.io import OUR_STATE
 from nemo_lite.config.parse import parse
 from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
@@ -66,7 +66,7 @@ class GPTModule(lightning.LightningModule):
                 invariants = self.prepared.resume_invariants(self.engine.runtime)
                 write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
             finally:
-                deque(trained, maxlen=0)  # after a failure too, as the other ranks are still sending
+                deque(trained, maxlen=0)  # Even after a failure, the other ranks are still sending.
 
         if not self.trainer.is_global_zero:
             deque(trained, maxlen=0)
@@ -131,7 +131,7 @@ class GPTModule(lightning.LightningModule):
     test_step = validation_step
 
     def evaluate(self, parts: list[Scored], prefix: str) -> dict[str, float]:
-        """Over all rows at once, so that the result does not depend on how they were batched."""
+        """The metrics are taken over all rows at once, so they do not depend on how rows were batched."""
         whole = Scored.join([part.map(Tensor.cpu) for part in parts])
         strategy_of(self.trainer).check_collectives()
         metrics = {f"{prefix}_{name}": value for name, value in self._metrics_of(whole).items()}
@@ -185,10 +185,10 @@ class GPTModule(lightning.LightningModule):
             raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
 
     def configure_optimizers(self) -> Any:
-        self.average = None  # That of an earlier fit has become the weights.
+        self.average = None  # An earlier fit's average has become the weights.
         optimizer = self.engine.prepare_to_train()
         schedule = Schedule(optimizer, self.prepared.settings.optim, self._total_steps())
-        schedule.load_state_dict({"step": self.global_step})  # a Trainer that fits again goes on
+        schedule.load_state_dict({"step": self.global_step})  # A Trainer that fits again goes on from here.
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_fit_start(self) -> None:
@@ -215,7 +215,7 @@ class GPTModule(lightning.LightningModule):
         )
 
     def score_reference(self) -> None:
-        """Once, and before a checkpoint or a step replaces the initial weights."""
+        """This scores only once, which must be before a checkpoint or a step replaces the first weights."""
         if self.task.needs_reference and self.reference is None:
             with self.engine.initial_weights(self.prepared.reference_weights):
                 shape = 1 + self.prepared.has_pairs, self.prepared.output_width
@@ -225,19 +225,17 @@ class GPTModule(lightning.LightningModule):
     on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[OURS] = state.snapshot(
+        checkpoint[OUR_STATE] = state.snapshot(
             self.engine, self.prepared, self.global_step, "optimizer_states" in checkpoint, self.average
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint[OURS]
-        if stored.manifest.date != self.prepared.date:  # a chat template may print the date
+        stored = checkpoint[OUR_STATE]
+        if stored.manifest.date != self.prepared.date:  # A chat template may print the date.
             self.prepared = PreparedRun.prepare(self.prepared.settings, stored.manifest.date)
             self._data.prepared = self.prepared
-        resuming, invariants = (
-            self.trainer.state.fn == "fit",
-            self.prepared.resume_invariants(self.engine.runtime),
-        )
+        resuming = self.trainer.state.fn == "fit"
+        invariants = self.prepared.resume_invariants(self.engine.runtime)
         if not resuming:
             stored.check_loadable(invariants)
         else:
@@ -271,6 +269,6 @@ class GPTModule(lightning.LightningModule):
         return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
-        # As tensors, which stay on the host. All ranks hold the same values; "step" is the loggers' x axis.
+        # Lightning leaves tensors on the host. All ranks hold the same values; "step" is the loggers' x axis.
         values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
         self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)

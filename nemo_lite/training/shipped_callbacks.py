@@ -43,18 +43,15 @@ def adapt_shipped_callbacks(trainer: Any) -> None:
         trainer.callbacks.insert(savers[0], _BeforeSavingOnException())
 
 
-def _refuse_if_unsupported(callback: Callback) -> None:
-    if (
-        isinstance(callback, callbacks.GradientAccumulationScheduler)
-        and not callback.going_to_accumulate_grad_batches()
-    ):
+def _refuse_if_unsupported(callback: Any) -> None:
+    is_scheduler = isinstance(callback, callbacks.GradientAccumulationScheduler)
+    if is_scheduler and not callback.going_to_accumulate_grad_batches():
         console.warn("This GradientAccumulationScheduler never accumulates, so it does nothing.")
         return
     for kind, reason in _REFUSED.items():
         if isinstance(callback, kind):
-            name = (
-                kind.__name__ if type(callback) is kind else f"{type(callback).__name__}, a {kind.__name__},"
-            )
+            own_name = type(callback).__name__
+            name = own_name if type(callback) is kind else f"{own_name}, a {kind.__name__},"
             raise NemoLiteError(f"The callback {name} cannot work here: {reason}.")
 
 

@@ -105,7 +105,7 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
         dist.init_process_group(
             backend, rank=self.global_rank, world_size=self.world_size, timeout=timeout, **where
         )
-        atexit.register(leave_ranks)
+        atexit.register(_leave_ranks)
 
     def setup(self, trainer: Any) -> None:
         """This replaces DDPStrategy's setup, which would copy rank 0's weights over every shard."""
@@ -138,7 +138,7 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
             self._all_reduce.check()
 
     def close(self) -> None:
-        """After the last step and export of a run."""
+        """Call this after a run's last step and its export."""
         if self._all_reduce is not None:
             console.info(self.groups.collection.tp.report())
             self._all_reduce.teardown()
@@ -150,10 +150,10 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
             dist.barrier(self.groups.control)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        box = [obj]
+        objects = [obj]
         if hasattr(self, "groups"):
-            dist.broadcast_object_list(box, src, self.groups.control)
-        return box[0]
+            dist.broadcast_object_list(objects, src, self.groups.control)
+        return objects[0]
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if group in (None, dist.group.WORLD) and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
@@ -187,6 +187,6 @@ def strategy_of(trainer: lightning.Trainer) -> MegatronStrategy:
     return trainer.strategy
 
 
-def leave_ranks() -> None:
+def _leave_ranks() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from nemo_lite.batching.order import RowOrder
 from nemo_lite.config.schema import Settings
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.support.errors import NemoLiteError
@@ -52,3 +53,10 @@ def build_trainer(settings: Settings, hardware: Hardware, **arguments: Any) -> l
         raise NemoLiteError(f"Lightning refuses a trainer.* value or a callback: {error}") from None
     disable_sigterm_handling(trainer)
     return trainer
+
+
+def batch_limit(limit: float | None, rows: int, settings: Settings) -> int | None:
+    """A fraction, such as 0.1, always covers at least one batch. Lightning would refuse a smaller one."""
+    if isinstance(limit, float) and 0 < limit <= 1:
+        return max(int(limit * RowOrder(rows, settings.data.global_batch_size).steps_per_epoch), 1)
+    return None if limit is None else int(limit)

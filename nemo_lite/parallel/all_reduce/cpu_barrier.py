@@ -14,9 +14,9 @@ from torch.distributed import ProcessGroup
 
 from nemo_lite.support.errors import NemoLiteError
 
-SEMAPHORE_BYTES = 64  # a cache line each
+SEMAPHORE_BYTES = 64  # Each gets a cache line.
 BARRIER_BYTES = 8 * 8 * SEMAPHORE_BYTES
-SPIN_SECONDS = 200e-6  # a peer that is this close arrives sooner than a sleeper wakes
+SPIN_SECONDS = 200e-6  # A peer that is this close arrives sooner than a sleeping rank wakes.
 NAP_NANOSECONDS = 100_000_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -31,7 +31,7 @@ class Barrier:
 
         rank = group.rank()
         peers = [peer for peer in range(group.size()) if peer != rank]
-        self._memory = memory  # keeps the semaphores mapped
+        self._memory = memory  # This keeps the semaphores mapped.
         self._file = file
         self._timeout_seconds = timeout_seconds
         self._global_ranks = dist.get_process_group_ranks(group)

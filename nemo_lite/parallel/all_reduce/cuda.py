@@ -85,7 +85,7 @@ class CudaTransport:
             self._barrier,
             self._timeout_ms,
             num_warps=kernels.THREADS.value // 32,
-            enable_fp_fusion=False,  # nothing to fuse, but Triton warns if it is left open
+            enable_fp_fusion=False,  # There is nothing to fuse, but Triton warns if this is left open.
         )
         self._barrier = _wrapped(self._barrier + barriers)
 

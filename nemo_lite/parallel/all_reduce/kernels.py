@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-BLOCKS = tl.constexpr(32)  # few enough to be resident together, beside other kernels
+BLOCKS = tl.constexpr(32)  # These are few enough to be resident together, beside other kernels.
 THREADS = tl.constexpr(512)
 TILE = tl.constexpr(4096)
 MAX_RANKS = tl.constexpr(8)
@@ -53,7 +53,7 @@ def _load_acquire(address, mask):
 @triton.jit
 def _meet_peers(flag_table, missing, rank, barrier, timeout_ms, RANKS: tl.constexpr):
     """Publish this block's writes and wait for its peers'. Returns whether all of them came."""
-    peer = tl.arange(0, THREADS)  # a thread for each
+    peer = tl.arange(0, THREADS)  # Each peer gets a thread.
     is_peer = peer < RANKS
     row = tl.program_id(0) * MAX_RANKS
     theirs = tl.load(flag_table + peer, mask=is_peer, other=0) + 4 * (row + rank)

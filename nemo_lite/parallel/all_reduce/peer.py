@@ -18,7 +18,7 @@ from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.numbers import round_up
 
 MAX_RANKS = 8
-MAX_BUFFER_BYTES = 1 << 30  # the kernels index with 32 bits
+MAX_BUFFER_BYTES = 1 << 30  # The kernels index with 32 bits.
 PAGE_BYTES = 4096
 
 
@@ -97,7 +97,7 @@ class PeerAllReduce(AllReduce):
         if device.type == "cpu":
             return CpuTransport(group, capacity, self.timeout_seconds)
         if device.type == "cuda":
-            from nemo_lite.parallel.all_reduce.cuda import CudaTransport  # imports Triton
+            from nemo_lite.parallel.all_reduce.cuda import CudaTransport  # This imports Triton.
 
             return CudaTransport(group, device, capacity, self.timeout_seconds)
         raise Unavailable(f"no kernels for {device.type}")

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from nemo_lite.support.numbers import round_up
 
-# In elements. Slices then share no cache line, and a GPU reads them 16 bytes at a time.
+# This counts elements. Aligned slices share no cache line, and a GPU reads them 16 bytes at a time.
 ALIGNMENT = 64
 
 
 class Slice(NamedTuple):
-    owner: int  # the rank that sums it
+    owner: int  # This rank sums the slice.
     start: int
     stop: int
 

@@ -1,0 +1,68 @@
+"""A model's small files: those of its tokenizer and its processor, and its generation config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nemo_lite.config.schema import ModelSettings
+from nemo_lite.support.errors import NemoLiteError
+
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+TEMPLATE_FILE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+SIDE_FILES = [
+    GENERATION_CONFIG,
+    "tokenizer.json",
+    TOKENIZER_CONFIG,
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    TEMPLATE_FILE,
+    "additional_chat_templates/*.jinja",
+    # A model with a vision or an audio tower has a processor, which the export must keep.
+    PROCESSOR_TEMPLATE,
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+]
+
+
+def side_patterns(model: ModelSettings) -> list[str]:
+    return [*SIDE_FILES, "*.py"] if model.trust_remote_code else SIDE_FILES
+
+
+def read_side_files(folder: Path, model: ModelSettings) -> dict[str, bytes]:
+    paths = [path for pattern in side_patterns(model) for path in sorted(folder.glob(pattern))]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> bool:
+    """DeepSeek's byte-level tokenizers claim to be Llama's, a class that would drop their spaces.
+
+    transformers 5.17 corrects that only for known hub names, so neither a folder nor an export gets it.
+    This edits `files`, and returns whether it had to.
+    """
+    if b'"LlamaTokenizer' not in files.get(TOKENIZER_CONFIG, b"") or "tokenizer.json" not in files:
+        return False
+    config = parse_json(files[TOKENIZER_CONFIG], folder / TOKENIZER_CONFIG)
+    decoder = parse_json(files["tokenizer.json"], folder / "tokenizer.json").get("decoder")
+    if is_wrong := '"ByteLevel"' in json.dumps(decoder) and "auto_map" not in config:
+        files[TOKENIZER_CONFIG] = dump_json(config | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    return is_wrong
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(content: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(content)
+    except ValueError as error:
+        raise NemoLiteError(f"{path} is not valid JSON: {error}.") from None
+
+
+def dump_json(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
