@@ -24,6 +24,7 @@ SUMS = 2
 # A task may ask for a third: the log-probability of the first sequence's prompt, or the number of targets
 # that are the model's likeliest token.
 ThirdSum = Literal["prompt", "hits"] | None
+_EMPTY: np.ndarray = np.zeros(0, np.int64)
 _FEW_KEYS = 3072  # Up to here our Triton attention kernel beats cuDNN. At 4,096 they are level.
 
 
@@ -53,9 +54,9 @@ class AttentionSpans:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Indices count this CP rank's tokens."""
+    """What one CP rank holds of a micro-batch. Indices of tokens count only this rank's."""
 
-    rows: Tensor  # which of the step's rows these are
+    rows: Tensor  # The numbers of these rows within the step.
     sequences_per_row: int
     third_sum: ThirdSum
     tokens: Tensor
@@ -64,10 +65,10 @@ class MicroBatch:
     # Each token's place among all the step's tokens, sequence after sequence. Padding has -1.
     origins: Tensor
     spans: AttentionSpans
-    target_sources: Tensor  # the token that predicts each target
+    target_sources: Tensor  # The index of the token that predicts each target.
     target_tokens: Tensor
-    target_sums: Tensor  # into [rows, sequences, sums], flattened
-    last_tokens: Tensor  # of each sequence; -1 where another CP rank holds it
+    target_sums: Tensor  # The sum that each target adds to, in [rows, sequences, sums] flattened.
+    last_tokens: Tensor  # The index of each sequence's last token, or -1 if another CP rank holds it.
 
     @property
     def sums_per_sequence(self) -> int:
@@ -93,7 +94,7 @@ class _Slot:
     start: int
     size: int
     tokens: np.ndarray
-    prefix: np.ndarray  # where an earlier slot holds the prompt that this one continues
+    prefix: np.ndarray  # The places, in an earlier slot, of the prompt that this one continues.
 
 
 def build_micro_batch(
@@ -108,21 +109,19 @@ def build_micro_batch(
         positions[slot.start : slot.start + slot.size] = len(slot.prefix) + np.arange(slot.size)
 
     width = SUMS + bool(third_sum)
-    sources, targets, sums = [_NONE], [_NONE], [_NONE]
+    sources, targets, sums = [_EMPTY], [_EMPTY], [_EMPTY]
     sequences = [(examples[row], sequence) for row in rows for sequence in examples[row].sequences]
     for number, ((example, sequence), place) in enumerate(zip(sequences, places, strict=True)):
         shortest = min(int(other.is_target.sum()) for other in example.sequences)
-        where = np.flatnonzero(sequence.is_target)
-        which = (np.arange(len(where)) >= shortest).astype(np.int64)
+        predicted = np.flatnonzero(sequence.is_target)
+        sum_of = (np.arange(len(predicted)) >= shortest).astype(np.int64)
         if third_sum == "prompt" and number % len(example.sequences) == 0:
             prompt = np.arange(1, example.prompt_length)
-            where, which = (
-                np.concatenate([prompt, where]),
-                np.concatenate([np.full_like(prompt, SUMS), which]),
-            )
-        sources.append(place[where - 1])
-        targets.append(sequence.tokens[where])
-        sums.append(width * number + which)
+            predicted = np.concatenate([prompt, predicted])
+            sum_of = np.concatenate([np.full_like(prompt, SUMS), sum_of])
+        sources.append(place[predicted - 1])
+        targets.append(sequence.tokens[predicted])
+        sums.append(width * number + sum_of)
 
     uses, origins = np.zeros(length, np.float32), np.full(length, -1)
     firsts = np.cumsum([0, *(len(sequence) for example in examples for sequence in example.sequences)])
@@ -153,15 +152,12 @@ def build_micro_batch(
     )
 
 
-_NONE: np.ndarray = np.zeros(0, np.int64)
-
-
 def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], list[np.ndarray]]:
     """The slots, and for each sequence the place of each of its tokens."""
     longest = max((len(sequence) for example in examples for sequence in example.sequences), default=1)
     slots, places, end = [], [], 0
     for example in examples:
-        prefix = _NONE
+        prefix = _EMPTY
         for sequence in example.sequences:
             own = sequence.tokens[len(prefix) :]
             places.append(np.concatenate([prefix, end + np.arange(len(own))]))
@@ -175,7 +171,7 @@ def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], li
             if packing.share_prompt:
                 prefix = places[-1][: example.prompt_length]
     if (packing.packed or not slots) and (tail := packing.pack_length(end) - end):
-        slots.append(_Slot(end, tail, _NONE, _NONE))
+        slots.append(_Slot(end, tail, _EMPTY, _EMPTY))
     return slots, places
 
 
@@ -194,7 +190,7 @@ def _held_by(rank: int, slots: list[_Slot], cp: int) -> np.ndarray:
 def cp_order(sizes: list[int], cp: int) -> np.ndarray:
     """For slots of these sizes, where the CP ranks' tokens lie in the line, joined in rank order."""
     slots = [
-        _Slot(stop - size, size, _NONE, _NONE) for size, stop in zip(sizes, accumulate(sizes), strict=True)
+        _Slot(stop - size, size, _EMPTY, _EMPTY) for size, stop in zip(sizes, accumulate(sizes), strict=True)
     ]
     return np.concatenate([_held_by(rank, slots, cp) for rank in range(cp)])
 

@@ -14,9 +14,9 @@ _TILE, _FEW_TILES = 128, 16
 DEFAULT_TOKENS = {"cuda": 8192, "cpu": 2048}  # On a GPU the planner usually finds a better budget.
 
 
-def last_layer_rows(read: int) -> int:
-    """The rows that the last MLP runs on for `read` tokens: whole tiles, which FP8 needs, and never none."""
-    return round_up(read + 1, _TILE)
+def last_layer_rows(tokens_read: int) -> int:
+    """The last MLP runs only on the tokens that are read. FP8 needs whole tiles of them, and at least one."""
+    return round_up(tokens_read + 1, _TILE)
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Packing:
 
     def pack_length(self, tokens: int) -> int:
         """A GPU multiplies whole tiles anyway, and picks its kernels anew for each length that it meets."""
-        coarse = math.lcm(self.multiple, self.tile)
-        tiled = round_up(tokens, coarse)
+        tile = math.lcm(self.multiple, self.tile)
+        tiled = round_up(tokens, tile)
         fits = self.row_budget is not None or tiled <= self.token_budget or tokens > self.token_budget
-        return tiled if fits and tokens >= _FEW_TILES * coarse else round_up(max(tokens, 1), self.multiple)
+        return tiled if fits and tokens >= _FEW_TILES * tile else round_up(max(tokens, 1), self.multiple)
 
     def micro_batch_tokens(self, row_tokens: np.ndarray) -> int:
         if self.packed or len(row_tokens) == 0:
@@ -80,9 +80,9 @@ class Packing:
         ranks = self.layout.data_ranks
         budget = self.token_budget // self.multiple * self.multiple or self.token_budget
         if self.row_budget:
-            count = -(-len(tokens) // self.row_budget)
+            count = math.ceil(len(tokens) / self.row_budget)
         else:
-            count = -(-sum(min(size, budget) for size in tokens) // budget)
+            count = math.ceil(sum(min(size, budget) for size in tokens) / budget)
         count = round_up(max(count, 1), ranks)
         while True:
             bins: list[list[int]] = [[] for _ in range(count)]
@@ -99,7 +99,7 @@ class Packing:
             count += ranks
 
     def _group_by_length(self, longest_first: list[int], tokens: list[int]) -> list[list[int]]:
-        """Rows of like length together, as each is padded to its micro-batch's longest."""
+        """Put rows of similar length together, as each is padded to the longest of its micro-batch."""
         bins, start = [], 0
         while start < len(longest_first):
             rows = self.row_budget or max(self.token_budget // tokens[longest_first[start]], 1)

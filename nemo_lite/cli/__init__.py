@@ -26,18 +26,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except SystemExit as leaving:
-        if isinstance(leaving.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into an exit
+        if isinstance(leaving.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into an exit.
             return _INTERRUPTED
-        if isinstance(leaving.code, int):  # argparse, after --help
+        if isinstance(leaving.code, int):  # argparse exits after --help.
             return leaving.code
         raise
 
 
 def _run(argv: list[str]) -> int:
-    if argv[:1] == ["bench"]:  # it reads its own arguments
+    if argv[:1] == ["bench"]:  # The benchmark reads its own arguments.
         return commands.bench(argv[1:])
     parser, parsers = build_parser()
     if not argv or argv[0] not in parsers:
-        parser.parse_args(argv or ["--help"])  # prints the help or the version, or names the mistake
+        parser.parse_args(argv or ["--help"])  # This prints the help or the version, or names the mistake.
     arguments = parsers[argv[0]].parse_intermixed_args(argv[1:])
     return getattr(commands, argv[0])(arguments)

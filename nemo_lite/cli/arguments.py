@@ -100,9 +100,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "overrides", nargs="*", metavar="[FILE.yaml] KEY=VALUE", help="a run in one file, and Hydra overrides"
-    )
+    add("overrides", nargs="*", metavar="[FILE.yaml] KEY=VALUE", help="a run in one file, and overrides")
     add("--config-dir", "-cd", type=Path, metavar="DIR", help="your own configs, beside the packaged ones")
     add("--config-path", "-cp", type=Path, metavar="DIR", help="a run's folder, to start from its config")
     add("--config-name", "-cn", default="config", metavar="NAME", help="the file to start from")

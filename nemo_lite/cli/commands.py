@@ -1,4 +1,4 @@
-"""One function a command. Each returns its exit status, and imports what is slow only when it gets there."""
+"""One function for each command. It returns the exit status, and delays its slow imports."""
 
 from argparse import Namespace
 from functools import partial

@@ -46,12 +46,11 @@ class HydraApp:
                 raise NemoLiteError(f"{override.key_or_group} is not used: a run writes only to output_dir.")
         self._hydra = Hydra("nemo-lite", self._sources.loader())
         mode = self._hydra.get_mode(self._sources.name, self._overrides)
-        self.is_sweep = arguments.cfg is None and (
-            getattr(arguments, "multirun", False) or mode == RunMode.MULTIRUN
-        )
+        is_multirun = getattr(arguments, "multirun", False) or mode == RunMode.MULTIRUN
+        self.is_sweep = is_multirun and arguments.cfg is None
 
     def run[T](self, task: Callable[[DictConfig], T]) -> T | None:
-        """The task's result; None after `--cfg`, which only prints."""
+        """The task's result, or None after `--cfg`, which only prints."""
         arguments, name = self._arguments, self._sources.name
         with _errors():
             if arguments.cfg is not None:
@@ -88,7 +87,7 @@ class HydraApp:
 
 
 def _job_overrides() -> Any:
-    """As they were written, with no `${...}` resolved."""
+    """The running job's overrides as they were written, with no `${...}` resolved."""
     return OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
 
 

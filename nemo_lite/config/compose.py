@@ -1,4 +1,4 @@
-"""Hydra composition: the packaged `conf/`, a user's folder and overrides in, a `DictConfig` out."""
+"""Compose a `DictConfig` with Hydra, from the packaged `conf/`, a user's files and the overrides."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -178,9 +178,8 @@ class ConfigSources:
             return
         folder = _absolute(self.user_dir)
         used = self.loader().compute_defaults_list(self.name, overrides, RunMode.RUN).defaults
-        if not any(
-            (folder / f"{str(each.config_path).removesuffix('.yaml')}.yaml").exists() for each in used
-        ):
+        names = [str(each.config_path).removesuffix(".yaml") for each in used]
+        if not any((folder / f"{name}.yaml").exists() for name in names):
             console.warn(
                 f"This config uses no file of {self.user_dir}. Pick GROUP/NAME.yaml with GROUP=NAME, "
                 "as in experiment=mine, and a file at the top with --config-name."
@@ -194,9 +193,8 @@ def _is_yaml_file(argument: str) -> bool:
 def _check_choice(override: Override, choice: object) -> None:
     group = override.key_or_group
     if isinstance(choice, list) and group in ONE_CHOICE_GROUPS:
-        advice = (
-            " For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'." if group == "loss" else ""
-        )
+        mix = " For several, use loss=mix '+loss.weights={sigmoid:1.0,hinge:0.5}'."
+        advice = mix if group == "loss" else ""
         raise NemoLiteError(f"{override.input_line} would keep only the last {group}.{advice}")
     if isinstance(choice, int | float | None):
         choices = ", ".join(sorted(file.stem for file in (CONF_DIR / group).glob("*.yaml")))
@@ -217,8 +215,8 @@ def _check_user_dir(folder: Path, earlier: list[Path]) -> None:
                     f"Hydra would take {taken} instead of {file}, which has the same name. Rename yours; "
                     "to rerun a saved config, use --config-path DIR --config-name config."
                 )
-    for file in folder.rglob("*.yml"):
-        raise NemoLiteError(f"Hydra reads only .yaml files: rename {file}.")
+    if misnamed := sorted(folder.rglob("*.yml")):
+        raise NemoLiteError(f"Hydra reads only .yaml files: rename {misnamed[0]}.")
 
 
 @contextmanager

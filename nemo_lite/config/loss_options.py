@@ -53,7 +53,7 @@ def check_loss(settings: Settings) -> None:
         left_over = inherited_options(settings) - packaged_losses()[name].keys()
         check_options(name, {key: value for key, value in options.items() if key not in left_over})
     elif not task.losses:
-        for key in settings.loss:
+        if key := next(iter(settings.loss), None):
             raise NemoLiteError(
                 f"loss.{key} has no effect on task={task.name}, whose loss is always the mean NLL."
             )
@@ -75,7 +75,7 @@ def inherited_options(settings: Settings) -> set[str]:
 
 def check_options(name: str, options: Mapping[str, Any]) -> None:
     defaults = packaged_losses()[name]
-    for key in options.keys() - defaults.keys():
+    if key := next((option for option in options if option not in defaults), None):
         known = ", ".join(option for option in defaults if option != "_target_") or "none"
         advice = f" {advice_for_key(key)}" if key in ("loss_type", "loss_weights") else ""
         raise NemoLiteError(f"loss.{key} is not an option of loss={name}. Its options are: {known}.{advice}")
@@ -112,9 +112,9 @@ def _check_mix(options: dict[str, Any]) -> None:
     if not isinstance(weights, dict) or not weights:
         raise NemoLiteError("loss=mix needs loss.weights, such as '+loss.weights={sigmoid:1.0,hinge:0.5}'.")
     choices = [name for name in DPO.losses if name != "mix"]
-    for name in weights.keys() - set(choices):
-        advice = "set task.rpo_alpha" if name == "sft" else f"the choices are {', '.join(choices)}"
-        raise NemoLiteError(f"loss.weights.{name} names no loss that a mix can hold: {advice}.")
+    if unknown := [name for name in weights if name not in choices]:
+        advice = "set task.rpo_alpha" if unknown[0] == "sft" else f"the choices are {', '.join(choices)}"
+        raise NemoLiteError(f"loss.weights.{unknown[0]} names no loss that a mix can hold: {advice}.")
 
     members = {name: packaged_losses()[name] for name in weights}
     for key in shared:

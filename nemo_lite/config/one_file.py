@@ -23,7 +23,7 @@ class RunFile:
 
     @classmethod
     def read(cls, path: Path) -> "RunFile | None":
-        """None for a file that Hydra starts from by itself: a saved config, or one with a `defaults` list."""
+        """Returns None for a saved config or a file with a `defaults` list, which Hydra reads itself."""
         with path.open(encoding="utf-8-sig") as file:
             written = yaml.load(file, yaml.BaseLoader)  # This loader leaves every value as its text.
         if not isinstance(written, dict):
@@ -43,7 +43,7 @@ class RunFile:
             if NAME_KEYS.fullmatch(key) and values.get(key) is not None:
                 values[key] = as_written
         # `logger: {name: wandb}` picks a logger, while the dotted `logger.name` is that logger's option.
-        return cls(_take_choices(values, names_the_logger="logger.name" in content), values)
+        return cls(_take_choices(values, has_dotted_logger_name="logger.name" in content), values)
 
     def overrides(self) -> dict[str, str]:
         """The choices as the command line would have them, by group."""
@@ -59,7 +59,7 @@ def flattened(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield dotted, value
 
 
-def _take_choices(values: dict[str, Any], names_the_logger: bool) -> dict[str, Any]:
+def _take_choices(values: dict[str, Any], has_dotted_logger_name: bool) -> dict[str, Any]:
     """Removes the group choices from `values`, and returns them."""
     choices = {}
     for group in sorted(folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()):
@@ -71,7 +71,7 @@ def _take_choices(values: dict[str, Any], names_the_logger: bool) -> dict[str, A
         elif group in _EMPTY_CHOICES and f"{group}._target_" in values:
             choices[group] = _EMPTY_CHOICES[group]
         elif group in ONE_CHOICE_GROUPS and f"{group}.name" in values:
-            if not (group == "logger" and names_the_logger):
+            if not (group == "logger" and has_dotted_logger_name):
                 choices[group] = values.pop(f"{group}.name")
         elif group == "callbacks" and (callbacks := _take_callbacks(values)):
             choices[group] = callbacks

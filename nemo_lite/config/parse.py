@@ -93,8 +93,8 @@ def _refuse_ignored_options(settings: Settings) -> None:
     for group in ("task", "precision", "peft"):
         section = getattr(settings, group)
         options_of_choice = set(OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml"))
-        for option in section.model_fields_set - options_of_choice:
-            raise NemoLiteError(unknown_key_message(f"{group}.{option}"))
+        if foreign := section.model_fields_set - options_of_choice:
+            raise NemoLiteError(unknown_key_message(f"{group}.{min(foreign)}"))
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
     checkpoint, trainer, optim = settings.checkpoint, settings.trainer, settings.optim

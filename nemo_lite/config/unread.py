@@ -6,7 +6,7 @@ from typing import Any
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
-from nemo_lite.config.schema import Settings, TrainerSettings
+from nemo_lite.config.schema import GenerateSettings, Settings, TrainerSettings
 from nemo_lite.support.errors import NemoLiteError
 
 # An entry of these lists is a dotted key, or a whole section.
@@ -36,7 +36,7 @@ _ONLY_FOR_ROWS = [
 
 
 def check_for_training(settings: Settings) -> None:
-    if settings.generate != type(settings.generate)():
+    if settings.generate != GenerateSettings():
         raise NemoLiteError("The generate.* keys are for predict and chat. Training generates nothing.")
 
 
@@ -49,7 +49,7 @@ def check_for_evaluation(settings: Settings) -> None:
 
 
 def check_for_prediction(settings: Settings) -> None:
-    """What holds for every model. The model then decides which of the next two checks follows."""
+    """For every model. `check_for_scoring` follows if it has a head, and else `check_for_generation`."""
     if settings.model.path is None:
         raise NemoLiteError("Set model.path to a model, such as the hf/ folder of a run.")
     _refuse_delayed_scaling(settings)
@@ -70,7 +70,7 @@ def check_for_generation(settings: Settings) -> None:
     if settings.precision.name == "fp8":
         raise NemoLiteError("transformers generates the replies, in precision=bf16 or fp32, and not in fp8.")
     reason = "transformers generates the replies, on the devices of trainer.devices"
-    _refuse(settings, reason, _ONLY_FOR_MEGATRON, but="parallel.timeout_minutes")
+    _refuse(settings, reason, _ONLY_FOR_MEGATRON, allowed="parallel.timeout_minutes")
 
 
 def check_for_chat(settings: Settings) -> None:
@@ -83,14 +83,15 @@ def _refuse_delayed_scaling(settings: Settings) -> None:
         raise NemoLiteError("precision.scaling=delayed takes its scales from training steps: use current.")
 
 
-def _refuse(settings: Settings, reason: str, unread: Sequence[str], but: str = "") -> None:
+def _refuse(settings: Settings, reason: str, unread: Sequence[str], allowed: str = "") -> None:
     untouched = load_config([f"task={settings.task.name}"])
     untouched.model.path = escaped(settings.model.path)  # The default optim.lr follows it.
     defaults = dict(_by_key(parse(untouched)))
     changed = [
         key.removesuffix("._target_") if key.startswith("logger.") else key
         for key, value in _by_key(settings)
-        if (key in unread or key.partition(".")[0] in unread) and key != but and value != defaults.get(key)
+        if key in unread or key.partition(".")[0] in unread
+        if key != allowed and value != defaults.get(key)
     ]
     if changed:
         raise NemoLiteError(f"{reason}, so it has no use for {', '.join(changed)}.")

@@ -62,9 +62,8 @@ def prepare_candidates(
             fields: dict[str, Any] = {"prompt": question.prompt, "completion": text, **options}
             each_candidate.append(Row(f"{row.place}, candidate {number}", fields, fields))
 
-    builder = Builder(
-        scratch, settings.model_copy(update={"data": data}), source, prompter.template.text, date
-    )
+    settings = settings.model_copy(update={"data": data})
+    builder = Builder(scratch, settings, source, prompter.template.text, date)
     scored_rows, summary = _CandidateRows(each_candidate, rows.notes), builder.summary
     builder.add("test", scored_rows, replace(REWARD, rows="answer"), None)
     scored = PredictionData(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import TypeAdapter
 
-from nemo_lite.config.schema import Settings
+from nemo_lite.config.schema import DataSettings, Settings
 from nemo_lite.data.code_stamp import code_stamp
 from nemo_lite.data.readers.formats import suffix_of
 from nemo_lite.data.readers.hub import HubSplit
@@ -28,16 +28,8 @@ from nemo_lite.task_specs import REWARD, SEQ_CLS
 from nemo_lite.task_specs.labels import LabelSpace
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-_KEYS_THAT_SHAPE_TOKENS = {
-    "encoding",
-    "sample_by",
-    "max_rows",
-    "columns",
-    "max_length",
-    "overlong",
-    "chat_template_kwargs",
-    "train_on",
-}
+_KEYS_THAT_SHAPE_ROWS = {"encoding", "sample_by", "max_rows", "columns"}
+_KEYS_THAT_SHAPE_TOKENS = {"max_length", "overlong", "chat_template_kwargs", "train_on"}
 
 
 @dataclass
@@ -68,7 +60,8 @@ class PredictionData:
 def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -> PreparedData:
     """`date` is the day that a chat template sees, so that a resumed run gets the same tokens."""
     data, task = settings.data, settings.task.spec
-    names = {"train": data.train or [str(SAMPLES / task.sample)], "val": data.val, "test": data.test}
+    sample = str(SAMPLES / task.sample)
+    names = {"train": data.train or [sample], "val": data.val, "test": data.test}
     if data.weights is not None and (len(data.weights) != len(data.train or []) or not any(data.weights)):
         raise NemoLiteError(
             f"data.weights needs one number for each of the {len(data.train or [])} source(s) of data.train, "
@@ -81,15 +74,13 @@ def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -
             problem = f"data.weights gives {name} a share, but it has no row to train on."
             raise NemoLiteError(" ".join([problem, *prepared.warnings]))
     if not data.train:
-        prepared.notes.insert(
-            0, f"data.train is not set, so the run uses the bundled sample {SAMPLES / task.sample}."
-        )
+        prepared.notes.insert(0, f"data.train is not set, so the run uses the bundled sample {sample}.")
     if known := len(set(settings.model.new_tokens)) - len(source.new_token_ids):
         prepared.warnings.append(
             f"{known} of model.new_tokens are in the tokenizer already, and stay as they are."
         )
     if task.rows == "judged":
-        prepared.warnings += _kto_balance(prepared.train, data.weights, settings.loss)
+        prepared.warnings += _imbalance_warnings(prepared.train, data.weights, settings.loss)
     return prepared
 
 
@@ -97,6 +88,8 @@ def prepare_evaluation(settings: Settings, source: ModelSource, date: datetime.d
     """Only `data.test` is read. Its examples stand for `train` too, which gives the run its shapes."""
     if not settings.data.test:
         raise NemoLiteError("Set data.test to the rows to evaluate.")
+    if isinstance(settings.data.max_rows, list):
+        raise NemoLiteError("A list in data.max_rows is for the sources of data.train. Give one number.")
     return _prepare(settings, source, date, {"test": settings.data.test}, 0)
 
 
@@ -109,22 +102,9 @@ def _prepare(
 ) -> PreparedData:
     data, task, first = settings.data, settings.task.spec, next(iter(names))
     check_renames_are_read(data, task)
-    check_overlong(data, task)
     max_length = resolve_max_length(data, source)
-    sources = {split: find_sources(f"data.{split}", given) for split, given in names.items() if given}
-    parts = [part for found in sources.values() for each in found for part in each.parts]
-    if data.sample_by != "line" and not any(
-        isinstance(part, HubSplit) or ".txt" in suffix_of(part.name) for part in parts
-    ):
-        raise NemoLiteError("data.sample_by has no effect, as no source is a .txt file.")
-    if data.overlong == "split" and max_length == NO_LIMIT:
-        raise NemoLiteError(
-            "data.overlong=split needs data.max_length, as this model's context has no limit."
-        )
-    if isinstance(data.max_rows, list) and "train" not in sources:
-        raise NemoLiteError(
-            "A list in data.max_rows has a cap for each source of data.train. Give one number."
-        )
+    check_overlong(data, task, max_length)
+    sources = _sources_by_split(data, names)
     head = labels.head_of(source) if task.has_head and not settings.model.reset_head else None
 
     def build(builder: Builder, summary: Summary) -> None:
@@ -153,7 +133,7 @@ def _prepare(
         train=examples[first],
         val=examples.get("val"),
         test=examples.get("test"),
-        max_length=_finite(max_length, examples),
+        max_length=_finite_max_length(max_length, examples),
         label_space=summary.label_space,
         tokenizer_changes=summary.changes,
         notes=summary.notes,
@@ -172,9 +152,9 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
         raise NemoLiteError("Set data.test to the rows to predict.")
     is_reward = head.problem_type is None and len(head.names) == 1
     space = head if is_reward else LabelSpace(head.problem_type or labels.SINGLE, head.names)
-    check_overlong(data, REWARD if is_reward else SEQ_CLS)
     max_length = resolve_max_length(data, source)
-    sources = {"test": find_sources("data.test", data.test)}
+    check_overlong(data, REWARD if is_reward else SEQ_CLS, max_length)
+    sources = _sources_by_split(data, {"test": data.test})
     rows = read_rows(sources["test"], data, settings.cache_path)
 
     def build(builder: Builder, summary: Summary) -> None:
@@ -200,10 +180,19 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
         task="reward" if is_reward else "seq_cls",
         label_space=space,
         has_labels=summary.has_labels,
-        max_length=_finite(max_length, examples),
+        max_length=_finite_max_length(max_length, examples),
         notes=summary.notes,
         warnings=summary.warnings,
     )
+
+
+def _sources_by_split(data: DataSettings, names: dict[str, list[str] | None]) -> dict[str, list[Source]]:
+    sources = {split: find_sources(f"data.{split}", given) for split, given in names.items() if given}
+    parts = [part for found in sources.values() for each in found for part in each.parts]
+    may_hold_text = any(isinstance(part, HubSplit) or ".txt" in suffix_of(part.name) for part in parts)
+    if data.sample_by != "line" and not may_hold_text:
+        raise NemoLiteError("data.sample_by has no effect, as no source is a .txt file.")
+    return sources
 
 
 def _cached_examples(
@@ -224,26 +213,25 @@ def _cached_examples(
         purpose,
         # The names count too, because the warnings quote them and they hold the slices.
         {split: [(each.name, each.stamp) for each in found] for split, found in sources.items()},
-        settings.data.model_dump(include=_KEYS_THAT_SHAPE_TOKENS),
+        settings.data.model_dump(include=_KEYS_THAT_SHAPE_ROWS | _KEYS_THAT_SHAPE_TOKENS),
         source.config,
         tokenizer_stamp(source, template, date),
         code_stamp(),
     ]
     entry = cached(settings.cache_path / "tokens", identity, fill)
     summary = TypeAdapter(Summary).validate_python(entry.summary)
-    return {
-        split: Examples(entry.folder / path, names) for split, (path, names) in summary.splits.items()
-    }, summary
+    splits = {split: Examples(entry.folder / path, names) for split, (path, names) in summary.splits.items()}
+    return splits, summary
 
 
-def _finite(max_length: int, examples: dict[str, Examples]) -> int:
+def _finite_max_length(max_length: int, examples: dict[str, Examples]) -> int:
     """For a model with no limit, a length that holds any of these prompts with any of the answers."""
     if max_length != NO_LIMIT:
         return max_length
     return max(int(split.prompt_lengths.max() + split.lengths.max()) for split in examples.values())
 
 
-def _kto_balance(train: Examples, weights: list[float] | None, loss: dict[str, Any]) -> list[str]:
+def _imbalance_warnings(train: Examples, weights: list[float] | None, loss: dict[str, Any]) -> list[str]:
     """KTO's authors keep the weighted ratio of desirable to undesirable rows between 1 and 4/3."""
     # In a mixture, a row counts as often as an epoch draws it.
     draws = np.take(weights, train.sources) / np.bincount(train.sources)[train.sources] if weights else None

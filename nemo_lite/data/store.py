@@ -54,18 +54,9 @@ class ExampleArrays:
             digest = xxhash.xxh3_64(repr((lengths, example.prompt_length)).encode() + example.label.tobytes())
             for sequence in example.sequences:
                 digest.update(sequence.tokens.tobytes() + sequence.is_target.tobytes())
-            records.append(
-                (
-                    start,
-                    source_row,
-                    0,
-                    digest.intdigest(),
-                    lengths,
-                    counts,
-                    example.prompt_length,
-                    example.label,
-                )
-            )
+            origin = start, source_row, 0  # `StoreWriter.finish` fills in the source.
+            sizes = lengths, counts, example.prompt_length
+            records.append((*origin, digest.intdigest(), *sizes, example.label))
             start += sum(lengths)
         sequences = [sequence for example in examples for sequence in example.sequences]
         return cls(
@@ -140,7 +131,7 @@ class Examples:
         return {name: np.flatnonzero(self.sources == index) for index, name in enumerate(names)}
 
     def target_tokens(self) -> NDArray[np.int32]:
-        """Each id that is a target somewhere in the file of tokens, which a held-out share has too."""
+        """Each id that is a target somewhere in the file of tokens. That file includes held-out rows."""
         parts = (slice(start, start + 2**24) for start in range(0, len(self._tokens), 2**24))
         found = [np.flatnonzero(np.bincount(self._tokens[part][self._is_target[part]])) for part in parts]
         return np.unique(np.concatenate(found)).astype(np.int32)

@@ -11,7 +11,7 @@ from nemo_lite.task_specs.labels import ProblemType
 
 @dataclass(frozen=True, kw_only=True)
 class PairLogProbs:
-    """DPO. A log-probability is the sum over an answer's target tokens."""
+    """The input of a DPO loss. A log-probability is the sum over an answer's target tokens."""
 
     policy_chosen: Tensor
     policy_rejected: Tensor
@@ -25,7 +25,7 @@ class PairLogProbs:
     policy_rejected_tail: Tensor | float = 0.0
     reference_chosen_tail: Tensor | float = 0.0
     reference_rejected_tail: Tensor | float = 0.0
-    # Over the whole global batch, of which these pairs may be a part. None: they are all of it.
+    # The mean of `chosen_counts` over the global batch. It is None if these pairs are that whole batch.
     mean_chosen_count: float | None = None
     # The sum over the prompt's tokens after the first, if the loss has needs_prompt, and their mean count.
     policy_prompt: Tensor | float = 0.0
@@ -64,7 +64,7 @@ class PairLogProbs:
 
 @dataclass(frozen=True, kw_only=True)
 class UnpairedLogProbs:
-    """KTO. A log-probability is the sum over an answer's target tokens."""
+    """The input of a KTO loss. A log-probability is the sum over an answer's target tokens."""
 
     policy: Tensor
     counts: Tensor
@@ -85,7 +85,7 @@ class PairRewards:
 
     chosen: Tensor
     rejected: Tensor
-    margin: Tensor  # 0 without a margin column
+    margin: Tensor  # It is 0 for a row that has no margin.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ class LabelledOutputs:
     """A classifier's or regressor's outputs."""
 
     outputs: Tensor  # [rows, head width]
-    labels: Tensor  # single-label: int64 [rows]; else as `outputs`
+    labels: Tensor  # Class indices, int64 [rows], for a single label. Otherwise it is shaped as `outputs`.
     problem_type: ProblemType
 
 

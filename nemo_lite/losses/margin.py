@@ -14,7 +14,7 @@ from nemo_lite.losses.base import Loss
 from nemo_lite.losses.inputs import PairLogProbs
 from nemo_lite.support.errors import NemoLiteError
 
-_MAX_EXPONENT = 80.0  # exp overflows fp32 just above 88
+_MAX_EXPONENT = 80.0  # In fp32, exp overflows just above 88.
 
 
 @dataclass(eq=False, kw_only=True)

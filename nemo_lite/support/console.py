@@ -18,10 +18,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def is_first_rank() -> bool:
-    return (
-        int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0)
-        == 0
-    )
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")
+    return int(rank or 0) == 0
 
 
 def printable(text: str) -> str:
@@ -60,7 +58,7 @@ def _tracked_in_lines[T](items: Iterable[T], total: int, description: str) -> It
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """It gets its full width, even in a narrow terminal, as a path is of no use when it is cut short."""
+    """A table gets its full width, even in a narrow terminal, as a path that is cut short is of no use."""
     grid = Table(box=None, pad_edge=False)
     for heading in headings:
         grid.add_column(Text(printable(heading)))

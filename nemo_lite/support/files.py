@@ -37,7 +37,7 @@ def draft_of(path: Path) -> Path:
 
 
 def check_replaceable(folder: Path, kind: str, is_of_kind: bool) -> None:
-    """Publishing a folder removes what had its name."""
+    """Publishing a folder removes what had its name, so that must be empty or of the same kind."""
     if folder.is_file() or (not is_of_kind and any(folder.glob("*"))):
         raise NemoLiteError(f"{folder} exists and is not {kind}, so it is not replaced.")
 
@@ -53,7 +53,7 @@ def discard_draft(folder: Path) -> None:
 
 
 def discard_leftovers(parent: Path) -> None:
-    """The half-written and half-removed folders of a killed process."""
+    """Remove the half-written and half-removed folders of a killed process."""
     for path in [*parent.glob(".*.partial"), *parent.glob(".*.replaced")]:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -88,7 +88,7 @@ def _sync(path: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """It loses its name first, so that half of it is never found."""
+    """The folder is renamed first, so that a kill never leaves half of it under its name."""
     if folder.is_symlink():
         folder.unlink()
     elif folder.exists():

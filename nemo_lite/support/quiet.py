@@ -37,7 +37,7 @@ _MESSAGES = (
 
 
 class NoHubBar(tqdm):
-    """For small files. The hub draws its bars even when it has nothing to download."""
+    """A hidden progress bar, for small files. The hub draws its bars even with nothing to download."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})

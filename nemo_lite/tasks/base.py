@@ -24,14 +24,14 @@ Scorer = Callable[[Step], Tensor]  # It gives every row's outputs under some mod
 HEAD, TAIL, THIRD = range(3)
 
 
-@dataclass  # not frozen: Lightning's predict loop copies it field by field
+@dataclass  # It is not frozen, as Lightning's predict loop copies it field by field.
 class Scored:
-    """Some rows, maybe none: a micro-batch, or for metrics a whole step or validation set."""
+    """The numbers of some rows, maybe none: a micro-batch, or for metrics a step or a validation set."""
 
     # fp32 [rows, sequences, width]; sequences is 2 for a pair (chosen, rejected), else 1.
     # The last dimension holds a head's outputs, or else the columns above.
     outputs: Tensor
-    reference: Tensor | None  # the same under the reference model, if the task needs it
+    reference: Tensor | None  # The same under the reference model, if the task needs it.
     target_counts: Tensor  # fp32 [rows, sequences]
     labels: Tensor  # fp32 [rows, label width], see Example.label
     kl: Tensor | None  # [rows]: the clamped KL estimate of each row's global batch, if the task needs it
@@ -58,7 +58,7 @@ class Totals:
     """The counts of a global batch or a whole validation set, known before any forward pass."""
 
     rows: int
-    first_targets: int  # target tokens of the rows' first (only, or chosen) sequences
+    first_targets: int  # The targets in each row's first sequence, which in a pair is the chosen one.
     prompt_targets: int = 0
 
 
@@ -85,24 +85,24 @@ class Task(nn.Module):
         return []
 
     def longest_sequence(self, examples: Examples) -> int:
-        """The extra rows count too."""
+        """The most tokens that a sequence has, in these examples or in their extra rows."""
         return int(examples.lengths.max())
 
     def prepare(self, step: Step, policy: Scorer, reference: Scorer) -> Scored:
-        """All that the loss reads of a step's rows, but for their outputs."""
+        """All that the loss reads of a step's rows, except their outputs."""
         before = reference(step) if self.needs_reference else None
         outputs = torch.empty(len(step.keys), 0)
         return Scored(outputs, before, step.target_counts, step.labels, None, step.prompt_counts)
 
     def loss(self, scored: Scored, totals: Totals) -> Tensor:
-        """These rows' share of the step's loss: the shares of any split add up to it. No host sync."""
+        """These rows' share of the step's loss; the shares add up to it. It never makes the host wait."""
         if len(scored.outputs) == 0:
             # A filler's zero stays in the graph, so that its backward pass joins the collectives.
             return scored.outputs.sum()
         return self._loss(scored, totals)
 
     def metrics(self, scored: Scored) -> dict[str, float]:
-        """Over all the rows given, on the CPU. What is undefined for them is left out."""
+        """The metrics of all these rows, which are on the CPU. One that is undefined is left out."""
         if len(scored.outputs) == 0:
             return {}
         values = {name: value.item() for name, value in self._metrics(scored).items()}

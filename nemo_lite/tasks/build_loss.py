@@ -1,9 +1,9 @@
-"""The `loss` section of a config in, a module out. The class may be a user's own."""
+"""Build the module that a config's `loss` section names. Its class may be a user's own."""
 
 import inspect
 from typing import Any
 
-from hydra._internal.utils import _locate  # the public get_class also logs the error
+from hydra._internal.utils import _locate  # The public `get_class` would also log the error.
 from hydra.utils import instantiate
 from torch import nn
 
@@ -23,7 +23,7 @@ def build_loss(settings: Settings) -> nn.Module:
                 takes = ", ".join(accepted) or "no options"
                 raise NemoLiteError(f"loss.{key} is not an option of {target}, which takes {takes}.")
             del options[key]
-    try:  # Hydra resolves the options twice more
+    try:  # Hydra resolves interpolations twice more, so the options are escaped twice.
         loss = instantiate({"_target_": factory, **escaped(escaped(options))}, _convert_="all")
     except Exception as error:
         raise NemoLiteError(f"loss._target_={target} could not be built: {_cause(error)}") from error
@@ -52,12 +52,12 @@ def _import(target: str) -> Any:
 
 
 def _accepted_options(factory: Any) -> list[str] | None:
-    """None if it takes any."""
+    """The names of the constructor's parameters, or None if it takes any name."""
     if isinstance(factory, type) and factory.__init__ is nn.Module.__init__:  # type: ignore[misc]
-        return []  # its signature has **kwargs, but it refuses them
+        return []  # This signature has **kwargs, but the constructor refuses them.
     try:
         parameters = inspect.signature(factory).parameters
-    except ValueError:  # written in C
+    except ValueError:  # A callable that is written in C has no signature.
         return None
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return None

@@ -73,7 +73,6 @@ def _rows(reader: Any, header: Header, name: str, reading: Reading) -> Iterator[
             yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        cause = (
-            reading.too_long if "field limit" in str(error) else "a quote is not closed where the cell ends"
-        )
+        is_too_long = "field limit" in str(error)
+        cause = reading.too_long if is_too_long else "a quote is not closed where the cell ends"
         raise NemoLiteError(f"{name}, line {line}: {cause}. {QUOTING}") from None

@@ -1,7 +1,7 @@
 """Data sets on the Hugging Face hub.
 
 `datasets` says which files make up a config's split. Our readers then read them, because its own
-guess types: they would turn the text `007` into 7 and `NA` into nothing.
+readers guess types: they would turn the text `007` into 7 and `NA` into nothing.
 """
 
 import re
@@ -29,15 +29,14 @@ class HubSplit:
     key: str
     name: str
     repo: str
-    commit: str
     config: str | None
     split: str | None
-    snapshot: Path  # The folder of this commit in the hub's cache.
+    snapshot: Path  # The commit's folder in the hub's cache, which is named after it.
 
     @classmethod
     def open(cls, key: str, match: re.Match[str]) -> "HubSplit":
         with plain_hub_errors(key, match[0]):
-            # A snapshot's folder is named after its commit. Offline, this finds the last one fetched.
+            # Offline, this finds the commit that was fetched last.
             snapshot = huggingface_hub.snapshot_download(
                 match["repo"],
                 repo_type="dataset",
@@ -45,15 +44,11 @@ class HubSplit:
                 allow_patterns=["README.md"],
                 tqdm_class=NoHubBar,
             )
-        return cls(
-            key,
-            match[0],
-            match["repo"],
-            Path(snapshot).name,
-            match["config"],
-            match["split"] or None,
-            Path(snapshot),
-        )
+        return cls(key, match[0], match["repo"], match["config"], match["split"] or None, Path(snapshot))
+
+    @property
+    def commit(self) -> str:
+        return self.snapshot.name
 
     @property
     def stamp(self) -> str:

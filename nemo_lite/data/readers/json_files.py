@@ -7,13 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_lite.data.readers.reading import Reading, Records
-from nemo_lite.data.values import (
-    DECODER,
-    RowFault,
-    at,
-    show,
-    without_repeated_keys,
-)
+from nemo_lite.data.values import DECODER, RowFault, at, show, without_repeated_keys
 from nemo_lite.support.errors import NemoLiteError
 
 

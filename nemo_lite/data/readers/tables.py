@@ -35,7 +35,8 @@ def find_header(lines: list[list[Header]], reading: Reading) -> Header | None:
         header.title = ", ".join(cell for line in above for cell in line.cells if cell)
         # A line with one known word is a row, not the header, if a line above it has as many cells.
         # The word is then a value, such as the label "text".
-        if known(header) > 1 or (known(header) and all(filled(h) < max(2, filled(header)) for h in above)):
+        is_widest = all(filled(earlier) < max(2, filled(header)) for earlier in above)
+        if known(header) > 1 or (known(header) and is_widest):
             return header
         if all(map(filled, splits)):
             above.append(header)

@@ -31,9 +31,8 @@ def read_xlsx(path: Path, name: str, reading: Reading, sheet_name: str | None = 
             headers = {title: _header(sheet, reading) for title, (sheet, _) in sheets.items()}
             title = _choose_sheet(headers, sheet_name, name, reading)
             if header := headers[title]:
-                yield from table_records(
-                    _rows(*sheets[title], header, name, reading), header, name, "row", reading
-                )
+                rows = _rows(*sheets[title], header, name, reading)
+                yield from table_records(rows, header, name, "row", reading)
     except (BadZipFile, KeyError, ValueError, SyntaxError, EOFError) as error:
         raise NemoLiteError(
             f"{name} is no Excel workbook that can be read ({error}). Save it as .xlsx, with no password."
@@ -43,9 +42,8 @@ def read_xlsx(path: Path, name: str, reading: Reading, sheet_name: str | None = 
 def _header(sheet: Any, reading: Reading) -> Header | None:
     sheet.reset_dimensions()  # Some programs state a wrong size, which would hide rows.
     top = enumerate(islice(sheet.values, HEADER_WITHIN_LINES), 1)
-    return find_header(
-        [[Header(line, [_text(value).strip() for value in row])] for line, row in top], reading
-    )
+    lines = [[Header(line, [_text(value).strip() for value in row])] for line, row in top]
+    return find_header(lines, reading)
 
 
 def _choose_sheet(headers: dict[str, Header | None], wanted: str | None, name: str, reading: Reading) -> str:

@@ -39,13 +39,10 @@ def is_built_from_query(values: Collection[str], renamed: Collection[str]) -> bo
 
 def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
     """The parts of a prompt that this row has, but that have no place in its form."""
-    if is_built_from_query(values, renamed):
+    if is_built_from_query(values, renamed) or "preferred_output" in values or "chosen_messages" in values:
         return []
-    if "preferred_output" in values or "chosen_messages" in values:
-        return []
-    if "messages" in values or any(
-        holds_conversation(values.get(field)) for field in ("prompt", "completion", "chosen")
-    ):
+    turns = [values.get(field) for field in ("prompt", "completion", "chosen")]
+    if "messages" in values or any(map(holds_conversation, turns)):
         parts = ["history"]
     else:
         parts = ["query", "input", "history", "system"] + ([] if "prompt" in values else ["response"])
@@ -97,10 +94,10 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
     if is_built_from_query(values, renamed):
         _build_messages(values)
     elif _completes_prompt(values, renamed):
-        is_chat = is_conversation(values["prompt"])
-        values["completion"] = (
-            _answer(values.pop("response"), "response") if is_chat else _text(values, "response")
-        )
+        if is_conversation(values["prompt"]):
+            values["completion"] = _answer(values.pop("response"), "response")
+        else:
+            values["completion"] = _text(values, "response")
     elif "response" in values and awaits_answer(values):
         values["messages"] += _answer(values.pop("response"), "response")
 
@@ -127,7 +124,7 @@ def _openings(values: dict[str, Any]) -> list[list[Message]]:
     prompts = [values[field] for field in ("messages", "prompt") if is_conversation(values.get(field))]
     if is_conversation(values.get("prompt")):
         return prompts
-    return prompts + whole or answers
+    return (prompts + whole) or answers
 
 
 def _completes_prompt(values: dict[str, Any], renamed: Collection[str]) -> bool:

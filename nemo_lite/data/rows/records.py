@@ -60,11 +60,8 @@ class Survey:
         self.has_content |= not values.keys().isdisjoint(_CONTENT)
         for part in dialects.unused_parts(values, columns.renames):
             self.unused_parts.setdefault(part, place)
-        if (
-            isinstance(label := values.get("label"), str)
-            and "input_ids" not in values
-            and len(self.label_names) < MAX_LABEL_NAMES
-        ):
+        label = None if "input_ids" in values else values.get("label")
+        if isinstance(label, str) and len(self.label_names) < MAX_LABEL_NAMES:
             self.label_names.setdefault((label.strip() if delimiter else label)[:200], place)
         for ours, value in values.items():
             if ours in _TEXT_FIELDS and not self.filled.get(ours):

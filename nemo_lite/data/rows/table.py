@@ -96,9 +96,9 @@ def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Row
     key, repeats = sources[0].key, Counter(part.name for source in sources for part in source.parts)
     is_sliced = any(any(source.bounds) for source in sources)
     notes = [
-        f"{key} names {name} {n} times, so its rows repeat."
-        for name, n in repeats.items()
-        if n > 1 and not is_sliced
+        f"{key} names {name} {count} times, so its rows repeat."
+        for name, count in repeats.items()
+        if count > 1 and not is_sliced
     ]
     caps = _caps(sources, data)
     read = [
@@ -120,15 +120,19 @@ def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Row
             f"{names}: the column(s) {listed(unread)} are not read. "
             "If one holds a field, name it as in +data.columns.FIELD=COLUMN."
         )
-    label_type = cells.label_type([s.cell_kinds["label"] for s in surveys if "label" in s.cell_kinds], notes)
-    notes += spelling_notes({name: place for s in surveys for name, place in s.label_names.items()})
+    label_kinds = [survey.cell_kinds["label"] for survey in surveys if "label" in survey.cell_kinds]
+    label_type = cells.label_type(label_kinds, notes)
+    notes += spelling_notes({name: place for survey in surveys for name, place in survey.label_names.items()})
 
     rows = Rows(notes)
     for source, cap, parts in zip(sources, caps, read, strict=True):
         wanted = source.select(sum(len(survey) for _, survey in parts))[:cap]
         if not wanted and any(source.bounds):
             raise NemoLiteError(f"{key}: the slice {source.name} has no rows.")
-        readers = [(path, s.batch_sizes, _field_reader(s, data, label_type, notes)) for path, s in parts]
+        readers = [
+            (path, survey.batch_sizes, _field_reader(survey, data, label_type, notes))
+            for path, survey in parts
+        ]
         rows.add_source(source.name, readers, wanted)
     return rows
 

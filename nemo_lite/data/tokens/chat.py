@@ -30,7 +30,7 @@ class ChatTemplate:
         self.tokenizer, self.text, self.options, self.date = tokenizer, text, options, date
 
     def render(self, messages: list[Message], options: Options, generation_prompt: bool = False) -> str:
-        return self._apply(self._spelled(messages), options, generation_prompt)
+        return self._apply(self._adapted(messages), options, generation_prompt)
 
     def closing(self, messages: list[Message]) -> str:
         """The marker that ends the last answer, if the template leaves it to the next turn."""
@@ -51,11 +51,11 @@ class ChatTemplate:
             )
         # A marker that was typed inside a message must open or close nothing. So the search runs on a second
         # rendering of the same length, in which such markers are masked.
-        inputs = [self._spelled(messages), self.options | options]
+        inputs = [self._adapted(messages), self.options | options]
         masked = markers.mask(inputs)
         searched = text if masked == inputs else self._apply(*masked) + self.closing(messages)
         segments = markers.segments_in(searched)
-        found = _assign(segments, messages, set(trained), bool(markers.result_end))
+        found = _trained_segments(segments, messages, set(trained), bool(markers.result_end))
         if found is None or len(searched) != len(text):
             turns = sum(message["role"] == "assistant" for message in messages)
             raise RowFault(
@@ -90,9 +90,9 @@ class ChatTemplate:
                 "choose another template with data.chat_template."
             ) from None
 
-    def _spelled(self, messages: list[Message]) -> list[Message]:
+    def _adapted(self, messages: list[Message]) -> list[Message]:
         """The messages with the keys and types that this template reads."""
-        spelled = []
+        adapted = []
         for message in messages:
             message = {key: value for key, value in message.items() if key != "weight"}
             # gpt-oss reads `thinking`, and refuses it in a message that has both text and calls.
@@ -101,8 +101,8 @@ class ChatTemplate:
                 message[self._reasoning_key] = message["reasoning_content"]
             if "tool_calls" in message and self._wants_argument_strings:
                 message = _with_argument_strings(message)
-            spelled.append(message)
-        return spelled
+            adapted.append(message)
+        return adapted
 
     @cached_property
     def _reasoning_key(self) -> str:
@@ -164,7 +164,7 @@ def _with_argument_strings(message: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
-def _assign(
+def _trained_segments(
     segments: list[Segment], messages: list[Message], trained: set[int], spans_results: bool
 ) -> list[Segment] | None:
     """The segments of the trained messages, or None if they cannot be told from the others.
@@ -185,17 +185,14 @@ def _assign(
         if trained.issuperset(turn_run):
             found += segment_run
         elif not trained.isdisjoint(turn_run):
-            # Tools' results part the messages of this run, so a segment that follows another directly is
-            # of the same message.
+            # Tools' results lie between the messages of this run. So a segment that directly follows
+            # another belongs to the same message.
             touches = [False] + [second.start == first.stop for first, second in pairwise(segment_run)]
             if len(groups := _runs(segment_run, touches)) != len(turn_run):
                 return None
-            found += [
-                each
-                for turn, group in zip(turn_run, groups, strict=True)
-                if turn in trained
-                for each in group
-            ]
+            for turn, group in zip(turn_run, groups, strict=True):
+                if turn in trained:
+                    found += group
     return found
 
 

@@ -68,12 +68,10 @@ def _drops_tools(messages: list[Message], options: Options, text: str) -> bool:
     names = Counter(str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each)
     if not names:
         return False
-    # A template that repeats the name in each result can hide a lost call, but not that call's plain words.
+    # A template may repeat the name in each result, which hides a lost call. Its arguments still show it.
     values = [value for call in calls for value in call["function"]["arguments"].values()]
-    if any(
-        isinstance(value, str) and value.isascii() and value.isalnum() and value not in text
-        for value in values
-    ):
+    words = [value for value in values if isinstance(value, str) and value.isascii() and value.isalnum()]
+    if any(word not in text for word in words):
         return True
     written = [content for message in messages if (content := message["content"].strip()) in text]
     return any(

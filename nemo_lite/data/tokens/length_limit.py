@@ -22,13 +22,17 @@ def resolve_max_length(data: DataSettings, source: ModelSource) -> int:
     return data.max_length or context or NO_LIMIT
 
 
-def check_overlong(data: DataSettings, task: TaskSpec) -> None:
-    if data.overlong == "split" and (task.rows != "answer" or task.has_head):
+def check_overlong(data: DataSettings, task: TaskSpec, max_length: int) -> None:
+    if data.overlong != "split":
+        return
+    if task.rows != "answer" or task.has_head:
         raise NemoLiteError(
             f"data.overlong=split cuts the text rows of SFT. For task={task.name}, use drop or truncate."
         )
-    if data.overlong == "split" and data.max_length == 1:
+    if max_length == 1:
         raise NemoLiteError("data.overlong=split needs a data.max_length of at least 2.")
+    if max_length == NO_LIMIT:
+        raise NemoLiteError("data.overlong=split needs data.max_length, as the model's context has no limit.")
 
 
 def pieces(document: TokenSequence, length: int) -> Iterator[TokenSequence]:

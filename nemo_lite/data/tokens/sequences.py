@@ -48,18 +48,16 @@ class SequenceBuilder:
 
     def conversation(self, messages: list[Message], options: Options) -> TokenSequence:
         text, encoding, trained = self._render(messages, options, 0)
-        return self._sequence(
-            encoding.ids, _tokens_within(encoding, self._spans(messages, options, text, trained))
-        )
+        spans = self._spans(messages, options, text, trained)
+        return self._sequence(encoding.ids, _tokens_within(encoding, spans))
 
     def answers(self, prompt: Part, answers: list[Part], options: Options) -> tuple[list[TokenSequence], int]:
         """The prompt joined to each answer, and the number of tokens before the answers start."""
         if isinstance(prompt, str):
             prompt_ids = self.tokenizer.plain_ids(prompt)
         elif is_conversation(prompt):
-            prompt_ids = self.tokenizer.encode(
-                self.template.render(prompt, options, generation_prompt=True)
-            ).ids
+            text = self.template.render(prompt, options, generation_prompt=True)
+            prompt_ids = self.tokenizer.encode(text).ids
         else:
             prompt_ids = prompt
         joined = [self._join(prompt, prompt_ids, answer, options) for answer in answers]
@@ -104,13 +102,13 @@ class SequenceBuilder:
         stop = last_end + len(end) if opens_next else len(text)
         if prompt and len(answer) == 1:
             is_call = markers.call_end and end == markers.call_end
-            self._note_end(end if is_call else markers.ends[0] if markers.ends else "")
+            self._note_end(end if is_call or not markers.ends else markers.ends[0])
             rewritten_ids = prompt_ids[shared_length(prompt_ids, ids) :]
             rewritten = self.tokenizer.backend.decode(rewritten_ids, skip_special_tokens=False)
             if markers.header and markers.header in rewritten:
                 self.findings.add(Finding.PROMPT_REWRITTEN)
             return ids, _tokens_within(encoding, [(0, stop)]) if opens_next else np.ones(len(ids), np.bool_)
-        # The answer holds other voices, such as a tool's, or no prompt tells where it starts.
+        # The answer has messages of other roles, such as a tool's, or no prompt tells where it starts.
         spans = self._spans(messages, options, text, trained)
         if spans and trained[-1] == len(messages) - 1:
             spans[-1] = (spans[-1][0], stop)
@@ -128,9 +126,8 @@ class SequenceBuilder:
         self.rendered_count += 1
         if not text:
             raise RowFault("the chat template writes nothing for this conversation.")
-        findings, trained = dropped_parts(
-            self.template, messages, options, text, self._trained(messages, start)
-        )
+        wanted = self._trained(messages, start)
+        findings, trained = dropped_parts(self.template, messages, options, text, wanted)
         if self.needs_targets and trained:
             text += self.template.closing(messages)
         self.findings |= findings if self.needs_targets else findings - {Finding.TURN_EMPTIED}
@@ -157,7 +154,8 @@ class SequenceBuilder:
             self.findings.add(Finding.END_IS_NO_TOKEN)
 
     def _sequence(self, ids: list[int] | NDArray[np.int32], is_target: NDArray[np.bool_]) -> TokenSequence:
-        is_target[: 1 if self.needs_targets else None] = False
+        is_target[:1] = False  # No position comes before the first token to predict it.
+        is_target &= self.needs_targets
         return TokenSequence(self.tokenizer.to_array(ids), is_target)
 
 

@@ -25,9 +25,7 @@ def template_options(fields: Fields) -> dict[str, Any]:
 
 
 def is_pair(fields: Fields) -> bool:
-    return ("chosen" in fields and "rejected" in fields) or (
-        "messages" in fields and "rejected_response" in fields
-    )
+    return fields.keys() >= {"chosen", "rejected"} or fields.keys() >= {"messages", "rejected_response"}
 
 
 def read_pair(fields: Fields) -> tuple[Part, list[Part]]:
