@@ -13,6 +13,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
+from nemo_lite.checkpoint.direction import best_direction, took_worst_for_best
 from nemo_lite.checkpoint.manifest import is_whole
 from nemo_lite.checkpoint.run_folder import RunFolder, save_periods, step_of
 from nemo_lite.config.schema import CheckpointSettings
@@ -20,7 +21,7 @@ from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError, Preempted
-from nemo_lite.task_specs import Direction, TaskSpec
+from nemo_lite.task_specs import TaskSpec
 from nemo_lite.training.lightning_private import validation_follows
 from nemo_lite.training.strategy import strategy_of
 
@@ -37,7 +38,13 @@ class Checkpoints(Checkpoint):
         stop: StopRequest,
     ) -> None:
         self._settings, self._folder, self._resumed, self._stop = settings, folder, resumed, stop
-        self._direction = _direction(settings, task)
+        self._task, self._direction = task, best_direction(settings.monitor, settings.mode, task)
+        if settings.monitor and settings.mode == "auto" and not task.direction(settings.monitor):
+            best = "lowest" if self._direction == "min" else "highest"
+            console.info(
+                f"{settings.monitor} is not one of the task's metrics. Going by its name, the {best} value "
+                "counts as the best. checkpoint.mode overrides that."
+            )
         self._passed_over: set[Path] = set()
         self._saved_step, self._saved_at = 0, time.monotonic()
         self.best_step: int | None = None
@@ -48,8 +55,7 @@ class Checkpoints(Checkpoint):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best_step, self._best_value = state["best_step"], state["best_value"]
-        # The first release stored no direction. It guessed one from the name, and for some metrics wrongly.
-        if self.best_step and self._direction != state.get("direction", _direction_by_name(self._settings)):
+        if took_worst_for_best(state, self._settings.monitor, self._settings.mode, self._task):
             console.warn(
                 f"The run so far took the worst {self._settings.monitor} for the best. "
                 "The search for the best starts again."
@@ -176,27 +182,6 @@ class Checkpoints(Checkpoint):
                 "The search for the best starts again."
             )
             self.best_step, self._best_value = None, math.inf
-
-
-def _direction(settings: CheckpointSettings, task: TaskSpec) -> Direction:
-    """Whether the best value of `checkpoint.monitor` is the lowest or the highest."""
-    if settings.monitor is None or settings.mode != "auto":
-        return _direction_by_name(settings)
-    if known := task.direction(settings.monitor):
-        return known
-    guess = _direction_by_name(settings)
-    best = "lowest" if guess == "min" else "highest"
-    console.info(
-        f"{settings.monitor} is not one of the task's metrics. Going by its name, the {best} value counts as "
-        "the best. checkpoint.mode overrides that."
-    )
-    return guess
-
-
-def _direction_by_name(settings: CheckpointSettings) -> Direction:
-    if settings.mode != "auto":
-        return settings.mode
-    return "min" if str(settings.monitor).endswith(("loss", "mse", "mae", "perplexity", "kl")) else "max"
 
 
 def stopped_early(trainer: Trainer) -> bool:

@@ -113,10 +113,6 @@ class StoredCheckpoint:
         with reading(self.folder):
             return load_plain(self.folder / LIGHTNING_STATE)
 
-    def best_step(self) -> int | None:
-        """The step with the best value of `checkpoint.monitor`, of all steps up to this one."""
-        return self.lightning_state().get("callbacks", {}).get("Checkpoints", {}).get("best_step")
-
     def check_resumable(self, invariants: dict[str, Any]) -> None:
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")

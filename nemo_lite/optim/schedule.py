@@ -9,10 +9,10 @@ from nemo_lite.config.schema import OptimSettings
 from nemo_lite.support import console
 
 
-class Schedule(torch.optim.lr_scheduler.LRScheduler):
+class RateCurve:
     """As in transformers: a warm-up starts from 0, and a decay would reach its floor after the last step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, settings: OptimSettings, total_steps: int) -> None:
+    def __init__(self, settings: OptimSettings, total_steps: int) -> None:
         self.settings, self.total_steps = settings, total_steps
         self.warmup = self.decay_start = _in_steps(settings.warmup_steps, total_steps)
         if self.warmup >= total_steps > 1:
@@ -28,10 +28,9 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
                     f"optim.decay_steps={settings.decay_steps:g} is more than the warm-up leaves of the run, "
                     f"so the rate decays over the last {total_steps - self.warmup:,} steps."
                 )
-        super().__init__(optimizer)
 
-    def get_lr(self) -> list[Any]:
-        return [self.settings.lr * self._share_of_peak(self.last_epoch)] * len(self.optimizer.param_groups)
+    def rate(self, steps_taken: int) -> float:
+        return self.settings.lr * self._share_of_peak(steps_taken)
 
     def _share_of_peak(self, step: int) -> float:
         if step < self.warmup:
@@ -42,6 +41,15 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         decay = (1 + math.cos(math.pi * done)) / 2 if self.settings.schedule == "cosine" else 1 - done
         floor = self.settings.min_lr_ratio
         return floor + (1 - floor) * decay
+
+
+class Schedule(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer: torch.optim.Optimizer, settings: OptimSettings, total_steps: int) -> None:
+        self._curve = RateCurve(settings, total_steps)
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        return [self._curve.rate(self.last_epoch)] * len(self.optimizer.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.last_epoch}

@@ -5,6 +5,7 @@ from typing import get_args
 
 import torch
 
+from nemo_lite.checkpoint.direction import took_worst_for_best
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import ExportDtype, export_checkpoint
@@ -19,6 +20,7 @@ from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.run.resume import open_checkpoint
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.task_specs import TASKS
 
 
 def export_run(
@@ -40,29 +42,42 @@ def export_run(
         raise NemoLiteError(f"{path} is a model already. Name a run's folder, a checkpoint or an adapter.")
     checkpoint = open_checkpoint(path)
     if base_model is not None and not checkpoint.manifest.export.needs_base:
-        raise NemoLiteError(f"--base-model is for LoRA, and {checkpoint.folder} holds the whole model.")
-    is_named, step, best_step = checkpoint.folder == path, checkpoint.manifest.step, checkpoint.best_step()
-    monitor = checkpoint.manifest.resume_invariants["checkpoint.monitor"]
-    if best and is_named:
+        raise NemoLiteError(
+            f"--base-model is for LoRA and frozen tensors, and {checkpoint.folder} holds the whole model."
+        )
+    if checkpoint.folder != path:
+        checkpoint = _choose(checkpoint, path, best)
+    elif best:
         raise NemoLiteError(
             f"--best chooses among a run's checkpoints, and {path} is one. Name the run's folder."
         )
-    if best and best_step is None:
-        reason = f"no step has a value of {monitor} yet" if monitor else "it ran without checkpoint.monitor"
-        raise NemoLiteError(
-            f"{path} has no best checkpoint: {reason}. Leave --best out, or name a checkpoint."
-        )
-    if best_step is not None and best_step != step and not is_named:
-        if best:
-            checkpoint = open_checkpoint(RunFolder(checkpoint.folder.parent.parent).checkpoint(best_step))
-        else:
-            console.warn(
-                f"Step {step} is the newest checkpoint, but step {best_step} has the best {monitor}. "
-                "--best exports that one."
-            )
     export_checkpoint(checkpoint.folder, out, cache, base_model, dtype)
     console.info(f"The model of step {checkpoint.manifest.step} is in {out}")
     return checkpoint
+
+
+def _choose(newest: StoredCheckpoint, run: Path, best: bool) -> StoredCheckpoint:
+    """The newest checkpoint knows which step so far has the best value of `checkpoint.monitor`."""
+    invariants, step = newest.manifest.resume_invariants, newest.manifest.step
+    monitor, mode = invariants["checkpoint.monitor"], invariants["checkpoint.mode"]
+    state = newest.lightning_state().get("callbacks", {}).get("Checkpoints", {})
+    best_step = state.get("best_step")
+    why_none = f"no step has a value of {monitor} yet" if monitor else "it ran without checkpoint.monitor"
+    if took_worst_for_best(state, monitor, mode, TASKS[invariants["task.name"]]):
+        best_step, why_none = None, f"the version that ran it took the worst {monitor} for the best"
+    if best and best_step is None:
+        raise NemoLiteError(
+            f"{run} has no best checkpoint: {why_none}. Leave --best out, or name a checkpoint."
+        )
+    if best_step is None or best_step == step:
+        return newest
+    if best:
+        return open_checkpoint(RunFolder(newest.folder.parent.parent).checkpoint(best_step))
+    console.warn(
+        f"Step {step} is the newest checkpoint, but step {best_step} has the best {monitor}. "
+        "--best exports that one."
+    )
+    return newest
 
 
 def _merge_adapter(path: Path, out: Path, base_model: str | None, dtype: str | None) -> None:

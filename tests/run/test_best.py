@@ -9,6 +9,7 @@ import transformers
 
 from nemo_lite import NemoLiteError, cli
 from nemo_lite.callbacks.checkpoints import Checkpoints
+from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.tensors import stored_weights
 from nemo_lite.run.export import export_run
@@ -20,12 +21,16 @@ from tests.settings import settings_for
 PEAK = f"+callbacks.peak._target_={Peak.__module__}.Peak"
 
 
-def test_the_direction_comes_from_the_tasks_spec(tmp_path):
+def test_the_direction_comes_from_the_tasks_spec(tmp_path, monkeypatch):
     val = options("dpo")[1].replace("data.train", "data.val")
     train(tmp_path, val, "checkpoint.monitor=val_nll_chosen", task="dpo")
     values = {line["step"]: line["val_nll_chosen"] for line in metric_lines(tmp_path, "val_loss")[1:]}
     assert RunFolder(tmp_path).record().ending.exported_step == min(values, key=values.get)
     assert len(set(values.values())) == 3
+    of_first_release = {"callbacks": {"Checkpoints": {"best_step": 3, "best_value": -5.0}}}
+    monkeypatch.setattr(StoredCheckpoint, "lightning_state", lambda _: of_first_release)
+    with pytest.raises(NemoLiteError, match="took the worst val_nll_chosen for the best"):
+        export_run(tmp_path, tmp_path / "best", tmp_path / "cache", best=True)
 
 
 @pytest.mark.parametrize(("monitor", "kept"), [("val_nll_chosen", None), ("val_loss", 3)])
