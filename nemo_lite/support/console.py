@@ -23,8 +23,9 @@ def is_first_rank() -> bool:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a row's text cannot steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    """Spell out control characters, which could steer the terminal, and those that it cannot encode."""
+    text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    return text.encode(out.encoding, "backslashreplace").decode(out.encoding)
 
 
 def info(message: str) -> None:
