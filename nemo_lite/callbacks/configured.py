@@ -1,6 +1,7 @@
 """Build the callbacks and the logger that a config names."""
 
 import inspect
+from datetime import timedelta
 from typing import Any
 
 from lightning import Callback
@@ -10,17 +11,30 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
+# For a parameter's annotation, what else a config may give it, and what a message asks for.
+# A dict names a `_target_` that makes the value.
+_EXPECTED: dict[type, tuple[Any, str]] = {
+    int: (int | float, "a number"),
+    float: (int | float, "a number"),
+    str: (int | float | dict | None, "text"),
+    timedelta: (dict, "a duration, such as {_target_: datetime.timedelta, minutes: 30}"),
+}
+
 
 def build_part(key: str, options: dict[str, Any], kind: type) -> Any:
     """Lightning's classes store most arguments unchecked, and would fail on a bad one only in mid-run."""
     built = instantiate(key, options, kind)
     if type(built).__module__.startswith("lightning."):
         for name, parameter in inspect.signature(type(built)).parameters.items():
-            for allowed in (int, float, int | None, float | None):
-                is_wrong = name in options and not isinstance(options[name], allowed | int | float)
-                if parameter.annotation == allowed and is_wrong:
-                    raise NemoLiteError(f"{key}.{name} should be a number, not {options[name]!r}.")
+            if name in options:
+                _check_type(f"{key}.{name}", options[name], parameter.annotation)
     return built
+
+
+def _check_type(key: str, value: Any, annotation: Any) -> None:
+    for kind, (allowed, description) in _EXPECTED.items():
+        if annotation in (kind, kind | None) and not isinstance(value, annotation | allowed):
+            raise NemoLiteError(f"{key} should be {description}, not {value!r}.")
 
 
 def configured_callbacks(settings: Settings) -> list[Callback]:

@@ -18,6 +18,8 @@ def shard_averaging(callback: WeightAveraging) -> None:
         raise NemoLiteError(f"{type(callback).__name__} has no argument {', '.join(sorted(unknown))}.")
     if options.get("avg_fn") and options.get("multi_avg_fn"):
         raise NemoLiteError(f"{type(callback).__name__} takes avg_fn or multi_avg_fn, not both.")
+    if (function := options.get("avg_fn") or options.get("multi_avg_fn")) and not callable(function):
+        raise NemoLiteError(f"{type(callback).__name__} averages with a function, and {function!r} is none.")
     if not isinstance(callback, _ShardedAveraging):
         kind = type(callback)
         bases = (_ShardedAveraging,) if kind is WeightAveraging else (kind, _ShardedAveraging)

@@ -16,6 +16,10 @@ from tests.run import runs
 from tests.run.runs import At, assert_same_run, saved_steps, train, unbroken, validated
 
 
+def shipped_callback(name, option):
+    return f"+callbacks.own={{_target_: lightning.pytorch.callbacks.{name}, {option}}}"
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -33,12 +37,20 @@ from tests.run.runs import At, assert_same_run, saved_steps, train, unbroken, va
             ["callbacks=early_stopping", "callbacks.early_stopping.patience=null"],
             "patience should be a number",
         ),
+        ([shipped_callback("ModelCheckpoint", "train_time_interval: 3")], "interval should be a duration"),
+        ([shipped_callback("ModelCheckpoint", "filename: [a]")], "filename should be text"),
+        ([shipped_callback("WeightAveraging", "avg_fn: mean")], "averages with a function"),
     ],
 )
 def test_a_bad_argument_is_named_before_the_first_step(tmp_path, overrides, message):
     with pytest.raises(NemoLiteError, match=message):
         train(tmp_path, validated(), *overrides)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_the_advice_for_a_duration_works(tmp_path):
+    interval = "train_time_interval: {_target_: datetime.timedelta, minutes: 30}"
+    assert train(tmp_path, "trainer.max_steps=1", shipped_callback("ModelCheckpoint", interval)).metrics
 
 
 def no_space(*_, **__):
