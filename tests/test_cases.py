@@ -203,7 +203,7 @@ def test_the_export_stops_at_the_end_of_turn_token_that_it_was_trained_on(tmp_pa
         **prompt, max_new_tokens=9
     )
     assert tokenizer.decode(output[0, prompt["input_ids"].shape[1] :]) == "yo<|im_end|>"
-    assert tokenizer.eos_token != "<|im_end|>"
+    assert transformers.AutoTokenizer.from_pretrained(model).eos_token != tokenizer.eos_token == "<|im_end|>"
 
 
 def test_empty_answers_and_empty_label_lists_train(tiny, tmp_path):

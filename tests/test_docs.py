@@ -18,7 +18,7 @@ from nemo_lite import load_config
 from nemo_lite.bench.cases import CASES
 from nemo_lite.cli import main
 from nemo_lite.config.parse import parse
-from tests.models import make_model, train, write_rows
+from tests.models import FAMILIES, make_model, train, write_rows
 from tests.rows import make_rows
 
 ROOT = Path(__file__).parents[1]
@@ -129,6 +129,8 @@ def with_stand_ins(arguments, model):
         return arguments
     task = given.get("task") or given.get("experiment", "sft").split("_lora")[0]
     missing = [key for key in ("model.path", "model.reference") if not Path(given.get(key, ".")).exists()]
+    if "parallel.ep" in given:
+        model = make_model(Path("experts"), **FAMILIES["qwen3_moe"] | {"num_experts": 8})
     changed = dict.fromkeys(missing, model)
     if command == "predict" and not changed and task_of_model(given["model.path"]) == "seq_cls":
         task = "seq_cls"

@@ -99,6 +99,13 @@ def test_rows_steps_and_assumptions(shown, tmp_path):
     assert "up to 3 checkpoint(s)" in text
 
 
+def test_the_schedule_and_the_saves_are_shown(shown):
+    schedule = "optim.schedule=wsd optim.lr=1 optim.warmup_steps=2 optim.decay_steps=4 optim.min_lr_ratio=0.2"
+    text = shown(*schedule.split(), "checkpoint.every_n_epochs=2")
+    assert "is 0 in step 1, 1 in step 3, 1 in step 6, 0.4 in step 9." in text
+    assert "saved every 6 step(s)" in text
+
+
 def test_a_cpu_plan_follows_the_rules_of_a_cpu_run(shown):
     text = shown("trainer.accelerator=cpu", "trainer.devices=2")
     assert "2 CPU rank(s), in fp32, with the torch back end" in text and "Assumed" not in text

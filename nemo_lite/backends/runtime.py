@@ -23,6 +23,9 @@ from nemo_lite.support.quiet import quiet_libraries
 # norm's launches cost more than its kernel saves.
 _HIDES_THE_HOST = 8192 * 2048 * 8192
 _PAYS, _MOST_TOKENS = 2 * _HIDES_THE_HOST, 32768
+# Under a window SDPA takes at least this many queries at once. For a sink it widens the heads by these
+# columns, as a GPU's kernel takes only multiples of eight.
+LEAST_QUERY_BLOCK, SINK_COLUMNS = 256, 8
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from nemo_lite.backends.base import AttentionKernel
+from nemo_lite.backends.runtime import LEAST_QUERY_BLOCK, SINK_COLUMNS
 from nemo_lite.batching.micro_batch import AttentionSpans
 
 LARGEST_FLASH_HEAD = 256
-_LEAST_BLOCK = 256
 
 
 def gather_keys(key: Tensor, value: Tensor, spans: AttentionSpans, cp_group: Any) -> tuple[Tensor, Tensor]:
@@ -90,7 +90,7 @@ class PlainAttention(AttentionKernel):
         if self.window is None:
             return self._block(query, key, value, sinks).flatten(0, 1)
         # A window needs a mask. Each block of queries gets only the keys that it sees, so masks are small.
-        block, parts = max(self.window, _LEAST_BLOCK), []
+        block, parts = max(self.window, LEAST_QUERY_BLOCK), []
         for start, stop in pairwise([*range(0, queries, block), queries]):
             seen = slice(max(start + earlier - self.window + 1, 0), stop + earlier)
             parts.append(self._block(query[:, start:stop], key[:, seen], value[:, seen], sinks))
@@ -117,7 +117,7 @@ class PlainAttention(AttentionKernel):
 
 def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
     """The sink becomes a first key with no value. Its score comes from a new column of the heads."""
-    size, columns = query.shape[3], 8  # A GPU's kernel takes heads that are a multiple of eight.
-    key, value = (F.pad(x, (0, columns, 0, 0, 1, 0)) for x in (key, value))
+    size = query.shape[3]
+    key, value = (F.pad(x, (0, SINK_COLUMNS, 0, 0, 1, 0)) for x in (key, value))
     key[:, 0, :, size] = scores
-    return F.pad(query, (0, columns), value=1.0), key, value
+    return F.pad(query, (0, SINK_COLUMNS), value=1.0), key, value

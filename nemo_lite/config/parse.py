@@ -227,5 +227,5 @@ def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
     if settings.model.router_aux_loss_coef:
         names.append("router_aux_loss")
     # A split with several sources has each metric for each of them too, as in val_loss/SOURCE.
-    if metric is not None and metric.partition("/")[0] not in names:
+    if metric is not None and str(metric).partition("/")[0] not in names:
         raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")

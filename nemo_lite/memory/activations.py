@@ -7,7 +7,7 @@ such as a norm's scale, are left out.
 from collections import Counter
 from dataclasses import dataclass
 
-from nemo_lite.backends.runtime import Runtime
+from nemo_lite.backends.runtime import LEAST_QUERY_BLOCK, SINK_COLUMNS, Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import last_layer_rows
 from nemo_lite.batching.sequences import CHUNK
@@ -22,16 +22,18 @@ class MicroBatchSizes:
     """A micro-batch's sizes on one CP rank."""
 
     tokens: int
-    keys: int  # more than the tokens where a prompt is shared or CP gathers them
-    read: int  # targets, or with a head sequences
-    is_rectangle: bool  # padded rows, which SDPA takes in one call
+    keys: int  # They outnumber the tokens where a prompt is shared, or where CP gathers them.
+    keys_in_span: int  # How many keys the span of an average token has.
+    read: int  # These are the targets, or with a head the sequences.
+    is_rectangle: bool  # SDPA takes padded rows in one call.
 
     @classmethod
     def of(cls, batch: MicroBatch, has_head: bool) -> "MicroBatchSizes":
         spans = batch.spans
         _, tokens, keys = spans.sizes
         read = len(batch.last_tokens if has_head else batch.target_tokens)
-        return cls(tokens, keys, read, bool(spans.padded_rows) and spans.key_index is None)
+        keys_in_span = sum(queries * seen for queries, seen in spans.lengths) // tokens
+        return cls(tokens, keys, keys_in_span, read, bool(spans.padded_rows) and spans.key_index is None)
 
 
 class NotEstimated(Exception):
@@ -139,6 +141,10 @@ class Activations:
             # SDPA gets as many queries as keys, and keys and values repeated for each head. Its spans'
             # outputs are joined in a copy.
             core, is_copied = 4 * sizes.keys * query, not sizes.is_rectangle
+            if attention.scores.has_sinks:  # The heads are widened, and the result is cut out in a copy.
+                core, is_copied = core + 4 * sizes.keys * query * SINK_COLUMNS // attention.head_dim, True
+            if window := attention.scores.window:  # Each block of queries has a mask over the keys it sees.
+                core += sizes.tokens * min(sizes.keys_in_span, window + max(window, LEAST_QUERY_BLOCK))
         else:
             # Transformer Engine passes the keys round the CP ranks, and each keeps only its own.
             keys = sizes.tokens if runtime.backend == "te" and self._layout.cp > 1 else sizes.keys
@@ -169,7 +175,7 @@ class Activations:
 
     def _glu(self, activation: Activation, inner: int) -> int:
         """The kernel keeps only the gate and up, and torch also the results of its steps between."""
-        steps = 0 if self._runtime.has_kernels else 1 if activation == SWIGLU else 4
+        steps = 0 if self._runtime.has_kernels else 1 if activation == SWIGLU else 5
         clamped = 0 if self._runtime.has_kernels or activation.limit is None else 2
         return (2 + steps + clamped) * inner * self._size
 
@@ -194,7 +200,7 @@ class Activations:
         if experts.has_biases:  # These are the ones and zeros that pick each row's bias.
             kept += 2 * rows * experts.count // self._layout.ep
         if experts.has_own_norms:  # The router has an input of its own, and two norms close the branches.
-            kept += 3 * self._hidden(tokens)
+            kept += 3 * self._norm(self._hidden(tokens)) // self._size
         scores = tokens // self._split * experts.count * 4
         shared = self._dense(experts.shared, tokens, "mlp.shared") if experts.shared else 0
         glu = self._glu(experts.activation, inner)

@@ -5,8 +5,10 @@ import math
 import numpy as np
 from rich.text import Text
 
+from nemo_lite.checkpoint.run_folder import save_periods
 from nemo_lite.config.schema import PrecisionSettings
 from nemo_lite.memory.activations import NotEstimated
+from nemo_lite.optim.schedule import RateCurve
 from nemo_lite.plan.machine import GIB, TENSOR_SHARE, Machine
 from nemo_lite.plan.remedies import Search
 from nemo_lite.plan.run import PlannedRun
@@ -32,6 +34,7 @@ def show(run: PlannedRun, machine: Machine) -> None:
     show_samples(run.prepared)
     _heading("Steps")
     _steps(run)
+    _learning_rate(run)
     _heading("Disk")
     _disk(run)
     _heading("Memory of each rank" if machine.memory is None else "Memory of each GPU")
@@ -138,6 +141,14 @@ def _steps(run: PlannedRun) -> None:
         console.info(f"{fillers} of them hold no row: raise data.global_batch_size to keep all ranks busy.")
 
 
+def _learning_rate(run: PlannedRun) -> None:
+    optim = run.prepared.settings.optim
+    curve = RateCurve(optim, run.steps)
+    turns = sorted({min(step, run.steps - 1) for step in (0, curve.warmup, curve.decay_start, run.steps)})
+    rates = ", ".join(f"{curve.rate(step):.3g} in step {step + 1:,}" for step in turns)
+    console.info(f"With optim.schedule={optim.schedule}, the learning rate is {rates}.")
+
+
 def _disk(run: PlannedRun) -> None:
     need = DiskNeed.of(run.prepared, run.runtime, run.steps)
     checkpoints = (
@@ -147,6 +158,8 @@ def _disk(run: PlannedRun) -> None:
         f"At most {_amount(need.most)}: the export's {_amount(need.export)}, "
         f"and {checkpoints if need.checkpoints_at_once else 'no checkpoint'}."
     )
+    for period in save_periods(run.prepared.settings.checkpoint, run.prepared.order.steps_per_epoch):
+        console.info(f"A checkpoint is saved every {period:,} step(s).")
 
 
 def _memory(run: PlannedRun, machine: Machine) -> None:

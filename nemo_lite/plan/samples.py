@@ -34,7 +34,7 @@ def show_samples(prepared: PreparedRun) -> None:
             if prepared.task.has_head:
                 mark, marked = "SCORED", np.arange(len(sequence)) == len(sequence) - 1
             for start, stop in _runs(marked):
-                text = _shown(tokenizer, sequence.tokens.tolist(), start, stop)
+                text = console.printable(_shown(tokenizer, sequence.tokens.tolist(), start, stop))
                 line = Text(f"  {mark} | {text}", "bold green") if marked[start] else Text(f"{'':8} | {text}")
                 console.out.print(line)
 

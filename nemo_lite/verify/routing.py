@@ -64,7 +64,7 @@ class Replay:
         """Count the flips, once for each key however often it is recomputed. Give the expected choices."""
         is_real, theirs = origins >= 0, expected[origins]
         spread = merits.where(merits.isfinite(), merits.amax(1, keepdim=True)).std(1)
-        gap = ((merits.gather(1, ours).amin(1) - merits.gather(1, theirs).amin(1)) / spread)[is_real]
+        gap = ((merits.gather(1, ours).amin(1) - merits.gather(1, theirs).amin(1)).abs() / spread)[is_real]
         self._counts[key] = [
             len(gap),
             int(((gap > 0) & (gap <= self._gap)).sum()),

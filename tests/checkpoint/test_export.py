@@ -15,7 +15,8 @@ from tests.run.runs import ROWS, At, train, unbroken, weights
 
 
 def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """But for the model card, which the commands add with the run's metrics."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "README.md"}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -48,7 +49,7 @@ def test_an_export_replaces_a_models_own_files_and_keeps_the_others(tmp_path, mo
     (folder / "README.md").write_text("card")
     (folder / "special_tokens_map.json").write_text("of another tokenizer")
     export_checkpoint(checkpoint, folder, tmp_path / "cache")
-    assert files_of(folder) == files_of(unbroken() / "hf") | {"README.md": b"card"}
+    assert files_of(folder) == files_of(unbroken() / "hf") and (folder / "README.md").read_text() == "card"
 
     monkeypatch.chdir(folder)
     with pytest.raises(NemoLiteError, match="cannot go to the working one"):

@@ -1,5 +1,6 @@
 """Every task on the GPU against transformers in fp32. Several NCCL ranks share the one GPU."""
 
+import random
 from unittest.mock import Mock
 
 import pytest
@@ -25,7 +26,8 @@ MOE = {
 DELTA_NET = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "head_dim": 256}
 DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 QWEN3_5, QWEN3_5_MOE = WITH_TOWERS["qwen3_5"] | DELTA_NET, MOE["qwen3_5_moe_text"] | DELTA_NET
-GEMMA3, GPT_OSS = WITH_TOWERS["gemma3"] | {"head_dim": 256}, MOE["gpt_oss"] | {"head_dim": 64}
+GEMMA3 = WITH_TOWERS["gemma3"] | {"head_dim": 256, "query_pre_attn_scalar": 256}
+GPT_OSS = MOE["gpt_oss"] | {"head_dim": 64}
 GEMMA4 = MOE["gemma4_moe"] | {"head_dim": 256, "global_head_dim": 512}
 WINDOW = {"model_type": "mistral", "sliding_window": 20}
 EP, BALANCE, NF4 = "parallel.ep=2", "model.router_aux_loss_coef=0.5", "peft=lora model.quantize=nf4"
@@ -104,7 +106,9 @@ GROUPS = {
             ("seq_cls", BLOCKWISE, {}),
             ("sft", "peft=lora precision=fp8", {}),
             ("sft", f"peft=lora {TORCH} model.recompute=full", {}),
-            *((task, "peft=lora", QWEN2) for task in TASKS),
+            # A reward's gradient is the difference of two answers' states. Large biases make those so alike
+            # that transformers' own bf16 gradient is 4% off.
+            *((task, "peft=lora", {} if task == "reward" else QWEN2) for task in TASKS),
         ],
     ),
     "two_ranks": (
@@ -190,7 +194,7 @@ def test_a_step_that_uses_both_attention_kernels(tmp_path, monkeypatch):
 
 
 def test_a_long_row_on_the_torch_back_end(tmp_path):
-    rows = [{"prompt": [7, 8, 9, 10] * 1100, "chosen": [11, 12, 13] * 9, "rejected": [14, 15] * 9}]
+    rows = [{"input_ids": random.Random(0).choices(range(256), k=4400)}]
     overrides = f"{on_gpu(1)} {TORCH} cache_dir={tmp_path}/cache"
     model = MODEL | WIDE_HEADS | {"max_position_embeddings": 8192}
-    assert_all_match({"dpo": prepare(tmp_path, "dpo", overrides, model, rows)})
+    assert_all_match({"sft": prepare(tmp_path, "sft", overrides, model, rows)})

@@ -100,7 +100,7 @@ def test_a_packed_model_trains_and_exports_as_its_unpacked_twin(tmp_path, method
 @pytest.mark.parametrize(("method", "config"), [("fp8", models.WITH_TOWERS["qwen3_5"]), ("mxfp4", None)])
 def test_replies_come_from_the_weights_that_training_reads(tmp_path, method, config):
     ours = load_language_model(twins(tmp_path, method, config), torch.float32, [torch.device("cpu")])
-    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32)
+    expected = type(ours).from_pretrained(tmp_path / "plain", dtype=torch.float32)
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
