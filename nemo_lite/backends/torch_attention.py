@@ -77,9 +77,8 @@ class PlainAttention(AttentionKernel):
     ) -> Tensor:
         key, value = gather_keys(key, value, spans, self.cp_group)
         if spans.padded_rows and spans.key_index is None:
-            return self._attend(
-                *(x.unflatten(0, (spans.padded_rows, -1)) for x in (query, key, value)), sinks
-            )
+            query, key, value = (x.unflatten(0, (spans.padded_rows, -1)) for x in (query, key, value))
+            return self._attend(query, key, value, sinks)
         queries, keys = zip(*spans.lengths, strict=True)
         parts = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
         return torch.cat([self._attend(q[None], k[None], v[None], sinks) for q, k, v in parts])

@@ -85,7 +85,7 @@ CASES = {
     "seq_cls": Case("seq_cls"),
     "sft-torch": Case(overrides=(_TORCH,)),
     "sft-transformers": Case(overrides=("model.backend=transformers",), baselines=("peer_trl.py sft",)),
-    "qwen3": replace(_QWEN3, baselines=("peer_mcore.py sft bf16 8192 qwen3",)),
+    "qwen3": replace(_QWEN3, baselines=tuple(f"peer_mcore.py sft bf16 {n} qwen3" for n in (8192, 12288))),
     "qwen3-fp8": replace(_QWEN3, precision="fp8"),
     "qwen3-torch": replace(_QWEN3, overrides=(_TORCH,)),
     "moe": Case(

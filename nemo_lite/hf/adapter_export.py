@@ -20,7 +20,8 @@ def as_peft(
     """Experts that the base stores one by one keep their names, which PEFT converts and vLLM wants."""
     model, loaded_names = _with_all_of_an_expert(model), model.architecture.loaded_names
     has_stacks = any(row.expert == "all" for row in model.base.values())
-    tensors, modules, parameters = {}, [], []
+    tensors: dict[str, Tensor] = {}
+    modules, parameters = [], []
     wrappers: Counter[str] = Counter()
     for row in reversed(model.adapted):
         a, b = (

@@ -21,9 +21,10 @@ from nemo_lite.families.trained import TrainedModel, split_key
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, KEY_PREFIX, AdapterNotes
 from nemo_lite.hf.adapter_export import as_peft
 from nemo_lite.hf.any_model.choice import describe_model
+from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.side_files import SIDE_FILES
 from nemo_lite.hf.source import WEIGHTS, WEIGHTS_INDEX, ModelSource, has_weights
-from nemo_lite.hf.weights import InitialWeights, fingerprint
+from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 

@@ -1,9 +1,8 @@
 """The weights that a run starts from, read one box of one tensor at a time."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,7 @@ from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
 from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.packed import Packed
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.support.cache import cached, file_hash, hash_of
 from nemo_lite.support.errors import NemoLiteError
-
-# Stored checkpoints hold these families' fingerprints, which therefore must not gain a part.
-_DESCRIBED_BY_THE_NUMBERS = ("llama", "mistral", "qwen2", "qwen3")
-# RoPE is hashed in rounded form, and the scores' window is dropped where no row is longer than it.
-_NOT_TRAITS = ("rope", "scores", "spelling", "context_length", "carried", "prefix")
-_NOTES_IN_A_CONFIG = ("_name_or_path", "transformers_version", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -172,55 +164,3 @@ def _hashed_uniform(count: int, seed: int, device: torch.device | str) -> Tensor
         bits *= multiplier  # The product wraps around.
         bits ^= bits >> 32
     return (bits.mul_(0x1C69B3F74AC4AE35) >> 40).float().div_(2**23)
-
-
-def _traits(description: Any) -> Any:
-    """The fields that differ from their defaults, so that a field added later changes no fingerprint."""
-    if not is_dataclass(description):
-        return [_traits(each) for each in description] if isinstance(description, tuple) else description
-    values = {
-        each.name: getattr(description, each.name)
-        for each in fields(description)
-        if getattr(description, each.name) != each.default
-    }
-    return {name: _traits(value) for name, value in values.items() if name not in _NOT_TRAITS}
-
-
-def differing_traits(first: Architecture, second: Architecture) -> list[str]:
-    """What keeps one model's weights from running in the other's layers."""
-    irrelevant = ("context_length", "init_std", "pad_token_id", "carried", "spelling", "prefix")
-    names = (each.name for each in fields(first) if each.compare and each.name not in irrelevant)
-    return [name for name in names if getattr(first, name) != getattr(second, name)]
-
-
-def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
-    """Tells one model from another, wherever its files lie."""
-    weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
-    if not model.layers:
-        # Only transformers knows which of the config's fields change the model's outputs.
-        config = {key: value for key, value in source.config.items() if key not in _NOTES_IN_A_CONFIG}
-        return hash_of([config, weights, source.new_token_ids])
-    heads = [count for first in model.attentions[:1] for count in (first.heads, first.kv_heads)]
-    numbers = (*heads, model.norm_eps, model.tied, model.shapes(None))
-    # The frequencies are rounded, because the last bits of a power differ between processors.
-    ropes = dict.fromkeys(attention.rope for attention in model.attentions)
-    rope = [f"{value:.3g}" for each in ropes for value in (*each.frequencies, each.scale)]
-    scales = [attention.scores.scale for attention in model.attentions]
-    traits = [] if model.model_type in _DESCRIBED_BY_THE_NUMBERS else [_traits(model), scales]
-    traits += source.new_token_ids
-    return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights, *traits]).encode())
-
-
-def weight_hashes(source: ModelSource, cache: Path) -> list[Any]:
-    """The identity of the stored weights, with an adapter's and with what says how to apply it."""
-    hashes: list[Any] = [_file_hash(path, cache) for path in source.weight_files]
-    if (adapter := source.adapter) is not None:
-        scales = adapter.config.model_dump(include={"lora_alpha", "use_rslora", "alpha_pattern"})
-        hashes += [_file_hash(adapter.folder / ADAPTER_WEIGHTS, cache), scales, adapter.notes.quantize]
-    return hashes
-
-
-def _file_hash(path: Path, cache: Path) -> str:
-    status = path.stat()
-    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return cached(cache / "weight_hashes", stamp, lambda _: file_hash(path)).summary

@@ -133,7 +133,8 @@ class _Gradients:
     def add(
         self, layer: _LocalWeight, chunk: slice, logits: Tensor, hidden: Tensor, *per_target: Tensor
     ) -> None:
-        logit_grads = layer.backend.logit_gradients(logits, layer.real, *per_target, layer.cap)
+        totals, columns, gradients = per_target
+        logit_grads = layer.backend.logit_gradients(logits, layer.real, totals, columns, gradients, layer.cap)
         if layer.bias is not None and layer.bias.requires_grad:
             layer.bias.main_grad += logit_grads.sum(0, dtype=torch.float32)
         torch.mm(logit_grads, layer.weight, out=self.hidden[chunk])

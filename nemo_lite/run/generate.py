@@ -18,9 +18,9 @@ from nemo_lite.data.readers.sources import find_sources
 from nemo_lite.data.rows.conversations import is_conversation
 from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.values import RowFault, at
+from nemo_lite.hf.fingerprint import weight_hashes
 from nemo_lite.hf.generation import Reply, Request, generate, gpus_needed, load_language_model
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.weights import weight_hashes
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.parallel.collectives import gather_objects

@@ -21,8 +21,9 @@ from nemo_lite.hf.any_model.architecture import AnyArchitecture
 from nemo_lite.hf.any_model.choice import choose_layers, describe_model
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
+from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.weights import InitialWeights, fingerprint
+from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.memory.budget import chooses_budget, with_planned_budget
 from nemo_lite.memory.peak import Peak, peak_of

@@ -6,8 +6,9 @@ from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.adapter import StoredAdapter
 from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.any_model.choice import describe_model
+from nemo_lite.hf.fingerprint import differing_traits, fingerprint
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.weights import InitialWeights, differing_traits, fingerprint
+from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 

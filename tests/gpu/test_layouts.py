@@ -106,9 +106,7 @@ GROUPS = {
             ("seq_cls", BLOCKWISE, {}),
             ("sft", "peft=lora precision=fp8", {}),
             ("sft", f"peft=lora {TORCH} model.recompute=full", {}),
-            # A reward's gradient is the difference of two answers' states. Large biases make those so alike
-            # that transformers' own bf16 gradient is 4% off.
-            *((task, "peft=lora", {} if task == "reward" else QWEN2) for task in TASKS),
+            *((task, "peft=lora", QWEN2) for task in TASKS),
         ],
     ),
     "two_ranks": (
@@ -172,7 +170,10 @@ def test_gradients_equal_transformers(group, tmp_path):
     for number, (task, overrides, model) in enumerate(cases):
         common = f"{on_gpu(ranks)} data.micro_batch_tokens=512 cache_dir={tmp_path}/cache{number}"
         padded_fp8 = PADDED in overrides and "fp8" in overrides
-        rows = [ROW_OF_368] if padded_fp8 else make_rows(task, count=9, longest=60)
+        # A reward's gradient is the difference of two answers' last states. After long random answers those
+        # are so alike that LoRA's gradient in transformers' own bf16 is 4% off.
+        longest = 6 if task == "reward" and "lora" in overrides and model is QWEN2 else 60
+        rows = [ROW_OF_368] if padded_fp8 else make_rows(task, count=9, longest=longest)
         name = f"{task} {overrides} {model}"
         checks[name] = prepare(tmp_path / str(number), task, f"{common} {overrides}", MODEL | model, rows)
     assert_all_match(checks)

@@ -61,11 +61,9 @@ def build_skeleton(
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
+    hook: Any = to_meta  # torch's annotation forgets that the hook may return a replacement.
     try:
-        with (
-            nn.modules.module.register_module_parameter_registration_hook(to_meta),
-            torch.random.fork_rng([]),
-        ):
+        with nn.modules.module.register_module_parameter_registration_hook(hook), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # Every rank must get the same buffers.
             return kind.from_config(config, dtype=dtype, trust_remote_code=is_remote, **options).eval()
     except Exception as error:  # A model's constructor may raise anything.

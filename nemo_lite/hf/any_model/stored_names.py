@@ -14,7 +14,12 @@ from torch import Tensor
 from nemo_lite.support.errors import NemoLiteError
 
 # After these conversions the stored tensors lie in the parameter whole, one after another.
-_JOINING = ([], ["MergeModulelist0"], ["MergeModulelist0", "Concatenate1"], ["Concatenate0"])
+_JOINING: tuple[list[str], ...] = (
+    [],
+    ["MergeModulelist0"],
+    ["MergeModulelist0", "Concatenate1"],
+    ["Concatenate0"],
+)
 _CUTTING = (["Chunk0"], ["Split0"])
 
 

@@ -157,7 +157,8 @@ class TransformersNetwork(Network):
     def _add_adapters(
         self, owners: dict[Any, tuple[Any, str]], called: set[nn.Module]
     ) -> dict[Any, list[Piece]]:
-        adapted, pieces = {row.name for row in self.model.adapted}, {}
+        adapted = {row.name for row in self.model.adapted}
+        pieces: dict[Any, list[Piece]] = {}
         like = torch.empty(0, dtype=self.runtime.dtype, device=self.device)
         for weight, (owner, attribute) in owners.items():
             parts = [self.model.base[piece.name] for piece in self.pieces[weight]]
@@ -196,9 +197,9 @@ class TransformersNetwork(Network):
             False,
             self._logit_scale,
         )
-        numbers = readout(
-            hidden.index_select(0, readout.kept).to(self._head.weight.dtype)[:, None], self._head, None
-        )
+        assert readout.kept is not None
+        read = hidden.index_select(0, readout.kept).to(self._head.weight.dtype)
+        numbers = readout(read[:, None], self._head, None)
         if counts_routing and logits and architecture.experts:
             return balance.tally(numbers, torch.cat(logits, 1), uses, architecture.experts, this_pass)
         if counts_routing and self.settings.model.router_aux_loss_coef:

@@ -60,7 +60,8 @@ class Rows:
         grid = grid.view(batch.spans.padded_rows or 1, -1)
         # A filler has no real token, and must run all the same.
         lengths = batch.uses[grid].count_nonzero(1).clamp(min=2).tolist()
-        hidden, uses = {}, []
+        hidden: dict[int, Tensor] = {}
+        uses = []
         for group in _groups(lengths, self._alone_above):
             places = grid[group, : max(lengths[row] for row in group)]
             self.places = places.flatten()
