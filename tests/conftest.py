@@ -1,9 +1,17 @@
 import os
+import re
 
 import pytest
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+# `pytest -m quick` runs these: the parts that need no ranks, and a few gradients against transformers'.
+QUICK = re.compile(
+    r"tests/(losses|tasks|config|data/rows|data/test_|data/tokens/test_(chat|rows|labels)|test_public_api"
+    r"|test_structure|checkpoint/test_(format|resharding)|model/test_(pieces|log_probs)|parallel/test_layout"
+    r"|test_layouts.*\[(1-.*packed|2-dpo (sp|cp|pp|gtp|qwen2_moe ep) packed))"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,7 +19,11 @@ def private_cache(tmp_path_factory):
     os.environ["NEMO_LITE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if QUICK.match(item.nodeid):
+            item.add_marker(pytest.mark.quick)
     if gpu_tests := [item for item in items if item.get_closest_marker("gpu")]:
         import torch
 
