@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 
 import pytest
 
@@ -17,6 +18,14 @@ QUICK = re.compile(
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["NEMO_LITE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_leftover_process_group():
+    """A user's own Trainer keeps its group. The next file, which may be any, must not find it."""
+    yield
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.

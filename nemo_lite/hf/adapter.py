@@ -60,6 +60,8 @@ class AdapterNotes(BaseModel):
     # If there are any, the adapter's embeddings differ from the base's only in these rows.
     trained_token_ids: tuple[int, ...] = ()
     continues_adapter: bool = False  # Whether its run started from an earlier adapter.
+    # Whether the factors of stacked experts join those of single projections, each with a share of the ranks.
+    has_joined_ranks: bool = False
 
 
 def unwrapped(name: str) -> str:

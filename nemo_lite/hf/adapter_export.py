@@ -1,11 +1,13 @@
 """A run's LoRA factors, as the tensors and the config that PEFT loads."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from itertools import batched
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nemo_lite.families.table import ROUTER, SCORE, TensorRow
@@ -14,28 +16,50 @@ from nemo_lite.hf.adapter import unwrapped
 from nemo_lite.hf.weights import InitialWeights
 
 
-def as_peft(
-    model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Experts that the base stores one by one keep their names, which PEFT converts and vLLM wants."""
+class PeftAdapter(NamedTuple):
+    tensors: dict[str, Tensor]
+    config: dict[str, Any]
+    has_joined_ranks: bool  # `AdapterNotes` explains it.
+
+
+def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights) -> PeftAdapter:
+    """Experts that the base stores one by one keep their names where PEFT converts those, as vLLM wants."""
     model, loaded_names = _with_all_of_an_expert(model), model.architecture.loaded_names
-    has_stacks = any(row.expert == "all" for row in model.base.values())
+    keeps_single_experts = _peft_converts_single_experts(model.architecture.model_type)
+    held = defaultdict(list)  # The adapted rows of each module or parameter that PEFT is to find.
+    for row in model.adapted:
+        is_kept = isinstance(row.expert, int) and keeps_single_experts
+        held[row.name if is_kept else loaded_names.get(row.name, row.name)].append(row)
+    has_stacks = any(
+        row.expert == "all" or (row.expert is not None and not keeps_single_experts)
+        for row in model.base.values()
+    )
+
+    def factors(row: TensorRow) -> list[Tensor]:
+        return [
+            trained[each.name] if each.name in trained else _fresh(each, base) for each in model.factors(row)
+        ]
+
     tensors: dict[str, Tensor] = {}
     modules, parameters = [], []
     wrappers: Counter[str] = Counter()
-    for row in reversed(model.adapted):
-        a, b = (
-            trained[each.name] if each.name in trained else _fresh(each, base) for each in model.factors(row)
-        )
-        name = row.name if isinstance(row.expert, int) else loaded_names.get(row.name, row.name)
-        module = name.removesuffix(".weight")
-        if row.expert == "all":
+    projections: dict[str, int] = {}  # How many a parameter joins, where that is more than one.
+    for name, rows in reversed(held.items()):
+        row, module = rows[0], name.removesuffix(".weight")
+        is_stack = row.expert is not None and has_stacks
+        if is_stack and row.expert != "all":
+            count = sum(each.expert == row.expert for each in rows)
+            a, b = _stacked(list(map(factors, rows)), count)
+            projections |= {re.escape(_within_layer(name)): count} if count > 1 else {}
+        else:
+            a, b = factors(row)
+        if is_stack:
             # PEFT wraps the experts' module once for each adapted parameter, the last one outermost.
             experts = name.rpartition(".")[0]
             module = experts + ".base_layer" * wrappers[experts]
             wrappers[experts] += 1
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-        if row.expert == "all" or row.target == ROUTER:
+        if is_stack or row.target == ROUTER:
             parameters.append(_within_layer(name))
         else:
             # Beside stacked experts, PEFT would take a bare "up_proj" to mean them too, at twice the rank.
@@ -47,14 +71,32 @@ def as_peft(
     saved = [each for each in holders if each.rpartition(".")[0] not in holders]  # PEFT cannot nest them.
     optional = {
         "target_parameters": list(dict.fromkeys(reversed(parameters))),
+        "rank_pattern": {name: count * model.peft.rank for name, count in projections.items()},
+        "alpha_pattern": {name: count * model.peft.alpha for name, count in projections.items()},
         "exclude_modules": _look_alikes(model, base.carried),
         "fan_in_fan_out": any(row.is_transposed and row.expert is None for row in model.adapted),
     }
-    config = {
+    config: dict[str, Any] = {
         "target_modules": list(dict.fromkeys(reversed(modules))),
         "modules_to_save": saved or None,
     }
-    return tensors | whole, config | {key: value for key, value in optional.items() if value}
+    config |= {key: value for key, value in optional.items() if value}
+    return PeftAdapter(tensors | whole, config, bool(projections))
+
+
+def _peft_converts_single_experts(model_type: str) -> bool:
+    """PEFT decides by this table. In any other family it would drop their factors, with only a warning."""
+    from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
+
+    return _MODEL_TO_CONVERSION_PATTERN.get(model_type, model_type) in ("mixtral", "qwen2_moe")
+
+
+def _stacked(factors: list[list[Tensor]], count: int) -> tuple[Tensor, Tensor]:
+    """A and B as [experts, ...]. Each of an expert's `count` projections keeps ranks of its own."""
+    experts = [list(zip(*each, strict=True)) for each in batched(factors, count)]
+    return torch.stack([torch.cat(a) for a, _ in experts]), torch.stack(
+        [torch.block_diag(*b) for _, b in experts]
+    )
 
 
 def _whole(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights) -> dict[str, Tensor]:

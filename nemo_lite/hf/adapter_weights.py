@@ -28,8 +28,11 @@ class _Update:
     keys: tuple[str, str]  # The keys of A and of B.
     rank: int
     scale: float
-    # PEFT keeps all experts' factors in one A and one B. Then these of B's rows are the weight's.
+    # PEFT keeps all experts' factors in one A and one B. Then these of B's rows are the weight's, and of
+    # each expert's `stacked_rank` ranks, those from `first_rank` on.
     stacked_outputs: slice | None = None
+    stacked_rank: int = 0
+    first_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,9 @@ class AdapterWeights:
         a, b = map(self._stored, update.keys)
         if update.stacked_outputs is not None:
             # A's rows go expert by expert, and B's columns rank by rank.
-            a = a.unflatten(0, (-1, update.rank))
-            b = b[update.stacked_outputs].unflatten(1, (update.rank, -1)).permute(2, 0, 1)
+            ranks = slice(update.first_rank, update.first_rank + update.rank)
+            a = a.unflatten(0, (-1, update.stacked_rank))[:, ranks]
+            b = b[update.stacked_outputs].unflatten(1, (update.stacked_rank, -1))[:, ranks].permute(2, 0, 1)
             if isinstance(update.row.expert, int):
                 a, b = a[update.row.expert], b[update.row.expert]
         return a.float(), b.float()
@@ -187,6 +191,8 @@ def _find_updates(adapter: StoredAdapter, model: Architecture) -> Iterator[_Upda
             if found := find(module, outputs * len(of_one_expert), inputs):
                 keys, rank = found[0], found[1] // count
                 scale = adapter.config.scale(rank, parameter)
+                own = rank // len(of_one_expert) if adapter.notes.has_joined_ranks else rank
                 for number, row in enumerate(rows):
-                    start = number % len(of_one_expert) * outputs
-                    yield _Update(row, keys, rank, scale, slice(start, start + outputs))
+                    part = number % len(of_one_expert)
+                    its_outputs = slice(part * outputs, (part + 1) * outputs)
+                    yield _Update(row, keys, own, scale, its_outputs, rank, part * own % rank)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import BaseModel, Field
@@ -19,7 +19,7 @@ from torch import Tensor
 from nemo_lite.config.schema import ModelSettings, PeftSettings
 from nemo_lite.families.trained import TrainedModel, split_key
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, KEY_PREFIX, AdapterNotes
-from nemo_lite.hf.adapter_export import as_peft
+from nemo_lite.hf.adapter_export import PeftAdapter, as_peft
 from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.side_files import SIDE_FILES
@@ -61,7 +61,7 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
             trained = _with_rows_in_place(trained, base)
         if model and base and plan.peft.is_lora:
             adapter = dict(trained)
-            _write_adapter(draft / "adapter", plan, *as_peft(model, adapter, base))
+            _write_adapter(draft / "adapter", plan, as_peft(model, adapter, base))
             trained = _merged(model, base, adapter, dtype)
         _write_shards(draft, _completed(trained, base, dtype))
 
@@ -210,9 +210,7 @@ def _merged(
         )
 
 
-def _write_adapter(
-    folder: Path, plan: ExportPlan, tensors: dict[str, Tensor], targets: dict[str, Any]
-) -> None:
+def _write_adapter(folder: Path, plan: ExportPlan, adapter: PeftAdapter) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if plan.head_size is None else "SEQ_CLS",
@@ -222,7 +220,7 @@ def _write_adapter(
         "lora_alpha": plan.peft.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        **targets,
+        **adapter.config,
     }
     # The tokenizer's files hold a head's pad token, new tokens and a new chat template.
     side_files = {name: content for name, content in plan.files.items() if name != "config.json"}
@@ -233,7 +231,8 @@ def _write_adapter(
         quantize=plan.base.quantize,
         trained_token_ids=plan.trained_token_ids,
         continues_adapter=plan.continues_adapter,
+        has_joined_ranks=adapter.has_joined_ranks,
     )
     (folder / ADAPTER_NOTES).write_text(notes.model_dump_json(indent=2))
-    prefixed = {KEY_PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    prefixed = {KEY_PREFIX + name: tensor.cpu().contiguous() for name, tensor in adapter.tensors.items()}
     _save(prefixed, folder / ADAPTER_WEIGHTS)

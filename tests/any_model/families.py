@@ -82,6 +82,8 @@ FAMILIES = {
     "lfm2": _GQA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "bamba": _GQA
     | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "jamba": _GQA  # PEFT does not convert the names of its experts.
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
     "qwen3_next": _GQA
     | _EXPERTS
     | {

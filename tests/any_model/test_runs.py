@@ -99,6 +99,7 @@ def test_a_run_begun_on_transformers_layers_resumes_on_ours(family, tmp_path):
         ("gemma4", ""),
         ("qwen3_vl_moe", ""),
         ("deepseek_v3", ""),
+        ("jamba", ""),
         ("bamba", ""),
     ],
 )

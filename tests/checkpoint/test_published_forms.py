@@ -74,7 +74,7 @@ def test_peft_loads_the_adapter_and_so_do_we(tmp_path, family):
     assert run.metrics["loss"] != loss_of(merged)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")
-        warnings.filterwarnings("error", ".*missing adapter keys")
+        warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
         theirs = [peft.PeftModel.from_pretrained(in_its_class(base), adapter)]
         if isinstance(transformers.AutoModelForCausalLM.from_pretrained(base), type(merged)):
             theirs.append(peft.AutoPeftModelForCausalLM.from_pretrained(adapter))

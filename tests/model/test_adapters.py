@@ -74,6 +74,7 @@ MOE_CASES = [
     ("mixtral", True, "peft.targets=[gate_up_proj] peft.modules_to_save=[router]"),
     ("granitemoe", False, "peft.targets=[all-linear,router]"),
     ("glm4_moe", False, "peft.modules_to_save=[router]"),
+    ("qwen3_5_moe_text", False, "peft.targets=[up_proj,down_proj,router]"),
 ]
 
 
@@ -90,6 +91,7 @@ def test_an_adapter_of_experts_loads_in_peft_and_in_us(tmp_path, family, is_stac
     theirs.save_pretrained(tmp_path / "resaved")  # PEFT stacks the experts' factors.
     for name, adapter in {"ours": first.hf_dir / "adapter", "theirs": tmp_path / "resaved"}.items():
         assert train_on_ids(tmp_path / name, adapter, "peft=lora").metrics["loss"] == loss_of(theirs)
+    assert json.loads((tmp_path / "ours/adapter/adapter_config.json").read_text())["r"] == 2
     assert cli.main(["export", str(tmp_path / "resaved"), str(tmp_path / "merged")]) == 0
     assert_same_logits(load(tmp_path / "merged"), theirs)
 
