@@ -63,7 +63,7 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
             parameters.append(_within_layer(name))
         else:
             # Beside stacked experts, PEFT would take a bare "up_proj" to mean them too, at twice the rank.
-            modules.append(_within_layer(module) if has_stacks else str(row.target))
+            modules.append(_within_layer(module) if has_stacks else _last_word(module))
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
 
     whole = {loaded_names.get(name, name): tensor for name, tensor in _whole(model, trained, base).items()}
@@ -74,7 +74,8 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
         "rank_pattern": {name: count * model.peft.rank for name, count in projections.items()},
         "alpha_pattern": {name: count * model.peft.alpha for name, count in projections.items()},
         "exclude_modules": _look_alikes(model, base.carried),
-        "fan_in_fan_out": any(row.is_transposed and row.expert is None for row in model.adapted),
+        # PEFT refuses this flag beside `target_parameters`, and sets it for a Conv1D itself if it must.
+        "fan_in_fan_out": not parameters and any(row.is_transposed for row in model.adapted),
     }
     config: dict[str, Any] = {
         "target_modules": list(dict.fromkeys(reversed(modules))),
@@ -138,3 +139,9 @@ def _within_layer(name: str) -> str:
     """PEFT matches the end of a name, so this form names a module in every layer."""
     in_layer = re.search(r"\.\d+\.(.*)", name)
     return in_layer[1] if in_layer else name.rpartition(".")[2]
+
+
+def _last_word(module: str) -> str:
+    """A bare number, as in a `Sequential`, would name the layer of that number too."""
+    parent, leaf = ["", *module.split(".")][-2:]
+    return f"{parent}.{leaf}" if leaf.isdigit() else leaf

@@ -51,6 +51,8 @@ FAMILIES = {
     "gpt2": {},
     "gpt_neox": {},  # transformers renames its head as it loads it.
     "bloom": {},  # ALiBi, in an attention of its own.
+    "ctrl": {"dff": 128},  # Its MLP's layers have numbers for names.
+    "exaone": _GQA,  # transformers renames its projections as it loads them.
     "phi": _GQA,  # Its head has a bias.
     "phi3": _GQA,  # Its projections are fused.
     "olmo2": _GQA,

@@ -100,6 +100,8 @@ def test_a_run_begun_on_transformers_layers_resumes_on_ours(family, tmp_path):
         ("qwen3_vl_moe", ""),
         ("deepseek_v3", ""),
         ("jamba", ""),
+        ("ctrl", ""),
+        ("exaone", ""),
         ("bamba", ""),
     ],
 )

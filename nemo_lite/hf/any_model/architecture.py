@@ -205,6 +205,10 @@ def _target(model: Any, path: str, part: Stored) -> str | None:
         return ROUTER
     if name == "out_proj" and model.config.model_type in _MAMBAS:
         return None
+    # PEFT could not apply these adapters. Mamba reads `dt_proj`'s weight without calling it, and a grouped
+    # layer is no plain product.
+    if name == "dt_proj" or hasattr(owner, "n_groups"):
+        return None
     return name if isinstance(owner, nn.Linear) or type(owner).__name__ == "Conv1D" else None
 
 
