@@ -1,5 +1,6 @@
 """Imported once by the process that CPU ranks are forked from, so that no rank waits for these libraries."""
 
+import gc
 import importlib
 from contextlib import suppress
 
@@ -9,3 +10,6 @@ from nemo_lite.support.errors import NemoLiteError
 with suppress(NemoLiteError):  # Each rank then meets the error again, and reports it.
     import_megatron()
     importlib.import_module("lightning")
+
+# Otherwise each rank's collector would walk the libraries' objects, and so copy the pages that they share.
+gc.freeze()
