@@ -178,7 +178,19 @@ def _for_cpu() -> list[Patch]:
         # Recomputation saves and restores the CUDA generator.
         (random, "_get_cuda_rng_state", _nothing),
         (random, "_set_cuda_rng_state", _nothing),
+        # A GPU adds up a token's gradients in fp32. A CPU would do so in bf16, where a long sum stalls.
+        (torch.nn.functional, "embedding", _summing_in_fp32(torch.nn.functional.embedding)),
     ]
+
+
+def _summing_in_fp32(look_up: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def embed(tokens: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if weight.dtype != torch.bfloat16 or not weight.requires_grad:
+            return look_up(tokens, weight, *args, **kwargs)
+        distinct, places = tokens.unique(return_inverse=True)
+        return look_up(places, look_up(distinct, weight, *args, **kwargs).float()).bfloat16()
+
+    return embed
 
 
 def _nothing(*_: Any, **__: Any) -> None:
