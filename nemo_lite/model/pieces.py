@@ -135,6 +135,12 @@ def load_weights(pieces: dict[Any, list[Piece]], weights: InitialWeights) -> Non
 
 
 def checksums(parameters: Iterable[Tensor]) -> list[int]:
-    """Sums of the bits, which wrap around: a wider type would need a copy of each tensor."""
-    sums = [parameter.data.view(-1).view(torch.int16).sum(dtype=torch.int16) for parameter in parameters]
-    return torch.stack(sums).tolist()
+    """Sums of the bits. They must not wrap around, or doubling 512 values would leave a sum as it was."""
+
+    def checksum(parameter: Tensor) -> Tensor:
+        # torch widens the values to 64 bits before it adds them, so it is given a few at a time.
+        chunks = parameter.data.view(-1).view(torch.int16).split(2**21)
+        return torch.stack([chunk.sum() for chunk in chunks]).sum()
+
+    sums = list(map(checksum, parameters))
+    return torch.stack(sums).tolist() if sums else []

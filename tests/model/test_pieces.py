@@ -1,7 +1,8 @@
-"""Cutting pieces, against the positions that a real tensor has."""
+"""Cutting pieces, against the positions that a real tensor has; and noticing that weights have changed."""
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from nemo_lite.backends.runtime import import_megatron
 
 import_megatron()
-from nemo_lite.model.pieces import Piece, cut  # noqa: E402
+from nemo_lite.model.pieces import Piece, checksums, cut  # noqa: E402
 
 sides = st.tuples(st.integers(0, 3), st.integers(0, 4))  # An offset and a size.
 
@@ -32,3 +33,9 @@ def test_a_cut_holds_exactly_the_values_of_its_range(boxes, data):
     assert len({part.start for part in parts}) == len(parts) <= sum(2 * len(box) - 1 for box in boxes)
     for part in parts:
         assert torch.equal(part.view(local[first:last]), tensors[part.name][part.box])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_edit_that_changes_all_values_alike_changes_the_checksum(dtype):
+    norm = torch.ones(4096, dtype=dtype)
+    assert len(set(checksums([norm, 2 * norm, 3 * norm, -norm, 0 * norm]))) == 5
