@@ -26,7 +26,7 @@ from nemo_lite.model.moe import balance
 from nemo_lite.model.network import Network, OwnNetwork, Pass
 from nemo_lite.model.pieces import checksums
 from nemo_lite.optim.adamw import MegatronOptimizer
-from nemo_lite.optim.frozen import frozen_spans
+from nemo_lite.optim.frozen import UnsavedValues, frozen_spans
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.support.errors import NemoLiteError
 
@@ -85,6 +85,7 @@ class Engine:
         self.gpt = self._wrapped = self.network.module
         self.pieces, self.copies = self.network.pieces, self.network.copies
         self._initial_checksums = checksums(self.pieces)
+        self.unsaved = UnsavedValues(self.pieces, model)
 
     @property
     def backend(self) -> Backend:

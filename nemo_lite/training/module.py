@@ -57,6 +57,7 @@ class GPTModule(lightning.LightningModule):
 
     def export_hf(self, folder: str | Path) -> None:
         """Write the current weights as a Hugging Face folder. Every rank must call it."""
+        state.warn_of_lost_edits(self.engine)
         trained = state.gather_weights(self.engine)
 
         def write() -> None:

@@ -15,6 +15,7 @@ from nemo_lite.engine.engine import Engine
 from nemo_lite.model.pieces import cut, trained_parts
 from nemo_lite.optim.adamw import Shard
 from nemo_lite.optim.average import WeightAverage
+from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
 from nemo_lite.training.prepared_run import PreparedRun
 
@@ -52,9 +53,20 @@ def _moments(shard: Shard) -> dict[str, Tensor]:
     return {f"{name}/": moment for name, moment in shard.moments.items()}
 
 
+def warn_of_lost_edits(engine: Engine) -> None:
+    """Every rank must call this, as each holds other weights."""
+    of_ranks = gather_objects(engine.unsaved.newly_edited(), engine.groups.control)
+    if names := [name for of_rank in of_ranks for name in of_rank]:
+        console.warn(
+            f"Frozen weights have been edited, in or beside {names[0]}. No checkpoint or export holds that "
+            "edit, as they take frozen weights from model.path. Edit that model, or train those weights."
+        )
+
+
 def snapshot(
     engine: Engine, prepared: PreparedRun, step: int, with_moments: bool, average: WeightAverage | None
 ) -> Snapshot:
+    warn_of_lost_edits(engine)
     with_moments &= engine.optimizer is not None
 
     def contents(shard: Shard) -> dict[str, Tensor]:

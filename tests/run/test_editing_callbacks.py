@@ -10,7 +10,7 @@ from nemo_lite.checkpoint.index import read_index
 from nemo_lite.run.export import export_run
 from tests.run.runs import At, assert_same_run, preempt, train, unbroken, weights
 
-NORM = "model.norm.weight"
+NORM, KEYS = "model.norm.weight", "model.layers.1.self_attn.k_proj.weight"
 
 
 class FreezeInSetup(lightning.Callback):
@@ -68,3 +68,25 @@ def test_a_weight_beyond_float16_is_not_exported_as_infinite(tmp_path):
     train(tmp_path / "run", "trainer.max_steps=1", callbacks=[Edit(1e5)])
     with pytest.raises(NemoLiteError, match=f"{NORM} has values beyond float16's range"):
         export_run(tmp_path / "run", tmp_path / "hf", tmp_path, dtype="float16")
+
+
+class DoubleTheLastKeys(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        for parameter, pieces in module.engine.pieces.items():
+            for piece in pieces:
+                if trainer.global_step == 1 and piece.name == KEYS:
+                    piece.view(parameter).mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warnings"),
+    [
+        (["peft=lora", "trainer.devices=2", "parallel.pp=2", "checkpoint.every_n_steps=1"], 1),
+        (["peft=lora", "checkpoint.keep_last=0"], 1),
+        (["model.freeze=[*.k_proj.*]", "precision=bf16"], 1),
+        (["model.freeze=[*.q_proj.*]", "precision=bf16"], 0),
+    ],
+)
+def test_an_edit_that_no_file_will_hold_is_reported_once(tmp_path, overrides, warnings, capfd):
+    train(tmp_path, "trainer.max_steps=3", *overrides, callbacks=[DoubleTheLastKeys()])
+    assert capfd.readouterr().err.count("Frozen weights have been edited") == warnings
