@@ -15,6 +15,7 @@ from nemo_lite.run import supervisor
 from nemo_lite.run.compare import compare_runs
 from nemo_lite.run.results import metrics_of_model
 from nemo_lite.run.sweep import Sweep
+from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -88,7 +89,11 @@ def export(arguments: Namespace) -> int:
     if checkpoint is None:  # It was an adapter, whose merged model has its card already.
         return 0
     manifest, run = checkpoint.manifest, RunFolder(checkpoint.folder.resolve().parent.parent)
-    metrics = metrics_of_model(run, manifest.step)
+    try:
+        metrics = metrics_of_model(run, manifest.step)
+    except NemoLiteError:  # The model is written already, and only its card needs the run's record.
+        console.warn(f"{run.path / 'run.json'} is damaged, so the model card has no metrics.")
+        metrics = {}
     write_model_card(out, manifest.export.base.path, manifest.resume_invariants, manifest.step, metrics)
     return 0
 

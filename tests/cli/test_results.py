@@ -79,6 +79,14 @@ def test_the_export_command_writes_the_card_of_its_step(cli, runs):
     assert Path("best/README.md").read_text() == (runs / "worst/hf/README.md").read_text()
 
 
+def test_a_damaged_record_costs_an_export_only_the_metrics_on_its_card(cli, runs):
+    Path(shutil.copytree(runs / "last", "damaged"), "run.json").write_text("{")
+    status, _, errors = cli("export", "damaged", "out")
+    assert status == 0 and "run.json is damaged, so the model card has no metrics" in errors
+    assert Path("out/model.safetensors").read_bytes() == (runs / "last/hf/model.safetensors").read_bytes()
+    assert "task=dpo" in Path("out/README.md").read_text()
+
+
 def test_only_a_card_that_nobody_has_edited_is_replaced(tmp_path):
     card, settings = tmp_path / "README.md", {"task.name": "sft", "loss.table": "/home/me/table.pt"}
     for step in (1, 2):
