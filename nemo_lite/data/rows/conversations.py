@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from itertools import takewhile
 from typing import Any
 
 from nemo_lite.data.rows.columns import folded
@@ -48,13 +49,14 @@ def conversation(value: Any, field: str) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(value, 1):
         try:
-            message = _message(item)
+            read = [_message(each) for each in _with_results_apart(structure(item, "it"))]
         except RowFault as error:
             raise RowFault(f"{field}, message {number}: {error}") from None
-        if messages and _continues(messages[-1], message):
-            _extend(messages[-1], message)
-        else:
-            messages.append(message)
+        for message in read:
+            if messages and _continues(messages[-1], message):
+                _extend(messages[-1], message)
+            else:
+                messages.append(message)
     return messages
 
 
@@ -96,8 +98,26 @@ def _extend(turn: Message, message: Message) -> None:
         turn[key] = turn[key] + value if key in turn and key in ("content", "tool_calls", UNREAD) else value
 
 
+def _with_results_apart(item: Any) -> list[Any]:
+    """In Anthropic's format, tools' results are the first parts of a user's message."""
+    parts = item.get("content") if isinstance(item, dict) and item.get("role") == "user" else None
+    if not isinstance(parts, list) or not (results := list(takewhile(_is_result, parts))):
+        return [item]
+    items = []
+    for result in results:
+        given = {key: value for key, value in result.items() if key != "type" and value is not None}
+        if given.get("is_error") is False:
+            del given["is_error"]
+        call_id = given.pop("tool_use_id", None)
+        items.append(item | {"role": "tool", "content": "", "tool_call_id": call_id} | given)
+    return items + ([item | {"content": rest}] if (rest := parts[len(results) :]) else [])
+
+
+def _is_result(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_result"
+
+
 def _message(item: Any) -> Message:
-    item = structure(item, "it")
     if not isinstance(item, dict):
         raise RowFault(f"it must be an object with a role and content, but is {show(item)}")
     given = {folded(key): value for key, value in _with_role(item).items() if value is not None}

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from nemo_lite.support.errors import NemoLiteError
-from tests.data.tokens.helpers import BOS, EOS, assistant, user
+from tests.data.tokens.helpers import BOS, EOS, assistant, trl_template, user
 
 Q, YES, NO = user("Q"), assistant("Yes"), assistant("No")
 
@@ -71,6 +71,27 @@ def test_a_refusal_is_the_assistants_text(project):
     data = project.prepare([{"messages": [Q, turn]} for turn in turns])
     assert [project.targets(example) for example in data.train] == [["No<|im_end|>"]] * 2
     assert data.warnings == []
+
+
+def test_anthropics_calls_and_results_give_the_tokens_of_openais(project):
+    project.model(trl_template("qwen3"))
+    calls = [{"id": city, "name": "weather", "arguments": {"city": city}} for city in "AB"]
+    results = [{"role": "tool", "tool_call_id": "A", "content": "Rain"}, {"role": "tool", "content": ""}]
+    uses = [{"type": "tool_use", "id": city, "name": "weather", "input": {"city": city}} for city in "AB"]
+    parts = [
+        {"type": "tool_result", "tool_use_id": "A", "content": [{"type": "text", "text": "Rain"}]},
+        {"type": "tool_result", "tool_use_id": "B", "is_error": False},
+        {"type": "text", "text": "Q"},
+    ]
+    openai = {"messages": [Q, assistant("", tool_calls=calls), *results, Q, YES]}
+    anthropic = {"messages": [Q, assistant(uses), user(parts), YES]}
+    data = project.prepare([openai, anthropic])
+    first, second = ((project.texts(example), project.targets(example)) for example in data.train)
+    assert first == second and "<tool_response>\nRain" in first[0][0] and data.warnings == []
+
+    parts[1]["is_error"] = True
+    (warning,) = project.prepare([anthropic]).warnings
+    assert "'is_error'" in warning
 
 
 def test_other_trainers_pairs_give_the_same_tokens(project):
