@@ -1,5 +1,6 @@
 """Imported once by the process that CPU ranks are forked from, so that no rank waits for these libraries."""
 
+import atexit
 import gc
 import importlib
 from contextlib import suppress
@@ -13,3 +14,5 @@ with suppress(NemoLiteError):  # Each rank then meets the error again, and repor
 
 # Otherwise each rank's collector would walk the libraries' objects, and so copy the pages that they share.
 gc.freeze()
+# Frozen objects are never freed, and Triton would then report its own as leaks when this process ends.
+atexit.register(gc.unfreeze)
