@@ -84,7 +84,7 @@ class Engine:
             self.network.build(weights)
         self.gpt = self._wrapped = self.network.module
         self.pieces, self.copies = self.network.pieces, self.network.copies
-        self._initial_checksums = checksums(self.pieces)
+        self._initial_checksums: list[int] | None = None
         self.unsaved = UnsavedValues(self.pieces, model)
 
     @property
@@ -141,6 +141,10 @@ class Engine:
             self.network.warm_up(
                 batch for step in steps for part in step.parts for batch in part.micro_batches
             )
+
+    def mark_weights_as_initial(self) -> None:
+        """Spare `initial_weights` a second load, unless the weights are edited after this call."""
+        self._initial_checksums = checksums(self.pieces)
 
     @contextmanager
     def initial_weights(self, other: InitialWeights | None = None) -> Iterator[None]:

@@ -178,6 +178,8 @@ class GPTModule(lightning.LightningModule):
             self.engine = Engine(
                 prepared.settings, prepared.model, prepared.weights, groups, device, prepared.source
             )
+            if self.task.needs_reference:
+                self.engine.mark_weights_as_initial()
             self.engine.report()
             self.model = self.engine.gpt
             lightning_private.set_device(self, device)
