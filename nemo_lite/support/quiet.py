@@ -33,6 +33,7 @@ _MESSAGES = (
     r"Detected an existing checkpoint",
     r"Found \d+ module\(s\) in eval mode",  # That is how transformers' layers turn dropout off.
     r"Triton is not supported on current platform",
+    r"Attempting to run cuBLAS, but there was no current CUDA context",  # torch then sets one itself.
 )
 
 
