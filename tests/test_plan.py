@@ -152,7 +152,7 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 
 
 @pytest.mark.parametrize(("case", "measured", "listed"), MEASURED)
-def test_the_estimate_is_within_10_percent_of_an_h100(tmp_path, case, measured, listed):
+def test_the_estimate_is_within_10_percent_of_the_measured_peak(tmp_path, case, measured, listed):
     estimate = peak_of(*CASES[case].write(tmp_path)).total / GIB
     assert estimate == pytest.approx(float(measured), rel=0.1)
     assert f"{estimate:.1f}" == listed
