@@ -99,7 +99,7 @@ def test_a_silent_or_dead_peer_is_an_error_and_not_a_hung_gpu():
 
 def check_transformer_engine(device):
     import transformer_engine.pytorch as te
-    from transformer_engine.common.prepared import Float8CurrentScaling
+    from transformer_engine.common.recipe import Float8CurrentScaling
 
     def output_and_gradients(group, sequence_parallel):
         torch.manual_seed(group.rank())
