@@ -56,8 +56,8 @@ class Mixture:
         members = self.members[source]
         cycle, index = divmod(number, len(members))
         if self.seed is None:
-            return members[index]
+            return int(members[index])
         if source not in self._cycles or self._cycles[source][0] != cycle:
             order = np.random.RandomState([self.seed, cycle, source]).permutation(members)
             self._cycles[source] = cycle, order
-        return self._cycles[source][1][index]
+        return int(self._cycles[source][1][index])

@@ -31,12 +31,12 @@ class RankGrid:
 
         # A block is what the given axes span from one corner rank; the other axes number the blocks.
         corners = [r for r in range(layout.world_size) if all(of[r][0] == r for of in group_of.values())]
-        ranks = np.array(corners)
+        ranks = corners
         for of in group_of.values():
-            ranks = np.array([of[rank] for rank in ranks.flat])
-        if sorted(ranks.flat) == list(range(layout.world_size)):
+            ranks = [peer for rank in ranks for peer in of[rank]]
+        if sorted(ranks) == list(range(layout.world_size)):
             axes = [*reversed(others), *given]
-            shaped = ranks.reshape([degrees[axis] for axis in axes])
+            shaped = np.array(ranks).reshape([degrees[axis] for axis in axes])
             grid = cls(shaped.transpose([axes.index(axis) for axis in AXES]))
             # torch sorts a group's ranks, so peers agree on their other indices only if every axis ascends.
             ascends = all((np.diff(grid.ranks, axis=dim) > 0).all() for dim in range(len(AXES)))

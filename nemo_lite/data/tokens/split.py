@@ -21,7 +21,7 @@ def hold_out(prompt_hashes: NDArray[np.uint64], fraction: float, seed: int) -> N
     for group in _permutation(len(sizes), seed):
         if sizes[group] <= room:
             held[group] = True
-            room -= sizes[group]
+            room -= int(sizes[group])
         if not room:
             break
     if not held.any():
