@@ -30,9 +30,10 @@ SMALL = {"one_shot_max_bytes": THRESHOLD, "buffer_bytes": BUFFER, "timeout_secon
 def run_ranks(function, ranks, *args, device="cpu", killed=()):
     """Call `function(device, *args)` on every rank, and fail with their tracebacks."""
     context = multiprocessing.get_context("fork" if device == "cpu" else "forkserver")
+    finished = context.Barrier(ranks - len(killed))
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            context.Process(target=_rank_main, args=(function, args, rank, ranks, device, folder))
+            context.Process(target=_rank_main, args=(function, args, rank, ranks, device, folder, finished))
             for rank in range(ranks)
         ]
         for process in processes:
@@ -50,7 +51,7 @@ def run_ranks(function, ranks, *args, device="cpu", killed=()):
         assert [process.exitcode for process in processes] == expected, errors
 
 
-def _rank_main(function, args, rank, ranks, device, folder):
+def _rank_main(function, args, rank, ranks, device, folder, finished):
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     try:
@@ -66,6 +67,8 @@ def _rank_main(function, args, rank, ranks, device, folder):
             timeout=timedelta(seconds=90),
         )
         function(torch.device(device), *args)
+        # NCCL sends from a thread of its own, so a rank that has its result may still owe its peers theirs.
+        finished.wait()
     except BaseException:
         Path(folder, f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
