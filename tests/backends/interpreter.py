@@ -50,6 +50,16 @@ def cast_as_a_gpu_does(builder, source, kind, cast=InterpreterBuilder.cast_impl)
     return cast(builder, source, kind)
 
 
+def dot_alike_on_every_cpu(builder, left, right, total, *precision):
+    """The interpreter multiplies with NumPy's BLAS, which adds in an order that depends on the CPU.
+
+    Over 512 terms, that order can cost more precision than the whole kernel under test does. So this
+    adds in float64 and rounds once.
+    """
+    result = left.data.astype("float64") @ right.data.astype("float64") + total.data
+    return TensorHandle(result.astype(total.data.dtype), total.dtype.scalar)
+
+
 @contextmanager
 def interpreted():
     # The interpreter rewrites these and does not put all of it back, which would break the compiler.
@@ -60,6 +70,7 @@ def interpreted():
         patch.setattr(kernels.tiles, "shared_memory", lambda: 227 * 1024)
         patch.setitem(attention.TILES, 16, attention.TILES[64])
         patch.setattr(InterpreterBuilder, "cast_impl", cast_as_a_gpu_does)
+        patch.setattr(InterpreterBuilder, "create_dot", dot_alike_on_every_cpu)
         _patch_lang(tl.sum.fn)
         for owner, name in every_kernel():
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn))
