@@ -13,6 +13,8 @@ from torch import Tensor
 from nemo_lite.backends.base import HeadNorms
 from nemo_lite.batching.micro_batch import AttentionSpans
 
+_VALUES_PER_WARP = 2048
+
 
 @triton.jit(do_not_specialize_on_alignment=["second_places"])
 def _rotate(  # type: ignore[no-untyped-def]
@@ -129,6 +131,12 @@ def _turn(  # type: ignore[no-untyped-def]
             _write(grad_qkv, row, None, at_rest, inside_rest, for_rest)
 
 
+def _warps(queries: int, size: int, pairs: int) -> int:
+    """As few as have the registers for a token's queries, since sums across warps are slow."""
+    padded = size if size == 2 * pairs else 2 * size  # Each of a head's parts is padded to a power of two.
+    return min(triton.next_power_of_2(triton.cdiv(queries * padded, _VALUES_PER_WARP)), 8)
+
+
 class _SplitAndRotate(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -148,7 +156,7 @@ class _SplitAndRotate(torch.autograd.Function):
         keys = len(spans.key_index) if shared else tokens
         ctx.turning = (cos, sin, *(spans.key_places if shared else (None, None)), query_gain, key_gain)
         ctx.sizes = eps, int(is_centred), heads - 2 * groups, groups, size, cos.shape[1]
-        ctx.warps = 4 if heads * size <= 8192 else 8  # A program holds all of a token's heads.
+        ctx.warps = _warps(heads - 2 * groups, size, cos.shape[1])
         parts = [
             qkv.new_empty(*shape, size)
             for shape in ((tokens, heads - 2 * groups), (keys, groups), (keys, groups))
