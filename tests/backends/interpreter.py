@@ -25,7 +25,7 @@ CALLED_BY_KERNELS = [
     (kernels.softmax, "_capped"),
     (kernels.delta_net, "_tile"),
     *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
-    *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "_keys_and_values")),
+    *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen")),
 ]
 
 

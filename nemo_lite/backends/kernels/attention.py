@@ -6,6 +6,9 @@ is written once, by one program, so the order of additions is fixed too.
 
 The query heads that share a key-value head lie as rows of one matrix: row r is head r % PER_GROUP of token
 r // PER_GROUP. Scores are in bits, as exp2 is what the GPU computes.
+
+A kernel that walks over keys and values gets them as tensor descriptors, so that the GPU's copy engine
+fetches them. It may read past the span's end, where the causal mask hides what it finds.
 """
 
 import math
@@ -17,6 +20,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nemo_lite.backends.base import AttentionKernel
 from nemo_lite.backends.kernels.tiles import fitted
@@ -29,7 +33,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 # how many rows or keys one program owns, and STEP how far its loop advances.
 TILES: dict[int, list[dict[str, int]]] = {
     64: [
-        {"TILE": 64, "STEP": 64, "num_stages": 3},
+        {"TILE": 64, "STEP": 64, "num_stages": 2},
         {"TILE": 64, "STEP": 64, "num_stages": 2, "maxnreg": 128},
         {"TILE": 64, "STEP": 32, "num_stages": 3},
     ],
@@ -50,7 +54,7 @@ TILES: dict[int, list[dict[str, int]]] = {
 def _my_tile(tiles, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
     """This program's key-value head, and its line of `_list_tiles`."""
     line = tiles + tl.program_id(0) // GROUPS * 5
-    first_query, first_key = tl.load(line).to(tl.int64), tl.load(line + 1).to(tl.int64)
+    first_query, first_key = tl.load(line).to(tl.int64), tl.load(line + 1)
     queries, keys, start = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
     return tl.program_id(0) % GROUPS, first_query, first_key, queries, keys, start
 
@@ -89,39 +93,23 @@ def _attend(  # type: ignore[no-untyped-def]
     row, is_real, last_seen = _rows(start, queries, keys, PER_GROUP, TILE)
     at = (first_query * GROUPS + group) * PER_GROUP * SIZE + _places(row, GROUPS, PER_GROUP, SIZE)
     q = tl.load(query + at, is_real[:, None], 0.0)
-    key += (first_key * GROUPS + group) * SIZE
-    value += (first_key * GROUPS + group) * SIZE
 
     largest, total = tl.full([TILE], -float("inf"), tl.float32), tl.full([TILE], 0.0, tl.float32)
     result = tl.full([TILE, SIZE], 0.0, tl.float32)
     edge, end = _keys_seen(start, queries, keys, PER_GROUP, TILE, STEP)
-    for masked in tl.static_range(2):
-        for first in range(edge if masked else 0, end if masked else edge, STEP):
-            column = first + tl.arange(0, STEP)
-            k, v = _keys_and_values(key, value, column, keys, GROUPS, SIZE, masked)
-            scores = tl.dot(q, tl.trans(k))
-            if masked:
-                scores = tl.where(column[None, :] <= last_seen[:, None], scores, -float("inf"))
-            larger = tl.maximum(largest, tl.max(scores, 1) * to_bits)
-            weights, shrink = tl.exp2(scores * to_bits - larger[:, None]), tl.exp2(largest - larger)
-            total = total * shrink + tl.sum(weights, 1)
-            result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None])
-            largest = larger
+    for first in range(0, end, STEP):
+        k, v = key.load([first_key + first, group * SIZE]), value.load([first_key + first, group * SIZE])
+        scores = tl.dot(q, tl.trans(k))
+        if first >= edge:
+            is_seen = tl.arange(0, STEP)[None, :] <= (last_seen - first)[:, None]
+            scores = tl.where(is_seen, scores, -float("inf"))
+        larger = tl.maximum(largest, tl.max(scores, 1) * to_bits)
+        weights, shrink = tl.exp2(scores * to_bits - larger[:, None]), tl.exp2(largest - larger)
+        total = total * shrink + tl.sum(weights, 1)
+        result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None])
+        largest = larger
     tl.store(context + at, result * (1 / total)[:, None], is_real[:, None])
     tl.store(totals + group * group_stride + first_query * PER_GROUP + row, largest + tl.log2(total), is_real)
-
-
-@triton.jit
-def _keys_and_values(  # type: ignore[no-untyped-def]
-    key, value, column, keys, GROUPS: tl.constexpr, SIZE: tl.constexpr, MASKED: tl.constexpr
-):
-    at = _places(column, GROUPS, 1, SIZE)
-    if MASKED:
-        is_real = column[:, None] < keys
-        k, v = tl.load(key + at, is_real, 0.0), tl.load(value + at, is_real, 0.0)
-    else:
-        k, v = tl.load(key + at), tl.load(value + at)
-    return k, v
 
 
 @triton.jit
@@ -138,20 +126,16 @@ def _query_gradient(  # type: ignore[no-untyped-def]
     number = group * group_stride + first_query * PER_GROUP + row
     total = tl.load(totals + number, is_real, 0.0)
     tl.store(means + number, mean, is_real)  # for `_key_gradients`
-    key += (first_key * GROUPS + group) * SIZE
-    value += (first_key * GROUPS + group) * SIZE
 
     result = tl.full([TILE, SIZE], 0.0, tl.float32)
     edge, end = _keys_seen(start, queries, keys, PER_GROUP, TILE, STEP)
-    for masked in tl.static_range(2):
-        for first in range(edge if masked else 0, end if masked else edge, STEP):
-            column = first + tl.arange(0, STEP)
-            k, v = _keys_and_values(key, value, column, keys, GROUPS, SIZE, masked)
-            scores, slopes = tl.dot(q, tl.trans(k)), tl.dot(upstream, tl.trans(v))
-            weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[:, None])
-            if masked:
-                weights = tl.where(column[None, :] <= last_seen[:, None], weights, 0.0)
-            result = tl.dot((weights * (slopes - mean[:, None])).to(k.dtype), k, result)
+    for first in range(0, end, STEP):
+        k, v = key.load([first_key + first, group * SIZE]), value.load([first_key + first, group * SIZE])
+        scores, slopes = tl.dot(q, tl.trans(k)), tl.dot(upstream, tl.trans(v))
+        weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[:, None])
+        if first >= edge:
+            weights = tl.where(tl.arange(0, STEP)[None, :] <= (last_seen - first)[:, None], weights, 0.0)
+        result = tl.dot((weights * (slopes - mean[:, None])).to(k.dtype), k, result)
     tl.store(grad_query + at, result * SCALE, is_real[:, None])
 
 
@@ -163,7 +147,7 @@ def _key_gradients(  # type: ignore[no-untyped-def]
     """The same, transposed. Rows past the span's end are read as zeros, and so add nothing."""
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     column = start + tl.arange(0, TILE)
-    at = (first_key * GROUPS + group) * SIZE + _places(column, GROUPS, 1, SIZE)
+    at = (first_key.to(tl.int64) * GROUPS + group) * SIZE + _places(column, GROUPS, 1, SIZE)
     is_key, first_seeing = column[:, None] < keys, (column - keys + queries) * PER_GROUP
     k, v = tl.load(key + at, is_key, 0.0), tl.load(value + at, is_key, 0.0)
     query += (first_query * GROUPS + group) * PER_GROUP * SIZE
@@ -174,21 +158,19 @@ def _key_gradients(  # type: ignore[no-untyped-def]
     for_key, for_value = tl.full([TILE, SIZE], 0.0, tl.float32), tl.full([TILE, SIZE], 0.0, tl.float32)
     begin, end = tl.maximum(start - keys + queries, 0) * PER_GROUP, queries * PER_GROUP
     # The rows from `edge` on see every key of the tile.
-    partly_seeing = tl.maximum((start + TILE - 1 - keys + queries) * PER_GROUP - begin, 0)
-    edge = begin + (partly_seeing + STEP - 1) // STEP * STEP
-    for masked in tl.static_range(2):
-        for first in range(begin if masked else edge, tl.minimum(edge, end) if masked else end, STEP):
-            row = first + tl.arange(0, STEP)
-            places, is_real = _places(row, GROUPS, PER_GROUP, SIZE), row < end
-            q = tl.load(query + places, is_real[:, None], 0.0)
-            upstream = tl.load(grad + places, is_real[:, None], 0.0)
-            total, mean = tl.load(totals + row, is_real, 0.0), tl.load(means + row, is_real, 0.0)
-            scores, slopes = tl.dot(k, tl.trans(q)), tl.dot(v, tl.trans(upstream))
-            weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[None, :])
-            if masked:
-                weights = tl.where(row[None, :] >= first_seeing[:, None], weights, 0.0)
-            for_value = tl.dot(weights.to(q.dtype), upstream, for_value)
-            for_key = tl.dot((weights * (slopes - mean[None, :])).to(q.dtype), q, for_key)
+    edge = (start + TILE - 1 - keys + queries) * PER_GROUP
+    for first in range(begin, end, STEP):
+        row = first + tl.arange(0, STEP)
+        places, is_real = _places(row, GROUPS, PER_GROUP, SIZE), row < end
+        q = tl.load(query + places, is_real[:, None], 0.0)
+        upstream = tl.load(grad + places, is_real[:, None], 0.0)
+        total, mean = tl.load(totals + row, is_real, 0.0), tl.load(means + row, is_real, 0.0)
+        scores, slopes = tl.dot(k, tl.trans(q)), tl.dot(v, tl.trans(upstream))
+        weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[None, :])
+        if first < edge:
+            weights = tl.where(tl.arange(0, STEP)[None, :] >= (first_seeing - first)[:, None], weights, 0.0)
+        for_value = tl.dot(weights.to(q.dtype), upstream, for_value)
+        for_key = tl.dot((weights * (slopes - mean[None, :])).to(q.dtype), q, for_key)
     tl.store(grad_key + at, for_key * SCALE, is_key)
     tl.store(grad_value + at, for_value, is_key)
 
@@ -210,13 +192,15 @@ def _list_tiles(
     return send(torch.from_numpy(table.astype(np.int32, order="C")), device)
 
 
-def _launch(ctx: Any, number: int, *tensors: Tensor) -> None:
+def _launch(ctx: Any, number: int, query: Tensor, key: Any, value: Any, *others: Tensor) -> None:
     kernel, (*_, groups, per_group, size) = (_attend, _query_gradient, _key_gradients)[number], ctx.sizes
     tiles = TILES[size][number]
     tiles = fitted(tiles, fixed_bytes=4 * tiles["TILE"] * size, bytes_per_step=4 * size)
     rows = None if kernel is _key_gradients else per_group
-    table = _list_tiles(ctx.lengths, rows, tiles["TILE"], tensors[0].device)
-    kernel[(len(table) * groups,)](*tensors, table, *ctx.sizes, **tiles)
+    table = _list_tiles(ctx.lengths, rows, tiles["TILE"], query.device)
+    if kernel is not _key_gradients:
+        key, value = (TensorDescriptor.from_tensor(x.flatten(1), [tiles["STEP"], size]) for x in (key, value))
+    kernel[(len(table) * groups,)](query, key, value, *others, table, *ctx.sizes, **tiles)
 
 
 class _Attention(torch.autograd.Function):
