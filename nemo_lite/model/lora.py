@@ -1,5 +1,7 @@
 """LoRA (Hu et al. 2021, arXiv 2106.09685), with PEFT's factors: an A and a B for each projection."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,25 @@ from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
 from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
 from nemo_lite.model.parts import AddProduct, Parts
+
+
+class _Narrow(torch.autograd.Function):
+    """It gives inputs · aᵀ, and hands the inputs on to the linear layer.
+
+    So the backward pass gets that layer's gradient of the inputs, and the product adds to it in place. Left
+    to autograd, writing a second gradient and adding the two would move twice as many bytes.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(inputs, a)
+        return inputs.squeeze(1) @ a.T, inputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, from_linear: Tensor) -> tuple[Tensor, Tensor | None]:
+        inputs, a = ctx.saved_tensors
+        for_a = grad.T @ inputs.squeeze(1) if ctx.needs_input_grad[1] else None
+        return from_linear.squeeze(1).addmm_(grad, a).view_as(inputs), for_a
 
 
 class Adapter(nn.Module):
@@ -36,14 +57,17 @@ class Adapter(nn.Module):
         self.a = parts.parameter(count * rank, inputs, sequence_parallel=self.splits_outputs)
         self.b = parts.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
 
-    def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+    def forward(self, linear: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, None]:
+        """It stands in for `linear`, which is the adapted layer's own `forward`."""
+        narrow, inputs = _Narrow.apply(inputs, self.a)
+        outputs, _ = linear(inputs)
         # The linear layer's exchange between TP ranks is repeated here, on values as narrow as the rank.
         across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
-        narrow = across_tp(inputs.squeeze(1) @ self.a.T, self.tp, self.sequence_parallel)
+        narrow = across_tp(narrow, self.tp, self.sequence_parallel)
         b: Tensor = self.b
         if self.spread_shape != (len(b), 1, b.shape[1]):  # Each projection reads only its own A's outputs.
             b = b.new_zeros(self.spread_shape).index_put(self.places, b).flatten(1)
-        return AddProduct.apply(outputs, narrow * self.scale, b)
+        return AddProduct.apply(outputs, narrow * self.scale, b), None
 
 
 def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
@@ -62,8 +86,4 @@ def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
             )
         else:
             linear.adapter = Adapter(rows, adapted, rank, scale, parts)
-            linear.register_forward_hook(_add_update)
-
-
-def _add_update(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, None]) -> tuple[Tensor, None]:
-    return linear.adapter(inputs[0], result[0]), None
+            linear.forward = partial(linear.adapter, linear.forward)
