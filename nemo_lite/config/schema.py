@@ -109,6 +109,7 @@ class DataSettings(Section):
     columns: dict[str, str | None]
     max_length: Count | None
     overlong: Literal["drop", "truncate", "error", "split"]
+    max_left_out: Annotated[NonNegative, Field(le=1)] = 1.0
     sample_by: Literal["line", "paragraph", "document"] = "line"
     weights: list[NonNegative] | None = None
     max_rows: Count | list[Count | None] | None = None

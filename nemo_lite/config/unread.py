@@ -29,7 +29,7 @@ _ONLY_FOR_MEGATRON = [
 ]
 _ONLY_FOR_ROWS = [
     *("data.test", "data.encoding", "data.columns", "data.max_length", "data.overlong"),
-    *("data.sample_by", "data.max_rows"),
+    *("data.sample_by", "data.max_rows", "data.max_left_out"),
     *("data.global_batch_size", "data.micro_batch_tokens", "data.micro_batch_size"),
     *("generate.samples", "resume", "output_dir", "trainer.num_nodes"),
 ]
