@@ -17,7 +17,6 @@ from nemo_lite.checkpoint.manifest import is_whole
 from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord
 from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.config.parse import parse
-from nemo_lite.config.pointless import warn_of_pointless_settings
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.hf.adapter import adapter_in
@@ -54,9 +53,6 @@ def launch(
             config.peft.update(prepared.settings.peft.model_dump())
             config.model.quantize = prepared.settings.model.quantize
         total_steps = prepared.order.total_steps(settings.trainer)
-        warn_of_pointless_settings(
-            settings, total_steps, prepared.order.steps_per_epoch, prepared.data.max_length
-        )
         _ = prepared.weights  # This fetches and checks the weights before any rank starts.
         warn_of_untrained_tokens(prepared.model, prepared.weights, prepared.source, prepared.data)
         invariants = prepared.resume_invariants(hardware.runtime)
