@@ -20,8 +20,17 @@ _MEANING_OF_A_CHANGE = {
 }
 
 
-def check_same_invariants(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
-    if changes := describe_changes(before, now, before | now):
+# This one may change. It holds `PreparedData.origins`, which tell corrected tokens from changed rows.
+ORIGINS = "data.origins"
+# A correction of the tokens changes these.
+OF_THE_TOKENS = ("data.train", "data.val", "the sizes of the sources")
+
+
+def check_same_invariants(
+    before: dict[str, Any], now: dict[str, Any], folder: Path, but: Iterable[str] = ()
+) -> None:
+    keys = [key for key in before | now if key not in (ORIGINS, *but)]
+    if changes := describe_changes(before, now, keys):
         raise NemoLiteError(
             f"Cannot resume from {folder}, because a resume invariant has changed: {changes}. "
             "Restore the old values, or start a new run in another output_dir."

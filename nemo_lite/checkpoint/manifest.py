@@ -113,7 +113,7 @@ class StoredCheckpoint:
         with reading(self.folder):
             return load_plain(self.folder / LIGHTNING_STATE)
 
-    def check_resumable(self, invariants: dict[str, Any]) -> None:
+    def check_resumable(self, invariants: dict[str, Any], data: Any = None) -> list[str]:
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
         before = self.manifest.resume_invariants
@@ -127,6 +127,7 @@ class StoredCheckpoint:
                 "run with model.path=NEW_FOLDER."
             )
         check_same_invariants(before, invariants, self.folder)
+        return []
 
     def check_loadable(self, invariants: dict[str, Any]) -> None:
         """For scoring, only what gives the stored tensors their meaning must agree."""

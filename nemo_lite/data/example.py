@@ -25,3 +25,5 @@ class Example:
     # For KTO it is [1] if the answer is desirable, or else [0]. For a reward model it is [margin], and for a
     # classifier [class], a multi-hot vector or a regression's values. Otherwise it is empty.
     label: NDArray[np.float32]
+    # Whether it holds later turns of the same SFT conversation as the example before. They are one row.
+    continues_row: bool = False

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,6 +42,7 @@ class PreparedData:
     tokenizer_changes: TokenizerChanges
     notes: list[str]
     warnings: list[str]
+    origins: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -57,7 +58,9 @@ class PredictionData:
     warnings: list[str]
 
 
-def prepare_data(settings: Settings, source: ModelSource, date: datetime.date) -> PreparedData:
+def prepare_data(
+    settings: Settings, source: ModelSource, date: datetime.date, is_resumed: bool = False
+) -> PreparedData:
     """`date` is the day that a chat template sees, so that a resumed run gets the same tokens."""
     data, task = settings.data, settings.task.spec
     sample = str(SAMPLES / task.sample)

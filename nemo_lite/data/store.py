@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nemo_lite.data.example import Example, TokenSequence
 
-# Raise this when a correction gives the same rows other tokens or targets. A refused resume then says so.
+# Raise this when a correction gives the same rows other tokens or targets. Older checkpoints then resume.
 TOKENIZATION_VERSION = 2
 
 # The examples of a split are records that point into a shared file of tokens, so that choosing and
@@ -32,6 +32,7 @@ def record_type(sequences: int, label_width: int) -> np.dtype:
             ("target_counts", np.int64, (sequences,)),
             ("prompt_length", np.int64),
             ("label", np.float32, (label_width,)),
+            ("continues_row", np.bool_),
         ],
         align=True,
     )
@@ -56,7 +57,7 @@ class ExampleArrays:
                 digest.update(sequence.tokens.tobytes() + sequence.is_target.tobytes())
             origin = start, source_row, 0  # `StoreWriter.finish` fills in the source.
             sizes = lengths, counts, example.prompt_length
-            records.append((*origin, digest.intdigest(), *sizes, example.label))
+            records.append((*origin, digest.intdigest(), *sizes, example.label, example.continues_row))
             start += sum(lengths)
         sequences = [sequence for example in examples for sequence in example.sequences]
         return cls(
@@ -106,6 +107,7 @@ class Examples:
         self.labels: NDArray[np.float32] = records["label"]  # [examples, width]
         self.source_rows: NDArray[np.int64] = records["source_row"]  # [examples]
         self.sources: NDArray[np.int32] = records["source"]  # [examples], indices into `source_names`
+        self._continues_row = records["continues_row"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Examples, (self.path, self.source_names)
@@ -120,6 +122,19 @@ class Examples:
             sequences.append(TokenSequence(self._tokens[span].copy(), self._is_target[span].copy()))
             start += length
         return Example(tuple(sequences), int(self.prompt_lengths[index]), self.labels[index].copy())
+
+    @cached_property
+    def row_starts(self) -> NDArray[np.int64]:
+        """Each row's first example. A conversation has several if its template rewrites earlier turns."""
+        return np.flatnonzero(~self._continues_row)
+
+    def of_rows(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """All examples of these rows, which are given as indices into `row_starts`."""
+        starts = self.row_starts
+        if len(starts) == len(self):
+            return rows
+        stops = np.where(rows + 1 < len(starts), starts.take(rows + 1, mode="clip"), len(self))
+        return np.concatenate(list(map(np.arange, starts[rows], stops)))
 
     @cached_property
     def by_source(self) -> dict[str, NDArray[np.int64]]:
