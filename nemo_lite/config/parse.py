@@ -50,7 +50,8 @@ def parse(config: DictConfig) -> Settings:
     _refuse_ignored_options(settings)
     _check_validation_keys(settings)
     _check_callbacks(settings)
-    _check_metric(settings, "sweep_metric", settings.sweep_metric)
+    if not _has_own_callback(settings):
+        _check_metric(settings, "sweep_metric", settings.sweep_metric)
     check_loss(settings)
     return settings
 
@@ -154,9 +155,6 @@ def _refuse_ignored_options(settings: Settings) -> None:
         "model.freeze does not work with parallel.gtp: Megatron's GTP reuses a frozen weight's buffer.": (
             bool(model.freeze) and parallel.gtp > 1
         ),
-        "model.quantize holds frozen weights, so it needs peft=lora.": (
-            model.quantize is not None and not settings.peft.is_lora
-        ),
         "model.quantize does not work with precision=fp8: use precision=bf16.": (
             model.quantize is not None and settings.precision.name == "fp8"
         ),
@@ -211,12 +209,18 @@ def _check_callbacks(settings: Settings) -> None:
 
 
 def check_monitors(settings: Settings) -> None:
-    """Refuse a monitor that names no metric, unless a user's own callback is there, which may log any."""
-    parts = {name: part for name, part in settings.callbacks.items() if part}
-    if all(str(part.get("_target_")).startswith("lightning.") for part in parts.values()):
-        for name, part in parts.items():
-            if not str(part.get("monitor")).startswith(("lr-", "epoch")):  # Lightning logs these.
-                _check_metric(settings, f"callbacks.{name}.monitor", part.get("monitor"))
+    """Refuse a monitor that names no metric of the run."""
+    if _has_own_callback(settings):
+        return
+    for name, part in settings.callbacks.items():
+        if part and not str(part.get("monitor")).startswith(("lr-", "epoch")):  # Lightning logs these.
+            _check_metric(settings, f"callbacks.{name}.monitor", part.get("monitor"))
+
+
+def _has_own_callback(settings: Settings) -> bool:
+    """A user's own callback may log a metric of any name."""
+    targets = (str(part.get("_target_")) for part in settings.callbacks.values() if part)
+    return not all(target.startswith("lightning.") for target in targets)
 
 
 def _check_metric(settings: Settings, key: str, metric: str | None) -> None:

@@ -203,7 +203,7 @@ class TrainerSettings(Section):
     check_val_every_n_epoch: Count | None = None
     limit_val_batches: Batches | None = None
     limit_test_batches: Batches | None = None
-    num_sanity_val_steps: int | None = None
+    num_sanity_val_steps: Annotated[int, Field(ge=-1)] | None = None
     min_steps: Count | None = None
     min_epochs: Count | None = None
     max_time: str | dict[Literal["weeks", "days", "hours", "minutes", "seconds"], int] | None = None

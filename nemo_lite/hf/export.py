@@ -22,6 +22,7 @@ from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS,
 from nemo_lite.hf.adapter_export import PeftAdapter, as_peft
 from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.fingerprint import fingerprint
+from nemo_lite.hf.reference import REFERENCE_FILE
 from nemo_lite.hf.side_files import SIDE_FILES
 from nemo_lite.hf.source import WEIGHTS, WEIGHTS_INDEX, ModelSource, has_weights
 from nemo_lite.hf.weights import InitialWeights
@@ -29,7 +30,15 @@ from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 
 SHARD_BYTES = 2**30  # This much waits in host memory at most, beside one tensor.
-_WRITTEN = ["config.json", *SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, "model-*-of-*.safetensors", "adapter"]
+_WRITTEN = [
+    "config.json",
+    *SIDE_FILES,
+    REFERENCE_FILE,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    "model-*-of-*.safetensors",
+    "adapter",
+]
 _ROUNDING_TO_REPORT = 0.25  # This is a share of the update's norm.
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -67,6 +76,8 @@ def write_export(folder: Path, plan: ExportPlan, trained: Tensors, cache: Path) 
 
 
 def write_merged(folder: Path, source: ModelSource, side_files: dict[str, bytes], dtype: torch.dtype) -> None:
+    if (reference := source.named_folder / REFERENCE_FILE).is_file():
+        side_files = side_files | {REFERENCE_FILE: reference.read_bytes()}
     with _model_folder(folder, side_files) as draft:
         _write_shards(draft, merged_tensors(source, dtype))
 
@@ -94,6 +105,8 @@ def _model_folder(folder: Path, side_files: dict[str, bytes]) -> Iterator[Path]:
 
 
 def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if not tensor.isfinite().all():
+        raise NemoLiteError(f"{name} is not finite, so the model is of no use. Its training has diverged.")
     rounded = tensor.to(dtype)
     if dtype == torch.float16 and rounded.isinf().any():
         raise NemoLiteError(f"{name} has values beyond float16's range. Export in bfloat16 or float32.")

@@ -16,6 +16,7 @@ from nemo_lite.hf.side_files import (
     dump_json,
 )
 from nemo_lite.hf.source import ModelSource, eos_ids
+from nemo_lite.hf.template_defaults import with_template_defaults
 from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.task_specs.labels import LabelSpace
 
@@ -118,12 +119,12 @@ def _tokenizer_files(source: ModelSource, changes: TokenizerChanges) -> dict[str
         templates = (".jinja", PROCESSOR_TEMPLATE)
         files = {name: content for name, content in files.items() if not name.endswith(templates)}
         files[TEMPLATE_FILE] = changes.chat_template.encode()
-        config = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
-        if "chat_template" in config:
-            files[TOKENIZER_CONFIG] = dump_json(config | {"chat_template": changes.chat_template})
+        for name in TOKENIZER_CONFIG, "processor_config.json":
+            if "chat_template" in (config := json.loads(files.get(name, b"{}"))):
+                files[name] = dump_json(config | {"chat_template": changes.chat_template})
     if changes.pad_token is not None:
         _set_special_token(files, "pad_token", changes.pad_token)
-    return files
+    return with_template_defaults(files, changes.template_options)
 
 
 def _set_special_token(files: dict[str, bytes], role: str, token: str) -> None:

@@ -43,7 +43,7 @@ def weight_hashes(source: ModelSource, cache: Path) -> list[Any]:
     if (adapter := source.adapter) is not None:
         scales = adapter.config.model_dump(include={"lora_alpha", "use_rslora", "alpha_pattern"})
         hashes += [_file_hash(adapter.folder / ADAPTER_WEIGHTS, cache), scales, adapter.notes.quantize]
-    return hashes
+    return [*hashes, "nf4"] if source.rounds_to_nf4 else hashes
 
 
 def _file_hash(path: Path, cache: Path) -> str:

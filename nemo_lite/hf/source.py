@@ -55,6 +55,8 @@ class ModelSource:
     new_token_ids: tuple[int, ...] = ()  # The ids that `model.new_tokens` added.
     # The quantization_config of the files. It is taken out of `config`, as the weights are unpacked.
     quantization: dict[str, Any] = field(default_factory=dict)
+    # Whether the base's projections are read as NF4 rounds them, before an adapter is merged.
+    rounds_to_nf4: bool = False
 
     @classmethod
     def open(cls, model: ModelSettings, base_of_adapter: str | None = None) -> "ModelSource":
@@ -188,6 +190,12 @@ class ModelSource:
         index = self.folder / WEIGHTS_INDEX
         is_indexed = self.is_on_hub and not self.is_random and index.exists()
         return read_json(index)["weight_map"] if is_indexed else self.tensors
+
+    @property
+    def needs_conversion(self) -> bool:
+        """Whether transformers would load another model from `folder` than the one that this stands for."""
+        has_adapter = self.adapter is not None or (self.folder / ADAPTER_CONFIG).is_file()
+        return has_adapter or self.rounds_to_nf4 or bool(self.packed)
 
     @property
     def named_folder(self) -> Path:

@@ -4,7 +4,7 @@ import datetime
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +23,7 @@ class TokenizerChanges:
     stop_token_ids: tuple[int, ...] = ()  # These tokens ended the trained answers.
     pad_token: str | None = None  # Only a model with a head needs one.
     pad_token_id: int | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)  # They become the template's defaults.
 
 
 def has_tokenizer(source: ModelSource) -> bool:

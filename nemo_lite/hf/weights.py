@@ -93,7 +93,8 @@ class InitialWeights:
             adapter,
             goes_on_with,
             # A run that goes on with the adapter quantizes the base itself.
-            is_quantized=bool(source.adapter and source.adapter.notes.quantize and not goes_on_with),
+            is_quantized=source.rounds_to_nf4
+            or bool(source.adapter and source.adapter.notes.quantize and not goes_on_with),
             new_token_ids=source.new_token_ids,
             vocabulary_rows=dict.fromkeys(vocabulary, model.vocab_size),
         )

@@ -10,6 +10,7 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import SUMS
 from nemo_lite.batching.order import RowOrder, largest_micro_batch
 from nemo_lite.batching.packing import Packing
+from nemo_lite.checkpoint.invariants import ORIGINS
 from nemo_lite.config.schema import ModelSettings, Settings
 from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.families.architecture import Architecture
@@ -22,6 +23,7 @@ from nemo_lite.hf.any_model.choice import choose_layers, describe_model
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.fingerprint import fingerprint
+from nemo_lite.hf.reference import reference_file
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.memory.activations import NotEstimated
@@ -44,6 +46,7 @@ class PreparedRun:
     data: PreparedData
     task: Task
     date: datetime.date  # the day that chat templates see
+    reference_source: ModelSource | None = None  # `evaluate` opens the reference itself.
 
     @classmethod
     def prepare(
@@ -55,6 +58,8 @@ class PreparedRun:
         read_data: Callable[[Settings, ModelSource, datetime.date], PreparedData] = prepare_data,
     ) -> "PreparedRun":
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
+        if settings.model.quantize and not settings.peft.is_lora:
+            raise NemoLiteError("model.quantize holds frozen weights, so it needs peft=lora.")
         source = source or ModelSource.open(settings.model)
         settings, architecture = choose_layers(settings, source)
         if source.adapter is not None and settings.peft.is_lora:
@@ -135,9 +140,9 @@ class PreparedRun:
     @cached_property
     def _reference(self) -> tuple[InitialWeights, str] | None:
         """The weights and the fingerprint of `model.reference`. They are loaded into the policy's layers."""
-        if self.settings.model.reference is None:
+        if self.settings.model.reference is None and self.reference_source is None:
             return None
-        return open_reference(self.settings, self.source, self.model)
+        return open_reference(self.settings, self.source, self.model, self.reference_source)
 
     @property
     def reference_weights(self) -> InitialWeights | None:
@@ -191,6 +196,7 @@ class PreparedRun:
             "precision.scaling": runtime.scaling,
             "model.path": self.fingerprint,
             "data.train": self.data.train.fingerprint,
+            ORIGINS: self.data.origins,
             "the sizes of the sources": self.order.mixture and self.order.mixture.sizes,
             "the labels": space and list(space.names),
             "checkpoint.monitor": settings.checkpoint.monitor,
@@ -201,8 +207,12 @@ class PreparedRun:
     def export_plan(self, runtime: Runtime) -> ExportPlan:
         source, data = self.source, self.data
         base, base_fingerprint = self._base
+        files = describe_export(source, data.label_space, data.tokenizer_changes, runtime.export_dtype)
+        if self.task.needs_reference:
+            reference = self._reference[1] if self._reference else self.fingerprint
+            files |= reference_file(self.settings, source, reference)
         return ExportPlan(
-            files=describe_export(source, data.label_space, data.tokenizer_changes, runtime.export_dtype),
+            files=files,
             dtype=runtime.export_dtype,
             base=base,
             base_fingerprint=base_fingerprint,

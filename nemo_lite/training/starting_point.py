@@ -27,17 +27,16 @@ def going_on_with(adapter: StoredAdapter, architecture: Architecture, settings: 
 
 
 def open_reference(
-    settings: Settings, policy: ModelSource, model: TrainedModel
+    settings: Settings, policy: ModelSource, model: TrainedModel, source: ModelSource | None
 ) -> tuple[InitialWeights, str]:
     """The weights of `model.reference`, which are loaded into the policy's layers, and its fingerprint."""
-    name = settings.model.reference
     try:
-        own = {"path": name, "revision": None, "random_init": False}
-        source = ModelSource.open(settings.model.model_copy(update=own))
+        own = {"path": settings.model.reference, "revision": None, "random_init": False}
+        source = source or ModelSource.open(settings.model.model_copy(update=own))
         architecture = describe_model(source)
         if differences := differing_traits(architecture, describe_model(policy)):
             raise NemoLiteError(
-                f"{name} must have the policy's shape, but it differs in {', '.join(differences)}."
+                f"{source.name} must have the policy's shape, but it differs in {', '.join(differences)}."
             )
         # Rounding a merged adapter to NF4 would wipe out most of its update, so it stays beside its base.
         peft = settings.peft if source.adapter and settings.model.quantize else None

@@ -99,7 +99,6 @@ def test_unknown_keys_are_refused(plus, key, said):
         ("optim.schedule=constant optim.min_lr_ratio=0.1", "never decays"),
         ("checkpoint.keep_last=0 checkpoint.every_n_epochs=1", "no effect"),
         ("trainer.val_check_interval=1.5", "a number of steps, or a share"),
-        ("model.quantize=nf4", "needs peft=lora"),
         ("model.quantize=nf4 peft=lora precision=fp8", "does not work with precision=fp8"),
         ("model.backend=transformers precision=fp8", "not model.backend=transformers"),
         ("config_version=2", "newer nemo_lite"),
