@@ -7,7 +7,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, _patch_lang
+from triton.tools import ragged_tma
 
 from nemo_lite.backends.runtime import import_megatron
 
@@ -25,7 +27,8 @@ CALLED_BY_KERNELS = [
     (kernels.softmax, "_capped"),
     (kernels.delta_net, "_tile"),
     *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
-    *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen")),
+    *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "load_ragged")),
+    (ragged_tma, "to_ragged_indices"),
 ]
 
 
@@ -60,6 +63,12 @@ def dot_alike_on_every_cpu(builder, left, right, total, *precision):
     return TensorHandle(result.astype(total.data.dtype), total.dtype.scalar)
 
 
+def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 makes an index from an array of one value with `int`, which NumPy no longer allows."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
 @contextmanager
 def interpreted():
     # The interpreter rewrites these and does not put all of it back, which would break the compiler.
@@ -71,6 +80,7 @@ def interpreted():
         patch.setitem(attention.TILES, 16, attention.TILES[64])
         patch.setattr(InterpreterBuilder, "cast_impl", cast_as_a_gpu_does)
         patch.setattr(InterpreterBuilder, "create_dot", dot_alike_on_every_cpu)
+        patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
         _patch_lang(tl.sum.fn)
         for owner, name in every_kernel():
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn))

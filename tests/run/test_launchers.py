@@ -27,7 +27,7 @@ def free_port():
 
 
 def test_two_torchrun_nodes_train_together(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun = [Path(sys.executable).with_name("nemo-lite-torchrun"), "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     recipe = [ROOT / "recipes/train.py", *runs.options(), "trainer.accelerator=cpu", "logger=none"]
     recipe += ["trainer.num_nodes=2", "parallel.pp=2", f"output_dir={tmp_path}"]
