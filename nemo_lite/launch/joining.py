@@ -2,9 +2,11 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,13 +56,25 @@ def _join(hardware: Hardware, timeout: timedelta, store: Any, place: Placement) 
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if store is None:
         _name_meeting_place()
-    backend = "gloo"
-    if (device := hardware.devices[place.local_rank]).type == "cuda":
-        torch.cuda.set_device(device)
-        backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(
-        backend, timeout=timeout, store=store, rank=place.rank, world_size=place.world_size
-    )
+    if place.nodes > 1:
+        # Nodes that compile into one folder of a shared home get "Stale file handle".
+        cache = Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton", "cache", socket.gethostname())
+        os.environ.setdefault("TRITON_CACHE_DIR", str(cache))
+    device = hardware.devices[place.local_rank]
+    init_default_group(device, timeout=timeout, store=store, rank=place.rank, world_size=place.world_size)
+
+
+def init_default_group(device: torch.device, **where: Any) -> None:
+    """`where` goes to `init_process_group`."""
+    if device.type != "cuda":
+        return dist.init_process_group("gloo", **where)
+    torch.cuda.set_device(device)
+    # torch 2.15 replaced its NCCL back end. The earlier one is what our GPU tests run. It also connects a
+    # group only when that is used, so idle groups take no GPU memory, and the tokenizer's workers are forked
+    # before NCCL is up.
+    if os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0") != "0":
+        where["device_id"] = device  # The new one ignores `set_device`, and would go by the rank's number.
+    dist.init_process_group("cpu:gloo,cuda:nccl", **where)
 
 
 def _name_meeting_place() -> None:

@@ -61,9 +61,9 @@ def build_groups(
         if groups != (expected := grid.groups(*_FIELD_AXES[field])):
             raise NemoLiteError(f"The collection's {field} groups are {groups}; its axes give {expected}.")
 
-    def make_groups(groups: Groups) -> Any:
+    def make_groups(groups: Groups, purpose: str = "model") -> Any:
         """Every rank must take part in making every group. This returns the one that it belongs to."""
-        made = [group_of(ranks, backend, parallel) for ranks in groups]
+        made = [group_of(ranks, backend, parallel, purpose) for ranks in groups]
         return next(
             (group for group, ranks in zip(made, groups, strict=True) if dist.get_rank() in ranks), None
         )
@@ -72,7 +72,11 @@ def build_groups(
         field: kept.get(field) or make_groups(grid.groups(*axes)) for field, axes in _FIELD_AXES.items()
     }
     alone = make_groups([[rank] for rank in range(layout.world_size)])
-    expert_groups = {name: make_groups(groups) for name, groups in grid.expert_groups(layout).items()}
+    # In a group that they shared with DP, the experts' exchanges would queue behind the gradients' buckets.
+    expert_groups = {
+        name: make_groups(groups, "experts" if name != "expert_dp" and len(groups[0]) > 1 else "model")
+        for name, groups in grid.expert_groups(layout).items()
+    }
     collection = ProcessGroupCollection(
         **fields,
         embd=make_groups([sorted({stages[0], stages[-1]}) for stages in grid.groups("pp")]),

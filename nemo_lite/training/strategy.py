@@ -18,6 +18,7 @@ from nemo_lite.config.instantiate import instantiate
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import Settings
 from nemo_lite.launch.hardware import connection_limit
+from nemo_lite.launch.joining import init_default_group
 from nemo_lite.parallel.all_reduce import AllReduce, PeerAllReduce, RoutedGroup
 from nemo_lite.parallel.groups import GroupBuilder, ProcessGroups, build_groups, group_of
 from nemo_lite.parallel.layout import Layout
@@ -77,7 +78,7 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
         layout = Layout.resolve(self._parallel, self.world_size)
         backend = dist.get_default_backend_for_device(self.root_device)
         if not dist.is_initialized():
-            self._join_ranks(backend)
+            self._join_ranks()
         if dist.get_world_size() != self.world_size:
             raise NemoLiteError(
                 f"This process is in a group of {dist.get_world_size()} rank(s), "
@@ -94,17 +95,15 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
             self._all_reduce.setup(collection.tp, self.root_device)
             collection.tp = RoutedGroup(collection.tp, self._all_reduce)
 
-    def _join_ranks(self, backend: str) -> None:
+    def _join_ranks(self) -> None:
         where: dict[str, Any] = {"store": dist.HashStore()}
         if self.world_size > 1:
             assert self.cluster_environment is not None
             os.environ["MASTER_ADDR"] = self.cluster_environment.main_address
             os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
             where = {}
-        timeout = self._parallel.timeout
-        dist.init_process_group(
-            backend, rank=self.global_rank, world_size=self.world_size, timeout=timeout, **where
-        )
+        where |= {"rank": self.global_rank, "world_size": self.world_size}
+        init_default_group(self.root_device, timeout=self._parallel.timeout, **where)
         atexit.register(_leave_ranks)
 
     def setup(self, trainer: Any) -> None:

@@ -28,10 +28,13 @@ class RoutedGroup(ProcessGroup):
         self.plugin = plugin
         self.counts: Counter[str] = Counter()
         self.bound_device_id = group.bound_device_id
-        self._set_default_backend(_backend_type(group.name()))
+        default_type = Backend.backend_type_map.get(group.name(), ProcessGroup.BackendType.CUSTOM)
+        self._set_default_backend(default_type)
         for device in group._device_types:
+            # A back end's own name does not give its type: in torch 2.15 an NCCL group holds "nccl2".
             backend = group._get_backend(device)
-            self._register_backend(device, _backend_type(backend.name()), backend)
+            backend_type = ProcessGroup.BackendType.GLOO if backend.name() == "gloo" else default_type
+            self._register_backend(device, backend_type, backend)
         # Inherited ones would keep the GIL, and deadlock with a gloo thread that needs it to free a tensor.
         for name in filter(_OTHER_COLLECTIVE.search, vars(ProcessGroup)):
             setattr(self, name, getattr(group, name))
@@ -90,7 +93,3 @@ class _Done(Work):
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(self._tensors)
         return future
-
-
-def _backend_type(name: str) -> ProcessGroup.BackendType:
-    return Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
