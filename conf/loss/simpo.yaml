@@ -1,4 +1,4 @@
 _target_: nemo_lite.losses.SimPOLoss
-beta: 0.1
+beta: 2.0
 simpo_gamma: 0.5
 label_smoothing: 0.0

@@ -39,7 +39,18 @@ def _default_lr(task: str, peft: str, model_path: str | None) -> float:
     return spec.lora_learning_rate if peft == "lora" else spec.learning_rate
 
 
-OmegaConf.register_new_resolver("nemo_lite.default_lr", _default_lr, replace=True)
+def _mix_beta(members: Any) -> float | None:
+    return None if "simpo" in str(members) else 0.1
+
+
+def _mix_smoothing(members: Any) -> float | None:
+    """In a mix, null gives these two losses no smoothing, because stored runs mean that by it."""
+    names = [name for name in ("robust", "udpo") if name in str(members)]
+    return OmegaConf.load(CONF_DIR / "loss" / f"{names[0]}.yaml").label_smoothing if names else None
+
+
+for _resolver in (_default_lr, _mix_beta, _mix_smoothing):
+    OmegaConf.register_new_resolver(f"nemo_lite.{_resolver.__name__[1:]}", _resolver, replace=True)
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:

@@ -41,6 +41,7 @@ def packaged_losses() -> Mapping[str, Mapping[str, Any]]:
     """Each loss's name, with its `_target_` and its options' defaults."""
     files = [file for file in sorted(CONF_DIR.glob("loss/*.yaml")) if file.stem != "custom"]
     losses: dict[str, Any] = {file.stem: OmegaConf.to_container(OmegaConf.load(file)) for file in files}
+    losses["mix"] |= {"beta": None, "label_smoothing": None}  # Their defaults follow the members.
     return losses
 
 

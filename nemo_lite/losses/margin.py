@@ -92,7 +92,7 @@ class EXOPairLoss(_MarginLoss):
 class RobustLoss(_MarginLoss):
     """Robust DPO (Chowdhury et al. 2024, arXiv:2403.00409): unbiased if that share of labels is flipped."""
 
-    label_smoothing: float = 0.0
+    label_smoothing: float = 0.1
 
     def forward(self, pairs: PairLogProbs) -> Tensor:
         logit, flipped = self.beta * self.margin(pairs), self.label_smoothing
@@ -104,7 +104,7 @@ class RobustLoss(_MarginLoss):
 class UDPOLoss(_MarginLoss):
     """Normalized UDPO (arXiv:2607.03248): bounded, so a flipped label cannot dominate a step."""
 
-    label_smoothing: float = 0.0
+    label_smoothing: float = 4 / 9  # These are the paper's odds of 0.8.
 
     def forward(self, pairs: PairLogProbs) -> Tensor:
         logit = self.beta * self.margin(pairs)

@@ -18,12 +18,13 @@ class MixLoss(nn.Module):
     Each member takes those of the shared options that it has; None leaves it its own default.
     """
 
-    def __init__(self, *, weights: Mapping[str, float], beta: float = 0.1, **shared: Any) -> None:
+    def __init__(self, *, weights: Mapping[str, float], beta: float | None = None, **shared: Any) -> None:
         super().__init__()
-        options = {"beta": beta} | {key: value for key, value in shared.items() if value is not None}
+        options = {key: value for key, value in ({"beta": beta} | shared).items() if value is not None}
         check_options("mix", {"weights": dict(weights), **options})
-        self.weights, self.beta, self.ld_alpha = dict(weights), beta, options.get("ld_alpha")
+        self.weights, self.ld_alpha = dict(weights), options.get("ld_alpha")
         self.members = nn.ModuleDict({name: _build_member(name, options) for name in weights})
+        self.beta = next(iter(self.members.values())).beta  # It scales the logged rewards.
         self.needs_reference = any(member.needs_reference for member in self.members.values())
         self.needs_prompt = any(getattr(member, "needs_prompt", False) for member in self.members.values())
 
@@ -34,4 +35,6 @@ class MixLoss(nn.Module):
 
 def _build_member(name: str, options: dict[str, Any]) -> nn.Module:
     member = get_class(packaged_losses()[name]["_target_"])
+    if name in ("robust", "udpo"):  # conf/loss/mix.yaml gives a new run their own default.
+        options = {"label_smoothing": 0.0} | options
     return member(**{field.name: options[field.name] for field in fields(member) if field.name in options})

@@ -16,7 +16,7 @@ class SimPOLoss(Loss):
 
     needs_reference = False
 
-    beta: float = 0.1
+    beta: float = 2.0  # It scales a mean over tokens, where DPO's scales a sum.
     simpo_gamma: float = 0.5
     label_smoothing: float = 0.0
 

@@ -9,6 +9,7 @@ from torch import nn
 from nemo_lite import losses
 from nemo_lite.config.loss_options import check_loss, packaged_losses
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.tasks import build_task
 from tests.losses.test_by_hand import LONG_PAIR
 from tests.settings import settings_for
 from tests.tasks.helpers import settings_with, task_for, whole_loss
@@ -47,7 +48,9 @@ def test_an_option_changes_the_loss_or_is_refused_alone_and_in_a_mix(loss):
         if option in packaged_losses()[loss]:
             changed = whole_loss(task_for("dpo", loss, **change), LONG_PAIR)
             assert changed != default
-            assert whole_loss(task_for("dpo", "mix", weights={loss: 2}, **change), LONG_PAIR) == 2 * changed
+            own = {key: value for key, value in packaged_losses()[loss].items() if key == "label_smoothing"}
+            mix = task_for("dpo", "mix", weights={loss: 2}, **own | change)
+            assert whole_loss(mix, LONG_PAIR) == 2 * changed
         else:
             for section in ({"loss": loss}, {"loss": "mix", "weights": {loss: 1}}):
                 with pytest.raises(NemoLiteError, match=f"loss.{next(iter(change))} is not an option"):
@@ -109,3 +112,16 @@ def test_a_mix_needs_the_reference_if_a_member_does(weights, needed):
 def test_the_check_imports_no_torch():
     code = "import sys, nemo_lite.config.loss_options; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("loss", ["robust", "udpo", "simpo", "exo_pair"])
+def test_a_member_of_a_mix_has_its_own_defaults(loss):
+    mix = build_task(settings_for("task=dpo", "loss=mix", f"+loss.weights={{hinge:1,{loss}:1}}"), None)
+    alone = sum(whole_loss(task_for("dpo", name), LONG_PAIR) for name in ("hinge", loss))
+    assert whole_loss(mix, LONG_PAIR).item() == pytest.approx(alone.item())
+
+
+def test_a_stored_mix_keeps_its_meaning():
+    stored = task_for("dpo", "mix", weights={"robust": 1}, beta=0.1, label_smoothing=None)
+    assert whole_loss(stored, LONG_PAIR) == whole_loss(task_for("dpo", "sigmoid"), LONG_PAIR)
+    assert settings_for("task=dpo", "loss=mix", "+loss.weights={ipo:1,hinge:1}").loss["beta"] == 0.1

@@ -135,7 +135,8 @@ DIVERGENCES = [
     ("loss", "options"),
     [
         *((loss, options | f) for loss, options in MARGIN_LOSSES.items() for f in DIVERGENCES),
-        *((loss, {}) for loss in ("nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", "udpo")),
+        *((loss, {}) for loss in ("nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")),
+        ("udpo", {"label_smoothing": 0.0}),
         ("mix", {"weights": {"robust": 1.0, "hinge": 0.5, "bco_pair": 0.2}, **SMOOTHED}),
         ("sigmoid", {"rpo_alpha": 0.7}),
     ],
