@@ -16,7 +16,10 @@ def convolve(inputs: Tensor, filters: Tensor, positions: Tensor, normalizes: boo
     total = flat * filters[:, -1]
     for back in range(1, width):
         is_same_sequence = (positions >= back)[:, None]
-        total = total + earlier[width - 1 - back :][: len(flat)] * is_same_sequence * filters[:, -1 - back]
+        total = (
+            total
+            + earlier[width - 1 - back :][: len(flat)].where(is_same_sequence, 0) * filters[:, -1 - back]
+        )
     heads = F.silu(total).view(inputs.shape)
     if normalizes:
         heads = heads * (heads.square().sum(2, keepdim=True) + LENGTH_EPS).rsqrt()

@@ -65,10 +65,10 @@ class Readout:
         """Each sequence's last hidden state, or zeros where another CP rank holds it."""
         tp, last_tokens = self.groups.collection.tp, self.batch.last_tokens
         if self.kept is not None:
-            return hidden[: len(last_tokens)] * (last_tokens >= 0)[:, None]
+            return hidden[: len(last_tokens)].where((last_tokens >= 0)[:, None], 0)
         index = last_tokens - tp.rank() * len(hidden)
         is_here = (index >= 0) & (index < len(hidden))
-        return sum_over(hidden.index_select(0, index * is_here) * is_here[:, None], tp)
+        return sum_over(hidden.index_select(0, index * is_here).where(is_here[:, None], 0), tp)
 
     def _log_prob_sums(self, hidden: Tensor, weight: Tensor) -> Tensor:
         batch, tp = self.batch, self.groups.collection.tp

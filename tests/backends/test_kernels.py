@@ -266,3 +266,15 @@ def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups,
         assert_near(ours, exact, dtype)
     for again in runs[1:]:
         torch.testing.assert_close(again, runs[0], rtol=0, atol=0)
+
+
+def test_attention_reads_nothing_past_the_end_of_a_span(device):
+    dtype, spans = torch.float32 if device == "cpu" else torch.bfloat16, [(5, 5), (3, 3), (70, 70), (4, 4)]
+    clean = torch.randn(3, 82, 1, 64, dtype=dtype)
+    is_poisoned = torch.tensor([False, True, False, True]).repeat_interleave(torch.tensor([5, 3, 70, 4]))
+    results = []
+    for inputs in (clean, clean.masked_fill(is_poisoned[:, None, None], torch.nan)):
+        context = attention.attend(*inputs.requires_grad_(), SimpleNamespace(lengths=spans), 0.1)
+        (grad,) = torch.autograd.grad(context, inputs, torch.ones_like(context))
+        results.append((context[~is_poisoned], grad[:, ~is_poisoned]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -8,7 +8,8 @@ The query heads that share a key-value head lie as rows of one matrix: row r is 
 r // PER_GROUP. Scores are in bits, as exp2 is what the GPU computes.
 
 A kernel that walks over keys and values gets them as tensor descriptors, so that the GPU's copy engine
-fetches them. It may read past the span's end, where the causal mask hides what it finds.
+fetches them. The descriptors are ragged: past the span's end they give zeros. A mask could not hide what lies
+there, because a weight of zero times another row's NaN is NaN.
 """
 
 import math
@@ -20,7 +21,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from nemo_lite.backends.base import AttentionKernel
 from nemo_lite.backends.kernels.tiles import fitted
@@ -98,7 +99,8 @@ def _attend(  # type: ignore[no-untyped-def]
     result = tl.full([TILE, SIZE], 0.0, tl.float32)
     edge, end = _keys_seen(start, queries, keys, PER_GROUP, TILE, STEP)
     for first in range(0, end, STEP):
-        k, v = key.load([first_key + first, group * SIZE]), value.load([first_key + first, group * SIZE])
+        k = load_ragged(key, first_key, keys, [first, group * SIZE])
+        v = load_ragged(value, first_key, keys, [first, group * SIZE])
         scores = tl.dot(q, tl.trans(k))
         if first >= edge:
             is_seen = tl.arange(0, STEP)[None, :] <= (last_seen - first)[:, None]
@@ -130,7 +132,8 @@ def _query_gradient(  # type: ignore[no-untyped-def]
     result = tl.full([TILE, SIZE], 0.0, tl.float32)
     edge, end = _keys_seen(start, queries, keys, PER_GROUP, TILE, STEP)
     for first in range(0, end, STEP):
-        k, v = key.load([first_key + first, group * SIZE]), value.load([first_key + first, group * SIZE])
+        k = load_ragged(key, first_key, keys, [first, group * SIZE])
+        v = load_ragged(value, first_key, keys, [first, group * SIZE])
         scores, slopes = tl.dot(q, tl.trans(k)), tl.dot(upstream, tl.trans(v))
         weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[:, None])
         if first >= edge:
@@ -199,7 +202,7 @@ def _launch(ctx: Any, number: int, query: Tensor, key: Any, value: Any, *others:
     rows = None if kernel is _key_gradients else per_group
     table = _list_tiles(ctx.lengths, rows, tiles["TILE"], query.device)
     if kernel is not _key_gradients:
-        key, value = (TensorDescriptor.from_tensor(x.flatten(1), [tiles["STEP"], size]) for x in (key, value))
+        key, value = (create_ragged_descriptor(x.flatten(1), [tiles["STEP"], size]) for x in (key, value))
     kernel[(len(table) * groups,)](query, key, value, *others, table, *ctx.sizes, **tiles)
 
 
