@@ -70,6 +70,7 @@ MODELS = {
         "sliding_window": 7,
         "max_window_layers": 1,
     },
+    "other_glu": {"swiglu_limit": 3.0, "swiglu_alpha": 1.2},
     "two_kv_heads": {"num_key_value_heads": 2},
     "one_kv_head": {"num_key_value_heads": 1},
     **FAMILIES,
@@ -149,7 +150,11 @@ for number, family in enumerate(HYBRIDS):
     for shift, axis in enumerate(("sp", "cp", "pp", "gtp", last)):
         form = "packed" if axis == "gtp" else ("packed", "lora", "padded")[(number + shift) % 3]
         CASES[2].append(f"{TASKS[(number + shift) % 5]} {family} {axis} {form}")
-CASES[1] += ["dpo qwen3_5_text", "dpo gpt_oss balance selective", "dpo gemma4_moe lora whole_router"]
+CASES[1] += [
+    "dpo qwen3_5_text",
+    "dpo gpt_oss other_glu balance selective",
+    "dpo gemma4_moe lora whole_router",
+]
 CASES[1] += ["sft gemma3_text nf4", "sft gemma4_moe blocks nf4 full"]
 CASES[2] += [
     "dpo sp one_kv_head qwen2",

@@ -1,6 +1,7 @@
 """Time one case through `nemo_lite.train`, data loading and logging included."""
 
 import gc
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from nemo_lite.training.prepared_run import PreparedRun
 
 _PEAK_FLOPS = 989e12  # dense bf16, by the H100 SXM's and H200's data sheets
 _KERNELS_SHOWN = 32
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
 class _Measured(Exception):
@@ -66,7 +68,7 @@ class _Clock(lightning.Callback):
         tokens = np.array([prepared.data.train.lengths[rows].sum() for rows in batches])
         flops = _model_flops(prepared, np.concatenate(batches), with_reference=bool(self._score_ends))
         line = result_line(self._name, tokens, seconds, torch.cuda.max_memory_allocated())
-        print(f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}")
+        print(line if math.isnan(flops) else f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}")
         print("  steps:", *(f"{rate:.0f}" for rate in tokens / seconds), flush=True)
 
     def _report_profile(self) -> None:
@@ -107,7 +109,7 @@ def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) 
     model, examples, task = prepared.architecture, prepared.data.train, prepared.task
     lengths, prompts = examples.lengths[rows].astype(float), examples.prompt_lengths[rows].astype(float)
     shared = prompts * prepared.has_pairs
-    share = model.experts.chosen / model.experts.count if model.experts else 1
+    share = _share_of_experts(prepared)
     active = sum(row.size * (1 if row.expert is None else share) for row in model.layer_tensors if row.target)
     linear = 2 * active * (lengths.sum() - shared.sum())
     if not task.has_head:
@@ -124,3 +126,14 @@ def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) 
     scoring_passes = task.needs_kl + (1 + task.needs_kl) * (task.needs_reference and with_reference)
     backward = linear * (1 if prepared.settings.peft.is_lora else 2) + 2 * attention
     return (linear + attention) * (1 + scoring_passes) + backward
+
+
+def _share_of_experts(prepared: PreparedRun) -> float:
+    """The share of a layer's experts that one token runs. It is NaN if the model's config does not tell."""
+    model, config = prepared.architecture, prepared.source.text_config
+    if model.experts:
+        return model.experts.chosen / model.experts.count
+    rows = [row for row in model.layer_tensors if row.expert is not None]
+    count = max((row.expert + 1 if isinstance(row.expert, int) else row.shape[0] for row in rows), default=1)
+    chosen = next(filter(None, map(config.get, _CHOSEN_EXPERTS)), None)
+    return chosen / count if isinstance(chosen, int) else math.nan

@@ -7,15 +7,16 @@ from nemo_lite.families.base import Family, attention_of, window_of, with_balanc
 from nemo_lite.families.layers import Activation, Experts, Layer
 from nemo_lite.families.table import OUTPUTS, TensorRow
 
-_CLAMPED_GLU = Activation(slope=1.702, up_offset=1.0, limit=7.0, is_interleaved=True)
-
 
 def _layer(config: Any, index: int) -> Layer:
     scores, has_bias = window_of(config, index, has_sinks=True), config.attention_bias
     sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+    # Older versions of transformers' config class lack these two fields.
+    slope, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+    activation = Activation(slope=float(slope), up_offset=1.0, limit=float(limit), is_interleaved=True)
     return Layer(
         attention_of(config, scores, qkv_bias=has_bias, out_bias=has_bias),
-        Experts(*sizes, activation=_CLAMPED_GLU, has_biases=True, is_transposed=True),
+        Experts(*sizes, activation=activation, has_biases=True, is_transposed=True),
     )
 
 
@@ -39,9 +40,4 @@ def _tensors(layer: Layer, hidden: int) -> list[TensorRow]:
     ]
 
 
-GPT_OSS = Family(
-    _layer,
-    spellings=[_tensors],
-    only_values={"swiglu_alpha": _CLAMPED_GLU.slope, "swiglu_limit": _CLAMPED_GLU.limit},
-    model=with_balance_loss,
-)
+GPT_OSS = Family(_layer, spellings=[_tensors], only_values={}, model=with_balance_loss)
