@@ -12,6 +12,7 @@ import torch
 from nemo_lite import NemoLiteError, load_config, plan, train
 from nemo_lite.bench.cases import CASES
 from nemo_lite.bench.workload import SHAPES
+from nemo_lite.cli import main
 from nemo_lite.hf import source
 from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.plan.machine import GIB, Machine
@@ -47,7 +48,7 @@ def planned(*overrides, gpu_memory=None):
 
 def peak_of(*overrides, gpu_memory=None):
     run, _ = planned(*overrides, gpu_memory=gpu_memory)
-    return run.peak(run.largest_rows)
+    return run.peak
 
 
 def model_folder(folder, **config):
@@ -234,7 +235,7 @@ def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
     load = MicroBatchSizes.of(counter.batch, run.prepared.task.has_head)
     kept = Activations(run.prepared.model, run.prepared.settings, run.runtime, run.layout, load).kept(stage=0)
     assert kept == pytest.approx(counter.saved, rel=0.03)
-    items = run.peak(run.largest_rows).items
+    items = run.peak.items
     assert (items["Weights"], items["Optimizer state"]) == (counter.weights, counter.optimizer)
 
 
@@ -267,7 +268,7 @@ def test_each_axis_splits_what_it_should(llama_8b):
 )
 def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory, kinds):
     run, machine = planned(*llama_8b, *overrides.split(), gpu_memory=gpu_memory)
-    assert not machine.holds(run.peak(run.largest_rows).total)
+    assert not machine.holds(run.peak.total)
     remedies = Search(run, machine).remedies()
     assert [" ".join(remedy.kind.split()[:2]) for remedy in remedies] == kinds
     for remedy in remedies:
@@ -276,10 +277,23 @@ def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory
         assert machine.holds(remedy.total)
 
 
-def test_the_report_gives_the_remedies_or_says_that_there_is_none(shown, llama_8b):
-    text = shown(*llama_8b, "trainer.devices=8", "data.micro_batch_tokens=8192")
+def test_a_job_that_does_not_fit_is_an_error_after_its_remedies(llama_8b, capsys):
+    assert main(["plan", *llama_8b, "trainer.devices=8", "data.micro_batch_tokens=8192"]) == 1
+    text = capsys.readouterr().out
     assert "It does NOT fit" in text and re.search(r"In another layout .*\n  parallel.tp=2", text)
-    assert "No layout or setting fits on up to 64 such GPUs" in shown(*llama_8b, gpu_memory=0.1)
+    assert main(["plan", *llama_8b, "--gpu-memory=0.1"]) == 1
+    assert "No layout or setting fits on up to 64 such GPUs" in capsys.readouterr().out
+    assert main(["plan", "model.backend=transformers", "--gpu-memory=0.001"]) == 1
+
+
+def test_fitting_covers_the_longest_row_that_the_run_accepts(llama_8b, capsys):
+    model, real_rows, _ = llama_8b
+    recipe = [model, "peft=lora", "data.micro_batch_tokens=2048"]
+    assert main(["plan", *recipe, "--gpu-memory=30"]) == 0
+    assert main(["plan", *recipe, "data.max_length=4096", "--gpu-memory=30"]) == 1
+    assert re.search(r"In this layout .*\n  model.recompute=", capsys.readouterr().out)
+    stand_in, _ = planned(*recipe, "data.max_length=4096")
+    assert stand_in.fullest.peak.total == pytest.approx(peak_of(*recipe, real_rows).total, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -299,3 +313,12 @@ def test_a_width_that_fp8_cannot_multiply_is_refused(tmp_path):
 
 def test_fp32_is_planned_with_the_back_end_that_trains_it():
     assert [planned(f"precision={name}")[1].runtime.backend for name in ("fp32", "bf16")] == ["torch", "te"]
+    with pytest.raises(NemoLiteError, match="multiplies fp32 as TF32"):
+        planned("precision=fp32", "model.backend=te")
+
+
+def test_a_least_length_above_the_runs_length_is_refused():
+    assert planned("+trainer.min_steps=9", "+trainer.min_epochs=3")[0].steps == 9
+    for override in ("+trainer.min_steps=10", "+trainer.min_epochs=4"):
+        with pytest.raises(NemoLiteError, match="more than this run's 9 steps"):
+            _ = planned(override, "trainer.accelerator=cpu")[0].steps

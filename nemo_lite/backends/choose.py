@@ -17,16 +17,13 @@ def choose_backend(runtime: Runtime, packing: Packing, device: torch.device, is_
     if not runtime.has_kernels:
         return backend
     from nemo_lite.backends.kernels import attention, with_kernels
+    from nemo_lite.backends.kernels.delta_rule import fastest_delta_rule
 
     backend = replace(with_kernels(backend), tunes_for_each_size=True)
     if runtime.backend == "te":
         from nemo_lite.backends.te_layers import with_transformer_engine
 
         backend = with_transformer_engine(backend, packing, device, runtime, is_lora)
-    if runtime.dtype != torch.bfloat16:
-        return backend
-
-    from nemo_lite.backends.kernels.delta_rule import fastest_delta_rule
 
     def attention_kernels(layer: Attention) -> list[type[AttentionKernel]]:
         others = backend.attention_kernels(layer)

@@ -56,8 +56,12 @@ class Runtime:
         """What `auto` means on a machine, which need not be this one."""
         backend, precision = settings.model.backend, settings.precision.name
         on_gpu = device_type == "cuda"
+        if backend == "te" and precision == "fp32":
+            raise NemoLiteError(
+                "Transformer Engine multiplies fp32 as TF32, which keeps 10 bits. "
+                "For precision=fp32, leave model.backend out."
+            )
         if backend == "auto":
-            # Transformer Engine multiplies fp32 as TF32, which keeps 10 bits.
             backend = "te" if on_gpu and has_te and precision != "fp32" else "torch"
         if precision == "auto":
             precision = "bf16" if on_gpu else "fp32"
@@ -73,8 +77,8 @@ class Runtime:
 
     @property
     def has_kernels(self) -> bool:
-        """Whether our Triton kernels run. The torch back end in fp32 stays plain torch, as the reference."""
-        return self.device_type == "cuda" and (self.precision != "fp32" or self.backend == "te")
+        """Whether our Triton kernels run. fp32 stays plain torch, as the reference."""
+        return self.device_type == "cuda" and self.precision != "fp32"
 
     @property
     def chunk_logits(self) -> int:

@@ -45,7 +45,7 @@ def with_transformer_engine(
     def attention_kernels(attention: Attention) -> list[type[AttentionKernel]]:
         fallback = base.attention_kernels(attention)
         # cuDNN's deterministic backward pass needs a workspace that long rows outgrow. torch's has no limit.
-        if runtime.dtype != torch.bfloat16 or torch.are_deterministic_algorithms_enabled():
+        if torch.are_deterministic_algorithms_enabled():
             return fallback
         if attention.scores.traits - TEAttention.traits or attention.head_dim > LARGEST_FLASH_HEAD:
             return fallback

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +11,7 @@ from nemo_lite.batching.mixture import Mixture
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings, TrainerSettings
 from nemo_lite.data.store import Examples
+from nemo_lite.support.errors import NemoLiteError
 
 _DEFAULT_EPOCHS = 3
 _STEPS_TO_INSPECT = 64
@@ -24,13 +25,16 @@ class RowOrder:
     # KTO joins each row to its neighbour, and those sequences are scored by the reference only once.
     fixed_batches: bool = False
     mixture: Mixture | None = None  # It draws the rows, whatever `fixed_batches` says.
+    # A row may be several examples, which a step takes together. Without this, each example is a row.
+    examples: Examples | None = field(default=None, compare=False)
 
     @classmethod
     def for_training(cls, examples: Examples, settings: Settings) -> "RowOrder":
         data = settings.data
         seed = settings.seed if data.shuffle else None
         mixture = Mixture(examples, data.weights, data.global_batch_size, seed) if data.weights else None
-        return cls(len(examples), data.global_batch_size, seed, settings.task.spec.rows == "judged", mixture)
+        fixed_batches = settings.task.spec.rows == "judged"
+        return cls(len(examples.row_starts), data.global_batch_size, seed, fixed_batches, mixture, examples)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,10 +43,20 @@ class RowOrder:
     def total_steps(self, trainer: TrainerSettings) -> int:
         max_steps = None if trainer.max_steps == -1 else trainer.max_steps
         epochs = trainer.max_epochs or (None if max_steps else _DEFAULT_EPOCHS)
-        return min(limit for limit in (max_steps, epochs and epochs * self.steps_per_epoch) if limit)
+        total = min(limit for limit in (max_steps, epochs and epochs * self.steps_per_epoch) if limit)
+        if max(trainer.min_steps or 0, (trainer.min_epochs or 0) * self.steps_per_epoch) > total:
+            raise NemoLiteError(
+                f"trainer.min_steps or trainer.min_epochs asks for more than this run's {total:,} steps. "
+                "They only hold back an early stop: trainer.max_steps and trainer.max_epochs set the length."
+            )
+        return total
 
     def batch(self, step: int) -> np.ndarray:
-        """The rows of a step, counted from 0."""
+        """The examples of a step, counted from 0."""
+        rows = self._rows_of(step)
+        return rows if self.examples is None else self.examples.of_rows(rows)
+
+    def _rows_of(self, step: int) -> np.ndarray:
         if self.mixture:
             return self.mixture.batch(step)
         epoch, index = divmod(step, self.steps_per_epoch)

@@ -120,10 +120,6 @@ class OwnNetwork(Network):
         )
         if runtime.scaling and self.model.architecture.experts:
             console.info("The routed experts stay in bf16. The other linear layers run in FP8.")
-        if runtime.backend == "te" and runtime.precision == "fp32":
-            console.warn(
-                "Transformer Engine multiplies fp32 as TF32. model.backend=torch keeps all the bits."
-            )
 
     def warm_up(self, batches: Iterable[MicroBatch]) -> None:
         layout = self.groups.layout

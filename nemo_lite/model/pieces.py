@@ -72,10 +72,10 @@ def trained_parts(pieces: Iterable[Piece], model: TrainedModel) -> Iterator[Piec
         if piece.name in model.trained:
             yield piece
         for key, rows in model.new_rows.get(piece.name, {}).items():
-            (row, column), (count, width) = piece.offsets, piece.sizes
+            (row, *corner), (count, *sizes) = piece.offsets, piece.sizes
             if (first := max(rows.start, row)) < (stop := min(rows.stop, row + count)):
-                start = piece.start + (first - row) * width
-                yield Piece(key, (first - rows.start, column), (stop - first, width), start)
+                start = piece.start + (first - row) * math.prod(sizes)
+                yield Piece(key, (first - rows.start, *corner), (stop - first, *sizes), start)
 
 
 class Placement:

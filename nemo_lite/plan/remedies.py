@@ -39,7 +39,7 @@ class Search:
         self._run, self._machine, self._settings = run, machine, run.prepared.settings
         order = run.prepared.order
         used = np.concatenate(order.covering_batches(run.steps))
-        self._longest_row = int(used[run.row_tokens[used].argmax()])
+        self._longest_row = 0 if run.at_max_length else int(used[run.row_tokens[used].argmax()])
         self._lora = PeftSettings(**OmegaConf.load(CONF_DIR / "peft" / "lora.yaml"))  # type: ignore[arg-type]
         self._sizes = list(self._machine_sizes())
         self.most_gpus = self._sizes[-1][0] * self._sizes[-1][1]
@@ -69,15 +69,11 @@ class Search:
             with suppress(NemoLiteError):  # a layout that the model or another key rules out
                 # No setting needs less than this, and it is far quicker to work out.
                 least = self._changed(start | {"model.recompute": "full"}, plans_budget=False)
-                if not self._machine.holds(least.peak([self._longest_row]).total):
+                if not self._machine.holds((least.at_max_length or least).peak_on([self._longest_row]).total):
                     continue
                 parse(OmegaConf.create(least.prepared.settings.model_dump(mode="json", exclude_unset=True)))
-                rows = {}  # by packing, as recomputing does not change them
                 for saving in self._savings():
-                    run = self._changed(start | saving)
-                    if run.packing not in rows:
-                        rows[run.packing] = run.largest_rows
-                    if self._machine.holds(total := run.peak(rows[run.packing]).total):
+                    if self._machine.holds(total := self._changed(start | saving).fullest.peak.total):
                         yield Remedy(
                             kind, [f"{key}={value}" for key, value in (start | saving).items()], total
                         )
@@ -120,7 +116,7 @@ class Search:
 
     def _savings(self) -> list[Overrides]:
         """Smaller micro-batches and more recomputation, from none to the most."""
-        run = self._run
+        run = self._run.at_max_length or self._run
         by_rows = run.packing.row_budget is not None
         key = "data.micro_batch_size" if by_rows else "data.micro_batch_tokens"
         budget = run.packing.row_budget or run.packing.token_budget

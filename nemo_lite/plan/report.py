@@ -15,6 +15,7 @@ from nemo_lite.plan.run import PlannedRun
 from nemo_lite.plan.samples import show_samples
 from nemo_lite.run.disk import DiskNeed
 from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 _GROUPS_SHOWN = 8
 
@@ -39,11 +40,15 @@ def show(run: PlannedRun, machine: Machine) -> None:
     _disk(run)
     _heading("Memory of each rank" if machine.memory is None else "Memory of each GPU")
     try:
-        _memory(run, machine)
+        fits = _memory(run, machine)
     except NotEstimated as part:
-        console.info(f"Memory is not estimated for {part}.")
-        if run.runtime.backend == "transformers":
-            console.info(f"Before any activation, weights and optimizer take {_amount(run.resting_bytes)}.")
+        console.info(f"Activations are not estimated for {part}.")
+        console.info(
+            f"Without them, the weights and the optimizer take {_amount(run.resting_bytes)} or more."
+        )
+        fits = machine.holds(run.resting_bytes)
+    if not fits:
+        raise NemoLiteError("The job does not fit in the GPU's memory.")
 
 
 def _heading(title: str) -> None:
@@ -113,7 +118,11 @@ def _lengths(run: PlannedRun) -> None:
     for name, split in {"train": data.train, "val": data.val, "test": data.test}.items():
         if split is not None:
             lengths = np.percentile(split.lengths, [0, 50, 90, 99, 100], method="nearest")
-            counts = [len(split), int(split.lengths.sum()), *[int(split.target_counts.sum())] * has_targets]
+            counts = [
+                len(split.row_starts),
+                int(split.lengths.sum()),
+                *[int(split.target_counts.sum())] * has_targets,
+            ]
             table.append([name, *(f"{number:,}" for number in counts + lengths.tolist())])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
@@ -162,20 +171,32 @@ def _disk(run: PlannedRun) -> None:
         console.info(f"A checkpoint is saved every {period:,} step(s).")
 
 
-def _memory(run: PlannedRun, machine: Machine) -> None:
-    rows, peak = run.largest_rows, run.peak(run.largest_rows)
-    tokens = run.packing.micro_batch_tokens(run.row_tokens[rows])
+def _memory(run: PlannedRun, machine: Machine) -> bool:
+    """Returns whether the job fits."""
+    fullest = run.fullest
+    rows, peak = fullest.largest_rows, fullest.peak
+    if fullest is not run:
+        console.info(
+            f"These rows need {_amount(run.peak.total)}, as the longest has "
+            f"{run.prepared.data.train.lengths.max():,} tokens. The rest of the plan is for rows of "
+            f"data.max_length, {run.prepared.data.max_length:,} tokens."
+        )
+    tokens = fullest.packing.micro_batch_tokens(fullest.row_tokens[rows])
     stage = f", on pipeline stage {peak.stage + 1} of {run.layout.pp}, the fullest" * (run.layout.pp > 1)
     console.info(f"Estimated for the largest micro-batch, {len(rows):,} row(s) in {tokens:,} tokens{stage}:")
     for name, size in (peak.items | {"Total": peak.total}).items():
         console.info(f"  {name:34}{_amount(size):>11}")
     if machine.memory is None:
-        return
+        return True
     room = f"{_amount(TENSOR_SHARE * machine.memory)} ({TENSOR_SHARE:.0%} of {_amount(machine.memory)})"
     if machine.holds(peak.total):
         console.info(f"It fits: tensors may take {room}.")
-        return
+        return True
     console.info(f"It does NOT fit: tensors may take {room}.")
+    if machine.holds(run.peak.total):
+        console.info(
+            f"With no longer rows than these:\n  data.max_length={run.prepared.data.train.lengths.max()}"
+        )
     search = Search(run, machine)
     remedies = search.remedies()
     for remedy in remedies:
@@ -187,3 +208,4 @@ def _memory(run: PlannedRun, machine: Machine) -> None:
         )
     if run.prepared.settings.parallel.groups:
         console.info("Only layouts that keep parallel.groups were tried.")
+    return False

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from nemo_lite.backends.runtime import Runtime
+from nemo_lite.batching.order import RowOrder
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.example import Example, TokenSequence
+from nemo_lite.data.store import Examples
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.memory.peak import NF4_BYTES, Peak
 from nemo_lite.parallel.grid import RankGrid
@@ -31,6 +34,22 @@ class _WithoutWeights(ModelSource):
             return None
         # transformers leaves its default of two labels out of a saved config.
         return len(self.config.get("id2label") or ()) or self.config.get("num_labels", 2)
+
+
+class _LongestRows(Examples):
+    """A step's worth of rows like `examples`, each as long as `data.max_length` allows."""
+
+    def __init__(self, examples: Examples, count: int, length: int) -> None:
+        sequence = TokenSequence(np.zeros(length, np.int32), np.arange(length) > 0)
+        self._row = Example((sequence,) * examples.lengths.shape[1], 1, examples[0].label)
+        self.lengths = np.full((count, examples.lengths.shape[1]), length)
+        self.prompt_lengths = np.ones(count, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._row
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,28 @@ class PlannedRun:
         if settings.peft == self.prepared.settings.peft:  # A table of experts is slow to build again.
             vars(prepared)["model"] = self.prepared.model
         packing = prepared.packing(self.runtime, layout, self.gpu_bytes if plans_budget else None)
-        return PlannedRun(prepared, self.runtime, grid, packing, self.gpu_bytes)
+        return PlannedRun(prepared, self.runtime, grid, packing, self.gpu_bytes if plans_budget else None)
+
+    @cached_property
+    def at_max_length(self) -> "PlannedRun | None":
+        """The same run on the longest rows that it accepts, if the user has set a limit that no row reaches.
+
+        A plan is often made on a sample of the rows, or on none of them.
+        """
+        prepared, data = self.prepared, self.prepared.settings.data
+        if data.max_length is None or prepared.data.train.lengths.max() >= data.max_length:
+            return None
+        rows = _LongestRows(prepared.data.train, data.global_batch_size, data.max_length)
+        longest = replace(prepared, data=replace(prepared.data, train=rows))
+        vars(longest).update(model=prepared.model, order=RowOrder(len(rows), len(rows)))
+        return replace(
+            self, prepared=longest, packing=longest.packing(self.runtime, self.layout, self.gpu_bytes)
+        )
+
+    @cached_property
+    def fullest(self) -> "PlannedRun":
+        """This run or `at_max_length`, whichever needs more memory."""
+        return max(filter(None, (self, self.at_max_length)), key=lambda run: run.peak.total)
 
     @property
     def layout(self) -> Layout:
@@ -78,18 +118,26 @@ class PlannedRun:
 
     @cached_property
     def largest_rows(self) -> list[int]:
-        return self.prepared.largest_rows(self.packing, self.steps)
+        is_stand_in = isinstance(self.prepared.data.train, _LongestRows)
+        return self.prepared.largest_rows(self.packing, 1 if is_stand_in else self.steps)
 
     @property
     def resting_bytes(self) -> float:
-        """With data parallelism alone: the weights, fp32 gradients, and a share of Adam's state."""
-        model, size = self.prepared.model, self.runtime.dtype.itemsize
-        packed = NF4_BYTES if self.prepared.settings.model.quantize else size
-        weights = sum(row.size * (packed if row.is_projection else size) for row in model.table.values())
+        """The least that the weights, their fp32 gradients and Adam's state take on a rank."""
+        model, size, layout = self.prepared.model, self.runtime.dtype.itemsize, self.layout
+        quantized = NF4_BYTES if self.prepared.settings.model.quantize else size
+        weights = sum(row.size * (quantized if row.is_projection else size) for row in model.table.values())
         state = 8 if size == 4 else 12  # In fp32 the weights are their own masters.
-        return weights + model.updated_values() * (4 + state / self.layout.world_size)
+        shards = layout.pp * max(layout.tp * layout.gtp, layout.expert_ranks)
+        return (
+            weights + model.updated_values() * 4
+        ) / shards + model.updated_values() * state / layout.world_size
 
-    def peak(self, rows: list[int]) -> Peak:
+    @cached_property
+    def peak(self) -> Peak:
+        return self.peak_on(self.largest_rows)
+
+    def peak_on(self, rows: list[int]) -> Peak:
         return self.prepared.peak(self.runtime, self.packing, rows)
 
 
