@@ -13,11 +13,12 @@ class Mixture:
 
     def __init__(self, examples: Examples, weights: list[float], batch_size: int, seed: int | None) -> None:
         self.names, self.batch_size, self.seed = examples.source_names, batch_size, seed
-        self.members = [np.flatnonzero(examples.sources == source) for source in range(len(weights))]
+        sources = examples.sources[examples.row_starts]
+        self.members = [np.flatnonzero(sources == source) for source in range(len(weights))]
         # Whole numbers keep the remainders exact over any number of steps.
         exact = [Fraction(str(weight)) for weight in weights]
         self.weights = [int(weight * math.lcm(*(each.denominator for each in exact))) for weight in exact]
-        self._rows = len(examples)
+        self._rows = len(sources)
         self._drawn = [(0,) * len(weights)]  # Each source's rows before each step that was asked for so far.
         self._cycles: dict[int, tuple[int, np.ndarray]] = {}  # Each source's latest cycle, and its order.
 
