@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,15 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from nemo_lite.checkpoint.index import read_index
-from nemo_lite.checkpoint.invariants import ResumeInvariants, check_same_invariants, describe_changes
+from nemo_lite.checkpoint.invariants import (
+    OF_THE_TOKENS,
+    ORIGINS,
+    ResumeInvariants,
+    check_same_invariants,
+    describe_changes,
+)
 from nemo_lite.checkpoint.reading import Damaged, load_plain, read_box, reading
+from nemo_lite.data.prepare import PreparedData
 from nemo_lite.data.store import TOKENIZATION_VERSION
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.support.cache import file_hash, hash_of
@@ -113,21 +119,26 @@ class StoredCheckpoint:
         with reading(self.folder):
             return load_plain(self.folder / LIGHTNING_STATE)
 
-    def check_resumable(self, invariants: dict[str, Any], data: Any = None) -> list[str]:
+    def check_resumable(self, invariants: dict[str, Any], data: PreparedData = None) -> list[str]:
+        """This returns the data keys whose rows are the same, but whose tokens we have corrected since."""
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
-        before = self.manifest.resume_invariants
-        is_older = self.manifest.tokenization_version < TOKENIZATION_VERSION
-        if is_older and (changes := describe_changes(before, invariants, ["data.train", "data.val"])):
-            raise NemoLiteError(
-                f"Cannot resume from {self.folder}, because its rows have changed: {changes}. This version "
-                "of nemo-lite corrects the tokens or targets of some kinds of rows, so they can differ "
-                "though the files are unchanged. In that case, finish the run with the version that began "
-                f"it, or run `nemo-lite export {shlex.quote(str(self.folder))} NEW_FOLDER` and start a new "
-                "run with model.path=NEW_FOLDER."
-            )
-        check_same_invariants(before, invariants, self.folder)
-        return []
+        before, version = self.manifest.resume_invariants, self.manifest.tokenization_version
+        check_same_invariants(before, invariants, self.folder, but=OF_THE_TOKENS)
+
+        def is_corrected(key: str) -> bool:
+            if version >= TOKENIZATION_VERSION or not (before.get(key) and invariants[key]):
+                return False
+            if ORIGINS in before:
+                return before[ORIGINS][key] == data.origins[key]
+            return bool(data.could_have_made and data.could_have_made(version, key, before[key]))
+
+        changed = [key for key in ("data.train", "data.val") if before.get(key) != invariants[key]]
+        corrected = list(filter(is_corrected, changed))
+        # With other tokens, other rows may fit data.max_length.
+        sizes = ["the sizes of the sources"] if "data.train" in corrected else []
+        check_same_invariants(before, invariants, self.folder, but=corrected + sizes)
+        return corrected
 
     def check_loadable(self, invariants: dict[str, Any]) -> None:
         """For scoring, only what gives the stored tensors their meaning must agree."""

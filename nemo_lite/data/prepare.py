@@ -3,10 +3,12 @@
 import datetime
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import xxhash
 from pydantic import TypeAdapter
 
 from nemo_lite.config.schema import DataSettings, Settings
@@ -18,11 +20,15 @@ from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels, shapes
 from nemo_lite.data.tokens.build import Builder, Summary
+from nemo_lite.data.tokens.chat import ChatTemplate
+from nemo_lite.data.tokens.conversation_tokens import ConversationTokenizer
 from nemo_lite.data.tokens.drafts import check_renames_are_read
 from nemo_lite.data.tokens.length_limit import NO_LIMIT, check_overlong, resolve_max_length
+from nemo_lite.data.tokens.released import ReleasedConversationTokenizer, can_be_made_again
+from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges, read_chat_template, tokenizer_stamp
-from nemo_lite.support.cache import cached
+from nemo_lite.support.cache import cached, hash_of
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import REWARD, SEQ_CLS
 from nemo_lite.task_specs.labels import LabelSpace
@@ -42,7 +48,11 @@ class PreparedData:
     tokenizer_changes: TokenizerChanges
     notes: list[str]
     warnings: list[str]
+    # For "data.train" and "data.val", a hash of all that the tokens are made from, but for our code.
     origins: dict[str, str] = field(default_factory=dict)
+    # Whether a release that stored no origins could have made tokens with this fingerprint of a key's rows.
+    # The arguments are its tokenization version, the key and the fingerprint.
+    could_have_made: Callable[[int, str, str], bool] | None = None
 
 
 @dataclass
@@ -70,7 +80,8 @@ def prepare_data(
             f"data.weights needs one number for each of the {len(data.train or [])} source(s) of data.train, "
             f"and not all may be 0. It is {data.weights}."
         )
-    prepared = _prepare(settings, source, date, names, data.held_out_share)
+    prepared = _prepare(settings, source, date, names, data.held_out_share, is_resumed)
+    prepared.could_have_made = partial(_could_have_made, settings, source, date, names)
     for index, weight in enumerate(data.weights or ()):
         if weight and index not in prepared.train.sources:
             name = prepared.train.source_names[index]
@@ -102,6 +113,8 @@ def _prepare(
     date: datetime.date,
     names: dict[str, list[str] | None],
     val_fraction: float,
+    is_resumed: bool = False,
+    conversations: type[ConversationTokenizer] = ConversationTokenizer,
 ) -> PreparedData:
     data, task, first = settings.data, settings.task.spec, next(iter(names))
     check_renames_are_read(data, task)
@@ -131,7 +144,8 @@ def _prepare(
 
     held_out = [val_fraction, settings.seed] if val_fraction else None
     identity = [task.name, settings.task.problem_type, head and asdict(head), held_out]
-    examples, summary = _cached_examples(settings, source, date, sources, identity, build)
+    examples, summary = _cached_examples(settings, source, date, sources, identity, build, conversations)
+    summary.check(data, is_resumed)
     return PreparedData(
         train=examples[first],
         val=examples.get("val"),
@@ -141,7 +155,49 @@ def _prepare(
         tokenizer_changes=summary.changes,
         notes=summary.notes,
         warnings=summary.warnings,
+        origins={
+            f"data.{split}": _origin(settings, source, sources.get(split, sources[first]), held_out)
+            for split in examples.keys() - {"test"}
+        },
     )
+
+
+def _origin(settings: Settings, source: ModelSource, sources: list[Source], held_out: Any) -> str:
+    """Checkpoints store this, so what goes into it must stay as it is. No path does."""
+    data = settings.data
+    files = [([part.stamp for part in each.parts], each.bounds) for each in sources]
+    template = read_chat_template(data.chat_template) if data.chat_template else None
+    tokenizer = {
+        name: xxhash.xxh3_128_hexdigest(content)
+        for name, content in sorted(source.side_files.items())
+        if name.endswith((".jinja", "tokenizer.json", "tokenizer_config.json", "chat_template.json"))
+    }
+    keys = [data.encoding, data.sample_by, data.max_rows, data.columns, data.chat_template_kwargs]
+    return hash_of([files, template, tokenizer, keys, held_out])
+
+
+def _could_have_made(
+    settings: Settings,
+    source: ModelSource,
+    date: datetime.date,
+    names: dict[str, list[str] | None],
+    version: int,
+    key: str,
+    fingerprint: str,
+) -> bool:
+    data, split = settings.data, key.removeprefix("data.")
+    released = _prepare(
+        settings, source, date, names, data.held_out_share, True, ReleasedConversationTokenizer
+    )
+    if getattr(released, split).fingerprint == fingerprint:
+        return True
+    rows = read_rows(
+        _sources_by_split(data, names)[split if names[split] else "train"], data, settings.cache_path
+    )
+    template = ChatTemplate(
+        TextTokenizer(source), released.tokenizer_changes.chat_template, data.chat_template_kwargs, date
+    )
+    return not can_be_made_again(rows, data, template, version)
 
 
 def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.date) -> PredictionData:
@@ -176,6 +232,7 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
         builder.add("test", rows, SEQ_CLS, labels.LabelEncoder(space, head) if summary.has_labels else None)
 
     examples, summary = _cached_examples(settings, source, date, sources, ["predict", asdict(head)], build)
+    summary.check(data)
     return PredictionData(
         rows=rows,
         examples=examples["test"],
@@ -205,15 +262,17 @@ def _cached_examples(
     sources: dict[str, list[Source]],
     purpose: list[Any],
     build: Callable[[Builder, Summary], None],
+    conversations: type[ConversationTokenizer] = ConversationTokenizer,
 ) -> tuple[dict[str, Examples], Summary]:
     def fill(folder: Path) -> dict[str, Any]:
-        builder = Builder(folder, settings, source, template, date)
+        builder = Builder(folder, settings, source, template, date, conversations)
         build(builder, builder.summary)
         return asdict(builder.summary)
 
     template = read_chat_template(settings.data.chat_template) if settings.data.chat_template else None
     identity = [
         purpose,
+        conversations.__name__,
         # The names count too, because the warnings quote them and they hold the slices.
         {split: [(each.name, each.stamp) for each in found] for split, found in sources.items()},
         settings.data.model_dump(include=_KEYS_THAT_SHAPE_ROWS | _KEYS_THAT_SHAPE_TOKENS),

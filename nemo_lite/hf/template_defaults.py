@@ -1,4 +1,4 @@
-"""Make a run's template options the defaults of its chat template, so that a server prompts as training did."""
+"""Make a run's template options the defaults of its chat template, so that servers prompt alike."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ _FILES_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE, "processor_confi
 
 
 def with_template_defaults(files: dict[str, bytes], options: dict[str, Any]) -> dict[str, bytes]:
-    """A model's side files, with the options in every template among them. A caller's own value still wins."""
+    """A model's side files, with the options in every template among them. A caller's value still wins."""
     if not options:
         return files
     lines, edited = "".join(_default(name, value) for name, value in options.items()), dict(files)

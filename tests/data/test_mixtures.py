@@ -23,6 +23,7 @@ class Sources(SimpleNamespace):
 
 def mixed(sizes, weights, batch_size, seed=0):
     examples = Sources(sources=np.repeat(range(len(sizes)), sizes), source_names=())
+    examples.row_starts = np.arange(sum(sizes))
     mixture = Mixture(examples, weights, batch_size, seed)
     return examples.sources, RowOrder(sum(sizes), batch_size, seed, mixture=mixture)
 
@@ -124,4 +125,4 @@ def test_weights_that_cannot_be_met_are_refused(tmp_path, options, message):
     names = sources(tmp_path, "sft")
     models.write_rows(tmp_path / "few.jsonl", [{"text": "a"}])
     with pytest.raises(NemoLiteError, match=message):
-        models.train(tmp_path / "run", f"data.train={names}", *options)
+        models.train(tmp_path / "run", f"data.train={names}", "data.max_left_out=1", *options)

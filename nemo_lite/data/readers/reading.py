@@ -13,17 +13,6 @@ from nemo_lite.support.errors import NemoLiteError
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 MAX_ROW_CHARACTERS, MAX_DOCUMENT_CHARACTERS = 16_000_000, 256_000_000
-# The first bytes of binary formats, with the suffix that each needs.
-_SIGNATURES = {
-    b"\x1f\x8b": ("a gzip file", "{}.gz"),
-    b"BZh": ("a bzip2 file", "{}.bz2"),
-    b"\x28\xb5\x2f\xfd": ("a Zstandard file", "{}.zst"),
-    b"\xfd7zXZ\x00": ("an xz file", "{}, once it is unpacked"),
-    b"PAR1": ("a Parquet file", ".parquet"),
-    b"ARROW1": ("an Arrow file", ".arrow"),
-    b"PK\x03\x04": ("an Excel workbook or another zip archive", ".xlsx, or unpack it"),
-    b"\xd0\xcf\x11\xe0": ("an old Excel workbook", ".xlsx, by saving it in that format"),
-}
 _USUAL_SPLITS = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
 
 type Records = Iterator[tuple[str, dict[str, Any]]]  # Each row's place and content.
@@ -56,29 +45,14 @@ class Reading:
         with pa.input_stream(str(path), compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
             try:
                 file = io.TextIOWrapper(stream, encoding=self.encoding)
-                for number, line in enumerate(iter(lambda: file.readline(self.max_characters + 1), "")):
-                    if number == 0 and "\0" in line:
-                        raise UnicodeError("it holds NUL characters")
+                for line in iter(lambda: file.readline(self.max_characters + 1), ""):
                     # Files that were joined with `cat` have byte-order marks between their rows.
                     yield line.lstrip("\ufeff")
-            except LookupError:
-                raise NemoLiteError(f"data.encoding: {self.encoding!r} is not a text encoding.") from None
-            except UnicodeError as error:
-                _refuse_binary_file(path, name)
+            except (LookupError, UnicodeError) as error:
                 raise NemoLiteError(
-                    f"{name} is not {self.encoding} text ({getattr(error, 'reason', error)}). "
-                    "Set data.encoding to the file's encoding, such as cp1252 or utf-16."
+                    f"{name} cannot be read as {self.encoding} text ({getattr(error, 'reason', error)}). "
+                    "If it is text, set data.encoding to its encoding, such as cp1252 or utf-16."
                 ) from None
-
-
-def _refuse_binary_file(path: Path, name: str) -> None:
-    with pa.input_stream(str(path), compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
-        start = stream.read(8)
-    for signature, (kind, suffix) in _SIGNATURES.items():
-        if start.startswith(signature):
-            raise NemoLiteError(
-                f"{name} is {kind}, not text. Make its name end in {suffix.format(path.suffix)}."
-            )
 
 
 def choose_split(key: str, name: str, wanted: str | None, available: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import datetime
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -68,6 +69,9 @@ def _rows(
 ) -> Iterator[tuple[int, list[str]]]:
     formulas.reset_dimensions()
     read = [index for index, column in enumerate(header.cells) if reading.is_known(column)]
+    named = {index for index, column in enumerate(header.cells) if column}
+    spans_from = _merged_ranges(values)
+    spans: list[tuple[Any, str]] = []  # The merged ranges that reach this row, each with its text.
     numbered = enumerate(zip(values.rows, formulas.rows, strict=True), 1)
     for line, (row, written) in islice(numbered, header.line, None):
         for cell, source in [(row[index], written[index]) for index in read if index < len(row)]:
@@ -79,7 +83,28 @@ def _rows(
                     "Open the workbook in a spreadsheet program, and save it."
                 )
         cells = [_text(cell.value) for cell in row]
-        yield line, cells + [""] * (len(header.cells) - len(cells))
+        cells += [""] * (len(header.cells) - len(cells))
+        spans = [(span, text) for span, text in spans if span.max_row >= line]
+        spans += [(span, cells[span.min_col - 1]) for span in spans_from[line] if span.min_col <= len(cells)]
+        for span, text in spans:
+            for index in named.intersection(range(span.min_col - 1, span.max_col)):
+                cells[index] = text
+        yield line, cells
+
+
+def _merged_ranges(sheet: Any) -> defaultdict[int, list[Any]]:
+    """By their first row. Only their first cell has the value, and a streamed sheet does not list them."""
+    from openpyxl.worksheet.cell_range import CellRange
+    from openpyxl.xml.functions import iterparse
+
+    found = defaultdict(list)
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag.endswith("}mergeCell"):
+                span = CellRange(element.get("ref"))
+                found[span.min_row].append(span)
+            element.clear()
+    return found
 
 
 def _text(value: Any) -> str:

@@ -51,6 +51,10 @@ def looks_meant_for_training(column: str) -> bool:
     return name in _PACKING_COLUMNS or bool(_TRAINING_WORD.search(name) and not _METADATA_WORD.search(name))
 
 
+def looks_like_a_question(column: str) -> bool:
+    return folded(column) in _QUERY_NAMES
+
+
 def rename_advice(columns: Iterable[str]) -> str:
     """What to tell the user of a source that has no column that we know."""
     by_name = {folded(column): column for column in columns}
@@ -88,7 +92,15 @@ class Columns:
         self._matches: dict[tuple[str, ...], dict[str, str]] = {}
 
     def knows(self, column: str) -> bool:
-        return folded(column) in _OURS or folded(column) in self._renamed
+        return folded(column) in _OURS or self.renames_column(column)
+
+    def renames_column(self, column: str) -> bool:
+        return folded(column) in self._renamed
+
+    def null_renames(self, record: dict[str, Any]) -> set[str]:
+        """The renamed fields for which the row has a null."""
+        nulls = {folded(column) for column, value in record.items() if value is None}
+        return {ours for ours, theirs in self.renames.items() if folded(theirs) in nulls}
 
     def pick(self, record: dict[str, Any]) -> dict[str, Any]:
         """The row's values under our names, without nulls."""

@@ -14,13 +14,15 @@ from nemo_lite.data.rows.conversations import (
 from nemo_lite.data.rows.tools import tool_schemas
 from nemo_lite.data.values import RowFault, show, structure, truth
 
-_ANSWERS = {"response", "completion", "chosen"}
+SINGLE_ANSWERS = {"response", "completion"}
+_ANSWERS = {*SINGLE_ANSWERS, "chosen"}
 # For each field, the fields that a task would read in its place.
 _COMPETING = {
-    "text": ("messages", "completion", "response"),
+    "text": ("messages", "prompt", "completion", "response"),
     "messages": ("text", "completion", "response"),
     "input_ids": ("text", "messages", "prompt", "completion", "response", "query"),
-    "response": ("completion",),
+    "response": ("completion", "chosen", "rejected"),
+    "completion": ("response", "chosen", "rejected"),
     "rejected_response": ("chosen", "rejected"),
 }
 
@@ -51,6 +53,11 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
 
 def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
     """A field whose column the user `named` wins over those that a task would read before it."""
+    if not values.keys().isdisjoint(SINGLE_ANSWERS.intersection(named)):
+        _drop_own_answer(values, named)
+    if "label" in named and "label" in values and not values.keys().isdisjoint(("messages", "completion")):
+        for other in {"chosen", "rejected", "rejected_response"}.difference(named):
+            values.pop(other, None)
     for field in [field for field in _COMPETING if field in named and field in values]:
         is_prompt = field == "messages" and awaits_answer(values)
         for other in ("text", "prompt") if is_prompt else _COMPETING[field]:
@@ -58,7 +65,21 @@ def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
                 values.pop(other, None)
 
 
-def translate_foreign(values: dict[str, Any]) -> None:
+def _drop_own_answer(values: dict[str, Any], named: Collection[str]) -> None:
+    """Leave the prompt that `predict` would answer, so that a named answer replaces the row's own."""
+    if "query" in named or ("prompt" in values and ("prompt" in named or "completion" in values)):
+        return
+    chosen = values.get("chosen")
+    if "chosen" not in named and is_conversation(chosen) and chosen[0]["role"] != "assistant":
+        values["messages"] = chosen
+    if messages := values.get("messages"):
+        values["messages"] = (messages[:-1] if messages[-1]["role"] == "assistant" else messages) or messages
+        values.pop("prompt", None)
+    elif "text" in values and values.keys().isdisjoint(("prompt", "query")):
+        values["prompt"] = values.pop("text")
+
+
+def translate_foreign(values: dict[str, Any], named: Collection[str]) -> None:
     """Give other trainers' columns our names, where the row has their form. What is read leaves `values`."""
     if "preferred_output" in values and "chosen" not in values and "input" in values:  # OpenAI's pairs
         request = structure(values.pop("input"), "input")
@@ -80,7 +101,8 @@ def translate_foreign(values: dict[str, Any]) -> None:
         if (thinks := truth(values.get("enable_thinking"))) is not None:
             del values["enable_thinking"]
             given = values.get("chat_template_kwargs", {})
-            values["chat_template_kwargs"] = {"enable_thinking": thinks} | given
+            own = {"enable_thinking": thinks}
+            values["chat_template_kwargs"] = given | own if "enable_thinking" in named else own | given
 
 
 def _move_conversations(values: dict[str, Any], **ours_by_theirs: str) -> None:

@@ -1,7 +1,7 @@
 """Check a record's values, and give them our field names."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_lite.data.rows import cells, dialects
@@ -12,6 +12,17 @@ from nemo_lite.data.rows.tools import tool_schemas
 from nemo_lite.data.values import RowFault, show, structure, truth
 
 
+@dataclass
+class Row:
+    place: str  # "train.jsonl, line 12"
+    original: dict[str, Any]  # As the file has it.
+    fields: dict[str, Any]  # Under our names, without nulls.
+    unread: list[str] = field(default_factory=list)  # Phrases such as "the message key 'id'".
+    # The names in `data.columns` that the row fills, but for parts that have gone into one of its fields.
+    renamed: set[str] = field(default_factory=set)
+    lacks_answer: bool = False  # The column that `data.columns` names as the answer holds a null.
+
+
 @dataclass(frozen=True)
 class FieldReader:
     """Reads the rows of one source, with the types that were found for its columns as a whole."""
@@ -20,35 +31,42 @@ class FieldReader:
     label_type: cells.LabelType | None  # It is None if the file has types of its own.
     conversation_fields: frozenset[str]  # The strings in these fields are conversations in JSON.
 
-    def read(self, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The row's fields, and the names of what it says that we do not read."""
+    def read(self, place: str, record: dict[str, Any]) -> Row:
         values = {}
         for ours, value in self.columns.pick(record).items():
             if (checked := self._checked(ours, value)) is not None:
                 values[ours] = checked
-        dialects.drop_other_formats(values, self.columns.renamed_in_source)
-        dialects.translate_foreign(values)
+        named = self.columns.renamed_in_source
+        given = {name for name in named if values.get(name) not in (None, "", [])}
+        answers = named & dialects.SINGLE_ANSWERS
+        lacks_answer = bool(answers) and answers <= self.columns.null_renames(record)
+        dialects.drop_other_formats(values, named)
+        ignored = given.intersection(dialects.unused_parts(values, self.columns.renames)) if given else set()
+        given &= values.keys()
+        dialects.translate_foreign(values, named)
         dialects.rebuild(values, self.columns.renames)
+        # These two are gone if they have become part of a conversation under another name.
+        given -= {"completion", "messages"} - values.keys()
         leftovers: tuple[str, ...] = FOREIGN
         if "input_ids" in values and values.keys().isdisjoint(CONTENT_FIELDS):
             read_token_row(values)
         else:
             leftovers += ("input_ids",)
-        unread = [
-            f"the column {name!r}" for name in leftovers if values.pop(name, None) not in (None, "", [])
-        ]
-        for field in ("messages", *TURN_FIELDS):
-            if is_conversation(values.get(field)):
-                unread += [name for message in values[field] for name in message.pop(UNREAD, ())]
+        foreign = [name for name in leftovers if values.pop(name, None) not in (None, "", [])]
+        unread = [f"the column {name!r}" for name in foreign]
+        for ours in ("messages", *TURN_FIELDS):
+            if is_conversation(values.get(ours)):
+                unread += [name for message in values[ours] for name in message.pop(UNREAD, ())]
         fields = {ours: value for ours, value in values.items() if ours in FIELDS}
         # The parts of a prompt in a row of plain text have a warning of their own, from `unused_parts`.
-        if any(map(is_conversation, fields.values())):
-            unread += [
-                f"the field {part!r}, as the row has a conversation of its own"
-                for part in ("query", "input", "response")
-                if part in values and not only_repeats(values[part], fields.values())
-            ]
-        return fields, unread
+        parts = [
+            part
+            for part in ("query", "input", "response")
+            if part in values and any(map(is_conversation, fields.values()))
+            if not only_repeats(values[part], fields.values())
+        ]
+        unread += [f"the field {part!r}, as the row has a conversation of its own" for part in parts]
+        return Row(place, record, fields, unread, given & {*FIELDS, *ignored, *foreign, *parts}, lacks_answer)
 
     def _checked(self, ours: str, value: Any) -> Any:
         is_structure = ours in ("messages", "tools", "chat_template_kwargs", *self.conversation_fields)

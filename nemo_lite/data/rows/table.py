@@ -4,28 +4,19 @@ import operator
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.readers.sources import Source
 from nemo_lite.data.rows import cells
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_meant_for_training, rename_advice
-from nemo_lite.data.rows.fields import FieldReader
+from nemo_lite.data.rows.fields import FieldReader, Row
 from nemo_lite.data.rows.label_names import spelling_notes
 from nemo_lite.data.rows.records import Survey, cache_records, read_batch
 from nemo_lite.data.values import at, listed
 from nemo_lite.support.errors import NemoLiteError
-
-
-@dataclass
-class Row:
-    place: str  # "train.jsonl, line 12"
-    original: dict[str, Any]  # As the file has it.
-    fields: dict[str, Any]  # Under our names, without nulls.
-    unread: list[str] = field(default_factory=list)  # Phrases such as "the message key 'id'".
 
 
 @dataclass(frozen=True)
@@ -87,8 +78,8 @@ class Rows:
             span = batch.first + start - offset, batch.first + min(stop - offset, batch.count)
             for place, record in read_batch(batch.path, batch.index, *span):
                 with at(place):
-                    fields, unread = batch.reader.read(record)
-                yield Row(place, record, fields, unread)
+                    row = batch.reader.read(place, record)
+                yield row
             start = self._starts[index + 1]
 
 

@@ -40,14 +40,22 @@ class ChatTemplate:
         return markers.call_end if markers.call_end and "tool_calls" in messages[-1] else markers.ends[0]
 
     def segments(
-        self, messages: list[Message], options: Options, text: str, trained: list[int]
+        self,
+        messages: list[Message],
+        options: Options,
+        text: str,
+        trained: list[int],
+        after: int | None = None,
     ) -> list[Segment]:
-        """Where the `trained` messages are in `text`, which is their rendering with its `closing`."""
+        """Where the `trained` messages are in `text`, which is their rendering with its `closing`.
+
+        If they are known to be all that follows the place `after`, the other turns need not be found.
+        """
         markers = self.markers
         if not markers.ends or not markers.header:
             raise RowFault(
                 "the chat template marks no start or no end of an assistant's turn. Choose another "
-                "with data.chat_template, or give the row as prompt and completion."
+                "with data.chat_template, or give the row as plain text."
             )
         # A marker that was typed inside a message must open or close nothing. So the search runs on a second
         # rendering of the same length, in which such markers are masked.
@@ -55,13 +63,16 @@ class ChatTemplate:
         masked = markers.mask(inputs)
         searched = text if masked == inputs else self._apply(*masked) + self.closing(messages)
         segments = markers.segments_in(searched)
-        found = _trained_segments(segments, messages, set(trained), bool(markers.result_end))
-        if found is None or len(searched) != len(text):
+        if after is None:
+            found = _trained_segments(segments, messages, set(trained), bool(markers.result_end))
+        else:
+            found = [segment for segment in segments if segment.stop > after]
+        if not found or len(searched) != len(text):
             turns = sum(message["role"] == "assistant" for message in messages)
             raise RowFault(
                 f"the row has {turns} assistant turns, but the chat template wrote {len(segments)} that open "
                 f"with {markers.header!r} and close with {markers.ends[0]!r}. Choose another with "
-                "data.chat_template, or give each answer a row of its own, as prompt and completion."
+                "data.chat_template."
             )
         return found
 
@@ -70,6 +81,15 @@ class ChatTemplate:
         """The tokens at which a model must stop when it is served with this template."""
         added, markers = self.tokenizer.added_tokens, self.markers
         return {added[end] for end in markers.ends if end in added and end != markers.inner_end}
+
+    @cached_property
+    def thinking_option(self) -> str | None:
+        """The variable that turns thinking on and off, if the template has one."""
+        for name in "enable_thinking", "thinking":
+            on, off = (self._apply(TOOL_PROBE[:1], {name: value}, True) for value in (True, False))
+            if on != off:
+                return name
+        return None
 
     def _apply(self, messages: list[Message], options: Options, generation_prompt: bool = False) -> str:
         if reserved := _RESERVED.intersection(options):

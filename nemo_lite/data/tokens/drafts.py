@@ -6,10 +6,9 @@ import xxhash
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.example import TokenSequence
-from nemo_lite.data.rows.columns import Columns
+from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_like_a_question
 from nemo_lite.data.rows.conversations import is_conversation, only_repeats
-from nemo_lite.data.rows.fields import as_bool
-from nemo_lite.data.rows.table import Row
+from nemo_lite.data.rows.fields import Row, as_bool
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import Options
 from nemo_lite.data.tokens.labels import LabelEncoder
@@ -39,7 +38,7 @@ _UNREAD = {
 class Draft:
     """An example before its length is checked."""
 
-    sequences: list[TokenSequence]
+    sequences: list[TokenSequence]  # A pair's two, or those of an SFT conversation's turns, or else one.
     prompt_length: int
     label: list[float]
     prompt: Part  # The validation split keeps rows with equal prompts on one side.
@@ -79,7 +78,12 @@ class Drafter:
             raise RowFault(f"{_needs(task)}, but the row has {present or 'no values'}. {_advice(fields)}")
         # A user who forgot task=kto would teach the bad answers too.
         if task.rows == "answer" and not task.has_head and "label" in fields and "input_ids" not in fields:
-            self.sequencer.findings.add(Finding.LABEL_UNREAD)
+            is_false = str(fields["label"]).casefold() == "false" and not drafts[0].is_document
+            self.sequencer.findings.add(Finding.UNDESIRABLE if is_false else Finding.LABEL_UNREAD)
+        if Finding.NO_PROMPT in self.sequencer.findings and any(map(looks_like_a_question, row.original)):
+            self.sequencer.findings ^= {Finding.NO_PROMPT, Finding.PROMPT_UNREAD}
+        if any(not _is_read(name, fields, drafts) for name in row.renamed):
+            self.sequencer.findings.add(Finding.RENAME_UNREAD)
         if (options or self.sequencer.template.options) and self.sequencer.rendered_count == rendered_before:
             self.sequencer.findings.add(Finding.NO_TEMPLATE)
         return drafts
@@ -97,12 +101,12 @@ class Drafter:
         ]
 
     def _single(self, fields: shapes.Fields, options: Options) -> list[Draft]:
-        last_turn = self.sequencer.last_turn
+        last_turn = self.sequencer.conversations.last_turn
         if completion := shapes.read_completion(fields):
             return [self._answered(*completion, options, [])]
         if messages := fields.get("messages"):
-            sequence = self.sequencer.conversation(messages, options)
-            return [Draft([sequence], 0, [], shapes.first_prompt(messages, last_turn), [messages])]
+            sequences = self.sequencer.conversation(messages, options)
+            return [Draft(sequences, 0, [], shapes.first_prompt(messages, last_turn), [messages])]
         if (ids := fields.get("input_ids")) is not None:
             sequence = self.sequencer.token_ids(ids, None if self.task.has_head else fields.get("label"))
             # Rows with the same tokens before their first target have the same prompt.
@@ -150,7 +154,7 @@ class Drafter:
         if part is None:
             return []
         if is_conversation(part):
-            sequence = self.sequencer.conversation(part, options)
+            [sequence] = self.sequencer.conversation(part, options)
         elif isinstance(part, list):
             sequence = self.sequencer.token_ids(part, None)
         else:
@@ -162,6 +166,17 @@ class Drafter:
 def check_renames_are_read(data: DataSettings, task: TaskSpec) -> None:
     if unread := sorted(Columns(data.columns).renames.keys() & _fields_not_read(task)):
         raise NemoLiteError(f"data.columns.{unread[0]} has no effect on task={task.name}: {_needs(task)}.")
+
+
+def _is_read(name: str, fields: shapes.Fields, drafts: list[Draft]) -> bool:
+    """Whether the row's value for a renamed field went into its drafts."""
+    if name in ("chosen", "rejected"):
+        return fields.keys() >= {"chosen", "rejected"}
+    if name == "label":  # KTO makes two drafts of a pair, and labels them itself.
+        return len(drafts) == 1
+    if name in ("messages", "text", *TURN_FIELDS) and name in fields:
+        return only_repeats(fields[name], [part for draft in drafts for part in draft.parts])
+    return name in fields
 
 
 def _fields_not_read(task: TaskSpec) -> set[str]:

@@ -1,80 +1,85 @@
-"""What a conversation holds, but the chat template did not write."""
+"""What a conversation holds, but the chat template does not write.
 
-from collections import Counter
+A template may trim, escape or repeat a text, so searching for the text itself proves little. Each part gets
+a tag of its own instead, and the rendering is searched for the tags.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
 
 from nemo_lite.data.rows.conversations import SYSTEM_ROLES, Message
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
 from nemo_lite.data.tokens.report import Finding
+from nemo_lite.data.tokens.thoughts import answer_of, closes_thought, reasoning_of
+from nemo_lite.data.tokens.turns import Turn
 
 
-def dropped_parts(
-    template: ChatTemplate, messages: list[Message], options: Options, text: str, trained: list[int]
-) -> tuple[set[Finding], list[int]]:
-    """The findings, and those of the `trained` turns that are still worth training in `text`."""
-    found: set[Finding] = set()
-    emptied = set()
-    for index in trained:
-        message = messages[index]
-        if (reasoning := _reasoning(message)) not in text:
-            if found.isdisjoint((Finding.EARLIER_REASONING_DROPPED, Finding.REASONING_DROPPED)):
-                is_kept_if_last = reasoning in template.render(messages[: index + 1], options)
-                found.add(Finding.EARLIER_REASONING_DROPPED if is_kept_if_last else Finding.REASONING_DROPPED)
-            if not _answer(message) and "tool_calls" not in message:
-                emptied.add(index)
-    for message in messages:
-        if message["role"] in SYSTEM_ROLES and message["content"].strip() not in text:
-            found.add(Finding.SYSTEM_DROPPED)
-        if "tool_calls" in message and _answer(message) not in text:
-            found.add(Finding.TEXT_DROPPED)
-    if _drops_tools(messages, options, text):
-        found.add(Finding.TOOLS_DROPPED)
+def dropped_from_context(
+    template: ChatTemplate, messages: list[Message], options: Options, text: str, is_prompt: bool
+) -> set[Finding]:
+    """Tools, calls, results and system messages that `text`, the rendering of `messages`, lacks."""
+    tags = _Tags()
+    tagged = [tags.in_context(message, text) for message in messages]
+    if tools := (template.options | options).get("tools"):
+        options = options | {"tools": list(map(tags.in_schema, tools))}
+    return set(tags.missing(template.render(tagged, options, is_prompt))) if tags.findings else set()
+
+
+def dropped_from_turn(
+    template: ChatTemplate, messages: list[Message], options: Options, turn: Turn
+) -> tuple[set[Finding], bool]:
+    """What the last message loses as `turn`, and whether that leaves it worth training."""
+    message, missing = messages[-1], []
+    calls, reasoning = message.get("tool_calls", ()), reasoning_of(message)
+    if calls:
+        tags = _Tags()
+        tagged = tags.in_calls(message)
+        if answer_of(message):
+            tagged["content"] += tags.new(Finding.TEXT_DROPPED)
+        missing = tags.missing(template.render([*messages[:-1], tagged], options))
+    # To Gemma 4, whose thoughts have other tags, a <think> block is part of the answer.
+    is_thought = "reasoning_content" in message or turn.prompt.rstrip().endswith("</think>")
+    if reasoning and is_thought and closes_thought(turn.prompt):
+        missing.append(Finding.THINKING_IS_OFF)
+    elif reasoning not in turn.reply:
+        missing.append(Finding.REASONING_DROPPED)
     # Without its calls, a turn would teach the model to stop where it should call.
-    calling = {index for index in trained if "tool_calls" in messages[index]}
-    if calling and _ignores_calls(template, messages, options, text, calling):
-        emptied |= calling
-    if emptied:
-        found.add(Finding.TURN_EMPTIED)
-    return found, [index for index in trained if index not in emptied]
+    if calls:
+        return set(missing), missing.count(Finding.CALLS_DROPPED) < len(calls)
+    return set(missing), not missing or bool(answer_of(message))
 
 
-def _reasoning(message: Message) -> str:
-    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    return message.get("reasoning_content", inline).strip()
+@dataclass
+class _Tags:
+    findings: dict[str, Finding] = field(default_factory=dict)  # What it means if a tag is missing.
 
+    def new(self, finding: Finding) -> str:
+        self.findings[tag := f"Probe{len(self.findings)}Tag"] = finding
+        return tag
 
-def _answer(message: Message) -> str:
-    return message["content"].rpartition("</think>")[2].strip()
+    def missing(self, text: str) -> list[Finding]:
+        return [finding for tag, finding in self.findings.items() if tag not in text]
 
+    def in_context(self, message: Message, text: str) -> Message:
+        if message["role"] == "tool":
+            return message | {"content": message["content"] + self.new(Finding.CALLS_DROPPED)}
+        # Most rows have nothing else to look for, and are spared a rendering if their system message is seen.
+        if message["role"] in SYSTEM_ROLES and message["content"].strip() not in text:
+            return message | {"content": message["content"] + self.new(Finding.SYSTEM_DROPPED)}
+        return self.in_calls(message) if "tool_calls" in message else message
 
-def _ignores_calls(
-    template: ChatTemplate, messages: list[Message], options: Options, text: str, calling: set[int]
-) -> bool:
-    """Whether the text stays the same when the calls get other names."""
-    renamed = list(messages)
-    for index in calling:
-        calls = [
-            call | {"function": call["function"] | {"name": "other_name"}}
-            for call in messages[index]["tool_calls"]
-        ]
-        renamed[index] = messages[index] | {"tool_calls": calls}
-    return template.render(renamed, options) == text
+    def in_calls(self, message: Message) -> Message:
+        """The tag is an argument, as a template may repeat the name of a lost call in its result."""
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = call["function"]["arguments"] | {"probe": self.new(Finding.CALLS_DROPPED)}
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        return message | {"tool_calls": calls}
 
-
-def _drops_tools(messages: list[Message], options: Options, text: str) -> bool:
-    """Each schema and each call writes its tool's name once more than the messages themselves do."""
-    calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    tools = [*(options.get("tools") or ()), *calls]
-    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
-    names = Counter(str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each)
-    if not names:
-        return False
-    # A template may repeat the name in each result, which hides a lost call. Its arguments still show it.
-    values = [value for call in calls for value in call["function"]["arguments"].values()]
-    words = [value for value in values if isinstance(value, str) and value.isascii() and value.isalnum()]
-    if any(word not in text for word in words):
-        return True
-    written = [content for message in messages if (content := message["content"].strip()) in text]
-    return any(
-        text.count(name) < count + sum(content.count(name) for content in written)
-        for name, count in names.items()
-    )
+    def in_schema(self, tool: Any) -> Any:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or "name" not in function:
+            return tool
+        return tool | {
+            "function": function | {"name": f"{function['name']}{self.new(Finding.TOOLS_DROPPED)}"}
+        }

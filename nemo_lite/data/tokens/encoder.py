@@ -37,7 +37,10 @@ class RowEncoder:
         findings = self.sequencer.findings
         for index, row in enumerate(rows.slice(start, stop), start):
             with at(row.place):
-                drafts = self.drafter.drafts(row)
+                drafts = [] if row.lacks_answer else self.drafter.drafts(row)
+                if row.lacks_answer:
+                    findings.add(Finding.NO_ANSWER)
+                    result.left_out[index] = Finding.NO_ANSWER.value
                 for draft in drafts:
                     fitted, finding = self._fit(draft)
                     _count_tokens(draft, fitted, finding, result.tally)
@@ -51,12 +54,13 @@ class RowEncoder:
                     result.prompt_hashes += [draft.prompt_hash(index)] * len(fitted)
                     result.goes_last += [draft.goes_last] * len(fitted)
                     result.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
-            for name in row.unread + self.drafter.unread_fields(row.fields, drafts):
+            for name in row.unread + (self.drafter.unread_fields(row.fields, drafts) if drafts else []):
                 result.tally.unread.setdefault(name, row.place)
             while findings:
                 result.tally.add(findings.pop(), [row.place])
         result.arrays = ExampleArrays.of(examples, source_rows, self.record)
-        result.stop_ids, self.sequencer.stop_ids = self.sequencer.stop_ids, set()
+        result.stop_ids = self.sequencer.stop_ids.copy()
+        self.sequencer.stop_ids.clear()
         return result
 
     def _fit(self, draft: Draft) -> tuple[list[Example], Finding | None]:
@@ -66,7 +70,8 @@ class RowEncoder:
             return [], Finding.NO_TOKENS
         if self._lacks_targets(sequences):
             return [], Finding.NO_TARGET
-        cut, identical = None, Finding.IDENTICAL if _are_identical(sequences) else None
+        is_pair = self.drafter.task.has_pairs
+        cut, identical = None, Finding.IDENTICAL if is_pair and _are_identical(sequences) else None
         if (longest := max(map(len, sequences))) > limit:
             if overlong == "error":
                 remedies = "drop, truncate or split" if draft.is_document else "drop or truncate"
@@ -80,15 +85,20 @@ class RowEncoder:
             if overlong != "truncate":
                 return [], Finding.OVERLONG_TEXT if draft.is_document else Finding.OVERLONG
             sequences = [truncated(sequence, limit) for sequence in sequences]
+            if not is_pair:  # A conversation keeps the turns that start within the limit.
+                sequences = [each for each in sequences if each.is_target.any()] or sequences
             if draft.prompt_length >= limit or self._lacks_targets(sequences):
                 return [], Finding.ANSWER_CUT_OFF
             cut = Finding.TRUNCATED_TEXT if draft.is_document else Finding.TRUNCATED
-            identical = identical or (Finding.IDENTICAL_WHEN_CUT if _are_identical(sequences) else None)
+            if is_pair and _are_identical(sequences):
+                identical = identical or Finding.IDENTICAL_WHEN_CUT
         if identical:
             self.sequencer.findings.add(identical)
         # KTO joins this prompt to another row's answer, whose first token needs one before it.
         prompt_length = max(draft.prompt_length, self.drafter.task.rows == "judged")
-        return [Example(tuple(sequences), int(prompt_length), np.array(draft.label, np.float32))], cut
+        label = np.array(draft.label, np.float32)
+        groups = [tuple(sequences)] if is_pair else [(sequence,) for sequence in sequences]
+        return [Example(each, int(prompt_length), label, index > 0) for index, each in enumerate(groups)], cut
 
     def _lacks_targets(self, sequences: list[TokenSequence]) -> bool:
         return self.sequencer.needs_targets and not all(sequence.is_target.any() for sequence in sequences)
@@ -103,4 +113,4 @@ def _count_tokens(draft: Draft, fitted: list[Example], finding: Finding | None, 
 
 
 def _are_identical(sequences: list[TokenSequence]) -> bool:
-    return len(sequences) == 2 and np.array_equal(sequences[0].tokens, sequences[1].tokens)
+    return np.array_equal(sequences[0].tokens, sequences[1].tokens)

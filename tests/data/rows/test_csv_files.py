@@ -46,7 +46,7 @@ def test_another_encoding_names_the_key(files, name, encoding):
 
 
 def test_unknown_encoding(files):
-    assert "data.encoding: 'utf-9'" in files.error("a.csv", CLEAN, encoding="utf-9")
+    assert "unknown encoding: utf-9" in files.error("a.csv", CLEAN, encoding="utf-9")
 
 
 def test_places_count_lines_and_the_original_keeps_its_cells(files):

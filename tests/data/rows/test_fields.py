@@ -151,7 +151,7 @@ def test_as_bool():
     ("row", "columns", "fields"),
     [
         ({"mine": "t", "messages": [USER, ANSWER]}, {"text": "mine"}, {"text": "t"}),
-        ({"mine": "t", "prompt": "p", "response": "r"}, {"text": "mine"}, {"text": "t", "prompt": "p"}),
+        ({"mine": "t", "prompt": "p", "response": "r"}, {"text": "mine"}, {"text": "t"}),
         (
             {"mine": [USER, ANSWER], "text": "t", "completion": "c"},
             {"messages": "mine"},

@@ -61,7 +61,7 @@ def test_a_broken_line_is_named(files, broken, expected):
         ('[{"text": "a"}, {"text": "b]', "a.json, row 2: not valid JSON"),
         ('[{"text": "a"},', "a.json, row 2: not valid JSON"),
         ('[{"text": "a", "text": "b"}]', "row 1: the key 'text' stands twice"),
-        (b"[\n" + b'{"text": "a"},\n' * 9000 + b'{"text": "\xe9"}]', "Set data.encoding"),
+        (b"[\n" + b'{"text": "a"},\n' * 9000 + b'{"text": "\xe9"}]', "set data.encoding"),
     ],
     ids=range(5),
 )

@@ -3,8 +3,6 @@
 import datetime
 import gzip
 import io
-import lzma
-import re
 from pathlib import Path
 
 import datasets
@@ -84,27 +82,22 @@ def test_one_of_several_sheets_must_be_named(files):
         ("a.xlsx", workbook(S=[["text"], ["#N/A"]]), "cell A2 holds the error #N/A"),
         ("a.xlsx", workbook(S=[["text"], ["=B2&C2"]]), "cell A2 holds a formula that was never computed"),
         ("a.xlsx", b"text\na\n", "is no Excel workbook"),
-        ("a.csv", workbook(S=[["text"], ["a"]]), "end in .xlsx"),
-        (
-            "a.jsonl",
-            gzip.compress(b'{"text": "a"}'),
-            "is a gzip file, not text. Make its name end in .jsonl.gz",
-        ),
-        ("a.jsonl", lzma.compress(b'{"text": "a"}'), "is an xz file, not text"),
+        ("a.jsonl", gzip.compress(b'{"text": "a"}'), "cannot be read as utf-8-sig text"),
     ],
-    ids=range(6),
+    ids=range(4),
 )
 def test_files_that_are_not_what_they_seem(files, name, content, expected):
-    message = files.error(name, content)
-    assert expected in message and "data.encoding" not in message
+    assert expected in files.error(name, content)
 
 
-@pytest.mark.parametrize(
-    "content", [workbook(S=[["text"], ["a"]]), gzip.compress(b"text\na\n")], ids=range(2)
-)
-def test_the_suffix_that_is_advised_works(files, content):
-    suffix = re.search(r"end in ([.\w]*\w)", files.error("a.csv", content))[1]
-    assert files.fields(f"a{suffix}", content) == [{"text": "a"}]
+def test_a_merged_cell_counts_wherever_it_reaches(files):
+    book = openpyxl.Workbook()
+    for row in ["Title"], ["prompt", "chosen", "rejected"], ["p", "a", "b"], [None, "c"], [], ["q", "d", "e"]:
+        book.active.append(row)
+    for cells in "A1:C1", "A3:A5", "B4:D5":
+        book.active.merge_cells(cells)
+    book.save("a.xlsx")
+    assert ["".join(row.values()) for row in files.fields("a.xlsx")] == ["pab", "pcc", "pcc", "qde"]
 
 
 def test_a_folder_of_parts_as_spark_writes_it(files):

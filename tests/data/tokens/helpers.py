@@ -84,8 +84,8 @@ class Project:
         self.source = ModelSource.open(settings.model)
         return settings
 
-    def prepare(self, train, task="sft", date=DAY, **options):
-        return prepare_data(self.settings(task, train=train, **options), self.source, date)
+    def prepare(self, train, task="sft", date=DAY, is_resumed=False, **options):
+        return prepare_data(self.settings(task, train=train, **options), self.source, date, is_resumed)
 
     def predict(self, test, **options):
         return prepare_prediction(self.settings(test=test, **options), self.source, DAY)
@@ -96,6 +96,11 @@ class Project:
 
     def texts(self, example):
         return [self.decode(sequence.tokens) for sequence in example.sequences]
+
+    def row_targets(self, examples):
+        """The targets of each row, over all of its examples."""
+        rows = [examples.of_rows(np.array([row])) for row in range(len(examples.row_starts))]
+        return [[text for index in row for text in self.targets(examples[index])] for row in rows]
 
     def targets(self, example, index=0):
         """Each unbroken run of target tokens, as text."""

@@ -4,6 +4,7 @@ import functools
 from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pytest
 import trl
 
@@ -14,7 +15,7 @@ from tests.settings import settings_for
 
 PLAIN = [("Colour: ", "blue", "7"), ("The sky is", " blue.", ""), ("Line\n", "\n\nnaïve 猫", "x<|im_end|>")]
 CHAT = [
-    ([user("Colour?")], [assistant("\nBlue. ")], [assistant("")]),
+    ([user("Colour?")], [assistant("Blue. ")], [assistant("")]),
     ([user("Hi"), assistant("Hello"), user("Bye")], [assistant("Goodbye 猫")], [assistant("Good night")]),
 ]
 
@@ -63,20 +64,38 @@ def test_a_space_that_merges_into_the_answer_is_trained(project):
     assert project.targets(example) == [" blue<|im_end|>"]
 
 
+def through_the_end(ids, targets, tokenizer):
+    """TRL also trains the newline after a turn's end token, which a model never writes."""
+    return [*targets[:-1], -100] if ids[-2:] == [tokenizer.eos_token_id, 198] else targets
+
+
+def test_a_chats_prompt_keeps_its_tokens_where_the_answer_would_merge_into_them(project, tokenizer):
+    messages = [user("Colour?"), assistant("\n\nBlue."), user("Sure?"), assistant("Yes.")]
+    examples = project.prepare([{"messages": messages}]).train
+    for example, index in zip(examples, (1, 3), strict=True):
+        prompt = tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True)["input_ids"]
+        reply = tokenizer(messages[index]["content"] + tokenizer.eos_token).input_ids
+        [sequence] = example.sequences
+        assert sequence.tokens[: len(prompt + reply)].tolist() == prompt + reply
+        assert np.flatnonzero(sequence.is_target).tolist() == list(range(len(prompt), len(prompt + reply)))
+
+
 @pytest.mark.parametrize("triples", [PLAIN, CHAT], ids=["plain", "chat"])
 def test_prompts_and_answers(project, tokenizer, triples):
     rows = [{"prompt": prompt, "completion": answer} for prompt, answer, _ in triples]
     theirs = prepared_by(trl.SFTTrainer, rows, tokenizer, False, None)
     for example, row in zip(project.prepare(rows).train, theirs, strict=True):
         assert example.sequences[0].tokens.tolist() == row["input_ids"]
-        assert labels(example.sequences[0]) == row["labels"]
+        assert labels(example.sequences[0]) == through_the_end(row["input_ids"], row["labels"], tokenizer)
 
     rows = [dict(zip(("prompt", "chosen", "rejected"), triple, strict=True)) for triple in triples]
     theirs = prepared_by(trl.DPOTrainer, rows, tokenizer)
     for example, row in zip(project.prepare(rows, "dpo").train, theirs, strict=True):
         for sequence, side in zip(example.sequences, ("chosen_ids", "rejected_ids"), strict=True):
             assert sequence.tokens[: example.prompt_length].tolist() == row["prompt_ids"]
-            assert labels(sequence) == [-100] * example.prompt_length + row[side]
+            assert labels(sequence) == [-100] * example.prompt_length + through_the_end(
+                row[side], row[side], tokenizer
+            )
 
     theirs = prepared_by(trl.KTOTrainer, rows, tokenizer)
     for example, row in zip(project.prepare(rows, "kto").train, theirs, strict=True):

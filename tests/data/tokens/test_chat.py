@@ -2,13 +2,15 @@
 
 import datetime
 import json
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from nemo_lite.batching.order import RowOrder
 from nemo_lite.support.errors import NemoLiteError
-from tests.data.tokens.helpers import BOS, IM_END, LLAMA3_TOKENS, assistant, trl_template, user
+from tests.data.tokens.helpers import BOS, EOS, IM_END, LLAMA3_TOKENS, assistant, trl_template, user
 
 # TRL ships neither Llama 2's template nor Mistral v0.3's with tools. These stand-ins write the same formats.
 LLAMA2 = (
@@ -44,9 +46,9 @@ FAMILIES = {
     "mistral_medium_3_5": ("{}<|eos|>",) * 2,
     "qwen2": ("{}<|im_end|>",) * 2,
     "qwen2_5": ("{}<|im_end|>",) * 2,
-    "qwen3": ("{}<|im_end|>", NO_THOUGHT + "{}<|im_end|>"),
+    "qwen3": (NO_THOUGHT + "{}<|im_end|>",) * 2,
     "smollm2": ("{}<|im_end|>",) * 2,
-    "plain": ("{}<|eos|>",) * 2,
+    "plain": ("Assistant: {}<|eos|>",) * 2,  # It has no generation prompt, so the model writes the header.
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 RESULT = {"role": "tool", "content": "SUNNY", "tool_call_id": "123456789"}
@@ -78,7 +80,7 @@ def test_targets_are_the_assistants_turns_through_their_end_tokens(project, fami
         [user("One?"), assistant("Un."), user("Unanswered?")],
     ]
     data = project.prepare([{"messages": messages} for messages in conversations])
-    assert [project.targets(example) for example in data.train] == [
+    assert project.row_targets(data.train) == [
         [earlier.format("Un."), last.format("Zwei ü.")],
         [last.format("Zwei ü.")],
         [earlier.format("Un."), last.format(forged)],
@@ -86,7 +88,7 @@ def test_targets_are_the_assistants_turns_through_their_end_tokens(project, fami
     ]
     assert last.endswith(project.decode(data.tokenizer_changes.stop_token_ids))
     assert len(data.tokenizer_changes.stop_token_ids) == 1
-    assert data.warnings == []
+    assert len(data.warnings) == (family == "qwen3")
 
 
 @pytest.mark.parametrize("family", ["llama3_1", "mistral_tools", "mistral_medium_3_5", "qwen2_5", "qwen3"])
@@ -99,15 +101,15 @@ def test_a_tools_result_is_no_target(project, family, task):
         "dpo": {"prompt": prompt, "chosen": answer, "rejected": [assistant("No.")]},
         "kto": {"prompt": prompt, "completion": answer, "label": True},
     }
-    example = project.prepare([rows[task] | {"tools": TOOLS}], task).train[0]
-    calling, answering = project.targets(example)
+    examples = project.prepare([rows[task] | {"tools": TOOLS}], task).train
+    [(calling, answering)], example = project.row_targets(examples), examples[-1]
     assert '{"city": "Oslo"}' in calling and "Fine." in answering
     assert "SUNNY" not in calling + answering and "Oslo?" not in calling
     assert "SUNNY" in project.texts(example)[0] and '"type": "object"' in project.texts(example)[0]
 
 
 def test_content_parts_and_string_arguments_give_the_plain_tokens(project):
-    use(project, "qwen3")
+    use(project, "qwen2_5")
     parts = user([{"type": "text", "text": "Hi"}])
     rows = [
         {"messages": [user("Hi"), call({"city": "Oslo"}), RESULT, assistant("Fine.")], "tools": TOOLS},
@@ -121,37 +123,47 @@ def test_content_parts_and_string_arguments_give_the_plain_tokens(project):
     assert project.targets(plain) == project.targets(dressed)
 
 
-def test_dropped_reasoning_is_counted(project):
+def test_a_turn_that_the_template_rewrites_gets_a_sequence_of_its_own_within_its_row(project):
     use(project, "qwen3")
     thought = "<think>\nHmm.\n</think>\n\n"
-    rows = [
-        {"messages": [user("One?"), assistant(thought + "Un."), user("Two?"), assistant("Deux.")]},
-        {"messages": [user("One?"), assistant(thought + "Un.")]},
-    ]
-    data = project.prepare(rows)
-    assert project.targets(data.train[0]) == ["Un.<|im_end|>", NO_THOUGHT + "Deux.<|im_end|>"]
-    assert project.targets(data.train[1]) == [thought + "Un.<|im_end|>"]
-    [warning] = data.warnings
-    assert "1 of 2 rows with reasoning" in warning and "train.jsonl, line 1" in warning
+    turns = [assistant(thought + "Un."), user("Two?"), assistant(thought + "Deux.")]
+    rows = [{"messages": [user(f"{number}?"), *turns]} for number in range(8)]
+    data = project.prepare(rows, val_fraction=0.25)
+    expected = [thought + "Un.<|im_end|>", thought + "Deux.<|im_end|>"]
+    assert (
+        project.row_targets(data.train) == [expected] * 6 and project.row_targets(data.val) == [expected] * 2
+    )
+    assert "assistant\nUn.<|im_end|>" in project.texts(data.train[1])[0] and data.warnings == []
+    order = RowOrder.for_training(data.train, project.settings(global_batch_size=3))
+    assert (
+        order.steps_per_epoch == 2
+        and sorted(Counter(data.train.source_rows[order.batch(0)]).values()) == [2] * 3
+    )
 
-    # The advice is a row for each answer, and data.train_on=last_turn.
-    last_turn = project.prepare(rows, train_on="last_turn")
-    assert project.targets(last_turn.train[0]) == [NO_THOUGHT + "Deux.<|im_end|>"]
-    assert project.targets(last_turn.train[1]) == [thought + "Un.<|im_end|>"]
-    assert last_turn.warnings == []
+    first = len(data.train[0].sequences[0])
+    assert (
+        project.row_targets(project.prepare(rows, max_length=first, overlong="truncate").train)[0]
+        == expected[:1]
+    )
+    assert project.row_targets(project.prepare(rows, train_on="last_turn").train)[0] == expected[1:]
+    pair = {"prompt": [user("Q")], "chosen": turns, "rejected": "No."}
+    with pytest.raises(NemoLiteError, match="answer of several turns"):
+        project.prepare([pair], "dpo")
 
 
-@pytest.mark.parametrize(
-    ("family", "row", "words"),
-    [
-        ("smollm2", {"messages": [user("Q"), assistant("A")], "tools": TOOLS}, "with tools"),
-        ("mistral_tools", {"messages": [SYSTEM, user("Q"), assistant("A")]}, "with a system message"),
-        ("mistral_tools", {"prompt": [SYSTEM, user("Q")], "completion": "A"}, "writes differently"),
-    ],
-)
-def test_what_a_template_loses_is_reported(project, family, row, words):
-    use(project, family)
-    assert any(words in warning for warning in project.prepare([row]).warnings)
+def test_a_prompt_keeps_a_system_message_that_the_finished_conversation_loses(project):
+    use(project, "mistral_tools")
+    [example] = project.prepare([{"messages": [SYSTEM, user("Q"), assistant("A")]}]).train
+    assert project.texts(example) == ["<|bos|>[INST] Be brief.\n\nQ[/INST] A<|eos|>"]
+    assert project.targets(example) == [" A<|eos|>"]
+
+
+def test_an_empty_thought_is_pointed_out_once_and_the_advice_works(project):
+    use(project, "qwen3")
+    rows = [{"messages": [user("Q"), assistant("A")]}]
+    [warning] = project.prepare(rows, val=rows, test=rows).warnings
+    assert "not to think" in warning and "+data.chat_template_kwargs.enable_thinking=false" in warning
+    assert project.prepare(rows, chat_template_kwargs={"enable_thinking": False}).warnings == []
 
 
 def test_a_rows_template_options_win_over_the_runs(project):
@@ -159,8 +171,8 @@ def test_a_rows_template_options_win_over_the_runs(project):
     row = {"prompt": [user("Q")], "completion": [assistant("A")]}
     rows = [row, row | {"chat_template_kwargs": {"enable_thinking": True}}]
     quiet, thinking = project.prepare(rows, chat_template_kwargs={"enable_thinking": False}).train
-    assert project.targets(quiet) == ["A<|im_end|>\n"]
-    assert project.targets(thinking) == [NO_THOUGHT + "A<|im_end|>\n"]
+    assert project.targets(quiet) == ["A<|im_end|>"]
+    assert project.targets(thinking) == [NO_THOUGHT + "A<|im_end|>"]
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo", "kto", "reward", "seq_cls"])
@@ -204,11 +216,11 @@ def test_a_template_comes_from_a_file_or_another_model(project, tmp_path):
         assert data.tokenizer_changes.stop_token_ids == (IM_END,)
 
 
-def test_an_end_marker_that_is_no_token_trains_with_a_warning(project):
+def test_an_end_marker_that_is_no_token_is_followed_by_an_eos(project):
     project.model(trl_template("llama3"))
     data = project.prepare([{"messages": [user("Q"), assistant("A")]}])
-    assert project.targets(data.train[0]) == ["A<|eot_id|>"]
-    assert "will not stop" in data.warnings[0]
+    assert project.targets(data.train[0]) == ["A<|eot_id|><|eos|>"]
+    assert data.tokenizer_changes.stop_token_ids == (EOS,) and "model.new_tokens" in data.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +231,7 @@ def test_an_end_marker_that_is_no_token_trains_with_a_warning(project):
         (None, {"chat_template_kwargs": {"chat_template": "x"}}, {}, "line 1: .*cannot set chat_template"),
         ("{% for %}", {}, {}, "line 1 of the chat template"),
         ("{{ raise_exception('Too odd') }}", {}, {}, r"train.jsonl, line 1: .*Too odd"),
-        ("{% for m in messages %}{{ m.content }} {% endfor %}", {}, {}, "line 1: .*marks no start or no end"),
+        ("{% for m in messages %}{{ m.content }} {% endfor %}.", {}, {}, "line 1: .*chat template"),
     ],
 )
 def test_template_faults_name_their_cause(project, template, row, options, message):
@@ -239,22 +251,26 @@ def test_template_faults_name_their_cause(project, template, row, options, messa
         (
             "plain",
             {"messages": [user("How is the weather?"), assistant("Fine.")], "tools": TOOLS},
-            "tools or tool calls",
+            "tools that",
         ),
         (
             "mistral_tools",
             {"messages": [user("Hi"), call({}) | {"content": "Let me look."}], "tools": TOOLS},
             "text beside a tool call",
         ),
+        ("smollm2", {"messages": [user("Q"), call({}), RESULT, assistant("A")]}, "a tool call"),
+        ("gemma3", {"messages": [user("Q"), assistant("A", reasoning="Hm")]}, "reasoning that"),
+        ("qwen3_5_nothink", {"messages": [user("Q"), assistant("A", reasoning="Hm")]}, "reasoning, though"),
     ],
 )
-def test_what_a_template_leaves_out_is_counted(project, family, row, expected):
+def test_what_a_template_leaves_out_is_refused(project, family, row, expected):
     use(project, family)
-    [warning] = project.prepare([row]).warnings
-    assert f"1 of 1 rows with {expected}" in warning
+    with pytest.raises(NemoLiteError, match=f"1 of 1 rows with {expected}"):
+        project.prepare([row])
+    assert any(expected in warning for warning in project.prepare([row], is_resumed=True).warnings)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1", "mistral_tools"])
+@pytest.mark.parametrize("family", ["qwen2_5", "llama3_1", "mistral_tools"])
 def test_tools_that_a_template_writes_give_no_warning(project, family):
     use(project, family)
     turns = [user("The weather?"), call({"city": "Oslo"}), RESULT, assistant("Fine weather.")]
@@ -290,4 +306,4 @@ def test_any_conversation_trains_exactly_its_weighted_answers(project, family, c
         rows.append({"messages": [*messages, user("Last?"), assistant("Last.")]})
         answers = [earlier.format(answer) for _, answer, weight in exchanges if weight]
         expected.append([*answers, last.format("Last.")])
-    assert [project.targets(example) for example in project.prepare(rows).train] == expected
+    assert project.row_targets(project.prepare(rows).train) == expected

@@ -74,7 +74,7 @@ def test_a_refusal_is_the_assistants_text(project):
 
 
 def test_anthropics_calls_and_results_give_the_tokens_of_openais(project):
-    project.model(trl_template("qwen3"))
+    project.model(trl_template("qwen2_5"))
     calls = [{"id": city, "name": "weather", "arguments": {"city": city}} for city in "AB"]
     results = [{"role": "tool", "tool_call_id": "A", "content": "Rain"}, {"role": "tool", "content": ""}]
     uses = [{"type": "tool_use", "id": city, "name": "weather", "input": {"city": city}} for city in "AB"]

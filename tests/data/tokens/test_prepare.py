@@ -156,7 +156,9 @@ def test_rows_of_another_task_name_that_task(project):
     ]:
         with pytest.raises(NemoLiteError, match=f"It suits {suited};"):
             project.prepare([row], task)
-    (warning,) = project.prepare([answer | {"label": False}, answer], "sft").warnings
+    with pytest.raises(NemoLiteError, match="1 of 2 rows labelled false"):
+        project.prepare([answer | {"label": False}, answer], "sft")
+    (warning,) = project.prepare([answer | {"label": True}, answer], "sft").warnings
     assert "1 of 2 rows with a label, which task=sft does not read" in warning
 
 

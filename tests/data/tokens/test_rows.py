@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from nemo_lite.data.prepare import prepare_data
 from nemo_lite.data.tokens.shapes import split_shared_prompt
 from nemo_lite.support.errors import NemoLiteError
-from tests.data.tokens.helpers import BOS, EOS, assistant, edit_json, user
+from tests.data.tokens.helpers import BOS, DAY, EOS, assistant, edit_json, user
 
 Q, YES, NO = user("Q"), assistant("Yes"), assistant("No")
 SYSTEM = {"role": "system", "content": "S"}
@@ -75,7 +76,7 @@ def test_every_spelling_of_a_pair_gives_the_same_tokens(project, task):
     for example in data.train:
         assert project.texts(example) == [HEADER + "Yes<|im_end|>\n", HEADER + "No<|im_end|>\n"]
         assert project.decode(example.sequences[1].tokens[: example.prompt_length]) == HEADER
-        assert project.targets(example, 1) == (["No<|im_end|>\n"] if task == "dpo" else [])
+        assert project.targets(example, 1) == (["No<|im_end|>"] if task == "dpo" else [])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_a_pair_without_a_prompt_is_split_and_loses_nothing(project, prompt, cho
 
 def test_conversations_that_share_no_turn_train_only_the_assistant(project):
     example = project.prepare([{"chosen": [Q, YES], "rejected": [user("R"), NO]}], "dpo").train[0]
-    assert [project.targets(example, side) for side in (0, 1)] == [["Yes<|im_end|>\n"], ["No<|im_end|>\n"]]
+    assert [project.targets(example, side) for side in (0, 1)] == [["Yes<|im_end|>"], ["No<|im_end|>"]]
 
 
 def test_with_no_bos_and_no_prompt_the_first_token_is_context(project):
@@ -129,7 +130,7 @@ def test_kto_reads_labels_and_puts_all_chosen_answers_first(project):
 
     rows = [{"messages": [Q, NO, Q, YES], "label": "yes"}, {"prompt": [Q], "completion": [NO], "label": 0}]
     train = project.prepare(rows, "kto").train
-    assert [project.targets(example) for example in train] == [["Yes<|im_end|>\n"], ["No<|im_end|>\n"]]
+    assert [project.targets(example) for example in train] == [["Yes<|im_end|>"], ["No<|im_end|>"]]
     assert train.labels.tolist() == [[1], [0]]
 
 
@@ -162,7 +163,7 @@ def test_rows_with_nothing_to_train_on_are_counted(project):
         {"prompt": [Q], "completion": [muted]},
         {"text": "a"},
     ]
-    data = project.prepare(rows)
+    data = project.prepare(rows, max_left_out=0.75)
     assert data.train.source_rows.tolist() == [3]
     assert "3 of 4 rows left out for having no token to train on" in data.warnings[0]
 
@@ -174,7 +175,7 @@ EXACT = {"prompt": [1, 2], "completion": list(range(30))}
 
 def test_overlong_rows_are_dropped_cut_or_refused(project):
     rows = [LONG_PROMPT, LONG_ANSWER, EXACT]
-    dropped = project.prepare(rows, max_length=32)
+    dropped = project.prepare(rows, max_length=32, max_left_out=1)
     assert dropped.train.source_rows.tolist() == [2]
     assert "2 of 3 rows left out for having more than 32 tokens" in dropped.warnings[0]
 
@@ -187,6 +188,63 @@ def test_overlong_rows_are_dropped_cut_or_refused(project):
         project.prepare(rows, max_length=32, overlong="error")
     with pytest.raises(NemoLiteError, match=r"data\.train has no usable row\. 1 of 1 rows left out"):
         project.prepare([LONG_PROMPT], max_length=32, overlong="truncate")
+
+
+@pytest.mark.parametrize("split", ["train", "val", "test"])
+def test_a_source_may_not_lose_most_of_its_rows(project, split):
+    fine, lossy = (
+        project.write("fine.jsonl", [EXACT] * 9),
+        project.write("lossy.jsonl", [EXACT, *[LONG_PROMPT] * 2]),
+    )
+    settings = project.settings(train=fine, max_length=32)
+
+    def prepare(is_resumed=False, **data):
+        update = {"data": settings.data.model_copy(update={split: [fine, lossy]} | data)}
+        return prepare_data(settings.model_copy(update=update), project.source, DAY, is_resumed)
+
+    assert len(getattr(prepare(max_left_out=0.7), split)) == 10  # The calls below find this in the cache.
+    with pytest.raises(NemoLiteError, match=rf"data.{split}: \S+lossy.jsonl loses 2 of its 3 rows"):
+        prepare()
+    assert "loses 2 of its 3 rows" in prepare(is_resumed=True).warnings[-1]
+
+
+@pytest.mark.parametrize("name", ["response", "completion"])
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"messages": [Q, NO]},
+        {"messages": [Q, NO], "prompt": "Q"},
+        {"messages": [Q], "response": "No"},
+        {"prompt": [Q], "completion": [NO]},
+        {"query": "Q", "response": "No"},
+        {"query": "Q", "chosen": "No", "rejected": "Never"},
+        {"chosen": [Q, NO], "rejected": [Q, assistant("Never")]},
+        {"messages": [Q, NO], "rejected_response": "Never"},
+    ],
+    ids=lambda own: "+".join(own),
+)
+def test_a_named_answer_is_trained_and_never_the_rows_own(project, own, name):
+    data = project.prepare([own | {"mine": "Yes"}, own | {"mine": None}], columns={name: "mine"})
+    [example] = data.train
+    assert project.texts(example) == [HEADER + "Yes<|im_end|>\n"] and project.targets(example) == [
+        "Yes<|im_end|>"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "own"),
+    [
+        ("sft", "prompt", {"messages": [Q, YES]}),
+        ("sft", "system", {"prompt": "Q", "completion": "A"}),
+        ("sft", "input", {"messages": [Q, YES]}),
+        ("dpo", "chosen", {"messages": [Q, YES], "rejected_response": "No"}),
+        ("dpo", "prompt", {"chosen": [Q, YES], "rejected": [Q, NO]}),
+        ("kto", "label", {"prompt": "Q", "chosen": "a", "rejected": "b"}),
+    ],
+)
+def test_a_named_column_that_the_rows_own_fields_would_override_is_refused(project, task, name, own):
+    with pytest.raises(NemoLiteError, match=r"1 of 1 rows with a column that data\.columns names"):
+        project.prepare([own | {"mine": "true"}], task, columns={name: "mine"})
 
 
 def test_max_length_is_the_models_context_at_most(project):
@@ -224,13 +282,13 @@ def test_a_row_of_the_wrong_shape_is_named(project, task, row, message):
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward", "kto"])
-def test_pairs_whose_prompt_is_in_an_unknown_column_are_counted(project, task):
+def test_pairs_whose_prompt_is_in_an_unknown_column_are_refused(project, task):
     rows = [
         {"question": "Q", "chosen": "Yes", "rejected": "No"},
         {"chosen": [Q, YES], "rejected": [user("R"), NO]},
     ]
-    [warning] = project.prepare(rows, task).warnings
-    assert "1 of 2 rows whose chosen and rejected have no prompt" in warning and "line 1" in warning
+    with pytest.raises(NemoLiteError, match=r"1 of 2 rows whose chosen and rejected have no prompt.*line 1"):
+        project.prepare(rows, task)
     assert project.prepare(rows, task, columns={"prompt": "question"}).warnings == []
 
 
@@ -248,7 +306,7 @@ def test_a_repeated_prompt_is_written_once_wherever_its_system_message_is(projec
 def test_last_turn_also_holds_within_a_completion(project):
     rows = [{"prompt": [Q], "completion": [NO, Q, YES]}]
     assert len(project.targets(project.prepare(rows).train[0])) == 2
-    assert project.targets(project.prepare(rows, train_on="last_turn").train[0]) == ["Yes<|im_end|>\n"]
+    assert project.targets(project.prepare(rows, train_on="last_turn").train[0]) == ["Yes<|im_end|>"]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ STOPS = {
     "qwen3_6": ("<|im_end|>", "<|im_end|>"),
     "qwen3_8": ("<|im_end|>", "<|im_end|>"),
 }
-NAMES = sorted(path.stem for family in STOPS for path in TRL_TEMPLATES.glob(f"{family}*.jinja"))
+NAMES = ["gemma3", "gemma4", "gemma4_v10", "glm4moe", "glm5", "gptoss", "qwen3_5_think", "qwen3_6", "qwen3_8"]
 
 
 def call(lake="Garda", content="", **more):
@@ -46,41 +46,75 @@ def stops(project, data):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_chats_reasoning_and_calls_train_and_stop_where_a_server_must(project, name):
+def test_chats_and_calls_train_and_stop_where_a_server_must(project, name):
     use(project, name)
     end, call_end = next(ends for family, ends in STOPS.items() if name.startswith(family))
-    conversations = [
-        [user("ASK"), assistant("MUTED", weight=0), user("ASK"), assistant("ANSWER")],
-        [user("ASK"), assistant("ANSWER"), user("ASK")],
-        [user("ASK"), assistant("ANSWER", reasoning_content="THOUGHT")],
+    conversations = {
+        "ANSWER": [user("ASK"), assistant("MUTED", weight=0), user("ASK"), assistant("ANSWER"), user("ASK")]
+    }
+    if call_end:
+        conversations |= {
+            "Garda": [user("ASK"), call()],
+            "ASIDE Garda Como ANSWER": [
+                *(user("ASK"), call(content="ASIDE"), RESULT, call("Como"), RESULT, assistant("ANSWER"))
+            ],
+            "Como": [user("ASK"), call("MUTED", weight=0), RESULT, call("Como")],
+        }
+    data = project.prepare(
+        [{"messages": each, "tools": call_end and TOOLS} for each in conversations.values()]
+    )
+    targets = ["".join(row) for row in project.row_targets(data.train)]
+    words = "ASK|MUTED|RESULT|ANSWER|ASIDE|Garda|Como"
+    assert [sorted(re.findall(words, row)) for row in targets] == [
+        sorted(row.split()) for row in conversations
     ]
-    if call_end:
-        conversations += [
-            [user("ASK"), call(reasoning_content="THOUGHT")],
-            [user("ASK"), call(), RESULT, assistant("ANSWER")],
-            [user("ASK"), call(content="ASIDE"), RESULT, call("Como"), RESULT, assistant("ANSWER")],
-            [user("ASK"), call("MUTED", weight=0), RESULT, assistant("ANSWER")],
-        ]
-    data = project.prepare([{"messages": each, "tools": call_end and TOOLS} for each in conversations])
-    assert len(data.train) == len(conversations)
-    for example in data.train:
-        text, trained = project.texts(example)[0], "".join(project.targets(example))
-        assert not re.search("ASK|MUTED|RESULT", trained)
-        words = "ANSWER|THOUGHT|ASIDE|Garda|Como"
-        assert re.findall(words, trained) == re.findall(words, text) != []
-    assert project.targets(data.train[0])[0].endswith("ANSWER" + end)
-    if call_end:
-        if name.startswith("gemma4") and not project.texts(data.train[3])[0].endswith(call_end):
-            call_end = end  # The first versions give a tool's result a turn of its own.
-        assert project.targets(data.train[3])[0].endswith(call_end)
+    assert targets[0].endswith("ANSWER" + end)
+    if name == "gemma4":
+        call_end = end  # The first versions give a tool's result a turn of its own.
+    assert not call_end or targets[1].endswith(call_end)
     exported = describe_export(project.source, None, data.tokenizer_changes, "float32")[GENERATION_CONFIG]
     assert stops(project, data) == {end, call_end or end}
     trained_stops = set(data.tokenizer_changes.stop_token_ids)
     assert set(eos_ids(json.loads(exported))) == project.source.stop_token_ids | trained_stops
-    # Gemma 3's template writes no reasoning, and most of Gemma 4's write none in a last answer.
-    writes_reasoning = not name.startswith("gemma") or name.startswith(("gemma4_v5", "gemma4_v10"))
-    assert ("THOUGHT" in project.targets(data.train[2])[0]) == writes_reasoning
-    assert any("even in the last turn" in warning for warning in data.warnings) != writes_reasoning
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo", "kto"])
+@pytest.mark.parametrize(
+    ("name", "options", "prompt_end", "target"),
+    [
+        ("gemma4_v10", {}, "<|channel>thought\n<channel|>", "A<turn|>"),
+        ("qwen3", {"enable_thinking": False}, "<think>\n\n</think>\n\n", "A<|im_end|>"),
+        ("qwen3_5_think", {}, "assistant\n<think>\n", "\n</think>\n\nA<|im_end|>"),
+        ("glm4_7", {}, "<|assistant|><think>", "</think>A<|user|>"),
+        ("olmo3_think", {}, "assistant\n<think>", "</think>A<|eos|>"),
+    ],
+)
+def test_every_form_of_row_follows_the_generation_prompt(project, name, options, prompt_end, target, task):
+    use(project, name)
+    question, answer, other = [user("Q")], [assistant("A")], [assistant("B")]
+    rows = [{"messages": question + answer}, {"prompt": question, "completion": answer}]
+    if task == "dpo":
+        rows = [{"chosen": question + answer, "rejected": question + other}]
+        rows += [{"prompt": question, "chosen": answer, "rejected": other}]
+    rows = [row | {"label": True} for row in rows] if task == "kto" else rows
+    for example in project.prepare(rows, task, chat_template_kwargs=options).train:
+        assert project.targets(example) == [target]
+        [tokens, is_target] = example.sequences[0].tokens, example.sequences[0].is_target
+        assert project.decode(tokens[: is_target.argmax()]).endswith(prompt_end)
+        assert task == "sft" or example.prompt_length == is_target.argmax()
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "mistral_v2"])
+def test_an_answer_right_after_another_is_trained_once(project, name):
+    use(project, name)
+    examples = project.prepare([{"messages": [user("Q"), assistant("ONE"), assistant("TWO")]}]).train
+    assert [re.findall("ONE|TWO", text) for text in project.row_targets(examples)[0]] == [["ONE"], ["TWO"]]
+
+
+def test_a_head_reads_the_whole_rendered_text(project):
+    use(project, "gemma4_v10")
+    [pair] = project.prepare([{"prompt": [user("Q")], "chosen": "A", "rejected": "B"}], "reward").train
+    assert project.texts(pair)[0].endswith("<|turn>model\nA<turn|>\n")
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo", "kto"])
@@ -118,15 +152,9 @@ def test_gpt_oss_goes_on_after_its_reasoning(project):
 
 def test_reasoning_is_found_where_a_users_turn_has_an_end_of_its_own(project):
     project.model(trl_template("laguna"), ["</assistant>", "<think>", "</think>"])
-    rows = [{"messages": [user("Q"), assistant("A", **more)]} for more in ({}, {"reasoning": "Hm"})]
-    plain, reasoned = map(project.targets, project.prepare(rows).train)
-    assert plain == ["\nA\n</assistant>"] and reasoned == ["<think>\nHm\n</think>\nA\n</assistant>"]
-
-
-def test_an_end_that_only_earlier_turns_have_is_a_stop_too(project):
-    use(project, "olmo3_instruct")
-    data = project.prepare([{"messages": [user("Q"), assistant("A")] * 2}])
-    assert stops(project, data) == {"<|im_end|>", "<|eos|>"}
+    thinking = {"messages": [user("Q"), assistant("A", reasoning="Hm")], "enable_thinking": True}
+    plain, reasoned = map(project.targets, project.prepare([{"query": "Q", "response": "A"}, thinking]).train)
+    assert plain == ["\nA\n</assistant>"] and reasoned == ["\nHm\n</think>\nA\n</assistant>"]
 
 
 def test_other_trainers_spellings_of_a_call_give_the_same_tokens(project):
@@ -162,25 +190,23 @@ def test_a_template_that_wants_arguments_as_a_string_gets_the_rows_own(project):
     assert '\n{"lake": "Garda"}\n' in project.targets(written)[0]
 
 
-def test_a_turn_whose_call_is_not_written_is_no_target(project, tmp_path):
-    use(project, "smollm2")
-    rows = [{"messages": [user("Q"), call(), RESULT, assistant("Deep")]}]
-    data = project.prepare(rows)
-    assert project.targets(data.train[0]) == ["Deep<|im_end|>"]
-    assert any("is not trained" in warning and "data.chat_template" in warning for warning in data.warnings)
-    with pytest.raises(NemoLiteError, match=r"no usable row.*data\.chat_template"):
-        project.prepare([{"prompt": [user("Q")], "completion": [call()]}])
-    followed = project.prepare(rows, chat_template=str(TRL_TEMPLATES / "qwen2_5.jinja"))
-    assert "Garda" in project.targets(followed.train[0])[0] and followed.warnings == []
+@pytest.mark.parametrize("task", ["sft", "kto", "seq_cls"])
+def test_a_second_call_that_the_template_drops_is_refused(project, task):
+    use(project, "gptoss")
+    both = assistant("", tool_calls=call()["tool_calls"] + call("Como")["tool_calls"])
+    rows = [
+        {"messages": [user("Q"), both, RESULT, RESULT, assistant("Deep")], "label": each} for each in (1, 0)
+    ]
+    with pytest.raises(NemoLiteError, match=r"2 of 2 rows with a tool call .*data\.chat_template"):
+        project.prepare(rows, task)
+    assert len(project.prepare(rows, task, chat_template=str(TRL_TEMPLATES / "qwen2_5.jinja")).train) == 2
 
 
-def test_a_template_that_deletes_all_reasoning_asks_for_another(project):
+def test_reasoning_that_the_template_deletes_fills_the_thought_that_its_prompt_opens(project):
     use(project, "deepseek_r1_distill")
-    rows = [{"messages": [user("Q"), assistant("<think>\nHm.\n</think>\n\nA")]}]
-    [warning] = project.prepare(rows).warnings
-    assert "set data.chat_template" in warning and "last_turn" not in warning
-    followed = project.prepare(rows, chat_template=str(TRL_TEMPLATES / "qwen3.jinja"))
-    assert "Hm." in project.targets(followed.train[0])[0] and followed.warnings == []
+    data = project.prepare([{"messages": [user("Q"), assistant("<think>\nHm.\n</think>\n\nA")]}])
+    assert "<think>\nHm.\n</think>\n\nA<" in project.texts(data.train[0])[0]
+    assert project.targets(data.train[0])[0].startswith("Hm.") and data.warnings == []
 
 
 def test_a_flat_schema_is_written_as_a_server_gets_it(project):
