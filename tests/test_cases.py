@@ -130,7 +130,7 @@ def test_a_row_whose_answer_is_cut_off_is_left_out(tiny, tmp_path, capsys):
         run(tmp_path / "b", tiny, [long], *limit)
 
 
-def test_every_assistant_turn_is_trained_though_the_template_drops_reasoning(smol, tmp_path, capsys):
+def test_every_turn_of_a_row_is_trained_in_one_step_though_the_template_rewrites_it(smol, tmp_path):
     import trl
 
     turns = [
@@ -140,10 +140,16 @@ def test_every_assistant_turn_is_trained_though_the_template_drops_reasoning(smo
         ("assistant", "second"),
     ]
     row = {"messages": [{"role": role, "content": content} for role, content in turns]}
-    _, seen = run(tmp_path, smol, [row], f"data.chat_template={trl.__path__[0]}/chat_templates/qwen3.jinja")
-    trained = transformers.AutoTokenizer.from_pretrained(smol).decode(seen.targets)
-    assert trained == "first<|im_end|><think>\n\n</think>\n\nsecond<|im_end|>"
-    assert "reasoning" in capsys.readouterr().err
+    template = f"data.chat_template={trl.__path__[0]}/chat_templates/qwen3.jinja"
+    result, _ = run(tmp_path, smol, [row], template, "data.global_batch_size=1")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/hf")
+    model, losses = transformers.AutoModelForCausalLM.from_pretrained(smol), []
+    for index, reply in (1, turns[1][1]), (3, "<think>\n\n</think>\n\nsecond"):
+        prompt = tokenizer.apply_chat_template(row["messages"][:index], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        losses.append(token_losses(model, prompt + tokenizer.encode(reply + "<|im_end|>"))[len(prompt) - 1 :])
+    assert result.metrics["loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("layout", [*FORMS, "trainer.devices=2 parallel.cp=2"])

@@ -4,7 +4,7 @@ The rendering of a whole conversation is not that. A generation prompt may open 
 turn lacks, and many templates write a turn in another way once more messages follow it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nemo_lite.data.rows.conversations import Message
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
@@ -22,31 +22,36 @@ class Turn:
 
 def served_turn(template: ChatTemplate, messages: list[Message], index: int, options: Options) -> Turn:
     """The turn of `messages[index]`. Later messages have no part in it."""
-    through = messages[: index + 1]
+    before, message = messages[:index], messages[index]
+    asked = [count for count, each in enumerate(before, 1) if each["role"] == "user"]
     try:
-        prompt = template.render(messages[:index], options, generation_prompt=True)
-        whole = template.render(through, options) + template.closing(through)
+        prompt = template.render(before, options, generation_prompt=True)
+        whole = _finished(template, [*before, message], options)
     except RowFault:
-        if any(message["role"] == "user" for message in through):
+        if asked:
             raise
         return _greeting(template, messages, index, options)
-    markers, follows_prompt = template.markers, whole.startswith(prompt)
-    if follows_prompt and not (markers.ends and markers.header):
-        return Turn(prompt, whole[len(prompt) :], "")
-    if not follows_prompt and index > 1 and messages[index - 1]["role"] == "assistant":
-        # Some templates join an answer to the one right before it, so it is rendered without that one.
-        alone = served_turn(template, [*messages[: index - 1], messages[index]], index - 1, options)
-        return replace(alone, prompt=prompt)
-    segments = template.segments(through, options, whole, [index], len(prompt) if follows_prompt else None)
-    last = segments[-1]
-    if follows_prompt:
+    markers = template.markers
+    if whole.startswith(prompt):
+        if not (markers.ends and markers.header):
+            return Turn(prompt, whole[len(prompt) :], "")
+        last = template.segments([*before, message], options, whole, [index], after=len(prompt))[-1]
         reply = whole[len(prompt) : last.stop]
     else:
-        opening = prompt.rpartition(markers.header)[2]
+        # Some templates weave a turn into the calls or answers before it, so it is rendered without them.
+        if asked and asked[-1] < index:
+            before = before[: asked[-1]]
+            whole = _finished(template, [*before, message], options)
+        segments = template.segments([*before, message], options, whole, [len(before)])
+        last, opening = segments[-1], prompt.rpartition(markers.header)[2]
         reply = whole[segments[0].start : last.stop].removeprefix(opening)
         if closes_thought(prompt):
             reply = EMPTY_THOUGHT.sub("", reply)
-    return Turn(prompt, _closing_thought(prompt, reply, through[-1]), last.end, whole[last.stop :])
+    return Turn(prompt, _closing_thought(prompt, reply, message), last.end, whole[last.stop :])
+
+
+def _finished(template: ChatTemplate, messages: list[Message], options: Options) -> str:
+    return template.render(messages, options) + template.closing(messages)
 
 
 def _closing_thought(prompt: str, reply: str, message: Message) -> str:
@@ -67,7 +72,7 @@ def _closing_thought(prompt: str, reply: str, message: Message) -> str:
 
 def _greeting(template: ChatTemplate, messages: list[Message], index: int, options: Options) -> Turn:
     """The template has no prompt for a turn before the user's first, so that is taken where it stands."""
-    whole = template.render(messages, options) + template.closing(messages)
+    whole = _finished(template, messages, options)
     segments = template.segments(messages, options, whole, [index])
     start, last = segments[0].start, segments[-1]
     return Turn(whole[:start], whole[start : last.stop], template.markers.stop_for(last.end))

@@ -26,10 +26,10 @@ RESULT = {"role": "tool", "content": "RESULT", "tool_call_id": "123456789", "nam
 CHATS = {
     "turns": [user("ASK"), assistant("FIRST"), user("ASK"), assistant("SECOND")],
     "reasoning": [user("ASK"), assistant("FIRST", reasoning_content="THOUGHT")],
-    "call": [user("ASK"), CALL, RESULT, assistant("SECOND")],
+    "call": [user("ASK"), CALL, RESULT, CALL, RESULT, assistant("SECOND")],
 }
 WORDS = "ASK|RESULT|THOUGHT|FIRST|SECOND|GARDA"
-TRAINED = {"turns": ["FIRST", "SECOND"], "reasoning": ["THOUGHT FIRST"], "call": ["GARDA", "SECOND"]}
+TRAINED = {"turns": ["FIRST", "SECOND"], "reasoning": ["THOUGHT FIRST"], "call": ["GARDA", "GARDA", "SECOND"]}
 
 
 def tokenizer_for(text):
@@ -65,7 +65,7 @@ def check(template, kind, messages):
         return
     turns = list(turns_of(sequences, template.tokenizer))
     assert [" ".join(re.findall(WORDS, reply)) for _, reply, _ in turns] == TRAINED[kind]
-    for index, (prompt, reply, last) in zip((1, 3), turns, strict=False):
+    for index, (prompt, reply, last) in zip((1, 3, 5), turns, strict=False):
         assert prompt == template.render(messages[:index], {}, generation_prompt=True)
         assert last in template.stop_ids | template.tokenizer.stop_ids
         assert Finding.END_IS_NO_TOKEN not in conversations.findings

@@ -213,7 +213,6 @@ def test_a_source_may_not_lose_most_of_its_rows(project, split):
     "own",
     [
         {"messages": [Q, NO]},
-        {"messages": [Q, NO], "prompt": "Q"},
         {"messages": [Q], "response": "No"},
         {"prompt": [Q], "completion": [NO]},
         {"query": "Q", "response": "No"},

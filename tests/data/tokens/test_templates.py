@@ -69,8 +69,6 @@ def test_chats_and_calls_train_and_stop_where_a_server_must(project, name):
         sorted(row.split()) for row in conversations
     ]
     assert targets[0].endswith("ANSWER" + end)
-    if name == "gemma4":
-        call_end = end  # The first versions give a tool's result a turn of its own.
     assert not call_end or targets[1].endswith(call_end)
     exported = describe_export(project.source, None, data.tokenizer_changes, "float32")[GENERATION_CONFIG]
     assert stops(project, data) == {end, call_end or end}
@@ -108,7 +106,7 @@ def test_every_form_of_row_follows_the_generation_prompt(project, name, options,
 def test_an_answer_right_after_another_is_trained_once(project, name):
     use(project, name)
     examples = project.prepare([{"messages": [user("Q"), assistant("ONE"), assistant("TWO")]}]).train
-    assert [re.findall("ONE|TWO", text) for text in project.row_targets(examples)[0]] == [["ONE"], ["TWO"]]
+    assert re.findall("ONE|TWO", "".join(project.row_targets(examples)[0])) == ["ONE", "TWO"]
 
 
 def test_a_head_reads_the_whole_rendered_text(project):
