@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from nemo_lite.checkpoint.direction import best_direction, took_worst_for_best
 from nemo_lite.checkpoint.manifest import is_whole
-from nemo_lite.checkpoint.run_folder import RunFolder, save_periods, step_of
+from nemo_lite.checkpoint.run_folder import RunFolder, save_periods
 from nemo_lite.config.schema import CheckpointSettings
 from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
@@ -23,6 +23,7 @@ from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError, Preempted
 from nemo_lite.task_specs import TaskSpec
 from nemo_lite.training.lightning_private import validation_follows
+from nemo_lite.training.state import refuse_lost_edits
 from nemo_lite.training.strategy import strategy_of
 
 
@@ -45,7 +46,6 @@ class Checkpoints(Checkpoint):
                 f"{settings.monitor} is not one of the task's metrics. Going by its name, the {best} value "
                 "counts as the best. checkpoint.mode overrides that."
             )
-        self._passed_over: set[Path] = set()
         self._saved_step, self._saved_at = 0, time.monotonic()
         self.best_step: int | None = None
         self._best_value = math.inf  # A metric for which higher is better is negated.
@@ -75,10 +75,6 @@ class Checkpoints(Checkpoint):
         for stopper in trainer.early_stopping_callbacks:  # The run may have been given more steps.
             stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self._saved_at = time.monotonic()
-        # A checkpoint of a later step than the one that the run starts from was found to be damaged.
-        self._passed_over = {
-            path for path in self._folder.checkpoints() if step_of(path) > trainer.global_step
-        }
         self.adopt_best(trainer)
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -93,7 +89,9 @@ class Checkpoints(Checkpoint):
         if "/" not in str(self._settings.monitor) or trainer.num_sanity_val_steps == math.inf:
             self._monitored(module)  # This refuses a misspelt name before the first step.
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if trainer.global_step == 1:  # Every save checks this too, but by then there is more to lose.
+            refuse_lost_edits(module.engine)
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # Lightning then validates, also in the middle of an epoch.
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
@@ -126,7 +124,7 @@ class Checkpoints(Checkpoint):
         signal_number, is_time = _vote(trainer, self._stop.number, is_time_here)
         periods = save_periods(settings, int(trainer.num_training_batches))
         is_due = is_best or is_time or any(step % period == 0 for period in periods)
-        if signal_number or (is_due and step < trainer.max_steps):  # The last step is saved after the export.
+        if signal_number or (is_due and step < trainer.max_steps):  # `fit` saves the last step itself.
             self.save(trainer)
         if signal_number:
             self.stop_if_asked(trainer)
@@ -146,19 +144,19 @@ class Checkpoints(Checkpoint):
         path = self._folder.checkpoint(step)
         is_stored = step == self._saved_step and trainer.strategy.broadcast(path.exists())
         if self._settings.keep_last and not is_stored:
-            trainer.save_checkpoint(
-                path, weights_only=False, storage_options={"then": lambda: self._prune(step, best)}
-            )
+            module: Any = trainer.lightning_module
+            # A model that has diverged must not push out the checkpoints from before it did.
+            then = (lambda: None) if module.has_diverged() else lambda: self._prune(step, best)
+            trainer.save_checkpoint(path, weights_only=False, storage_options={"then": then})
             self._saved_step, self._saved_at = step, time.monotonic()
 
     def _prune(self, step: int, best: int | None) -> None:
-        self._passed_over.discard(self._folder.checkpoint(step))
-        found = self._folder.checkpoints()
-        whole = [
-            path for path in found if path not in self._passed_over and is_whole(path, read_tensors=False)
-        ]
-        for path in set(found) - {*whole[: self._settings.keep_last], self._folder.checkpoint(best or step)}:
-            files.remove_folder(path)
+        for path in self._folder.checkpoints():
+            if not is_whole(path, read_tensors=False):
+                self._folder.set_aside(path)
+        for path in self._folder.checkpoints()[self._settings.keep_last :]:
+            if path != self._folder.checkpoint(best or step):
+                files.remove_folder(path)
 
     def adopt_best(self, trainer: Trainer) -> None:
         """A run that goes on in a new folder needs the best checkpoint so far."""

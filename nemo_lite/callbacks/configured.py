@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning import Callback
 
+from nemo_lite.checkpoint.direction import check_mode
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.config.schema import Settings
-from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 # For a parameter's annotation, what else a config may give it, and what a message asks for.
@@ -43,10 +43,5 @@ def configured_callbacks(settings: Settings) -> list[Callback]:
         if options:
             callbacks.append(callback := build_part(f"callbacks.{name}", options, Callback))
             monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
-            better = settings.task.spec.direction(monitor) if isinstance(monitor, str) else None
-            if {mode, better} == {"min", "max"}:
-                console.warn(
-                    f"callbacks.{name} has mode={mode}, so it takes the worst {monitor} for the best. "
-                    f"Set callbacks.{name}.mode={better}."
-                )
+            check_mode(f"callbacks.{name}.mode", monitor, mode, settings.task.spec)
     return callbacks

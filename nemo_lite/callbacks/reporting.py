@@ -11,15 +11,26 @@ from rich.table import Column
 
 from nemo_lite.support import console
 from nemo_lite.support.errors import Preempted
+from nemo_lite.training.lightning_private import current_metrics
 
 
 class MetricsFile(Callback):
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """It must come after the user's callbacks, as it also writes what they log."""
+
+    def __init__(self, path: Path, monitor: str | None) -> None:
+        self._path, self._monitor = path, monitor
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         self._last_step = outputs["metrics"]
-        self._append(trainer, self._last_step)
+        theirs = {
+            name: value for name, value in current_metrics(trainer).items() if name in module.newly_logged
+        }
+        module.newly_logged.clear()
+        self._append(trainer, _together(self._last_step, theirs))
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if metrics := _together({}, current_metrics(trainer)):
+            self._append(trainer, metrics)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         # The signal's error is raised before Lightning has logged the last step.
@@ -33,16 +44,27 @@ class MetricsFile(Callback):
                 return
             for logger in trainer.loggers:  # Lightning logs nothing from before the first step.
                 logger.log_metrics(module.evaluation_metrics, step=0)
-        self.on_test_end(trainer, module)
+        # A callback may also have put the monitored value straight into `callback_metrics`.
+        monitored = {name: value for name, value in trainer.callback_metrics.items() if name == self._monitor}
+        self._report(trainer, _together(module.evaluation_metrics, current_metrics(trainer) | monitored))
 
     def on_test_end(self, trainer: Trainer, module: Any) -> None:
-        self._append(trainer, module.evaluation_metrics)
-        console.info(f"Step {trainer.global_step}: {console.describe(module.evaluation_metrics)}")
+        self._report(trainer, _together(module.evaluation_metrics, current_metrics(trainer)))
+
+    def _report(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        self._append(trainer, metrics)
+        console.info(f"Step {trainer.global_step}: {console.describe(metrics)}")
 
     def _append(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if trainer.is_global_zero:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps({"step": trainer.global_step, **metrics}) + "\n")
+
+
+def _together(ours: dict[str, float], logged: dict[str, Any]) -> dict[str, float]:
+    """Lightning holds the module's metrics too, but rounded to fp32."""
+    added = {name: value for name, value in logged.items() if name not in ours and name != "step"}
+    return {name: float(value) for name, value in (ours | added).items()}
 
 
 class Progress(Callback):

@@ -1,22 +1,35 @@
-"""Whether the best value of `checkpoint.monitor` is the lowest or the highest."""
+"""Whether the best value of a monitored metric is the lowest or the highest."""
 
+import re
 from typing import Any
 
+from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import Direction, TaskSpec
+
+_LOWER_IS_BETTER = {"loss", "perplexity", "ppl", "nll", "kl", "mse", "rmse", "mae", "error", "wer", "cer"}
 
 
 def best_direction(monitor: str | None, mode: Any, task: TaskSpec) -> Direction:
-    known = task.direction(monitor) if monitor and mode == "auto" else None
-    return known or _direction_by_name(monitor, mode)
+    if monitor is None or mode != "auto":
+        return _first_releases_direction(monitor, mode)
+    is_an_error = _LOWER_IS_BETTER.intersection(re.findall("[a-z]+", monitor.lower()))
+    return task.direction(monitor) or ("min" if is_an_error else _first_releases_direction(monitor, mode))
+
+
+def check_mode(key: str, monitor: Any, mode: Any, task: TaskSpec) -> None:
+    """`key` is what the message calls the mode."""
+    better = task.direction(monitor) if isinstance(monitor, str) else None
+    if (mode, better) in (("min", "max"), ("max", "min")):
+        raise NemoLiteError(f"{key}={mode} would take the worst {monitor} for the best. Set {key}={better}.")
 
 
 def took_worst_for_best(state: dict[str, Any], monitor: str | None, mode: Any, task: TaskSpec) -> bool:
-    """The first release stored no direction. It guessed one from the name, and for some metrics wrongly."""
-    taken = state.get("direction", _direction_by_name(monitor, mode))
+    """A stored run may have guessed the direction from the name, and for some metrics wrongly."""
+    taken = state.get("direction", _first_releases_direction(monitor, mode))
     return bool(state.get("best_step")) and taken != best_direction(monitor, mode, task)
 
 
-def _direction_by_name(monitor: str | None, mode: Any) -> Direction:
+def _first_releases_direction(monitor: str | None, mode: Any) -> Direction:
     if mode != "auto":
         return mode
     return "min" if str(monitor).endswith(("loss", "mse", "mae", "perplexity", "kl")) else "max"

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,15 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from nemo_lite.checkpoint import lock
 from nemo_lite.checkpoint.invariants import ResumeInvariants
 from nemo_lite.config.schema import CheckpointSettings
-from nemo_lite.support import files
+from nemo_lite.support import console, files, lock
 from nemo_lite.support.errors import NemoLiteError
 
 _RESULTS = ("metrics.jsonl", "checkpoints", "hf", "predictions.jsonl")
+_ADAPTER_IN_EXPORT = Path("hf/adapter")
+_METRICS_LINE = TypeAdapter(dict[str, float], config=ConfigDict(strict=True))
+_MOST_STEPS = 2**53
 
 
 class Ending(BaseModel):
@@ -54,6 +57,14 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def plot(self) -> Path:
+        return self.path / "loss.png"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
 
@@ -73,8 +84,26 @@ class RunFolder:
             advice = ", or set resume=auto to go on with it" if can_resume else ""
             raise NemoLiteError(f"output_dir {self.path} holds another run. Choose another folder{advice}.")
 
+    def check_free_to_train(self, can_resume: bool = False) -> None:
+        """A new training run must not overwrite a file, nor leave an older one where its own belongs."""
+        self.check_unused(can_resume)
+        self.record()  # This refuses a run.json that is not ours.
+        if self.plot.exists() or self.has_other_adapter():
+            raise NemoLiteError(
+                f"{self.plot if self.plot.exists() else self.adapter} exists, and the run would write its "
+                "own there. Choose another output_dir."
+            )
+
     def locked(self) -> AbstractContextManager[None]:
-        return lock.locked(self.path)
+        return lock.locked(self.path / ".lock", f"output_dir {self.path}")
+
+    def set_aside(self, path: Path) -> None:
+        """Move what the run cannot use out of its way. It may be the last copy of some weights."""
+        (parent := self.path / "set_aside").mkdir(exist_ok=True)
+        names = itertools.chain([path.name], (f"{path.name}-{number}" for number in itertools.count(2)))
+        target = next(parent / name for name in names if not (parent / name).exists())
+        shutil.move(path, target)
+        console.warn(f"{path} is moved to {target}. Remove it once you do not need it.")
 
     def record(self) -> RunRecord | None:
         path = self.path / "run.json"
@@ -90,11 +119,16 @@ class RunFolder:
         files.write_text(self.path / "run.json", record.model_dump_json(indent=2, by_alias=True))
 
     def metric_lines(self) -> list[dict[str, Any]]:
+        """Every value is a number. A damaged line, such as one that a kill cut short, is left out."""
         lines = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with suppress(ValueError):  # A kill may have cut the last line short.
-                lines.append(json.loads(line))
-        return [line for line in lines if isinstance(line, dict)]
+        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with suppress(ValidationError):
+                line = _METRICS_LINE.validate_json(text)
+                if "step" not in line:
+                    lines.append(line)
+                elif (step := line["step"]).is_integer() and 0 <= step < _MOST_STEPS:
+                    lines.append(line | {"step": int(step)})
+        return lines
 
     def final_metrics(self) -> dict[str, float]:
         return {name: value for line in self.metric_lines() for name, value in line.items()}
@@ -114,6 +148,11 @@ class RunFolder:
                 metrics |= line
         return {name: value for name, value in metrics.items() if name != "step"}
 
+    def exported_metrics(self) -> dict[str, float]:
+        """The metrics of the model in `hf/`, with its step."""
+        step = self.exported_step()
+        return metrics | {"step": step} if step is not None and (metrics := self.metrics_at(step)) else {}
+
     def inherit_metrics(self, earlier: "RunFolder", step: int) -> None:
         """Keep the lines up to a checkpoint's step; the run writes the later ones again."""
         kept = [
@@ -126,9 +165,15 @@ class RunFolder:
         else:
             self.metrics.unlink(missing_ok=True)
 
+    def has_other_adapter(self) -> bool:
+        """Whether `adapter` is anything but the link into this run's export."""
+        if self.adapter.is_symlink():
+            return self.adapter.resolve() != (self.path / _ADAPTER_IN_EXPORT).resolve()
+        return self.adapter.exists()
+
     def link_adapter(self) -> None:
-        if (self.hf / "adapter").is_dir() and not (self.path / "adapter").exists():
-            (self.path / "adapter").symlink_to("hf/adapter")
+        if (self.path / _ADAPTER_IN_EXPORT).is_dir() and not self.adapter.exists():
+            self.adapter.symlink_to(_ADAPTER_IN_EXPORT)
 
 
 def save_periods(settings: CheckpointSettings, steps_per_epoch: int) -> list[int]:

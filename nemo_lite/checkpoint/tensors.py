@@ -39,6 +39,18 @@ class Box:
     def within(self, whole: Tensor) -> Tensor:
         return _part(whole, (0,) * whole.dim(), self.offsets, self.values.shape)
 
+    def overlap(self, offsets: Sequence[int], sizes: Sequence[int]) -> "Box":
+        """The part of this box, as a view, that lies within another. It may be empty."""
+        starts = tuple(map(max, self.offsets, offsets))
+        stops = map(min, map(add, self.offsets, self.values.shape), map(add, offsets, sizes))
+        shared = [max(size, 0) for size in map(sub, stops, starts)]
+        return Box(self.key, self.shape, starts, _part(self.values, self.offsets, starts, shared))
+
+    def fill_from(self, values: Tensor, offsets: Sequence[int]) -> None:
+        """Copy in what this box shares with `values`, which start at `offsets` of the whole tensor."""
+        shared = self.overlap(offsets, values.shape)
+        shared.values.copy_(_part(values, offsets, shared.offsets, shared.values.shape))
+
 
 @dataclass(frozen=True)
 class SavedFile:
@@ -121,13 +133,10 @@ def _fill(boxes: list[Box], stored_boxes: list[StoredBox], folder: Path) -> None
     for stored in stored_boxes:
         values = None
         for box in boxes:
-            starts = list(map(max, box.offsets, stored.offsets))
-            stops = map(min, map(add, box.offsets, box.values.shape), map(add, stored.offsets, stored.sizes))
-            sizes = list(map(sub, stops, starts))
-            if all(size > 0 for size in sizes):
+            if shared := box.overlap(stored.offsets, stored.sizes).values.numel():
                 values = read_box(stored, folder) if values is None else values
-                target = _part(box.values, box.offsets, starts, sizes)
-                missing -= target.copy_(_part(values, stored.offsets, starts, sizes)).numel()
+                box.fill_from(values, stored.offsets)
+                missing -= shared
     if missing:
         raise ValueError(f"its index does not cover {boxes[0].key}")
 

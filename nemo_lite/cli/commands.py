@@ -15,7 +15,7 @@ from nemo_lite.run import supervisor
 from nemo_lite.run.compare import compare_runs
 from nemo_lite.run.results import metrics_of_model
 from nemo_lite.run.sweep import Sweep
-from nemo_lite.support import console
+from nemo_lite.support import console, lock
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -79,6 +79,12 @@ def verify(arguments: Namespace) -> int:
 
 def export(arguments: Namespace) -> int:
     out = arguments.out.expanduser().resolve()
+    # Two exports could both find the folder empty, so this lock is held from the check to the last file.
+    with lock.locked(out.with_name(f".{out.name}.export-lock"), str(arguments.out)):
+        return _export_to_unused(arguments, out)
+
+
+def _export_to_unused(arguments: Namespace, out: Path) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
     from nemo_lite.run.export import export_run

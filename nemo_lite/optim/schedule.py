@@ -14,8 +14,11 @@ class RateCurve:
 
     def __init__(self, settings: OptimSettings, total_steps: int) -> None:
         self.settings, self.total_steps = settings, total_steps
-        self.warmup = self.decay_start = _in_steps(settings.warmup_steps, total_steps)
-        if self.warmup >= total_steps > 1:
+        self.warmup = _in_steps(settings.warmup_steps, total_steps)
+        if settings.warmup_steps < 1:  # A warm-up starts from 0, so a run of one step would learn nothing.
+            self.warmup = min(self.warmup, total_steps - 1)
+        self.decay_start = self.warmup
+        if self.warmup >= total_steps:
             console.warn(
                 f"optim.warmup_steps={settings.warmup_steps:g} outlasts the run, "
                 "so optim.lr is never reached."

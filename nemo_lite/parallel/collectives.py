@@ -1,6 +1,9 @@
 """Collectives of our own. One that autograd sees through states its backward."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_lite.support.errors import NemoLiteError
+
+_FAILED, _WORKING, _DONE = range(3)  # The ranks vote for the least of their states.
+_SECONDS_BETWEEN_VOTES = 1
 
 
 class _Sum(torch.autograd.Function):
@@ -33,14 +39,64 @@ def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
     return values
 
 
-def on_first_rank[T](action: Callable[[], T], group: dist.ProcessGroup) -> T:
-    """Act once. Every rank gets the result, or the error."""
-    outcome: list[Any] = [None]
-    if group.rank() == 0:
+@contextmanager
+def without_timeout(group: dist.ProcessGroup) -> Iterator[None]:
+    """The ranks leave this block together, however long one of them takes. The block must not use `group`.
+
+    A thread of each rank keeps voting on whether all are done, so no single wait is long. A rank that has
+    died stops voting, and so still ends the others.
+    """
+    state, has_left = _WORKING, threading.Event()
+
+    def vote() -> None:
+        while True:
+            has_left.wait(_SECONDS_BETWEEN_VOTES)
+            dist.all_reduce(least := torch.tensor(state), dist.ReduceOp.MIN, group)
+            if least != _WORKING:
+                return
+
+    with ThreadPoolExecutor(1) as voter:
         try:
-            outcome[0] = action()
-        except (NemoLiteError, OSError) as error:
-            outcome[0] = error
+            voting = voter.submit(vote)
+            yield
+            state = _DONE
+            has_left.set()
+            voting.result()
+        finally:
+            state = _FAILED
+            has_left.set()
+
+
+def on_first_rank[T](action: Callable[[], T], group: dist.ProcessGroup) -> T:
+    """Act once, for as long as it takes. Every rank gets the result, or the error."""
+    return consume_on_first_rank(lambda _: action(), iter(()), group)
+
+
+def consume_on_first_rank[T, Item](
+    consume: Callable[[Iterator[Item]], T], items: Iterator[Item], group: dist.ProcessGroup
+) -> T:
+    """`on_first_rank`, for an action that reads items which all ranks make together, one at a time."""
+    outcome: list[Any] = [None]
+    with ExitStack() as waiting:
+
+        def in_step() -> Iterator[Item]:
+            """The ranks meet before each item, as the collectives that make it do have a timeout."""
+            waiting.close()
+            for item in items:
+                waiting.enter_context(without_timeout(group))
+                yield item
+                waiting.close()
+            waiting.enter_context(without_timeout(group))
+
+        waiting.enter_context(without_timeout(group))
+        stream = in_step()
+        if group.rank() == 0:
+            try:
+                outcome[0] = consume(stream)
+            except (NemoLiteError, OSError) as error:
+                outcome[0] = error
+        for _ in stream:  # The other ranks make every item, even if the first has stopped reading.
+            pass
     dist.broadcast_object_list(outcome, group=group, group_src=0)
     if isinstance(outcome[0], Exception):
         raise outcome[0]

@@ -1,5 +1,6 @@
 """`nemo-lite export`: choose a checkpoint of a run, and write its model."""
 
+import math
 from pathlib import Path
 from typing import get_args
 
@@ -19,7 +20,7 @@ from nemo_lite.hf.source import ModelSource, is_adapter
 from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.run.resume import open_checkpoint
 from nemo_lite.support import console
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.errors import Diverged, NemoLiteError
 from nemo_lite.task_specs import TASKS
 
 
@@ -51,9 +52,20 @@ def export_run(
         raise NemoLiteError(
             f"--best chooses among a run's checkpoints, and {path} is one. Name the run's folder."
         )
+    _refuse_if_diverged(checkpoint)
     export_checkpoint(checkpoint.folder, out, cache, base_model, dtype)
     console.info(f"The model of step {checkpoint.manifest.step} is in {out}")
     return checkpoint
+
+
+def _refuse_if_diverged(checkpoint: StoredCheckpoint) -> None:
+    """A run notes it in the checkpoint. Of an earlier release's run, only the validation can tell."""
+    step, evidence = checkpoint.manifest.step, checkpoint.lightning_state().get("divergence")
+    for line in RunFolder(checkpoint.folder.resolve().parent.parent).metric_lines():
+        if line.get("step") == step and not math.isfinite(loss := line.get("val_loss", 0)):
+            evidence = f"its val_loss is {loss}"
+    if evidence:
+        raise Diverged(step, evidence)
 
 
 def _choose(newest: StoredCheckpoint, run: Path, best: bool) -> StoredCheckpoint:

@@ -1,6 +1,9 @@
 """One rank's part of a training run, from the first step to the export and the test."""
 
 import math
+import shlex
+import sys
+from functools import partial
 from typing import Any
 
 import lightning
@@ -19,7 +22,7 @@ from nemo_lite.launch.signals import STOP_SIGNALS, StopRequest, handling
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.run.job import Job
 from nemo_lite.support import console
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.errors import Diverged, NemoLiteError
 from nemo_lite.training import state
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.module import GPTModule
@@ -31,7 +34,19 @@ _HARDWARE_KEYS = {"accelerator", "devices", "num_nodes"}
 _TRANSLATED_KEYS = {"max_steps", "max_epochs", "val_check_interval", "check_val_every_n_epoch"}
 
 
-def fit(job: Job) -> None:
+def fit(job: Job) -> list[dict[str, Any]]:
+    """Train this rank, and return the states of the caller's callbacks."""
+    vars(sys.modules["__main__"]).update(job.main_objects)
+    try:
+        _fit(job)
+    finally:
+        for callback in job.callbacks:  # Lightning binds these to the model, which would stay in memory.
+            vars(callback).pop("log", None)
+            vars(callback).pop("log_dict", None)
+    return [callback.state_dict() for callback in job.callbacks]
+
+
+def _fit(job: Job) -> None:
     prepared, settings = job.prepared, job.prepared.settings
     lightning.seed_everything(settings.seed, verbose=False)  # Callbacks and losses may draw random numbers.
     stop = StopRequest()
@@ -46,7 +61,7 @@ def fit(job: Job) -> None:
             trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
         except MisconfigurationException as error:
             raise NemoLiteError(f"Lightning refuses a callback or a trainer.* value: {error}") from None
-        exported = _export_and_save(job, trainer, module, checkpoints)
+        exported = _save_and_export(job, trainer, module, checkpoints)
         stop.deferred = False
         checkpoints.stop_if_asked(trainer)
         if prepared.data.test is not None:
@@ -61,47 +76,66 @@ def fit(job: Job) -> None:
         job.folder.write_record(job.record.model_copy(update={"ending": ending}))
 
 
-def _export_and_save(
+def _save_and_export(
     job: Job, trainer: lightning.Trainer, module: GPTModule, checkpoints: Checkpoints
 ) -> int:
-    """Leaves the exported weights in the model, for the test, and returns their step."""
+    """The save comes first, so that no failure of the export costs a step. This returns the exported step."""
     checkpoints.adopt_best(trainer)
-    step = checkpoints.best_step or trainer.global_step
-    best = None if step == trainer.global_step else job.folder.checkpoint(step)
-    settings, strategy, failure = job.prepared.settings, strategy_of(trainer), None
-    if best is not None:
-        console.info(f"Exporting step {step}, which has the best {settings.checkpoint.monitor}.")
-    elif settings.checkpoint.monitor and checkpoints.best_step is None:
-        console.warn(f"No step has a value of {settings.checkpoint.monitor}, so the last one is exported.")
+    state.refuse_lost_edits(module.engine)
+    is_saved, failed_save = bool(job.prepared.settings.checkpoint.keep_last), None
     try:
-        if best is None:
-            module.export_hf(job.folder.hf)
-        else:
-            cache = settings.cache_path
-            on_first_rank(lambda: export_checkpoint(best, job.folder.hf, cache), strategy.groups.control)
-    except NemoLiteError as error:
-        failure = error  # The training is still worth saving.
-    checkpoints.save(trainer)
-    strategy.checkpoint_io.wait()
-    if failure is not None:
-        advice = " The last step is saved: resume=auto tries the export again."
-        raise NemoLiteError(f"{failure}{advice}") if settings.checkpoint.keep_last else failure
-    if best is not None and job.prepared.data.test is not None:
-        state.load_weights(module.engine, StoredCheckpoint.open(best))
+        checkpoints.save(trainer)
+        strategy_of(trainer).checkpoint_io.wait()
+    except NemoLiteError as error:  # The export is smaller, so the disk may still hold that.
+        is_saved, failed_save = False, error
+    step = _step_to_export(job, module, checkpoints)
+    try:
+        _export(job, module, step)
+    except Exception as error:
+        if isinstance(error, Diverged) or not trainer.is_global_zero:  # The first rank knows the cause.
+            raise
+        is_plain = isinstance(error, NemoLiteError)
+        cause = error if is_plain else f"The export failed ({type(error).__name__}: {error})."
+        advice = "The last step is saved: resume=auto tries the export again." if is_saved else failed_save
+        raise NemoLiteError(f"{cause} {advice or ''}".strip()) from (None if is_plain else error)
+    if failed_save is not None:
+        raise NemoLiteError(f"{failed_save} The model is in {job.folder.hf}")
+    if step != trainer.global_step and job.prepared.data.test is not None:
+        state.load_weights(module.engine, StoredCheckpoint.open(job.folder.checkpoint(step)))
     return step
+
+
+def _step_to_export(job: Job, module: GPTModule, checkpoints: Checkpoints) -> int:
+    monitor = job.prepared.settings.checkpoint.monitor
+    if monitor and checkpoints.best_step is None and not module.has_diverged():
+        raise NemoLiteError(
+            f"No checkpoint is known to have the best {monitor}, so none is exported. "
+            f"`nemo-lite export {shlex.quote(str(job.folder.path))} NEW_FOLDER` exports the last step."
+        )
+    return checkpoints.best_step or module.global_step
+
+
+def _export(job: Job, module: GPTModule, step: int) -> None:
+    settings, folder = job.prepared.settings, job.folder
+    if step == module.global_step:
+        module.export_hf(folder.hf)
+        return
+    console.info(f"Exporting step {step}, which has the best {settings.checkpoint.monitor}.")
+    export = partial(export_checkpoint, folder.checkpoint(step), folder.hf, settings.cache_path)
+    on_first_rank(export, module.engine.groups.control)
 
 
 def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
     settings, epoch = job.prepared.settings, job.prepared.order.steps_per_epoch
     options = settings.trainer
     callbacks = [
-        MetricsFile(job.folder.metrics),
         *configured_callbacks(settings),
         *job.callbacks,
+        MetricsFile(job.folder.metrics, settings.checkpoint.monitor),
         checkpoints,
     ]
     if any(isinstance(callback, BasePredictionWriter) for callback in callbacks):
-        console.warn("A training run predicts nothing, so its BasePredictionWriter writes nothing.")
+        raise NemoLiteError("A training run predicts nothing, so a BasePredictionWriter cannot work here.")
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options.enable_progress_bar and not has_own_bar:
         callbacks.insert(0, Progress(job.total_steps))

@@ -21,19 +21,6 @@ class Job:
     callbacks: list[Any]
     main_objects: dict[str, Any]  # A new rank has another __main__, so these are sent along.
 
-    def __call__(self) -> list[dict[str, Any]]:
-        """Train this rank, and return the states of the caller's callbacks."""
-        from nemo_lite.run.fit import fit
-
-        vars(sys.modules["__main__"]).update(self.main_objects)
-        try:
-            fit(self)
-        finally:
-            for callback in self.callbacks:  # Lightning binds these to the model, which would stay in memory.
-                vars(callback).pop("log", None)
-                vars(callback).pop("log_dict", None)
-        return [callback.state_dict() for callback in self.callbacks]
-
     def hand_back(self, states: list[dict[str, Any]]) -> None:
         """The ranks had copies of the caller's callbacks, so the originals get the first rank's states."""
         for callback, state in zip(self.callbacks, states, strict=True):

@@ -37,11 +37,11 @@ def goes_on_in(folder: RunFolder, resume: str | None) -> bool:
 def find_start(resume: str | None, folder: RunFolder) -> Start:
     """Where the run starts. This only reads the folder."""
     if resume is None:
-        folder.check_unused(can_resume=True)
+        folder.check_free_to_train(can_resume=True)
         return Start()
     checkpoint = None if resume == "auto" else open_checkpoint(Path(resume).expanduser())
     if not goes_on_in(folder, resume):
-        folder.check_unused()
+        folder.check_free_to_train()
         return Start(checkpoint)
     if checkpoint is None:
         return Start(newest_checkpoint(folder), folder.record())

@@ -16,14 +16,12 @@ from nemo_lite.run.plot import save_plot
 from nemo_lite.run.results import write_card_of_run
 from nemo_lite.support import console
 
-_PLOT = "loss.png"
-
 
 @dataclass(frozen=True)
 class RunResult:
     output_dir: Path
     hf_dir: Path
-    metrics: dict[str, float]  # The last value of each metric in metrics.jsonl.
+    metrics: dict[str, float]  # Those of the model in `hf_dir`, with its `step`.
 
 
 def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
@@ -34,20 +32,20 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
     if not callbacks:
         check_monitors(settings)
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
-        RunFolder(Path(settings.output_dir).expanduser()).check_unused(can_resume=True)
+        RunFolder(Path(settings.output_dir).expanduser()).check_free_to_train(can_resume=True)
     from nemo_lite.run.train import launch  # torch is slow to import, so mistakes are reported first.
 
     folder, metrics = launch(config, settings, list(callbacks))
     if console.is_first_rank():
         write_card_of_run(folder, settings.model.path)
         if _needs_plot(folder):
-            save_plot(folder.path / _PLOT, {"": folder})
+            save_plot(folder.plot, {"": folder})
     return RunResult(folder.path, folder.hf, metrics)
 
 
 def _needs_plot(folder: RunFolder) -> bool:
     """A finished run that is asked for again keeps its plot."""
-    plot, metrics = folder.path / _PLOT, folder.metrics
+    plot, metrics = folder.plot, folder.metrics
     return metrics.exists() and (not plot.exists() or plot.stat().st_mtime_ns < metrics.stat().st_mtime_ns)
 
 

@@ -22,6 +22,7 @@ from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
 
 _LONGEST_NAME = 120
+_PLOT = "sweep.png"
 
 
 @dataclass
@@ -78,11 +79,15 @@ class Sweep:
         else:
             root = self._root or self._held.enter_context(dated_folder("sweep"))
         RunFolder(root).check_unused()
+        if (root / _PLOT).exists() and not any(root.glob("*/run.json")):
+            raise NemoLiteError(f"{root / _PLOT} exists, and is no sweep's. Choose another output_dir.")
         self._root = self._root or root
         config.output_dir = escaped(str(root / name))
-        job.folder = RunFolder(train(config).output_dir)
-        last, exported_step = job.folder.final_metrics(), job.folder.exported_step()
-        metrics, steps = last | job.folder.metrics_at(exported_step), last["step"]
+        result = train(config)
+        job.folder, metrics = RunFolder(result.output_dir), result.metrics
+        record = job.folder.record()
+        assert record is not None and record.ending is not None
+        steps, exported_step = record.ending.step, record.ending.exported_step
         job.steps = f"{steps:,}" if exported_step == steps else f"{exported_step:,} of {steps:,}"
         job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in metrics else "loss")
         if job.metric not in metrics:
@@ -98,8 +103,8 @@ class Sweep:
             return
         console.table(("Job", "Steps", "Result", "Folder"), [job.cells() for job in self._jobs.values()])
         if self._root and (runs := {job.label: job.folder for job in self._jobs.values() if job.folder}):
-            save_plot(self._root / "sweep.png", runs)
-            console.info(f"The loss curves are in {self._root / 'sweep.png'}")
+            save_plot(self._root / _PLOT, runs)
+            console.info(f"The loss curves are in {self._root / _PLOT}")
 
 
 def folder_name(swept: list[str]) -> str:

@@ -6,25 +6,28 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 
-from nemo_lite.checkpoint.invariants import check_same_invariants
-from nemo_lite.checkpoint.manifest import is_whole
-from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord
-from nemo_lite.checkpoint.to_hf import export_checkpoint
+from nemo_lite.checkpoint.direction import check_mode
+from nemo_lite.checkpoint.invariants import OF_THE_TOKENS, ORIGINS, check_same_invariants
+from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, step_of
 from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.hf.adapter import adapter_in
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.run.disk import check_disk
+from nemo_lite.run.finished import check_best_is_kept, finish_ended_run
 from nemo_lite.run.job import Job, main_objects
-from nemo_lite.run.once import choose_folder, supervising
+from nemo_lite.run.once import choose_folder, contents_of, supervising
 from nemo_lite.run.resume import Start, find_start, goes_on_in
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
@@ -46,23 +49,32 @@ def launch(
             return find_start(settings.resume, folder)
 
         start = once(choose_start)
-        prepared = PreparedRun.prepare(settings, start.date, hardware.layout)
-        prepared.report()
-        if prepared.source.adapter and settings.peft.is_lora:
-            # The saved config names the settings that the run took from the adapter.
-            config.peft.update(prepared.settings.peft.model_dump())
-            config.model.quantize = prepared.settings.model.quantize
-        total_steps = prepared.order.total_steps(settings.trainer)
-        _ = prepared.weights  # This fetches and checks the weights before any rank starts.
-        warn_of_untrained_tokens(prepared.model, prepared.weights, prepared.source, prepared.data)
-        invariants = prepared.resume_invariants(hardware.runtime)
-        _check_start(start, invariants, total_steps, folder)
+        if start.checkpoint is None:  # A resumed run has to keep its mode.
+            check_mode(
+                "checkpoint.mode", settings.checkpoint.monitor, settings.checkpoint.mode, settings.task.spec
+            )
+        with once.preparing():
+            read_data = partial(prepare_data, is_resumed=start.checkpoint is not None)
+            prepared = PreparedRun.prepare(settings, start.date, hardware.layout, read_data=read_data)
+            prepared.report()
+            if prepared.source.adapter and settings.peft.is_lora:
+                # The saved config names the settings that the run took from the adapter.
+                config.peft.update(prepared.settings.peft.model_dump())
+                config.model.quantize = prepared.settings.model.quantize
+            total_steps = prepared.order.total_steps(settings.trainer)
+            _ = prepared.weights  # This fetches and checks the weights before any rank starts.
+            warn_of_untrained_tokens(prepared.model, prepared.weights, prepared.source, prepared.data)
+            invariants = prepared.resume_invariants(hardware.runtime)
+        once.join(settings, lambda: contents_of(prepared, hardware.runtime))
+        _check_start(start, invariants, prepared.data, total_steps, folder)
 
         def claim() -> RunRecord | None:
             if start.record is None:
                 once.take_unused(folder)
-            elif _finish_ended_run(start, folder, total_steps, settings):
+                folder.check_free_to_train()
+            elif finish_ended_run(start, folder, total_steps, settings):
                 return None
+            check_best_is_kept(start, folder, settings.checkpoint.monitor)
             files.discard_leftovers(folder.path / "checkpoints")
             files.discard_draft(folder.hf)
             check_disk(prepared, hardware.runtime, folder, total_steps - start.step)
@@ -72,7 +84,7 @@ def launch(
         if (record := once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
                 _check_shared(folder, record)
-            rows, parameters = len(prepared.data.train), prepared.model.updated_values()
+            rows, parameters = len(prepared.data.train.row_starts), prepared.model.updated_values()
             console.info(
                 f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps, "
                 f"with {parameters:,} trained parameters."
@@ -80,12 +92,19 @@ def launch(
             checkpoint = start.checkpoint.folder if start.checkpoint else None
             from_main = main_objects(settings.model_dump())
             job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, from_main)
-            states = run_on_ranks(job, hardware, timeout)
+            states = run_on_ranks(partial(_fit, job), hardware, timeout)
             if hardware.launched is None and hardware.layout.world_size > 1:
                 job.hand_back(states)
+            once(lambda: _set_older_adapter_aside(folder, settings))
         once(folder.link_adapter)
         once(lambda: _report_ending(folder, settings))
-        return folder, once(folder.final_metrics)
+        return folder, once(folder.exported_metrics)
+
+
+def _fit(job: Job) -> list[dict[str, Any]]:
+    from nemo_lite.run.fit import fit  # Only a rank needs Lightning and Megatron, which are slow to import.
+
+    return fit(job)
 
 
 @contextmanager
@@ -110,35 +129,37 @@ def _check_shared(folder: RunFolder, record: RunRecord) -> None:
         )
 
 
-def _check_start(start: Start, invariants: dict[str, Any], total_steps: int, folder: RunFolder) -> None:
+def _check_start(
+    start: Start, invariants: dict[str, Any], data: PreparedData, total_steps: int, folder: RunFolder
+) -> None:
     if start.checkpoint is not None:
-        start.checkpoint.check_resumable(invariants)
+        start.checkpoint.check_resumable(invariants, data)
     elif start.record is not None:
-        check_same_invariants(start.record.resume_invariants, invariants, folder.path)
+        # An earlier release's tokens may have been corrected since, and the run starts again anyway.
+        before = start.record.resume_invariants
+        check_same_invariants(before, invariants, folder.path, but=() if ORIGINS in before else OF_THE_TOKENS)
     if start.step > total_steps:
         raise NemoLiteError(f"The checkpoint is of step {start.step}, past this run's {total_steps} steps.")
 
 
-def _finish_ended_run(start: Start, folder: RunFolder, total_steps: int, settings: Settings) -> bool:
-    """Whether the folder's run is over. If only its export is missing, that is written."""
-    ending = start.record and start.record.ending
-    if not ending or not ending.is_final or ending.planned_steps != total_steps:
-        if start.checkpoint is None and folder.hf.exists() and ending:
-            raise NemoLiteError(
-                f"{folder.path} holds a model, but no checkpoint to go on from. Choose another output_dir."
-            )
-        return False
-    if not folder.hf.exists():
-        if not is_whole(checkpoint := folder.checkpoint(ending.exported_step)):
-            return False
-        export_checkpoint(checkpoint, folder.hf, settings.cache_path)
-    console.info(f"The run in {folder.path} is finished already.")
-    return True
+def _set_older_adapter_aside(folder: RunFolder, settings: Settings) -> None:
+    """A copy of a run's folder may hold a copy of the adapter, in the place of the link to it."""
+    if not folder.has_other_adapter():
+        return
+    if Path(settings.model.path or "").expanduser().resolve() == folder.adapter.resolve():
+        console.warn(f"{folder.adapter} is what the run started from. Its result is in {folder.hf}.")
+    else:
+        folder.set_aside(folder.adapter)
 
 
 def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str) -> RunRecord:
     if start.record is not None:
-        record = start.record.model_copy(update={"ending": None})
+        record = start.record.model_copy(
+            update={"ending": None, "resume_invariants": record.resume_invariants}
+        )
+    for path in folder.checkpoints():
+        if step_of(path) > start.step:  # It was passed over, and the run would save another in its place.
+            folder.set_aside(path)
     folder.write_record(record)
     files.write_text(folder.path / "config.yaml", config_yaml)
     earlier = RunFolder(start.checkpoint.folder.resolve().parent.parent) if start.checkpoint else folder

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.lock import locked
 
 
 def write_text(path: Path, text: str) -> None:
@@ -72,11 +73,13 @@ def publish_draft(folder: Path) -> None:
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
-    try:
-        yield start_draft(folder)
-        publish_draft(folder)
-    finally:
-        discard_draft(folder)
+    """A second writer of the same folder is refused, as the two would share one draft."""
+    with locked(folder.with_name(f".{folder.name}.lock"), str(folder)):
+        try:
+            yield start_draft(folder)
+            publish_draft(folder)
+        finally:
+            discard_draft(folder)
 
 
 def _sync(path: Path) -> None:

@@ -83,3 +83,8 @@ def loop_progress(trainer: lightning.Trainer, step: int, steps_per_epoch: int) -
             ready=started, started=started, processed=epochs, completed=epochs
         )
     return state
+
+
+def current_metrics(trainer: lightning.Trainer) -> dict[str, Any]:
+    """What has been logged in the running loop. `callback_metrics` also holds every earlier loop's."""
+    return dict(trainer._logger_connector.metrics["callback"])

@@ -4,7 +4,7 @@ import datetime
 import gc
 import math
 import time
-from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nemo_lite.batching.micro_batch import send
 from nemo_lite.batching.step import Step
+from nemo_lite.checkpoint.direction import check_mode
 from nemo_lite.checkpoint.io import OUR_STATE
 from nemo_lite.config.parse import parse
 from nemo_lite.engine.engine import Engine, OutOfMemory
@@ -26,9 +27,9 @@ from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.optim.average import WeightAverage
 from nemo_lite.optim.schedule import Schedule
-from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.parallel.collectives import consume_on_first_rank
 from nemo_lite.support import console
-from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.errors import Diverged, NemoLiteError
 from nemo_lite.tasks import Scored, Totals
 from nemo_lite.training import lightning_private, state
 from nemo_lite.training.datamodule import DataModule
@@ -49,6 +50,9 @@ class GPTModule(lightning.LightningModule):
         self.reference: Reference | None = None
         self.average: WeightAverage | None = None  # A WeightAveraging callback sets this for its fit.
         self.evaluation_metrics: dict[str, float] = {}
+        self.newly_logged: set[str] = set()  # The callback that writes metrics.jsonl empties this.
+        self.divergence: str | None = None  # What has shown that the last update ruined the model.
+        self._unchecked: Step | None = None  # The last update's rows, until the new weights have scored any.
         self._evaluated: list[Scored] = []
 
     @classmethod
@@ -57,21 +61,24 @@ class GPTModule(lightning.LightningModule):
 
     def export_hf(self, folder: str | Path) -> None:
         """Write the current weights as a Hugging Face folder. Every rank must call it."""
-        state.warn_of_lost_edits(self.engine)
-        trained = state.gather_weights(self.engine)
+        state.refuse_lost_edits(self.engine)
+        if self.has_diverged():
+            raise Diverged(self.global_step, self.divergence)
 
-        def write() -> None:
-            try:
-                plan = self.prepared.export_plan(self.engine.runtime)
-                write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
-                invariants = self.prepared.resume_invariants(self.engine.runtime)
-                write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
-            finally:
-                deque(trained, maxlen=0)  # Even after a failure, the other ranks are still sending.
+        def write(trained: Iterator[tuple[str, Tensor]]) -> None:
+            plan = self.prepared.export_plan(self.engine.runtime)
+            write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
+            invariants = self.prepared.resume_invariants(self.engine.runtime)
+            write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
 
-        if not self.trainer.is_global_zero:
-            deque(trained, maxlen=0)
-        on_first_rank(write, self.engine.groups.control)
+        consume_on_first_rank(write, state.gather_weights(self.engine), self.engine.groups.control)
+
+    def has_diverged(self) -> bool:
+        """A step's loss comes before its update, so only a further pass can tell. Every rank must call it."""
+        step, self._unchecked = self._unchecked, None
+        if step is not None and not self.engine.score(step).isfinite().all():
+            self.divergence = "its outputs are not finite"
+        return self.divergence is not None
 
     # The step
 
@@ -95,6 +102,7 @@ class GPTModule(lightning.LightningModule):
                 f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
             )
         optimizer.clip(result.grad_norm)
+        self.divergence, self._unchecked = None, step
         self._trained = replace(known, outputs=result.outputs).map(Tensor.cpu)
         self._step_metrics = {
             "loss": result.loss,
@@ -162,11 +170,19 @@ class GPTModule(lightning.LightningModule):
         parts, self._evaluated = self._evaluated, []
         self.evaluation_metrics = self.evaluate(parts, prefix)
         self._log(self.evaluation_metrics, self.global_step)
+        if prefix == "val":
+            loss, self._unchecked = self.evaluation_metrics["val_loss"], None
+            self.divergence = None if math.isfinite(loss) else f"its val_loss is {loss}"
+            if self.divergence and self.trainer.sanity_checking:
+                raise NemoLiteError(f"The model's val_loss is {loss} before any step. Check its weights.")
 
     # Setting up and restoring
 
     def setup(self, stage: str) -> None:
         self.build()
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
+            check_mode(f"{type(callback).__name__}.mode", monitor, mode, self.prepared.settings.task.spec)
 
     def build(self) -> None:
         """The strategy calls this once the ranks are joined, so a callback's `setup` finds the model."""
@@ -228,12 +244,14 @@ class GPTModule(lightning.LightningModule):
     on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["divergence"] = self.divergence
         checkpoint[OUR_STATE] = state.snapshot(
             self.engine, self.prepared, self.global_step, "optimizer_states" in checkpoint, self.average
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint[OUR_STATE]
+        self.divergence, self._unchecked = checkpoint.get("divergence"), None
         if stored.manifest.date != self.prepared.date:  # A chat template may print the date.
             self.prepared = PreparedRun.prepare(self.prepared.settings, stored.manifest.date)
             self._data.prepared = self.prepared
@@ -242,7 +260,14 @@ class GPTModule(lightning.LightningModule):
         if not resuming:
             stored.check_loadable(invariants)
         else:
-            stored.check_resumable(invariants)
+            if corrected := stored.check_resumable(invariants, self.prepared.data):
+                console.warn(
+                    "This version of nemo-lite corrects the tokens of some kinds of rows, and those of "
+                    f"{' and '.join(corrected)} differ from the checkpoint's. "
+                    "The run goes on with the right ones."
+                )
+                if "data.val" in corrected or invariants["data.val"] is None:
+                    _forget_best_values(checkpoint.get("callbacks", {}))
             checkpoint["loops"]["fit_loop"] = lightning_private.loop_progress(
                 self.trainer, stored.manifest.step, self.prepared.order.steps_per_epoch
             )
@@ -271,7 +296,21 @@ class GPTModule(lightning.LightningModule):
     def _on_device(self, scored: Scored) -> Scored:
         return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
 
+    def log(self, name: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        """Lightning keeps a value until the epoch ends, and does not tell in which step it was logged."""
+        super().log(name, *args, **kwargs)
+        self.newly_logged.add(name)
+
     def _log(self, metrics: dict[str, float], step: int) -> None:
         # Lightning leaves tensors on the host. All ranks hold the same values; "step" is the loggers' x axis.
         values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
         self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)
+
+
+def _forget_best_values(callback_states: dict[str, Any]) -> None:
+    """They were measured on other tokens, so no later validation can be compared with them."""
+    for key in list(callback_states):
+        if key == "Checkpoints":  # Its best step stays until the next validation replaces it.
+            callback_states[key]["best_value"] = math.inf
+        elif key.startswith(("EarlyStopping", "ModelCheckpoint")):
+            del callback_states[key]

@@ -44,10 +44,6 @@ def adapt_shipped_callbacks(trainer: Any) -> None:
 
 
 def _refuse_if_unsupported(callback: Any) -> None:
-    is_scheduler = isinstance(callback, callbacks.GradientAccumulationScheduler)
-    if is_scheduler and not callback.going_to_accumulate_grad_batches():
-        console.warn("This GradientAccumulationScheduler never accumulates, so it does nothing.")
-        return
     for kind, reason in _REFUSED.items():
         if isinstance(callback, kind):
             own_name = type(callback).__name__

@@ -1,5 +1,6 @@
 """A running engine's state, by transformers' names: out to a checkpoint or an export, and back in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,10 @@ from nemo_lite.optim.adamw import Shard
 from nemo_lite.optim.average import WeightAverage
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
+
+_SLAB_VALUES = 2**24  # An export gathers this many values at once, which take 64 MiB of each rank's device.
 
 
 def boxes(engine: Engine, values_of: Callable[[Shard], dict[str, Tensor]], each_once: bool) -> list[Box]:
@@ -53,20 +57,20 @@ def _moments(shard: Shard) -> dict[str, Tensor]:
     return {f"{name}/": moment for name, moment in shard.moments.items()}
 
 
-def warn_of_lost_edits(engine: Engine) -> None:
+def refuse_lost_edits(engine: Engine) -> None:
     """Every rank must call this, as each holds other weights."""
     of_ranks = gather_objects(engine.unsaved.newly_edited(), engine.groups.control)
     if names := [name for of_rank in of_ranks for name in of_rank]:
-        console.warn(
-            f"Frozen weights have been edited, in or beside {names[0]}. No checkpoint or export holds that "
-            "edit, as they take frozen weights from model.path. Edit that model, or train those weights."
+        raise NemoLiteError(
+            f"Frozen weights have been edited, in or beside {names[0]}. No checkpoint or export could hold "
+            "that edit, as they take frozen weights from model.path. Edit that model, or train those weights."
         )
 
 
 def snapshot(
     engine: Engine, prepared: PreparedRun, step: int, with_moments: bool, average: WeightAverage | None
 ) -> Snapshot:
-    warn_of_lost_edits(engine)
+    refuse_lost_edits(engine)
     with_moments &= engine.optimizer is not None
 
     def contents(shard: Shard) -> dict[str, Tensor]:
@@ -115,13 +119,33 @@ def _load(engine: Engine, stored: StoredCheckpoint, contents: Callable[[Shard], 
 
 
 def gather_weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
-    """The trained tensors, whole on the first rank and one at a time. Every rank must run through it."""
+    """The trained tensors, one at a time. Every rank must run through it, and only the first gets them whole.
+
+    They are on the host, but for LoRA's, which are small and are merged on the device.
+    """
     mine = defaultdict(list)
     for box in boxes(engine, lambda shard: {"": shard.master}, each_once=True):
         mine[box.key].append(box)
+    is_first = engine.groups.world.rank() == 0
+    place = engine.device if engine.model.peft.is_lora else "cpu"
     for name, shape in sorted(engine.model.trained.items()):
-        whole = torch.zeros(shape, device=engine.device)
-        for box in mine[name]:
-            box.within(whole).copy_(box.values)
-        dist.reduce(whole, 0, group=engine.groups.world)
-        yield name, whole
+        whole = torch.empty(shape, device=place) if is_first else None
+        for slab in _slabs(name, shape, engine.device):
+            for box in mine[name]:
+                slab.fill_from(box.values, box.offsets)
+            dist.reduce(slab.values, 0, group=engine.groups.world)
+            if whole is not None:
+                slab.within(whole).copy_(slab.values)
+        yield name, slab.values if whole is None else whole
+
+
+def _slabs(name: str, shape: tuple[int, ...], device: torch.device) -> Iterator[Box]:
+    """Boxes of zeros that divide a tensor along its first dimension."""
+    if math.prod(shape) <= _SLAB_VALUES:
+        yield Box(name, shape, (0,) * len(shape), torch.zeros(shape, device=device))
+        return
+    length, *inner = shape
+    rows = max(_SLAB_VALUES // math.prod(inner), 1)
+    for start in range(0, length, rows):
+        zeros = torch.zeros(min(rows, length - start), *inner, device=device)
+        yield Box(name, shape, (start, *[0] * len(inner)), zeros)

@@ -11,16 +11,17 @@ from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.run.plot import draw
 from tests.models import make_model, metric_lines, train
+from tests.run.test_saving import Peak
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """`worst` exports the step with the highest loss, which is not its last."""
+    """`worst` exports step 2, which a callback's metric prefers to its last."""
     folder = tmp_path_factory.mktemp("runs")
     common = [f"model.path={make_model(folder / 'base')}", "task=dpo", "peft=lora", "trainer.max_steps=3"]
     common += ["data.global_batch_size=4", "trainer.val_check_interval=1", "optim.lr=0.003"]
     train(folder / "last", *common)
-    train(folder / "worst", *common, "checkpoint.monitor=val_loss", "checkpoint.mode=max", "loss.beta=0.2")
+    train(folder / "worst", *common, "checkpoint.monitor=val_peak", "loss.beta=0.2", callbacks=[Peak()])
     return folder
 
 

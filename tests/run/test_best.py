@@ -6,15 +6,18 @@ import shutil
 import pytest
 import torch
 import transformers
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from nemo_lite import NemoLiteError, cli
 from nemo_lite.callbacks.checkpoints import Checkpoints
+from nemo_lite.checkpoint.direction import best_direction
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.tensors import stored_weights
 from nemo_lite.run.export import export_run
+from nemo_lite.task_specs import TASKS
 from tests.models import metric_lines
-from tests.run.runs import options, train, unbroken, weights
+from tests.run.runs import contents, options, train, unbroken, validated, weights
 from tests.run.test_saving import Peak, monitored
 from tests.settings import settings_for
 
@@ -56,14 +59,65 @@ def test_a_sweep_and_the_closing_lines_describe_the_exported_step(tmp_path, caps
     assert f"with {count:,} trained parameters" in out
 
 
-def test_a_callback_that_looks_the_wrong_way_draws_a_warning(tmp_path, capsys):
-    overrides = [
-        "callbacks=early_stopping",
-        "callbacks.early_stopping.monitor=val_accuracy",
-        "trainer.max_steps=1",
-    ]
-    train(tmp_path, options("dpo")[1].replace("data.train", "data.val"), *overrides, task="dpo")
-    assert "Set callbacks.early_stopping.mode=max" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("overrides", "callbacks", "advice"),
+    [
+        (
+            ["callbacks=early_stopping", "callbacks.early_stopping.monitor=val_token_accuracy"],
+            [],
+            "callbacks.early_stopping.mode=max",
+        ),
+        ([], [EarlyStopping("val_token_accuracy")], "EarlyStopping.mode=max"),
+        ([], [ModelCheckpoint(monitor="val_loss", mode="max")], "ModelCheckpoint.mode=min"),
+        (["checkpoint.monitor=val_loss", "checkpoint.mode=max"], [], "checkpoint.mode=min"),
+    ],
+)
+def test_a_mode_that_would_keep_the_worst_is_refused(tmp_path, overrides, callbacks, advice):
+    with pytest.raises(NemoLiteError, match=f"would take the worst .* Set {advice}"):
+        train(tmp_path, validated(), *overrides, callbacks=callbacks)
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_callbacks_error_rate_is_best_when_lowest():
+    names = "val_wer", "val_error_rate", "val_my_loss/first", "val_bleu"
+    assert [best_direction(name, "auto", TASKS["sft"]) for name in names] == ["min", "min", "min", "max"]
+
+
+class Logs(Peak):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step % 2:
+            module.log("odd", float(trainer.global_step))
+        module.log("mean_step", float(trainer.global_step), on_step=False, on_epoch=True)
+
+    def on_test_epoch_end(self, trainer, module):
+        module.log("test_mine", 7.0)
+
+
+def test_a_callbacks_metrics_are_written_and_the_result_has_the_exported_steps(tmp_path):
+    result = train(tmp_path, *monitored(), "trainer.max_steps=4", callbacks=[Logs()])
+
+    def logged(name):
+        return [(line["step"], line[name]) for line in metric_lines(tmp_path, name)]
+
+    assert logged("val_peak") == [(0, -2), (1, -1), (2, 0), (3, -1), (4, -2)]
+    assert (logged("odd"), logged("mean_step")) == ([(1, 1), (3, 3)], [(3, 2), (4, 4)])
+    (test,) = metric_lines(tmp_path, "test_mine")
+    assert result.metrics == test | metric_lines(tmp_path)[1] | metric_lines(tmp_path, "val_loss")[2]
+    assert (result.metrics["step"], result.metrics["test_mine"]) == (2, 7)
+
+
+def test_a_damaged_best_checkpoint_never_lets_a_worse_model_replace_the_export(tmp_path):
+    run = shutil.copytree(unbroken(*monitored(), PEAK, "trainer.max_steps=4"), tmp_path / "run")
+    (run / "checkpoints/step-000002/lightning.pt").write_text("damaged")
+    before = contents(run)
+    with pytest.raises(NemoLiteError, match=r"step-000002.*a worse model could replace"):
+        train(run, "resume=auto", *monitored(), PEAK, "trainer.max_steps=5")
+    assert contents(run) == before
+    shutil.rmtree(run / "hf")
+    with pytest.raises(NemoLiteError, match="No checkpoint is known to have the best val_peak"):
+        train(run, "resume=auto", *monitored(), PEAK, "trainer.max_steps=4")
+    train(run, "resume=auto", *monitored(), PEAK, "trainer.max_steps=5")
+    assert (run / "set_aside/step-000002/__0_0.distcp").exists()
 
 
 def test_export_takes_the_best_or_says_that_the_newest_is_not(tmp_path, capsys):

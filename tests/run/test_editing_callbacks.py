@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from nemo_lite import NemoLiteError
 from nemo_lite.checkpoint.index import read_index
 from nemo_lite.run.export import export_run
+from tests.models import metric_lines
 from tests.run.runs import At, assert_same_run, preempt, train, unbroken, weights
 
 NORM, KEYS = "model.norm.weight", "model.layers.1.self_attn.k_proj.weight"
@@ -79,14 +80,16 @@ class DoubleTheLastKeys(lightning.Callback):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "warnings"),
-    [
-        (["peft=lora", "trainer.devices=2", "parallel.pp=2", "checkpoint.every_n_steps=1"], 1),
-        (["peft=lora", "checkpoint.keep_last=0"], 1),
-        (["model.freeze=[*.k_proj.*]", "precision=bf16"], 1),
-        (["model.freeze=[*.q_proj.*]", "precision=bf16"], 0),
-    ],
+    "overrides",
+    [["peft=lora", "trainer.devices=2", "parallel.pp=2"], ["model.freeze=[*.k_proj.*]", "precision=bf16"]],
 )
-def test_an_edit_that_no_file_will_hold_is_reported_once(tmp_path, overrides, warnings, capfd):
-    train(tmp_path, "trainer.max_steps=3", *overrides, callbacks=[DoubleTheLastKeys()])
-    assert capfd.readouterr().err.count("Frozen weights have been edited") == warnings
+def test_an_edit_that_no_file_could_hold_is_refused(tmp_path, overrides):
+    with pytest.raises(NemoLiteError, match="Frozen weights have been edited"):
+        train(tmp_path, *overrides, callbacks=[DoubleTheLastKeys()])
+    assert len(metric_lines(tmp_path)) == 1 and not (tmp_path / "hf").exists()
+
+
+def test_an_edit_beside_frozen_weights_is_exported(tmp_path):
+    overrides = "trainer.max_steps=1", "model.freeze=[*.q_proj.*]", "precision=bf16"
+    edited = weights(train(tmp_path, *overrides, callbacks=[DoubleTheLastKeys()]).hf_dir)[KEYS]
+    torch.testing.assert_close(edited, 2 * weights(unbroken(*overrides) / "hf")[KEYS], rtol=0, atol=0)

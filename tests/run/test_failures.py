@@ -100,8 +100,8 @@ def train_until_killed(folder, moment):
         "amid the tensors": At(4, die_in(tensors, "_append", call=20)),
         "before the rename": At(4, die_in(files, "publish_draft")),
         "amid removing the older one": At(4, die_in(files, "discard_draft", call=3)),
-        "amid the export": At(9, die_in(files, "publish_draft")),
         "amid the last save": At(9, die_in(tensors, "_append", call=20)),
+        "amid the export": At(9, die_in(files, "publish_draft", call=2)),
     }[moment]
     train(folder, "resume=auto", "checkpoint.every_n_steps=2", "checkpoint.keep_last=1", callbacks=[killer])
 
@@ -113,13 +113,13 @@ def test_sigkill_at_any_moment_resumes_to_the_unbroken_run(tmp_path):
         "amid the tensors": [".step-000004.partial", "step-000002"],
         "before the rename": [".step-000004.partial", "step-000002"],
         "amid removing the older one": [".step-000002.partial", "step-000004"],
-        "amid the export": ["step-000008"],
         "amid the last save": [".step-000009.partial", "step-000008"],
+        "amid the export": ["step-000009"],
     }
     for moment, names in left_behind.items():
         assert runs.exit_status(runs.start_process(train_until_killed, tmp_path, moment)) == -signal.SIGKILL
         assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == names, moment
-        assert (tmp_path / "hf").exists() == (moment == "amid the last save")
+        assert not (tmp_path / "hf").exists()
     train(tmp_path, "resume=auto")
     assert not list(tmp_path.rglob(".*.partial"))
     assert_same_run(tmp_path, unbroken())

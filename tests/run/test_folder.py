@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import json
+import math
 import os
 import resource
 import shutil
@@ -9,12 +11,14 @@ import socket
 import types
 
 import pytest
+import torch
 
-from nemo_lite import NemoLiteError
+from nemo_lite import NemoLiteError, cli
 from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
-from nemo_lite.run import disk
+from nemo_lite.run import disk, export
+from nemo_lite.support import files
 from tests.models import make_model, metric_lines
-from tests.run.runs import At, Steps, assert_same_run, contents, saved_steps, train, unbroken
+from tests.run.runs import At, Steps, assert_same_run, contents, saved_steps, train, unbroken, weights
 
 
 def test_the_files_of_a_run():
@@ -22,17 +26,25 @@ def test_the_files_of_a_run():
     assert {"config.yaml", "run.json", "metrics.jsonl", "checkpoints", "hf"} <= set(os.listdir(folder))
     assert {"step", "loss", "grad_norm", "lr", "tokens_per_s"} <= set(metric_lines(folder)[0])
     assert saved_steps(folder) == [9]
-    manifest, export = folder / "checkpoints/step-000009/nemo_lite.json", folder / "hf/model.safetensors"
-    assert manifest.stat().st_mtime_ns >= export.stat().st_mtime_ns
+    manifest, model = folder / "checkpoints/step-000009/nemo_lite.json", folder / "hf/model.safetensors"
+    assert manifest.stat().st_mtime_ns <= model.stat().st_mtime_ns
 
 
 @pytest.mark.parametrize("resume", ["null", "auto"])
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "hf/model.safetensors"])
-def test_a_folder_of_something_else_is_left_untouched(tmp_path, resume, name):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        *((name, "holds another run") for name in ("config.yaml", "metrics.jsonl", "hf/model.safetensors")),
+        ("run.json", "is not the record of a nemo_lite run"),
+        ("loss.png", "loss.png exists"),
+        ("adapter/adapter_model.safetensors", "adapter exists"),
+    ],
+)
+def test_a_folder_of_something_else_is_left_untouched(tmp_path, resume, name, message):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
     before = contents(tmp_path), os.listdir(tmp_path)
-    with pytest.raises(NemoLiteError, match="holds another run"):
+    with pytest.raises(NemoLiteError, match=message):
         train(tmp_path, f"resume={resume}")
     assert (contents(tmp_path), os.listdir(tmp_path)) == before
 
@@ -91,7 +103,7 @@ def test_an_output_dir_that_cannot_be_made(tmp_path):
 
 
 def test_too_little_disk_is_told_before_training(tmp_path, monkeypatch, capsys):
-    export, checkpoint = (
+    model, checkpoint = (
         sum(len(data) for _, data in contents(unbroken() / part).values()) for part in ("hf", "checkpoints")
     )
     steps = Steps()
@@ -99,7 +111,7 @@ def test_too_little_disk_is_told_before_training(tmp_path, monkeypatch, capsys):
     with pytest.raises(NemoLiteError, match="of disk free"):
         train(tmp_path, callbacks=[steps])
     assert not steps.rows
-    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=export + checkpoint))
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=model + checkpoint))
     with pytest.raises(NemoLiteError, match="of disk free"):
         train(tmp_path, "trainer.max_steps=3", "checkpoint.every_n_steps=2")
     train(tmp_path, "trainer.max_steps=3")
@@ -141,3 +153,53 @@ def test_a_failed_export_keeps_the_training(tmp_path):
     train(tmp_path / "run", "resume=auto", *overrides, callbacks=[steps])
     assert not steps.rows
     assert_same_run(tmp_path / "run", unbroken(*overrides), 1e-5)
+
+
+def test_a_copied_run_that_goes_on_does_not_keep_its_older_adapter(tmp_path):
+    folder = shutil.copytree(unbroken("trainer.max_steps=1", "peft=lora"), tmp_path / "run")
+    older = weights(folder / "adapter")
+    train(folder, "resume=auto", "trainer.max_steps=2", "peft=lora")
+    assert (folder / "adapter").resolve() == folder / "hf/adapter"
+    torch.testing.assert_close(weights(folder / "set_aside/adapter"), older, rtol=0, atol=0)
+
+
+def test_a_sweep_leaves_a_users_own_plot(tmp_path, capsys):
+    (tmp_path / "sweep.png").write_text("mine")
+    assert cli.main(["train", "-m", "seed=1,2", f"output_dir={tmp_path}"]) == 1
+    assert "is no sweep's" in capsys.readouterr().err and (tmp_path / "sweep.png").read_text() == "mine"
+
+
+def test_of_two_exports_to_one_folder_only_the_first_succeeds(tmp_path, monkeypatch, capsys):
+    first, second, out = unbroken(), unbroken("trainer.max_steps=1", "peft=lora"), tmp_path / "out"
+    open_checkpoint, statuses = export.open_checkpoint, []
+
+    def while_the_first_reads(path):
+        if path == first:
+            statuses.append(cli.main(["export", str(second), str(out)]))
+        return open_checkpoint(path)
+
+    monkeypatch.setattr(export, "open_checkpoint", while_the_first_reads)
+    assert (cli.main(["export", str(first), str(out)]), statuses) == (0, [1])
+    assert "is in use" in capsys.readouterr().err
+    torch.testing.assert_close(weights(out), weights(first / "hf"), rtol=0, atol=0)
+    with files.whole_folder(out) as draft:
+        (draft / "first").touch()
+        with pytest.raises(NemoLiteError, match="is in use"), files.whole_folder(out):
+            pass
+    assert os.listdir(tmp_path) == ["out"] and os.listdir(out) == ["first"]
+
+
+def test_a_damaged_line_of_the_metrics_is_left_out(tmp_path):
+    good = [{"step": 1, "loss": 2.5}, {"test_loss": math.inf}]
+    damaged = [
+        '{"step": "2", "loss": 1}',
+        '{"step": 2.5}',
+        '{"step": true}',
+        '{"loss": null}',
+        '{"loss": [1]}',
+    ]
+    damaged += ['{"step": 1' + "0" * 400 + "}", "[" * 100_000, '{"step": -1}', '{"step": 3, "lo']
+    (tmp_path / "metrics.jsonl").write_bytes(
+        "\n".join([*damaged, *map(json.dumps, good)]).encode() + b"\n\xff"
+    )
+    assert RunFolder(tmp_path).metric_lines() == good

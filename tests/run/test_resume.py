@@ -142,6 +142,22 @@ def test_auto_finishes_a_missing_export(finished):
     assert_same_run(finished, unbroken())
 
 
+@pytest.mark.parametrize(
+    ("name", "length"),
+    [("model.safetensors", -1), ("model.safetensors", None), ("tokenizer.json", 50), ("config.json", 0)],
+)
+def test_auto_writes_a_cut_off_export_again(finished, name, length):
+    content = (path := finished / "hf" / name).read_bytes()
+    path.unlink() if length is None else path.write_bytes(content[:length])
+    assert steps_of_auto(finished) == [] and path.read_bytes() == content
+
+
+def test_auto_keeps_a_users_edit_of_the_export(finished):
+    (finished / "hf/tokenizer_config.json").write_text("{}")
+    before = contents(finished)
+    assert steps_of_auto(finished) == [] and contents(finished) == before
+
+
 @pytest.mark.parametrize("damage", ["no manifest", "broken manifest", "short file", "missing file"])
 def test_auto_passes_over_a_half_written_checkpoint(finished, damage, capsys):
     last = finished / "checkpoints" / "step-000009"
@@ -154,7 +170,7 @@ def test_auto_passes_over_a_half_written_checkpoint(finished, damage, capsys):
         path.unlink()
     assert steps_of_auto(finished) == [9]
     assert "step-000009" in capsys.readouterr().err
-    assert saved_steps(finished) == [8, 9]
+    assert saved_steps(finished) == [8, 9] and (finished / "set_aside/step-000009/.metadata").exists()
     assert_same_run(finished, unbroken())
 
 

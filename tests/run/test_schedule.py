@@ -69,3 +69,7 @@ def test_a_resume_in_the_decay_goes_on_with_its_rates(tmp_path):
     shares = [line["lr"] / 3e-3 for line in metric_lines(tmp_path)]
     assert shares == pytest.approx([1] * 6 + [0.8, 0.6, 0.4])
     assert_same_run(tmp_path, unbroken(*overrides))
+
+
+def test_a_share_of_warm_up_leaves_a_run_of_one_step_its_rate():
+    assert our_rates("optim.warmup_steps=0.1", steps=1) == [2]

@@ -44,11 +44,10 @@ def test_a_monitor_without_a_logger_gets_a_plain_message(tmp_path, name):
         train(tmp_path, callbacks=[getattr(shipped, name)()])
 
 
-def test_one_that_does_nothing_here_draws_a_warning(tmp_path, capsys):
-    idle = [shipped.BasePredictionWriter(), shipped.GradientAccumulationScheduler({0: 1})]
-    train(tmp_path, "trainer.max_steps=1", callbacks=idle)
-    said = capsys.readouterr().err
-    assert "BasePredictionWriter" in said and "GradientAccumulationScheduler" in said
+def test_one_that_would_do_nothing_here_is_refused(tmp_path):
+    for idle in (shipped.BasePredictionWriter(), shipped.GradientAccumulationScheduler({0: 1})):
+        with pytest.raises(NemoLiteError, match=f"{type(idle).__name__} cannot work here"):
+            train(tmp_path, callbacks=[idle])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""The lock that keeps a second run out of an `output_dir`."""
+"""The lock that keeps a second process out of a folder that is being written.
+
+`filelock` cannot serve. Without flock it never takes over from a killed process of another node, which a
+requeued job has to do.
+"""
 
 import fcntl
 import os
@@ -13,20 +17,25 @@ from nemo_lite.support.errors import NemoLiteError
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(path: Path, subject: str) -> Iterator[None]:
+    """Hold the lock file `path`, or refuse at once. `subject` is what a message calls the folder."""
+    in_use = f"{subject} is in use by a run or an export that is still going"
     with ExitStack() as held:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = held.enter_context((folder / ".lock").open("a"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(path.open("a"))
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child may keep the file open.
+                if os.fstat(file.fileno()).st_nlink == 0:  # Its holder has removed it since it was opened.
+                    raise BlockingIOError
             except BlockingIOError:
-                raise NemoLiteError(f"output_dir {folder} is in use by a run that is still going.") from None
+                raise NemoLiteError(f"{in_use}.") from None
             except OSError:  # Some cluster file systems are mounted without flock.
-                held.enter_context(_owner_file(folder / ".lock-owner"))
+                held.enter_context(_owner_file(path.with_name(f"{path.name}-owner"), in_use))
         except OSError as error:
-            raise NemoLiteError(f"output_dir {folder} cannot be written: {error.strerror}.") from None
+            raise NemoLiteError(f"{subject} cannot be written: {error.strerror}.") from None
+        held.callback(path.unlink, missing_ok=True)
         yield
 
 
@@ -44,7 +53,7 @@ class _Owner(BaseModel):
 
 
 @contextmanager
-def _owner_file(path: Path) -> Iterator[None]:
+def _owner_file(path: Path, in_use: str) -> Iterator[None]:
     """A kill leaves this file behind, so it says whose it is."""
     this_process = _Owner(
         host=socket.gethostname(),
@@ -60,8 +69,8 @@ def _owner_file(path: Path) -> Iterator[None]:
             file.write(this_process.model_dump_json())
     except FileExistsError:
         raise NemoLiteError(
-            f"output_dir {path.parent} is in use by a run that is still going, or that was killed. This file "
-            f"system has no locks that end with their process. If that run has ended, remove {path}."
+            f"{in_use}, or that was killed. This file system has no locks that end with their process. "
+            f"If that one has ended, remove {path}."
         ) from None
     try:
         yield
