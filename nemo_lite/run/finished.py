@@ -23,17 +23,18 @@ def finish_ended_run(start: Start, folder: RunFolder, total_steps: int, settings
         return False
     checkpoint = folder.checkpoint(ending.exported_step)
     is_over = ending.is_final and ending.planned_steps == total_steps
-    if not (is_over and _is_whole_export(folder.hf, checkpoint, settings.peft.is_lora)):
-        if start.checkpoint is None and folder.hf.exists():
-            state = "a model that is cut off" if is_over else "a model"
-            raise NemoLiteError(
-                f"{folder.path} holds {state}, but no checkpoint to go on from. Choose another output_dir."
-            )
-        if is_over and folder.hf.exists():
-            console.warn(f"A file of {folder.hf} is missing or cut short.")
-            folder.set_aside(folder.hf)
-        if not (is_over and is_whole(checkpoint)):
-            return False
+    has_export = _is_whole_export(folder.hf, checkpoint, settings.peft.is_lora)
+    if start.checkpoint is None and folder.hf.exists() and not (is_over and has_export):
+        model = "a model" if has_export else "a model that is cut off"
+        raise NemoLiteError(
+            f"{folder.path} holds {model}, but no checkpoint to go on from. Choose another output_dir."
+        )
+    if folder.hf.exists() and not has_export:
+        console.warn(f"A file of {folder.hf} is missing or cut short.")
+        folder.set_aside(folder.hf)
+    if not is_over or not (has_export or is_whole(checkpoint)):
+        return False
+    if not has_export:
         export_checkpoint(checkpoint, folder.hf, settings.cache_path)
     console.info(f"The run in {folder.path} is finished already.")
     return True

@@ -29,18 +29,15 @@ _OF_ONE_NODE = (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Once:
     """Calls an action once for the run. Under a launcher every rank is here, and the first acts for all."""
 
-    hardware: Hardware
-    timeout: timedelta
+    group: Any  # It is set only under a launcher.
     held: ExitStack  # What an action enters here is left when the run ends.
-    _world: ExitStack
-    _group: Any = None  # It is set only under a launcher.
 
     def __call__[T](self, action: Callable[[], T]) -> T:
-        return action() if self._group is None else on_first_rank(action, self._group)
+        return action() if self.group is None else on_first_rank(action, self.group)
 
     def take_unused(self, folder: RunFolder) -> None:
         """An action that locks the folder. Another run may have taken it since it was first checked."""
@@ -49,34 +46,31 @@ class Once:
 
     def preparing(self) -> AbstractContextManager[None]:
         """For what each rank does by itself, such as a download. One node may take far longer."""
-        return nullcontext() if self._group is None else without_timeout(self._group)
+        return nullcontext() if self.group is None else without_timeout(self.group)
 
-    def join(self, settings: Settings, contents: Callable[[], dict[str, Any]]) -> None:
-        """Refuse ranks whose settings or `contents()` differ, and then join their devices.
-
-        Until now the ranks have had only gloo, as the tokenizer's workers must not be forked beside NCCL.
-        """
-        if self._group is None:
+    def check_alike(self, settings: Settings, contents: Callable[[], dict[str, Any]]) -> None:
+        """Refuse ranks whose settings or `contents()` differ, as each node reads its own files."""
+        if self.group is None:
             return
         with self.preparing():
             ours = _shared_settings(settings) | contents()
-        _check_alike(gather_objects(ours, self._group))
-        store = dist.PrefixStore("devices", self._group.get_group_store())
-        self._world.close()
-        self._enter(joined(self.hardware, self.timeout, store))
-
-    def _enter(self, world: AbstractContextManager[None]) -> None:
-        self._world.enter_context(world)
-        self._group = dist.new_group(backend="gloo", timeout=self.timeout)
+        first, *others = gather_objects(ours, self.group)
+        for rank, theirs in enumerate(others, start=1):
+            if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+                raise NemoLiteError(
+                    f"Rank {rank} and rank 0 differ in {', '.join(keys)}. Every node needs the same "
+                    "settings, and the same content in the files of the model, the tokenizer and the rows."
+                )
 
 
 @contextmanager
 def supervising(hardware: Hardware, timeout: timedelta) -> Iterator[Once]:
-    with ExitStack() as world, ExitStack() as held:
-        once = Once(hardware, timeout, held, world)
+    with ExitStack() as held:
+        group = None
         if hardware.launched is not None:
-            once._enter(joined(hardware, timeout))
-        yield once
+            held.enter_context(joined(hardware, timeout))
+            group = dist.new_group(backend="gloo", timeout=timeout)
+        yield Once(group, held)
 
 
 def contents_of(prepared: PreparedRun, runtime: Runtime) -> dict[str, Any]:
@@ -93,16 +87,6 @@ def _shared_settings(settings: Settings) -> dict[str, Any]:
         for key, value in values.items()
         if not any(key == own or key.startswith(f"{own}.") for own in _OF_ONE_NODE)
     }
-
-
-def _check_alike(of_ranks: list[dict[str, Any]]) -> None:
-    first = of_ranks[0]
-    for rank, theirs in enumerate(of_ranks):
-        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
-            raise NemoLiteError(
-                f"Rank {rank} and rank 0 differ in {', '.join(keys)}. Every node needs the same settings, "
-                "and the same content in the files of the model, the tokenizer and the rows."
-            )
 
 
 def choose_folder(config: DictConfig, settings: Settings, name: str, once: Once) -> RunFolder:

@@ -65,7 +65,7 @@ def launch(
             _ = prepared.weights  # This fetches and checks the weights before any rank starts.
             warn_of_untrained_tokens(prepared.model, prepared.weights, prepared.source, prepared.data)
             invariants = prepared.resume_invariants(hardware.runtime)
-        once.join(settings, lambda: contents_of(prepared, hardware.runtime))
+        once.check_alike(settings, lambda: contents_of(prepared, hardware.runtime))
         _check_start(start, invariants, prepared.data, total_steps, folder)
 
         def claim() -> RunRecord | None:
