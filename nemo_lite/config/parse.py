@@ -53,7 +53,16 @@ def parse(config: DictConfig) -> Settings:
     if not _has_own_callback(settings):
         _check_metric(settings, "sweep_metric", settings.sweep_metric)
     check_loss(settings)
+    _mark_keys_not_given(config, settings)
     return settings
+
+
+def _mark_keys_not_given(config: DictConfig, settings: Settings) -> None:
+    """`Section.is_given` then tells the user's values from the defaults that conf/peft/lora.yaml explains."""
+    written: Any = OmegaConf.to_container(config)
+    for group in "model", "peft":
+        keys = [key for key, value in written[group].items() if str(value).startswith("${oc.select:adapter.")]
+        getattr(settings, group).model_fields_set.difference_update(keys)
 
 
 def unknown_key_message(key: str) -> str:

@@ -74,6 +74,10 @@ TaskName = Annotated[str, AfterValidator(_registered_task)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
+    def is_given(self, key: str) -> bool:
+        """Whether the user set one of the keys that otherwise follow an adapter, even to its default."""
+        return key in self.model_fields_set
+
 
 class TaskSettings(Section):
     name: TaskName

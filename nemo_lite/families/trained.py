@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,8 @@ from nemo_lite.families.table import (
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
+TokenRows = dict[str, set[int]]  # The ids of some rows in each of the tensors that are indexed by token.
+PER_LAYER_EMBEDDING = "embed_tokens_per_layer"  # The small Gemma models have this second table.
 LLAMA_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 _AS_LLAMA_NAMES_THEM = {
     "w1": {"gate_proj"},
@@ -39,7 +41,7 @@ class TrainedModel:
     head_size: int | None
     peft: PeftSettings
     freeze: tuple[str, ...] = ()
-    new_token_ids: tuple[int, ...] = ()
+    token_rows: TokenRows = field(default_factory=dict)  # These are trained even in a frozen tensor.
 
     @cached_property
     def base(self) -> Table:
@@ -53,7 +55,7 @@ class TrainedModel:
     @cached_property
     def trained(self) -> Shapes:
         """What a checkpoint holds. An export takes the rest from the base model."""
-        left_out = self.base.keys() - self._saved_whole() if self.peft.is_lora else self.frozen
+        left_out = self.base.keys() - self.saved_whole if self.peft.is_lora else self.frozen
         whole = {
             name: row.shape for name, row in self.table.items() if name not in left_out and not row.is_fixed
         }
@@ -62,7 +64,7 @@ class TrainedModel:
                 f"model.freeze names {min(both)}, which LoRA saves whole. With new tokens, it cannot be both."
             )
         return whole | {
-            key: (len(rows), self.base[name].shape[1])
+            key: (len(rows), *self.base[name].shape[1:])
             for name, parts in self.new_rows.items()
             for key, rows in parts.items()
         }
@@ -75,16 +77,23 @@ class TrainedModel:
 
     @cached_property
     def new_rows(self) -> dict[str, dict[str, range]]:
-        """New tokens' rows are trained in a frozen embedding too. Each run of them is a tensor of its own."""
-        ids = set(self.new_token_ids)
-        starts, ends = (sorted(id_ for id_ in ids if id_ + step not in ids) for step in (-1, 1))
-        runs = [range(start, end + 1) for start, end in zip(starts, ends, strict=True)]
-        return {
-            name: {f"{name}[{rows.start}:{rows.stop}]": rows for rows in runs}
-            for name in (self.architecture.embedding, self.architecture.lm_head)
-            if runs and name in self.base
-            if name in self.frozen or (self.peft.is_lora and name not in self._saved_whole())
-        }
+        """The `token_rows` of tensors that are otherwise frozen. Each run of rows is a tensor of its own."""
+        found = {}
+        for name, row in self.base.items():
+            ids = {id_ for id_ in self.token_rows.get(name, ()) if id_ < row.shape[0]}
+            if ids and (name in self.frozen or (self.peft.is_lora and name not in self.saved_whole)):
+                starts, ends = (sorted(id_ for id_ in ids if id_ + step not in ids) for step in (-1, 1))
+                runs = [range(start, end + 1) for start, end in zip(starts, ends, strict=True)]
+                found[name] = {f"{name}[{rows.start}:{rows.stop}]": rows for rows in runs}
+        return found
+
+    @property
+    def row_keys(self) -> tuple[str, ...]:
+        return tuple(key for keys in self.new_rows.values() for key in keys)
+
+    def with_rows(self, more: TokenRows) -> "TrainedModel":
+        rows = {name: self.token_rows.get(name, set()) | ids for name, ids in more.items() if ids}
+        return replace(self, token_rows=self.token_rows | rows) if rows else self
 
     def has_updates(self, name: str) -> bool:
         """Whether any value of the tensor `name` is trained."""
@@ -161,11 +170,14 @@ class TrainedModel:
             held["output_layer.weight"] = [self.table[embedding]]
         return dict(held)
 
-    def _saved_whole(self) -> set[str]:
+    @cached_property
+    def saved_whole(self) -> set[str]:
         """What LoRA trains beside the adapters. A tied weight is one tensor, under either name."""
         tied, modules = self.architecture.tied, self.peft.modules_to_save
         embedding, lm_head = self.architecture.embedding, self.architecture.lm_head
         savable = {"embed_tokens": [embedding], "lm_head": [embedding if tied else lm_head], "score": [SCORE]}
+        if per_layer := [name for name in self.base if f"{PER_LAYER_EMBEDDING}." in name]:
+            savable[PER_LAYER_EMBEDDING] = per_layer
         if routers := router_tensors(self.base):
             savable[ROUTER] = routers
         if set(modules) - set(savable):
@@ -183,6 +195,20 @@ def split_key(key: str) -> tuple[str, slice]:
     """The tensor that a key of `TrainedModel.trained` belongs to, and which of its rows it means."""
     part = re.fullmatch(r"(.*)\[(\d+):(\d+)\]", key)
     return (part[1], slice(int(part[2]), int(part[3]))) if part else (key, slice(None))
+
+
+def token_tables(model: Architecture) -> list[str]:
+    """The tensors that have a row for each token: the embeddings, the head and its bias."""
+    return [
+        name
+        for name in model.table(None)
+        if name in (model.embedding, model.lm_head, head_bias(model)) or f"{PER_LAYER_EMBEDDING}." in name
+    ]
+
+
+def head_bias(model: Architecture) -> str:
+    """The name that the language head's bias has, in the families that have one."""
+    return model.lm_head.removesuffix("weight") + "bias"
 
 
 def router_tensors(table: Table) -> list[str]:

@@ -1,22 +1,31 @@
 """A LoRA folder, ours or PEFT's, as far as its JSON and its file's header describe it."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from nemo_lite.families.table import SCORE
+from nemo_lite.hf.adapter_notes import ADAPTER_NOTES, AdapterNotes
 from nemo_lite.support.errors import NemoLiteError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-ADAPTER_NOTES = "nemo_lite_adapter.json"
 KEY_PREFIX = "base_model.model."
+# Under this key, the header of our ADAPTER_WEIGHTS lists the other files that the adapter needs.
+NEEDED_FILES = "nemo_lite_files"
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # Despite the name, these values replace their rows.
+# These are the modules' names in the various families.
+_EMBEDDING, _HEAD = "embed_tokens|embed_in|wte|word_embeddings|tok_embeddings", "lm_head|embed_out"
+# PEFT's wrappers keep a module's own tensors under one of these. The first that is stored counts.
+_WRAPPERS = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.")
 # Each of these options of PEFT's makes the model something other than base + scale · B · A.
 _VARIANTS = {
     "use_dora": "DoRA",
@@ -27,10 +36,9 @@ _VARIANTS = {
     "kasa_config": "KaSA",
     "lora_bias": "a bias in LoRA's B",
     "layer_replication": "replicated layers",
-    "trainable_token_indices": "trainable token indices",
 }
 _STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-_CHANGED_BY_A_RUN = ("architectures", "id2label", "label2id", "problem_type", "pad_token_id", "eos_token_id")
+CHANGED_BY_A_RUN = ("architectures", "id2label", "label2id", "problem_type", "pad_token_id", "eos_token_id")
 
 
 class LoraConfig(BaseModel):
@@ -44,6 +52,7 @@ class LoraConfig(BaseModel):
     alpha_pattern: dict[str, float] | None = None
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     def scale(self, rank: int, name: str = "") -> float:
         """PEFT's factor on B · A for the module or parameter `name`."""
@@ -52,21 +61,9 @@ class LoraConfig(BaseModel):
         return next(matches, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-class AdapterNotes(BaseModel):
-    """What we know of our own adapters, and PEFT's config has no place for."""
-
-    config: dict[str, Any] = {}  # The merged model's config.json.
-    quantize: Literal["nf4"] | None = None  # The format that the base's projections were rounded to.
-    # If there are any, the adapter's embeddings differ from the base's only in these rows.
-    trained_token_ids: tuple[int, ...] = ()
-    continues_adapter: bool = False  # Whether its run started from an earlier adapter.
-    # Whether the factors of stacked experts join those of single projections, each with a share of the ranks.
-    has_joined_ranks: bool = False
-
-
 def unwrapped(name: str) -> str:
-    """The name within the text model. What comes before it depends on the class that loaded the model."""
-    return re.sub(r"^((model|language_model)\.)+", "", name)
+    """A tensor's name without the parts that depend on the class and the version that loaded the model."""
+    return re.sub(r"^((model|language_model)\.)+", "", name).replace(".vision_model.", ".")
 
 
 @dataclass(frozen=True)
@@ -76,6 +73,7 @@ class StoredAdapter:
     config: LoraConfig
     shapes: dict[str, tuple[int, ...]]  # The keys are without KEY_PREFIX.
     notes: AdapterNotes
+    needed_files: tuple[str, ...]
 
     @classmethod
     def open(cls, name: str, folder: Path) -> "StoredAdapter":
@@ -87,7 +85,8 @@ class StoredAdapter:
             config = LoraConfig.model_validate_json((folder / ADAPTER_CONFIG).read_bytes())
             with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as file:
                 stored = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            notes = _read_notes(folder)
+                needed_files = tuple((file.metadata() or {}).get(NEEDED_FILES, "").splitlines())
+            notes = AdapterNotes.read(folder)
         except ValidationError as error:
             file_name = ADAPTER_CONFIG if error.title == LoraConfig.__name__ else ADAPTER_NOTES
             problem = error.errors()[0]
@@ -96,7 +95,7 @@ class StoredAdapter:
         except (SafetensorError, ValueError) as error:
             raise NemoLiteError(f"A file of the adapter {name} is damaged or cut short ({error}).") from None
         shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in stored.items()}
-        adapter = cls(name, folder, config, shapes, notes)
+        adapter = cls(name, folder, config, shapes, notes, needed_files)
         adapter._refuse_variants()
         return adapter
 
@@ -117,23 +116,67 @@ class StoredAdapter:
     def whole_key(self, name: str) -> str | None:
         """The key of the model's tensor `name`, if the adapter holds it whole."""
         module, _, leaf = name.rpartition(".")
-        return self.key(name) or self.key(f"{module}.base_layer.{leaf}")
+        return next(filter(None, (self.key(f"{module}.{wrapper}{leaf}") for wrapper in _WRAPPERS)), None)
+
+    def read(self, key: str) -> "Tensor":
+        path = self.folder / ADAPTER_WEIGHTS
+        return _mapped_tensors(path, path.stat().st_ctime_ns)[key]
 
     @cached_property
     def _keys(self) -> dict[str, str]:
         return {unwrapped(key): key for key in self.shapes}
 
+    def trains_whole(self, key: str) -> bool:
+        """Whether PEFT trains the stored tensor. It also stores an embedding that was only resized."""
+        module = key.rpartition(".")[0].removesuffix(".modules_to_save")
+        return module.endswith(tuple(self.config.modules_to_save or ()))
+
+    def token_ids(self, key: str) -> list[int]:
+        """The rows that a tensor of `trainable_token_indices` replaces."""
+        ids, module = self.config.trainable_token_indices or [], key.removesuffix(f".{TOKEN_ROWS}")
+        if isinstance(ids, dict):  # A tied head may have no entry, and then follows the embedding.
+            ids = next((its for name, its in ids.items() if module.endswith(name)), next(iter(ids.values())))
+        if len(ids) != self.shapes[key][0]:
+            raise self.refusal(f"holds {key}, which its trainable_token_indices do not describe")
+        return ids
+
+    def _key_in(self, modules: str, leaf: str = "weight") -> str | None:
+        """The key of the tensor `leaf`, in a module whose name matches `modules`."""
+        matches = (re.match(rf"(.*\.)?({modules})\.", key) for key in self.shapes if ".layers." not in key)
+        keys = (self.key(f"{each[0]}{wrapper}{leaf}") for each in matches if each for wrapper in _WRAPPERS)
+        return next(filter(None, keys), None)
+
+    def rows_in(self, modules: str) -> int | None:
+        return self.shapes[key][0] if (key := self._key_in(modules)) else None
+
+    def vocab_size(self, of_base: int) -> int | None:
+        """The base may have been resized before the adapter was trained. None means the base's own size."""
+        noted = (self.notes.config.get("text_config") or self.notes.config).get("vocab_size")
+        ids = self.token_ids(key) if (key := self._key_in(_EMBEDDING, TOKEN_ROWS)) else []
+        needed = max((id_ + 1 for id_ in ids if id_ >= of_base), default=None)
+        return self.rows_in(_EMBEDDING) or self.rows_in(_HEAD) or noted or needed
+
     @property
-    def vocab_size(self) -> int | None:
-        """It may have grown by new tokens. With None it is the base's."""
-        for name, key in self._keys.items():
-            if name.replace(".base_layer", "").endswith(("embed_tokens.weight", "lm_head.weight")):
-                return self.shapes[key][0]
-        return (self.notes.config.get("text_config") or self.notes.config).get("vocab_size")
+    def separates_head(self) -> bool:
+        """Whether the head and the embedding of a tied base end up with different values."""
+        if SCORE in self.shapes:
+            return False
+        asks_for_tie = self.config.ensure_weight_tying
+        if self._key_in(_HEAD, "lora_A.weight") or self._key_in(_EMBEDDING, "lora_embedding_A"):
+            return not asks_for_tie
+        for leaf in "weight", TOKEN_ROWS:
+            embedding, head = self._key_in(_EMBEDDING, leaf), self._key_in(_HEAD, leaf)
+            if embedding and head:
+                other_rows = leaf == TOKEN_ROWS and self.token_ids(embedding) != self.token_ids(head)
+                if other_rows or not self.read(embedding).equal(self.read(head)):
+                    return True
+            elif head or (embedding and self.trains_whole(embedding) and not asks_for_tie):
+                return True
+        return False
 
     def applied_to(self, base_config: dict[str, Any]) -> dict[str, Any]:
         """The base's config.json, with the head and the special tokens that came with the adapter."""
-        changes = {key: value for key, value in self.notes.config.items() if key in _CHANGED_BY_A_RUN}
+        changes = {key: value for key, value in self.notes.config.items() if key in CHANGED_BY_A_RUN}
         config = base_config | changes
         if SCORE in self.shapes and config.get("architectures"):
             family = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", config["architectures"][0])
@@ -157,10 +200,9 @@ def adapter_in(export: Path) -> StoredAdapter | None:
     return StoredAdapter.open(str(folder), folder) if (folder / ADAPTER_CONFIG).is_file() else None
 
 
-def _read_notes(folder: Path) -> AdapterNotes:
-    if (folder / ADAPTER_NOTES).is_file():
-        return AdapterNotes.model_validate_json((folder / ADAPTER_NOTES).read_bytes())
-    # The first release wrote no notes. Its adapter lies within the export, whose config has the labels.
-    export_config = folder.parent / "config.json"
-    is_in_export = folder.name == "adapter" and folder.parent.name == "hf" and export_config.is_file()
-    return AdapterNotes(config=json.loads(export_config.read_bytes()) if is_in_export else {})
+@lru_cache(2)
+def _mapped_tensors(path: Path, _changed_at: int) -> dict[str, "Tensor"]:
+    """An adapter of experts has so many tensors that parsing the header for each would take minutes."""
+    from safetensors.torch import load_file
+
+    return {key.removeprefix(KEY_PREFIX): tensor for key, tensor in load_file(path).items()}

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from nemo_lite.families.table import ROUTER, SCORE, TensorRow
-from nemo_lite.families.trained import TrainedModel, router_tensors
+from nemo_lite.families.trained import TrainedModel, head_bias, router_tensors
 from nemo_lite.hf.adapter import unwrapped
+from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.weights import InitialWeights
 
 
@@ -69,20 +70,51 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
     whole = {loaded_names.get(name, name): tensor for name, tensor in _whole(model, trained, base).items()}
     holders = dict.fromkeys(_within_layer(name.rpartition(".")[0]) for name in whole)
     saved = [each for each in holders if each.rpartition(".")[0] not in holders]  # PEFT cannot nest them.
+    ranks = {name: count * model.peft.rank for name, count in projections.items()}
+    alphas = {name: count * model.peft.alpha for name, count in projections.items()}
+    kept = []  # The modules that an earlier adapter adapted and no run trains, such as a vision encoder's.
+    if earlier := base.adapter:
+        whole = _inherited(model, earlier, base) | whole
+        for keys in earlier.carried.values():
+            tensors |= {key: earlier.adapter.read(key) for key in keys}
+            module, rank = keys[0].removesuffix(".lora_A.weight"), len(tensors[keys[0]])
+            kept.append(module)
+            ranks[re.escape(module)] = rank
+            alphas[re.escape(module)] = earlier.adapter.config.scale(rank, module) * rank
     optional = {
         "target_parameters": list(dict.fromkeys(reversed(parameters))),
-        "rank_pattern": {name: count * model.peft.rank for name, count in projections.items()},
-        "alpha_pattern": {name: count * model.peft.alpha for name, count in projections.items()},
-        "exclude_modules": _look_alikes(model, base.carried),
+        "rank_pattern": ranks,
+        "alpha_pattern": alphas,
+        "exclude_modules": _look_alikes(model, base.carried, kept),
         # PEFT refuses this flag beside `target_parameters`, and sets it for a Conv1D itself if it must.
         "fan_in_fan_out": not parameters and any(row.is_transposed for row in model.adapted),
     }
     config: dict[str, Any] = {
-        "target_modules": list(dict.fromkeys(reversed(modules))),
+        "target_modules": [*dict.fromkeys(reversed(modules)), *kept],
         "modules_to_save": saved or None,
     }
     config |= {key: value for key, value in optional.items() if value}
-    return PeftAdapter(tensors | whole, config, bool(projections))
+    tensors |= whole
+    if model.head_size is None and _has_text_only_class(model.architecture.model_type):
+        tensors |= _for_text_only_class(tensors)
+    return PeftAdapter(tensors, config, bool(projections))
+
+
+def _has_text_only_class(model_type: str) -> bool:
+    """Whether AutoModelForCausalLM loads such a model without its vision encoder, as it does Qwen3.5."""
+    from transformers.models.auto import modeling_auto as auto
+
+    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return len({table[model_type] for table in tables if model_type in table}) == 2
+
+
+def _for_text_only_class(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT skips the names that a class lacks, so this second copy lets either class load the adapter."""
+    names = {name: unwrapped(name) for name in tensors if "language_model." in name}
+    return {
+        inner if inner.startswith("lm_head.") else f"model.{inner}": tensors[name].clone()
+        for name, inner in names.items()
+    }
 
 
 def _peft_converts_single_experts(model_type: str) -> bool:
@@ -105,9 +137,21 @@ def _whole(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights
     whole = {name: tensor for name, tensor in trained.items() if name in model.base}
     if names.tied and names.embedding in whole and SCORE not in whole:
         whole[names.lm_head] = whole[names.embedding].clone()  # PEFT keeps a copy for each module.
-    if ROUTER in model.peft.modules_to_save:  # PEFT wants all of a saved module's state, its buffers too.
-        whole |= {name: base.read(name) for name in router_tensors(model.base) if name not in whole}
-    return whole
+    # PEFT wants all of a saved module's state, its bias and its buffers too.
+    rest = router_tensors(model.base) if ROUTER in model.peft.modules_to_save else []
+    rest += [head_bias(names)] if names.lm_head in whole else []
+    return whole | {name: base.read(name) for name in rest if name in model.base and name not in whole}
+
+
+def _inherited(model: TrainedModel, earlier: AdapterWeights, base: InitialWeights) -> dict[str, Tensor]:
+    """The tensors that an earlier adapter changed. Outside `modules_to_save`, PEFT loads them as frozen."""
+    names = {
+        name: model.architecture.loaded_names.get(name, name)
+        for name in (*earlier.whole, *earlier.rows)
+        if name in model.base
+    }
+    names |= {name: key for name, key in earlier.whole.items() if name in base.carried}
+    return {key: base.read(name) for name, key in names.items()}
 
 
 def _with_all_of_an_expert(model: TrainedModel) -> TrainedModel:
@@ -123,8 +167,8 @@ def _fresh(factor: TensorRow, base: InitialWeights) -> Tensor:
     return replace(base, table={factor.name: factor}).read(factor.name)
 
 
-def _look_alikes(model: TrainedModel, carried: Iterable[str]) -> str | None:
-    """A pattern for the other parts of the model, such as a vision tower, that use the targets' names too."""
+def _look_alikes(model: TrainedModel, carried: Iterable[str], kept: list[str]) -> str | None:
+    """A pattern for the model's other parts, such as a vision encoder, that use the targets' names too."""
 
     def part_of(name: str) -> str:
         return unwrapped(name).partition(".")[0]
@@ -132,7 +176,8 @@ def _look_alikes(model: TrainedModel, carried: Iterable[str]) -> str | None:
     targets = {row.target for row in model.adapted}
     parts = {part_of(name) for name in (*carried, *model.base) if not targets.isdisjoint(name.split("."))}
     parts -= {part_of(row.name) for row in model.adapted}
-    return rf"(.*\.)?({'|'.join(sorted(parts))})\..*" if parts else None
+    but_for_kept = f"(?!({'|'.join(map(re.escape, kept))})$)" if kept else ""
+    return rf"{but_for_kept}(.*\.)?({'|'.join(sorted(parts))})\..*" if parts else None
 
 
 def _within_layer(name: str) -> str:

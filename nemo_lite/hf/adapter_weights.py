@@ -1,22 +1,29 @@
 """A stored adapter's tensors, matched to the rows of a model's table."""
 
-import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import ROUTER, SCORE, TensorRow
-from nemo_lite.families.trained import LLAMA_PROJECTIONS, TrainedModel, router_tensors
-from nemo_lite.hf.adapter import ADAPTER_WEIGHTS, KEY_PREFIX, StoredAdapter
+from nemo_lite.families.trained import (
+    PER_LAYER_EMBEDDING,
+    TokenRows,
+    TrainedModel,
+    head_bias,
+    router_tensors,
+    token_tables,
+)
+from nemo_lite.hf.adapter import TOKEN_ROWS, StoredAdapter, unwrapped
+from nemo_lite.hf.merge import Update
 from nemo_lite.support.errors import NemoLiteError
 
+# PEFT stores a resized module of `modules_to_save` three times over.
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _MERGE_FIRST = "Merge the adapter first with `nemo-lite export`, or leave peft=lora out."
 
 
@@ -41,39 +48,52 @@ class AdapterWeights:
     model: Architecture  # It is in the spelling of the base's files.
     updates: dict[str, _Update]  # The keys are the weights' names without ".weight", as factors' names begin.
     whole: dict[str, str]  # For each tensor that replaces the base's, its stored key.
+    rows: dict[str, str]  # The same for each tensor in which it replaces some tokens' rows.
+    # For each adapted weight that no run trains, such as a vision encoder's, the keys of A and of B.
+    carried: dict[str, tuple[str, str]]
 
     @classmethod
     def match(cls, adapter: StoredAdapter, model: Architecture) -> "AdapterWeights":
         """Every stored tensor must find its place."""
-        whole = {}
-        for name in dict.fromkeys((*model.table(None), model.lm_head, SCORE)):
+        whole, rows, carried = {}, {}, {}
+        for name in dict.fromkeys((*model.table(None), model.lm_head, SCORE, *model.carried)):
             if key := adapter.whole_key(name) or adapter.whole_key(model.loaded_names.get(name, name)):
                 whole[name] = key
+        for name in model.embedding, model.lm_head:
+            if key := adapter.key(model.loaded_names.get(name, name).removesuffix("weight") + TOKEN_ROWS):
+                rows[name] = key
+        for name in model.carried:
+            a, b = (adapter.key(f"{name.removesuffix('.weight')}.lora_{letter}.weight") for letter in "AB")
+            if a and b:
+                carried[name] = a, b
         updates = {each.row.name.removesuffix(".weight"): each for each in _find_updates(adapter, model)}
-        used = {key for update in updates.values() for key in update.keys}
-        if unplaced := adapter.shapes.keys() - used - set(whole.values()):
-            raise adapter.refusal(f"holds {min(unplaced)}, for which this model has no place")
-        weights = cls(adapter, model, updates, whole)
-        if model.tied and SCORE not in whole and not weights._keeps_tie():
-            raise adapter.refusal("trains the tied embed_tokens and lm_head apart, and so unties them")
-        return weights
+        factors = [
+            key for keys in (*(each.keys for each in updates.values()), *carried.values()) for key in keys
+        ]
+        used = set(map(unwrapped, (*factors, *whole.values(), *rows.values())))
+        for key in adapter.shapes:
+            if used.isdisjoint((unwrapped(key), unwrapped(_SPARE_COPY.sub(".", key)))):
+                raise adapter.refusal(f"holds {key}, for which this model has no place")
+        return cls(adapter, model, updates, whole, rows, carried)
 
-    def _keeps_tie(self) -> bool:
-        held = [name for name in (self.model.embedding, self.model.lm_head) if name in self.whole]
-        if len(held) == 2:
-            return torch.equal(*map(self.read_whole, held))
-        return not held or (self.adapter.config.ensure_weight_tying and held == [self.model.embedding])
+    def update_of(self, name: str) -> Update | None:
+        if keys := self.carried.get(name):
+            a, b = (self.adapter.read(key).flatten(1) for key in keys)  # It may adapt a convolution.
+            return Update(b, a, _scale(self.adapter, keys[0], len(a)))
+        if stored := self.updates.get(name.removesuffix(".weight")):
+            return Update.of(*self._factors(stored), stored.scale, stored.row.is_transposed)
+        return None
 
-    def read_whole(self, name: str) -> Tensor:
-        return self._stored(self.whole[name])
+    @property
+    def token_rows(self) -> TokenRows:
+        """The single rows that the adapter trains."""
+        found = {name: set(self.adapter.token_ids(key)) for name, key in self.rows.items()}
+        return self.adapter.notes.token_rows(self.model) | found
 
-    def adapts(self, name: str) -> bool:
-        return name.removesuffix(".weight") in self.updates
-
-    def merged(self, name: str, weight: Tensor) -> Tensor:
-        update = self.updates[name.removesuffix(".weight")]
-        a, b = self._factors(update)
-        return weight.float().add((b @ a).mT if update.row.is_transposed else b @ a, alpha=update.scale)
+    @property
+    def frozen_tensors(self) -> set[str]:
+        """Those that the adapter holds whole and does not train, such as an embedding that was resized."""
+        return {name for name, key in self.whole.items() if not self.adapter.trains_whole(key)}
 
     def continued(self, name: str, fresh: Tensor, peft: PeftSettings) -> Tensor:
         """The factor `name` of a run that goes on from this adapter, which gives the same update.
@@ -94,20 +114,24 @@ class AdapterWeights:
         """The highest rank, as PEFT may give each module its own."""
         return max((update.rank for update in self.updates.values()), default=self.adapter.config.r)
 
-    def settings_to_go_on(self, asked: PeftSettings, has_head: bool) -> PeftSettings:
-        """An option that is at its usual default takes the adapter's value."""
-        config, usual = self.adapter.config, PeftSettings(name="lora")
-        rank = self.rank if asked.rank == usual.rank else asked.rank
+    def settings_to_continue(self, asked: PeftSettings, has_head: bool) -> PeftSettings:
+        """An option that the user did not give takes the adapter's value."""
+        config, modules = self.adapter.config, self._whole_modules(has_head)
+        rank = asked.rank if asked.is_given("rank") else self.rank
         alpha = config.scale(config.r) * rank if rank != config.r or config.use_rslora else config.lora_alpha
         targets = list(dict.fromkeys(each.row.target for each in self.updates.values() if each.row.target))
-        settings = PeftSettings(
-            name="lora",
-            rank=rank,
-            alpha=alpha if asked.alpha == usual.alpha else asked.alpha,
-            targets=targets if set(asked.targets) == LLAMA_PROJECTIONS else asked.targets,
-            modules_to_save=list(dict.fromkeys([*asked.modules_to_save, *self._whole_modules(has_head)])),
+        own = {"rank": rank, "alpha": alpha, "targets": targets or asked.targets, "modules_to_save": modules}
+        settings = asked.model_copy(
+            update={key: value for key, value in own.items() if not asked.is_given(key)}
         )
         self.check_fits(settings)
+        model = TrainedModel(self.model, 1 if has_head else None, settings)
+        needed = replace(model, peft=settings.model_copy(update={"modules_to_save": modules})).saved_whole
+        if left_out := needed - model.saved_whole:
+            raise NemoLiteError(
+                f"{self.adapter.name} trains {min(left_out)} whole, and peft.modules_to_save does not. Leave "
+                f"that key out, or name all of {', '.join(modules)} in it."
+            )
         return settings
 
     def check_fits(self, peft: PeftSettings) -> None:
@@ -128,19 +152,25 @@ class AdapterWeights:
     def _whole_modules(self, has_head: bool) -> list[str]:
         """The `peft.modules_to_save` that go on training what the adapter holds whole."""
         model, table = self.model, self.model.table(None)
-        modules: dict[str, str | None] = dict.fromkeys((model.embedding, model.lm_head, SCORE))
-        if not self.adapter.notes.trained_token_ids:
-            modules |= {model.embedding: "embed_tokens", model.lm_head: None if has_head else "lm_head"}
+        rows = self.token_rows
+        modules: dict[str, str | None] = dict.fromkeys(
+            (model.lm_head, head_bias(model), SCORE, *model.carried)
+        )
+        names = {model.embedding: "embed_tokens", model.lm_head: None if has_head else "lm_head"}
+        for name in {*token_tables(model), model.lm_head} - {head_bias(model)}:
+            has_rows = rows.get(model.embedding if model.tied and name == model.lm_head else name)
+            is_trained = not has_rows and name not in self.frozen_tensors
+            modules[name] = names.get(name, PER_LAYER_EMBEDDING) if is_trained else None
         modules |= dict.fromkeys(router_tensors(table), ROUTER)
         modules |= {name: None for name, row in table.items() if row.is_fixed}
         if other := self.whole.keys() - modules.keys():
             raise NemoLiteError(
                 f"{self.adapter.name} trains {min(other)} whole, which peft=lora cannot. {_MERGE_FIRST}"
             )
-        return [module for name in self.whole if (module := modules[name])]
+        return list(dict.fromkeys(module for name in self.whole if (module := modules[name])))
 
     def _factors(self, update: _Update) -> tuple[Tensor, Tensor]:
-        a, b = map(self._stored, update.keys)
+        a, b = map(self.adapter.read, update.keys)
         if update.stacked_outputs is not None:
             # A's rows go expert by expert, and B's columns rank by rank.
             ranks = slice(update.first_rank, update.first_rank + update.rank)
@@ -150,21 +180,17 @@ class AdapterWeights:
                 a, b = a[update.row.expert], b[update.row.expert]
         return a.float(), b.float()
 
-    def _stored(self, key: str) -> Tensor:
-        path = self.adapter.folder / ADAPTER_WEIGHTS
-        return _mapped_tensors(path, path.stat().st_ctime_ns)[key]
 
-
-@functools.lru_cache(2)
-def _mapped_tensors(path: Path, _changed_at: int) -> dict[str, Tensor]:
-    """An adapter of experts has so many tensors that parsing the header for each would take minutes."""
-    return {key.removeprefix(KEY_PREFIX): tensor for key, tensor in load_file(path).items()}
+def _scale(adapter: StoredAdapter, key: str, rank: int) -> float:
+    return adapter.config.scale(rank, key.rpartition(".lora_")[0])
 
 
 def _find_updates(adapter: StoredAdapter, model: Architecture) -> Iterator[_Update]:
-    def find(module: str, outputs: int, inputs: int) -> tuple[tuple[str, str], int] | None:
+    def find(
+        module: str, outputs: int, inputs: int, factor: str = "lora_{}.weight"
+    ) -> tuple[tuple[str, str], int] | None:
         """The keys and the rank of a module's factors, if it has any of these sizes."""
-        a, b = (adapter.key(f"{module}.lora_{letter}.weight") for letter in "AB")
+        a, b = (adapter.key(f"{module}.{factor.format(letter)}") for letter in "AB")
         if a is None or b is None:
             return None
         rank = adapter.shapes[a][0]
@@ -177,7 +203,11 @@ def _find_updates(adapter: StoredAdapter, model: Architecture) -> Iterator[_Upda
         modules = [name.removesuffix(".weight") for name in (row.name, loaded) if row.expert != "all"]
         if found := next(filter(None, (find(module, *row.outputs_and_inputs) for module in modules)), None):
             keys, rank = found
-            yield _Update(row, keys, rank, adapter.config.scale(rank, keys[0].rpartition(".lora_")[0]))
+            yield _Update(row, keys, rank, _scale(adapter, keys[0], rank))
+        elif row.name == model.embedding and not model.tied:
+            if found := find(modules[-1], model.hidden_size, model.vocab_size, "lora_embedding_{}"):
+                keys, rank = found  # The tokens are this layer's inputs.
+                yield _Update(replace(row, is_transposed=True), keys, rank, _scale(adapter, keys[0], rank))
         elif row.expert is not None and row.target:
             stacks[loaded].append(row)
 

@@ -122,9 +122,21 @@ def _tokenizer_files(source: ModelSource, changes: TokenizerChanges) -> dict[str
         for name in TOKENIZER_CONFIG, "processor_config.json":
             if "chat_template" in (config := json.loads(files.get(name, b"{}"))):
                 files[name] = dump_json(config | {"chat_template": changes.chat_template})
+    if shown := set(source.new_token_ids) - {*changes.stop_token_ids, changes.pad_token_id}:
+        _make_ordinary(files, shown)
     if changes.pad_token is not None:
         _set_special_token(files, "pad_token", changes.pad_token)
     return with_template_defaults(files, changes.template_options)
+
+
+def _make_ordinary(files: dict[str, bytes], ids: set[int]) -> None:
+    """Servers decode with `skip_special_tokens`, which would drop the new tokens that the model writes."""
+    tokenizer, config = json.loads(files["tokenizer.json"]), json.loads(files[TOKENIZER_CONFIG])
+    listed = [(int(id_), token) for id_, token in config.get("added_tokens_decoder", {}).items()]
+    for id_, token in [*listed, *((token["id"], token) for token in tokenizer["added_tokens"])]:
+        if id_ in ids:
+            token["special"] = False
+    files |= {"tokenizer.json": dump_json(tokenizer), TOKENIZER_CONFIG: dump_json(config)}
 
 
 def _set_special_token(files: dict[str, bytes], role: str, token: str) -> None:

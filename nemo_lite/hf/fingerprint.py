@@ -8,18 +8,21 @@ from typing import Any
 import xxhash
 
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
+from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHANGED_BY_A_RUN
+from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.cache import cached, file_hash, hash_of
+from nemo_lite.support.errors import NemoLiteError
 
 # Stored checkpoints hold these families' fingerprints, which therefore must not gain a part.
 _DESCRIBED_BY_THE_NUMBERS = ("llama", "mistral", "qwen2", "qwen3")
 # RoPE is hashed in rounded form, and the scores' window is dropped where no row is longer than it.
 _NOT_TRAITS = ("rope", "scores", "spelling", "context_length", "carried", "prefix")
 _NOTES_IN_A_CONFIG = ("_name_or_path", "transformers_version", "use_cache")
+_CHANGED_BY_AN_EXPORT = (*CHANGED_BY_A_RUN, "dtype", "torch_dtype", "vocab_size")
 
 
-def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path) -> str:
+def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path | None) -> str:
     """Tells one model from another, wherever its files lie."""
     weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
     if not model.layers:
@@ -37,7 +40,26 @@ def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path
     return xxhash.xxh3_128_hexdigest(json.dumps([numbers, rope, weights, *traits]).encode())
 
 
-def weight_hashes(source: ModelSource, cache: Path) -> list[Any]:
+def check_base(source: ModelSource, cache: Path | None) -> None:
+    """Refuse our own adapter on another base than it was trained on. PEFT's do not say which that was."""
+    adapter, base = source.adapter, source.base
+    if adapter is None or base is None:
+        return
+    if trained_on := adapter.notes.base_fingerprint:
+        has_changed = fingerprint(base, describe_model(base), 0, cache) != trained_on
+    else:  # An adapter of version 0.1 that has left its run knows only its base's config.
+        noted = adapter.notes.config.get("text_config") or adapter.notes.config
+        keys = noted.keys() & base.text_config.keys() - {*_NOTES_IN_A_CONFIG, *_CHANGED_BY_AN_EXPORT}
+        has_changed = any(noted[key] != base.text_config[key] for key in keys)
+    if has_changed:
+        raise NemoLiteError(
+            f"{base.name} is not the model that the adapter {adapter.name} was trained on: its weights or "
+            f"its config have changed. Set base_model_name_or_path in the adapter's {ADAPTER_CONFIG} to that "
+            "model, or use the merged model of the adapter's run."
+        )
+
+
+def weight_hashes(source: ModelSource, cache: Path | None) -> list[Any]:
     """The identity of the stored weights, with an adapter's and with what says how to apply it."""
     hashes: list[Any] = [_file_hash(path, cache) for path in source.weight_files]
     if (adapter := source.adapter) is not None:
@@ -46,7 +68,9 @@ def weight_hashes(source: ModelSource, cache: Path) -> list[Any]:
     return [*hashes, "nf4"] if source.rounds_to_nf4 else hashes
 
 
-def _file_hash(path: Path, cache: Path) -> str:
+def _file_hash(path: Path, cache: Path | None) -> str:
+    if cache is None:
+        return file_hash(path)
     status = path.stat()
     stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return cached(cache / "weight_hashes", stamp, lambda _: file_hash(path)).summary

@@ -11,9 +11,12 @@ _TRAITS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized":
 
 
 def add_special_tokens(
-    tokenizer: dict[str, Any], settings: dict[str, Any], tokens: list[str]
+    tokenizer: dict[str, Any], settings: dict[str, Any], tokens: list[str], embedding_rows: int
 ) -> tuple[int, ...]:
-    """Edit tokenizer.json and tokenizer_config.json in place, and return the ids of the new tokens."""
+    """Edit tokenizer.json and tokenizer_config.json in place, and return the ids of the new tokens.
+
+    A token that the tokenizer has, but past the embedding's last row, is new too.
+    """
     if not all(token.strip() for token in tokens):
         raise NemoLiteError("model.new_tokens has a token that is empty or only white space.")
     ids = Tokenizer.from_str(json.dumps(tokenizer)).get_vocab()
@@ -30,4 +33,4 @@ def add_special_tokens(
         added.append({"id": id_, "content": token} | _TRAITS)
         if listed:
             listed[str(id_)] = {"content": token} | _TRAITS
-    return tuple(new)
+    return (*sorted({ids[token] for token in tokens if ids.get(token, -1) >= embedding_rows}), *new)

@@ -14,7 +14,7 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     bitsandbytes' CPU and GPU kernels round a few values differently. These torch operations give the same on
     any device, so that an export made on a CPU holds the weights that a GPU trained with.
     """
-    blocks = weight.reshape(-1, BLOCK).float()
+    blocks = weight.contiguous().view(-1, BLOCK).float()
     scales = blocks.abs().amax(1)
     unit = blocks * (1 / scales.clamp(min=1e-38))[:, None]
     codes = torch.bucketize(unit, _midpoints(weight.device), out_int32=True).to(torch.uint8).view(-1, 2)

@@ -64,16 +64,21 @@ class _Mxfp4(Packed):
         import torch
 
         experts, inputs, outputs = blocks
-        pairs, exponents = (stored.read((experts, outputs, inputs)) for stored in (self.values, self.scales))
         # Each byte holds two values, the low four bits first. bfloat16 holds every result exactly.
         numbers = torch.tensor(
             [sign * size for sign in (1, -1) for size in _MXFP4_MAGNITUDES], dtype=torch.bfloat16
         )
         byte = torch.arange(256)
         of_byte = torch.stack([numbers[byte & 15], numbers[byte >> 4]], -1)
-        values = of_byte[pairs.int()].flatten(-2)
-        values *= torch.exp2(exponents.float() - 127).bfloat16().unsqueeze(-1)
-        return values.flatten(-2).transpose(1, 2)
+        shape = [part.stop - part.start for part in blocks]
+        result = torch.empty(shape[0], shape[1] * _MXFP4_BLOCK, shape[2], dtype=torch.bfloat16)
+        # One expert at a time, as looking all bytes up at once would more than double the memory.
+        for place, expert in enumerate(range(experts.start, experts.stop)):
+            box = slice(expert, expert + 1), outputs, inputs
+            values = of_byte[self.values.read(box)[0].int()].flatten(-2)
+            values *= torch.exp2(self.scales.read(box)[0].float() - 127).bfloat16().unsqueeze(-1)
+            result[place] = values.flatten(-2).T
+        return result
 
 
 class _Fp8Blocks(Packed):

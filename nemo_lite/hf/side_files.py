@@ -1,6 +1,7 @@
 """A model's small files: those of its tokenizer and its processor, and its generation config."""
 
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,24 @@ from nemo_lite.support.errors import NemoLiteError
 
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 TEMPLATE_FILE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+TEKKEN = "tekken.json"
+# A tokenizer needs one of these, which hold its vocabulary.
+VOCABULARIES = [
+    *("tokenizer.json", "tokenizer.*.json", "*.tokenizer", "tekken*.json", "*.tiktoken"),
+    *("*.model", "tokenizer.model.*", "*.spm", "vocab.json", "vocab.txt", "vocab-*.json"),
+]
+_OLDER_TOKEN_LISTS = ["special_tokens_map.json", "added_tokens.json"]
 SIDE_FILES = [
     GENERATION_CONFIG,
-    "tokenizer.json",
     TOKENIZER_CONFIG,
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    TEMPLATE_FILE,
+    *VOCABULARIES,
+    *_OLDER_TOKEN_LISTS,
+    *("merges.txt", "*.vocab", "*_vocab.json", "vocab.bpe", "bpe.codes", "dict.txt"),
+    *("emoji.json", "byte_maps.json", "normalizer.json"),
+    "tokenization*.py",  # It is copied, and runs only with model.trust_remote_code.
+    "chat_template*.jinja",
     "additional_chat_templates/*.jinja",
-    # A model with a vision or an audio tower has a processor, which the export must keep.
+    # A model with a vision or an audio encoder has a processor, which the export must keep.
     PROCESSOR_TEMPLATE,
     "processor_config.json",
     "preprocessor_config.json",
@@ -35,7 +42,19 @@ def side_patterns(model: ModelSettings) -> list[str]:
 
 def read_side_files(folder: Path, model: ModelSettings) -> dict[str, bytes]:
     paths = [path for pattern in side_patterns(model) for path in sorted(folder.glob(pattern))]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+
+
+def with_own_tokenizer(base: dict[str, bytes], own: dict[str, bytes]) -> dict[str, bytes]:
+    """An adapter's files, and those of its base that would not override a part of the adapter's tokenizer."""
+    replaced = ["*chat_template*"] if TOKENIZER_CONFIG in own else []
+    if {TOKENIZER_CONFIG, "tokenizer.json"} <= own.keys():
+        replaced += [*_OLDER_TOKEN_LISTS, TEKKEN]
+    return {name: content for name, content in base.items() if not matches_any(name, replaced)} | own
+
+
+def matches_any(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def correct_tokenizer_class(files: dict[str, bytes], folder: Path) -> bool:

@@ -12,11 +12,14 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.families.table import SCORE
-from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, StoredAdapter
+from nemo_lite.families.trained import PER_LAYER_EMBEDDING
+from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter
+from nemo_lite.hf.adapter_notes import ADAPTER_NOTES
 from nemo_lite.hf.new_tokens import add_special_tokens
 from nemo_lite.hf.packed import Packed, Stored, check_quantization, find_packed
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
+    TEKKEN,
     TOKENIZER_CONFIG,
     correct_tokenizer_class,
     dump_json,
@@ -24,6 +27,7 @@ from nemo_lite.hf.side_files import (
     read_json,
     read_side_files,
     side_patterns,
+    with_own_tokenizer,
 )
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.hub import plain_hub_errors
@@ -52,6 +56,8 @@ class ModelSource:
     trust_remote_code: bool
     is_edited: bool = False  # Whether `side_files` or `config` differ from the files in `folder`.
     adapter: StoredAdapter | None = None  # With one, the name, the folder and the weights are its base's.
+    base: "ModelSource | None" = None  # The adapter's base, as its own files have it.
+    is_untied: bool = False  # Whether the adapter gives a tied base a head of its own.
     new_token_ids: tuple[int, ...] = ()  # The ids that `model.new_tokens` added.
     # The quantization_config of the files. It is taken out of `config`, as the weights are unpacked.
     quantization: dict[str, Any] = field(default_factory=dict)
@@ -96,12 +102,23 @@ class ModelSource:
         revision = None if Path(base_name).expanduser().is_dir() else revision
         base_folder = _locate_small_files(f"The base of the adapter {name}", base_name, revision, model)
         base = cls._open_model(base_name, base_folder, model)
-        own, inherited = read_side_files(folder, model), base.side_files
+        own = read_side_files(folder, model)
+        _check_files(adapter, base)
         correct_tokenizer_class(own, folder)
-        if TOKENIZER_CONFIG in own:  # The adapter's tokenizer replaces the base's, and so does its template.
-            inherited = {key: content for key, content in inherited.items() if "chat_template" not in key}
-        config = _with_vocab_size(adapter.applied_to(base.config), adapter.vocab_size)
-        return replace(base, config=config, side_files=inherited | own, adapter=adapter, is_edited=True)
+        source = replace(
+            base,
+            config=adapter.applied_to(base.config),
+            side_files=with_own_tokenizer(base.side_files, own),
+            adapter=adapter,
+            base=base,
+            is_edited=True,
+        )
+        if size := adapter.vocab_size(base.vocab_size):
+            source = source._resized(size, adapter.rows_in(PER_LAYER_EMBEDDING))
+        if adapter.separates_head and base._is_tied:
+            untied = {"tie_word_embeddings": False}
+            source = replace(source, config=_with_text_values(source.config, untied) | untied, is_untied=True)
+        return source
 
     @classmethod
     def _open_model(cls, name: str, folder: Path, model: ModelSettings) -> "ModelSource":
@@ -133,13 +150,27 @@ class ModelSource:
         if "tokenizer.json" not in self.side_files:
             raise NemoLiteError(f"model.new_tokens needs a tokenizer.json, and {self.name} has none.")
         tokenizer, settings = self.side_json("tokenizer.json"), self.side_json(TOKENIZER_CONFIG)
-        if not (ids := add_special_tokens(tokenizer, settings, tokens)):
+        if not (ids := add_special_tokens(tokenizer, settings, tokens, self.vocab_size)):
             return self
         edited = {"tokenizer.json": dump_json(tokenizer), TOKENIZER_CONFIG: dump_json(settings)}
-        config = _with_vocab_size(self.config, max(self.vocab_size, max(ids) + 1))
-        return replace(
-            self, config=config, side_files=self.side_files | edited, is_edited=True, new_token_ids=ids
-        )
+        # Mistral's own tokenizer would be preferred to these files, and knows no added tokens.
+        files = {name: content for name, content in self.side_files.items() if name != TEKKEN} | edited
+        source = self._resized(max(self.vocab_size, max(ids) + 1))
+        return replace(source, side_files=files, is_edited=True, new_token_ids=ids)
+
+    def _resized(self, size: int, per_layer_size: int | None = None) -> "ModelSource":
+        """Gemma's embedding for each layer follows the vocabulary, if it covers all of it."""
+        sizes, config = {"vocab_size": size}, self._full_text_config
+        if getattr(config, "hidden_size_per_layer_input", None):
+            old = config.vocab_size_per_layer_input
+            if per_layer_size or self.vocab_size <= old < size:
+                sizes["vocab_size_per_layer_input"] = per_layer_size or size
+        return replace(self, config=_with_text_values(self.config, sizes))
+
+    @property
+    def _is_tied(self) -> bool:
+        default = getattr(self._full_text_config, "tie_word_embeddings", False)
+        return bool(self.config.get("tie_word_embeddings", default))
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -272,12 +303,28 @@ def _locate_small_files(key: str, name: str, revision: str | None, model: ModelS
     return locate(key, name, revision, ["config.json", ADAPTER_CONFIG, WEIGHTS_INDEX, *side_patterns(model)])
 
 
-def _with_vocab_size(config: dict[str, Any], size: int | None) -> dict[str, Any]:
-    if size is None:
-        return config
+def _check_files(adapter: StoredAdapter, base: ModelSource) -> None:
+    """Without one of its own files, our adapter would get the base's tokens or weights, and no error."""
+    needed, card = adapter.needed_files, adapter.folder / "README.md"
+    if not needed and card.is_file() and b"nemo_lite wrote this card" in card.read_bytes():
+        # Version 0.1 listed no files, but always wrote these.
+        usual = [
+            "tokenizer.json",
+            TOKENIZER_CONFIG,
+            *([] if SCORE in adapter.shapes else [GENERATION_CONFIG]),
+        ]
+        needed = (ADAPTER_NOTES, *(name for name in usual if name in base.side_files))
+    if missing := [name for name in needed if not (adapter.folder / name).is_file()]:
+        raise NemoLiteError(
+            f"The adapter {adapter.name} lacks its {', '.join(missing)}, and would not be the model that was "
+            "trained. Copy its whole folder, or export its run again."
+        )
+
+
+def _with_text_values(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     if config.get("text_config"):
-        return config | {"text_config": config["text_config"] | {"vocab_size": size}}
-    return config | {"vocab_size": size}
+        return config | {"text_config": config["text_config"] | values}
+    return config | values
 
 
 def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:

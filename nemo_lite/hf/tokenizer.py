@@ -11,7 +11,14 @@ from typing import Any
 
 import xxhash
 
-from nemo_lite.hf.side_files import PROCESSOR_TEMPLATE, TEMPLATE_FILE, TOKENIZER_CONFIG, read_json
+from nemo_lite.hf.side_files import (
+    PROCESSOR_TEMPLATE,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    VOCABULARIES,
+    matches_any,
+    read_json,
+)
 from nemo_lite.hf.source import ModelSource, locate
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.files import write_files
@@ -27,7 +34,7 @@ class TokenizerChanges:
 
 
 def has_tokenizer(source: ModelSource) -> bool:
-    return not source.side_files.keys().isdisjoint(("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any(matches_any(name, VOCABULARIES) for name in source.side_files)
 
 
 def load_tokenizer(source: ModelSource) -> Any:

@@ -13,12 +13,17 @@ from torch import Tensor
 
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.splitting import check_blocks
 from nemo_lite.families.table import SCORE, Table
+from nemo_lite.families.trained import token_tables
 from nemo_lite.hf import nf4
 from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
 from nemo_lite.hf.adapter_weights import AdapterWeights
+from nemo_lite.hf.fingerprint import check_base
+from nemo_lite.hf.merge import merged
 from nemo_lite.hf.packed import Packed
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -32,11 +37,12 @@ class InitialWeights:
     packed: dict[str, Packed]
     adapter: AdapterWeights | None = None
     # With these settings the adapter's factors are the run's first ones. Without, it is merged into the base.
-    goes_on_with: PeftSettings | None = None
+    lora: PeftSettings | None = None
     is_quantized: bool = False  # Whether the projections are read as the values that NF4 would hold.
     new_token_ids: tuple[int, ...] = ()
-    # For each tensor that gets the new tokens, how many rows it has with them.
-    vocabulary_rows: dict[str, int] = field(default_factory=dict)
+    resized: tuple[str, ...] = ()  # The tensors that have more rows in the table than in their files.
+    embedding_and_head: tuple[str, ...] = ()
+    aliases: dict[str, str] = field(default_factory=dict)  # A head that was tied is read from the embedding.
 
     @classmethod
     def find(
@@ -46,24 +52,33 @@ class InitialWeights:
         table: Table,
         keep_head: bool,
         seed: int,
-        goes_on_with: PeftSettings | None = None,
+        lora: PeftSettings | None = None,
+        cache: Path | None = None,
     ) -> "InitialWeights":
-        """Check the files' headers against the table, before any weight is read."""
+        """Check the files' headers against the table, before any weight is read. `cache` keeps hashes."""
+        check_base(source, cache)
         shapes = {name: row.shape for name, row in table.items()}
         model, stored, adapter = model.as_stored(source.tensors), dict(source.tensors), None
+        aliases = {model.lm_head: model.embedding} if source.is_untied else {}
+        stored |= {name: stored[other] for name, other in aliases.items() if other in stored}
+        growable = set(token_tables(model))
         if source.adapter is not None:
             adapter = AdapterWeights.match(source.adapter, model)
             path = source.adapter.folder / ADAPTER_WEIGHTS
             stored |= {name: (path, source.adapter.shapes[key]) for name, key in adapter.whole.items()}
+        if not source.new_token_ids:
+            # PEFT stores a resized embedding and head, but not Gemma's second table, which is resized too.
+            growable -= {model.embedding, model.lm_head} - adapter.rows.keys() if adapter else growable
         if not keep_head:
             stored.pop(SCORE, None)
-        vocabulary = (model.embedding, model.lm_head) if source.new_token_ids else ()
+        resized = []
         for name, (path, shape) in stored.items():
-            grows = name in vocabulary and shape[0] >= min(source.new_token_ids)
-            if name in shapes and shape != shapes[name] and not (grows and shape[1:] == shapes[name][1:]):
-                raise NemoLiteError(
-                    f"{path}: {name} has the shape {shape}, but the config gives {shapes[name]}."
-                )
+            if name in shapes and shape != shapes[name]:
+                if name not in growable or shape[0] > shapes[name][0] or shape[1:] != shapes[name][1:]:
+                    raise NemoLiteError(
+                        f"{path}: {name} has the shape {shape}, but the config gives {shapes[name]}."
+                    )
+                resized.append(name)
             if (
                 name not in shapes
                 and name not in (model.lm_head, SCORE)
@@ -91,15 +106,20 @@ class InitialWeights:
             carried,
             source.packed,
             adapter,
-            goes_on_with,
-            # A run that goes on with the adapter quantizes the base itself.
+            lora,
+            # A run that continues the adapter quantizes the base itself.
             is_quantized=source.rounds_to_nf4
-            or bool(source.adapter and source.adapter.notes.quantize and not goes_on_with),
+            or bool(source.adapter and source.adapter.notes.quantize and not lora),
             new_token_ids=source.new_token_ids,
-            vocabulary_rows=dict.fromkeys(vocabulary, model.vocab_size),
+            resized=tuple(resized),
+            embedding_and_head=(model.embedding, model.lm_head),
+            aliases=aliases,
         )
+        if weights.is_quantized:
+            check_blocks(table.values(), Layout(), nf4.BLOCK)
         has_both = model.tied and model.lm_head in source.tensors and SCORE not in shapes
-        if has_both and not torch.equal(weights.read(model.lm_head), weights.read(model.embedding)):
+        has_both &= not (adapter and model.embedding in adapter.whole)
+        if has_both and not torch.equal(*map(weights.read_stored, weights.embedding_and_head)):
             raise NemoLiteError(
                 f"model.path: {source.name} sets tie_word_embeddings, but its {model.lm_head} differs from "
                 "its embedding. Set tie_word_embeddings to false in its config.json."
@@ -109,32 +129,56 @@ class InitialWeights:
     @contextmanager
     def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
         """The tensor, to be sliced and sent to `device`. If it needs no edit, only the slices are read."""
-        with self._open_unedited(name, device) as values:
-            if self.is_quantized and name in self.table and self.table[name].is_projection:
-                values = nf4.round_trip(values[:], self.table[name].is_transposed)
-            if self.adapter and self.goes_on_with and ".lora_" in name:
-                values = self.adapter.continued(name, values, self.goes_on_with)
-            elif self.adapter and not self.goes_on_with and self.adapter.adapts(name):
-                values = self.adapter.merged(name, values[:])
-            if name in self.vocabulary_rows:
-                values = _with_new_rows(values[:], self.vocabulary_rows[name], self.new_token_ids)
+        row, adapter = self.table.get(name), self.adapter
+        with self._open_stored(name, device) as values:
+            rounds = self.is_quantized and row is not None and row.is_projection
+            # The run trains its own factors beside the base. It has none for a carried tensor.
+            update = adapter.update_of(name) if adapter and (not self.lora or row is None) else None
+            if row is None and update:
+                weight = values[:]
+                values = merged(weight.flatten(1), update, dtype=weight.dtype).view_as(weight)
+            elif row and (rounds or update):
+                values = merged(
+                    values[:], update, rounds_to_nf4=rounds, is_transposed=row.is_transposed, device=device
+                )
+            if adapter and self.lora and ".lora_" in name:
+                values = adapter.continued(name, values, self.lora)
+            if row and name in self.resized:
+                values = with_mean_rows(values[:], row.shape[0])
+            if adapter and (key := adapter.rows.get(name)):
+                values = (
+                    values[:]
+                    .float()
+                    .index_put(
+                        (torch.tensor(adapter.adapter.token_ids(key)),), adapter.adapter.read(key).float()
+                    )
+                )
+            if (ids := self.new_token_ids) and row and name in self.embedding_and_head:
+                # The spare rows that they take were never trained.
+                values = values[:].clone()
+                values[list(ids)] = _mean(values[: min(ids)])
             yield values
 
     @contextmanager
-    def _open_unedited(self, name: str, device: torch.device | str) -> Iterator[Any]:
+    def _open_stored(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
         if name not in self.files:
             yield self._draw(name, device)
         elif self.adapter and name in self.adapter.whole:
-            yield self.adapter.read_whole(name)
+            yield self.adapter.adapter.read(self.adapter.whole[name])
         elif name in self.packed:
             yield self.packed[name]
         else:
             with safe_open(self.files[name], "pt") as file:
-                yield file.get_slice(name)
+                yield file.get_slice(self.aliases.get(name, name))
 
     def read(self, name: str) -> Tensor:
         with self.open(name) as stored:
             return stored[()]  # This is all of it, also of a scalar.
+
+    def read_stored(self, name: str, box: tuple[slice, ...] = ()) -> Tensor:
+        """The tensor as its file has it, with no update, rounding or new rows."""
+        with self._open_stored(name) as stored:
+            return stored[box]
 
     def _draw(self, name: str, device: torch.device | str) -> Tensor:
         """The seed includes the tensor's name, so that every layout draws the same model."""
@@ -150,12 +194,13 @@ class InitialWeights:
         return values.fill_(row.start == "ones")
 
 
-def _with_new_rows(rows: Tensor, count: int, new_token_ids: tuple[int, ...]) -> Tensor:
-    """A new token starts at the mean of the tokens before it. Spare rows above those were never trained."""
-    mean = rows[: min(new_token_ids)].mean(0, dtype=torch.float32).to(rows.dtype)
-    grown = torch.cat([rows, mean.expand(count - len(rows), -1)])
-    grown[list(new_token_ids)] = mean
-    return grown
+def with_mean_rows(rows: Tensor, count: int) -> Tensor:
+    """The table with at least `count` rows. Those that it gains start at its mean row."""
+    return torch.cat([rows, _mean(rows).expand(max(count - len(rows), 0), *rows.shape[1:])])
+
+
+def _mean(rows: Tensor) -> Tensor:
+    return rows.mean(0, dtype=torch.float32).to(rows.dtype)
 
 
 def _hashed_uniform(count: int, seed: int, device: torch.device | str) -> Tensor:

@@ -37,7 +37,7 @@ def export_run(
     if is_adapter(path):
         if best:
             raise NemoLiteError(f"--best chooses among a run's checkpoints, and {path} is an adapter.")
-        _merge_adapter(path, out, base_model, dtype)
+        _merge_adapter(path, out, cache, base_model, dtype)
         return None
     if (path / "config.json").is_file():
         raise NemoLiteError(f"{path} is a model already. Name a run's folder, a checkpoint or an adapter.")
@@ -92,12 +92,13 @@ def _choose(newest: StoredCheckpoint, run: Path, best: bool) -> StoredCheckpoint
     return newest
 
 
-def _merge_adapter(path: Path, out: Path, base_model: str | None, dtype: str | None) -> None:
+def _merge_adapter(path: Path, out: Path, cache: Path, base_model: str | None, dtype: str | None) -> None:
     source = ModelSource.open(parse(load_config()).model.model_copy(update={"path": str(path)}), base_model)
     own_dtype = source.config.get("dtype") or source.config.get("torch_dtype")
+    keeps_update = dtype is None
     dtype = dtype or (own_dtype if own_dtype in get_args(ExportDtype) else "float32")
     side_files = describe_export(source, head_of(source), TokenizerChanges(), str(dtype))
-    write_merged(out, source, side_files, getattr(torch, str(dtype)))
+    write_merged(out, source, side_files, getattr(torch, str(dtype)), keeps_update, cache)
     assert source.adapter is not None
     write_card_of_merged(out, source.name, source.adapter)
     console.info(f"{source.name} with the adapter merged into it is in {out}")

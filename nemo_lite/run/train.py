@@ -32,7 +32,6 @@ from nemo_lite.run.resume import Start, find_start, goes_on_in
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
-from nemo_lite.training.untrained_tokens import warn_of_untrained_tokens
 
 
 def launch(
@@ -55,7 +54,10 @@ def launch(
             )
         with once.preparing():
             read_data = partial(prepare_data, is_resumed=start.checkpoint is not None)
-            prepared = PreparedRun.prepare(settings, start.date, hardware.layout, read_data=read_data)
+            resumed = start.checkpoint.manifest.export if start.checkpoint else None
+            prepared = PreparedRun.prepare(
+                settings, start.date, hardware.layout, read_data=read_data, resumed=resumed
+            )
             prepared.report()
             if prepared.source.adapter and settings.peft.is_lora:
                 # The saved config names the settings that the run took from the adapter.
@@ -63,7 +65,6 @@ def launch(
                 config.model.quantize = prepared.settings.model.quantize
             total_steps = prepared.order.total_steps(settings.trainer)
             _ = prepared.weights  # This fetches and checks the weights before any rank starts.
-            warn_of_untrained_tokens(prepared.model, prepared.weights, prepared.source, prepared.data)
             invariants = prepared.resume_invariants(hardware.runtime)
         once.check_alike(settings, lambda: contents_of(prepared, hardware.runtime))
         _check_start(start, invariants, prepared.data, total_steps, folder)

@@ -20,7 +20,9 @@ from nemo_lite.batching.micro_batch import send
 from nemo_lite.batching.step import Step
 from nemo_lite.checkpoint.direction import check_mode
 from nemo_lite.checkpoint.io import OUR_STATE
+from nemo_lite.checkpoint.manifest import Manifest
 from nemo_lite.config.parse import parse
+from nemo_lite.data.prepare import prepare_data
 from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
 from nemo_lite.hf.export import write_export
@@ -252,9 +254,7 @@ class GPTModule(lightning.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint[OUR_STATE]
         self.divergence, self._unchecked = checkpoint.get("divergence"), None
-        if stored.manifest.date != self.prepared.date:  # A chat template may print the date.
-            self.prepared = PreparedRun.prepare(self.prepared.settings, stored.manifest.date)
-            self._data.prepared = self.prepared
+        self._prepare_as_stored(stored.manifest)
         resuming = self.trainer.state.fn == "fit"
         invariants = self.prepared.resume_invariants(self.engine.runtime)
         if not resuming:
@@ -276,6 +276,20 @@ class GPTModule(lightning.LightningModule):
             state.resume(self.engine, stored, self.average)
         else:
             state.load_weights(self.engine, stored)
+
+    def _prepare_as_stored(self, manifest: Manifest) -> None:
+        """A chat template may print the date, and the checkpoint says which frozen rows its run trains."""
+        old, plan = self.prepared, manifest.export
+        if manifest.date == old.date and (old.resumed is not None or not plan.needs_base):
+            return
+        read_data = partial(prepare_data, is_resumed=True)
+        new = PreparedRun.prepare(old.settings, manifest.date, None, old.source, read_data, resumed=plan)
+        self.prepared = self._data.prepared = new
+        if (new.trained, new.settings.peft.alpha) != (old.trained, old.settings.peft.alpha):
+            del self.engine
+            self.build()
+            if self.trainer.state.fn == "fit":
+                self.trainer.strategy.setup_optimizers(self.trainer)
 
     @property
     def _data(self) -> DataModule:

@@ -16,8 +16,9 @@ from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.splitting import check_blocks, check_fp8_widths
 from nemo_lite.families.table import Shapes
-from nemo_lite.families.trained import TrainedModel
+from nemo_lite.families.trained import TrainedModel, head_bias, token_tables
 from nemo_lite.hf import nf4
+from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.any_model.architecture import AnyArchitecture
 from nemo_lite.hf.any_model.choice import choose_layers, describe_model
 from nemo_lite.hf.export import ExportPlan
@@ -33,7 +34,15 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Task, build_task
-from nemo_lite.training.starting_point import base_of_export, going_on_with, open_reference, report_start
+from nemo_lite.training.starting_point import (
+    base_of_export,
+    inherits_values,
+    open_reference,
+    pinned,
+    report_start,
+    with_adapters_settings,
+)
+from nemo_lite.training.untrained_tokens import rows_to_learn
 
 _DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on", "weights"}
 
@@ -47,6 +56,7 @@ class PreparedRun:
     task: Task
     date: datetime.date  # the day that chat templates see
     reference_source: ModelSource | None = None  # `evaluate` opens the reference itself.
+    resumed: ExportPlan | None = None  # That of the checkpoint which the run resumes from.
 
     @classmethod
     def prepare(
@@ -56,6 +66,7 @@ class PreparedRun:
         layout: Layout | None = None,
         source: ModelSource | None = None,
         read_data: Callable[[Settings, ModelSource, datetime.date], PreparedData] = prepare_data,
+        resumed: ExportPlan | None = None,
     ) -> "PreparedRun":
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
         if settings.model.quantize and not settings.peft.is_lora:
@@ -63,7 +74,9 @@ class PreparedRun:
         source = source or ModelSource.open(settings.model)
         settings, architecture = choose_layers(settings, source)
         if source.adapter is not None and settings.peft.is_lora:
-            settings = going_on_with(source.adapter, _as_stored(architecture, source), settings)
+            settings = with_adapters_settings(
+                source.adapter, _as_stored(architecture, source), settings, resumed
+            )
         check_layout(architecture, settings, layout or Layout())
         if settings.peft.is_lora:  # This refuses a wrong peft.targets.
             _ = TrainedModel(_as_stored(architecture, source), None, settings.peft).adapted
@@ -78,7 +91,7 @@ class PreparedRun:
         if settings.model.reference is not None and not task.needs_reference:
             raise NemoLiteError("model.reference has no effect on this loss, which needs no reference model.")
         longest = min(max(map(task.longest_sequence, splits)), data.max_length)
-        return cls(settings, source, architecture.for_length(longest), data, task, date)
+        return cls(settings, source, architecture.for_length(longest), data, task, date, resumed=resumed)
 
     @property
     def head_size(self) -> int | None:
@@ -109,13 +122,33 @@ class PreparedRun:
 
     @cached_property
     def model(self) -> TrainedModel:
-        architecture, adapter = _as_stored(self.architecture, self.source), self.source.adapter
-        earlier_ids = adapter.notes.trained_token_ids if adapter and self._goes_on_with_adapter else ()
-        freeze, token_ids = tuple(self.settings.model.freeze), (*earlier_ids, *self.source.new_token_ids)
-        model = TrainedModel(architecture, self.head_size, self.settings.peft, freeze, token_ids)
+        model = self._model_without_rows
+        if self.resumed is None:
+            model = self._with_token_rows(model)
+        else:  # The checkpoint holds the rows that were chosen when the run began.
+            model = model.with_rows(self.resumed.token_rows(model.architecture))
         if not model.updated:
             raise NemoLiteError("model.freeze leaves nothing to train.")
         return model
+
+    @cached_property
+    def _model_without_rows(self) -> TrainedModel:
+        architecture, freeze = _as_stored(self.architecture, self.source), tuple(self.settings.model.freeze)
+        return TrainedModel(architecture, self.head_size, self.settings.peft, freeze)
+
+    def _with_token_rows(self, model: TrainedModel) -> TrainedModel:
+        """Add the rows that are trained even in a frozen tensor."""
+        architecture, source, peft = model.architecture, self.source, model.peft
+        model = model.with_rows({name: set(source.new_token_ids) for name in token_tables(architecture)})
+        if source.adapter and peft.is_lora:
+            model = model.with_rows(AdapterWeights.match(source.adapter, architecture).token_rows)
+        bias = head_bias(architecture)
+        if "lm_head" in peft.modules_to_save and bias in model.base and bias not in model.frozen:
+            model = model.with_rows({bias: set(range(architecture.vocab_size))})
+        if not peft.is_lora and not model.freeze:
+            return model
+        weights = self.weights if source.tensors else None  # `plan` reads none, and a random model has none.
+        return model.with_rows(rows_to_learn(model, weights, source, self.data))
 
     @property
     def trained(self) -> Shapes:
@@ -123,14 +156,14 @@ class PreparedRun:
 
     @cached_property
     def weights(self) -> InitialWeights:
-        keep_head, seed = not self.settings.model.reset_head, self.settings.seed
-        goes_on_with = self.settings.peft if self._goes_on_with_adapter else None
+        settings, model = self.settings, self._model_without_rows
+        keep_head, lora = not settings.model.reset_head, settings.peft if self._continues_adapter else None
         return InitialWeights.find(
-            self.source, self.model.architecture, self.model.table, keep_head, seed, goes_on_with
+            self.source, model.architecture, model.table, keep_head, settings.seed, lora, settings.cache_path
         )
 
     @property
-    def _goes_on_with_adapter(self) -> bool:
+    def _continues_adapter(self) -> bool:
         return self.source.adapter is not None and self.settings.peft.is_lora
 
     @cached_property
@@ -153,7 +186,7 @@ class PreparedRun:
     def reference_fingerprint(self) -> str:
         """It keys the cached log-probabilities. An adapter rounds otherwise beside its base than merged."""
         weights, model = self._reference or (self.weights, self.fingerprint)
-        parts = model, "unmerged" if weights.goes_on_with else None, self.settings.model.quantize
+        parts = model, "unmerged" if weights.lora else None, self.settings.model.quantize
         return "-".join(filter(None, parts))
 
     def largest_rows(self, packing: Packing, steps: int) -> list[int]:
@@ -220,9 +253,18 @@ class PreparedRun:
             head_size=self.head_size,
             peft=self.settings.peft,
             copies_from_base=self.model.base.keys() != self.trained.keys() or bool(self.weights.carried),
-            trained_token_ids=self.model.new_token_ids if self.model.new_rows else (),
-            continues_adapter=self._goes_on_with_adapter,
+            trained_rows=self.model.row_keys,
+            continues_adapter=self._continues_adapter,
+            earlier_adapter=self._earlier_adapter,
+            defaults_follow_adapter=self.resumed is not None and self.resumed.defaults_follow_adapter,
         )
+
+    @cached_property
+    def _earlier_adapter(self) -> tuple[ModelSettings, str] | None:
+        weights = self.weights.adapter if self._continues_adapter else None
+        if weights is None or not inherits_values(self.source, self.model, weights):
+            return None
+        return pinned(self.settings.model, weights.adapter), self.fingerprint
 
     @cached_property
     def _base(self) -> tuple[ModelSettings, str]:
@@ -256,22 +298,6 @@ class PreparedRun:
                 f"transformers has no classification class for {self.architecture.model_type}, so the export "
                 "loads in `nemo-lite predict`, but not in AutoModelForSequenceClassification."
             )
-        if frozen := self._frozen_end_tokens():
-            console.warn(
-                f"The answers end in token {frozen}, which this model does not stop at yet, and LoRA leaves "
-                "its embedding frozen: the model may never learn to stop. "
-                "Set peft.modules_to_save=[embed_tokens,lm_head]."
-            )
-
-    def _frozen_end_tokens(self) -> list[int]:
-        model = self.model.architecture
-        if self.head_size or (model.embedding if model.tied else model.lm_head) in self.model.updated:
-            return []
-        return sorted(
-            set(self.data.tokenizer_changes.stop_token_ids)
-            - self.source.stop_token_ids
-            - set(self.model.new_token_ids)
-        )
 
 
 def check_layout(architecture: Architecture, settings: Settings, layout: Layout) -> None:

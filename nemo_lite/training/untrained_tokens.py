@@ -4,43 +4,54 @@ import torch
 from torch import Tensor
 
 from nemo_lite.data.prepare import PreparedData
-from nemo_lite.families.trained import TrainedModel
+from nemo_lite.families.trained import TokenRows, TrainedModel
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import has_tokenizer, load_tokenizer
 from nemo_lite.hf.weights import InitialWeights
-from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 
 _NEAR = 0.1  # This is a share of the usual distance between a row and the mean row.
 _ROWS_AT_ONCE = 4096
 _TOKENS_SHOWN = 5
 
 
-def warn_of_untrained_tokens(
-    model: TrainedModel, weights: InitialWeights, source: ModelSource, data: PreparedData
-) -> None:
-    names = model.architecture.embedding, model.architecture.lm_head
-    frozen = [name for name in names if name in model.base and name not in model.updated]
-    if not frozen or model.head_size is not None or source.is_random:
-        return
-    targets = torch.tensor(sorted(set(data.train.target_tokens().tolist()) - set(model.new_token_ids)))
-    added = [token["id"] for token in source.side_json("tokenizer.json").get("added_tokens", [])]
-    found = (_untrained(weights.read(name), targets.long(), added) for name in frozen)
-    if not (ids := sorted({id_ for each in found for id_ in each})):
-        return
-    shown = ids[:_TOKENS_SHOWN]
+def rows_to_learn(
+    model: TrainedModel, weights: InitialWeights | None, source: ModelSource, data: PreparedData
+) -> TokenRows:
+    """The rows that LoRA must train beside its adapters. Without `weights`, only end tokens are known."""
+    if model.head_size is not None:
+        return {}
+    architecture, found = model.architecture, {}
+    head = architecture.embedding if architecture.tied else architecture.lm_head
+    # PEFT stores a resized matrix that it never trained, and a run that continues it leaves it so.
+    adapter = weights and weights.adapter
+    kept = adapter.frozen_tensors if adapter and model.peft.is_lora else set()
+    for name in {architecture.embedding, head} - model.updated - kept:
+        ids = set()
+        if weights is not None:
+            targets = set(data.train.target_tokens().tolist())
+            if name != head:  # Looking the pad token up gives its row no gradient.
+                targets.discard(architecture.pad_token_id)
+            ids = _untrained(weights.read(name), targets - model.token_rows.get(name, set()), source)
+        if name not in model.frozen:
+            new_end_tokens = set(data.tokenizer_changes.stop_token_ids) - source.stop_token_ids
+            found[name] = ids | new_end_tokens if name == head else ids
+        elif ids:
+            raise NemoLiteError(
+                f"The rows train {len(ids)} token(s) that look untrained in {name}, such as "
+                f"{describe_tokens(ids, source)}, so the model could not learn them. "
+                "Take that tensor out of model.freeze."
+            )
+    return found
+
+
+def describe_tokens(ids: set[int], source: ModelSource) -> str:
+    shown = sorted(ids)[:_TOKENS_SHOWN]
     texts = load_tokenizer(source).convert_ids_to_tokens(shown) if has_tokenizer(source) else shown
-    remedy = (
-        "Take it out of model.freeze."
-        if model.frozen.issuperset(frozen)
-        else "Set peft.modules_to_save=[embed_tokens,lm_head]."
-    )
-    console.warn(
-        f"The rows train {len(ids)} token(s) whose embedding looks untrained and is frozen, such as "
-        f"{', '.join(map(repr, texts))}. The model may never learn to write them. {remedy}"
-    )
+    return ", ".join(map(repr, texts))
 
 
-def _untrained(matrix: Tensor, ids: Tensor, added: list[int]) -> list[int]:
+def _untrained(matrix: Tensor, ids: set[int], source: ModelSource) -> set[int]:
     """Such a row is near zero, or near the mean that it was set to, or near another added token's.
 
     The last happens because all tokens that never occur get the same gradient.
@@ -48,11 +59,12 @@ def _untrained(matrix: Tensor, ids: Tensor, added: list[int]) -> list[int]:
     sample = matrix[:: max(len(matrix) // _ROWS_AT_ONCE, 1)].float()
     mean = sample.mean(0)
     limit = _NEAR * (sample - mean).norm(dim=1).median()
+    added = [token["id"] for token in source.side_json("tokenizer.json").get("added_tokens", [])]
     others = torch.tensor([id_ for id_ in added if id_ < len(matrix)], dtype=torch.long)
     landmarks = torch.cat([matrix[others].float(), torch.stack([mean, torch.zeros_like(mean)])])
-    found = []
-    for part in ids.split(_ROWS_AT_ONCE):
+    found = set()
+    for part in torch.tensor(sorted(ids), dtype=torch.long).split(_ROWS_AT_ONCE):
         is_near = torch.cdist(matrix[part].float(), landmarks) < limit
         is_near[:, :-2] &= (part[:, None] != others) & torch.isin(part, others)[:, None]
-        found += part[is_near.any(1)].tolist()
+        found.update(part[is_near.any(1)].tolist())
     return found

@@ -76,8 +76,7 @@ def test_peft_loads_the_adapter_and_so_do_we(tmp_path, family):
         warnings.filterwarnings("ignore", module="peft")
         warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
         theirs = [peft.PeftModel.from_pretrained(in_its_class(base), adapter)]
-        if isinstance(transformers.AutoModelForCausalLM.from_pretrained(base), type(merged)):
-            theirs.append(peft.AutoPeftModelForCausalLM.from_pretrained(adapter))
+        theirs.append(peft.AutoPeftModelForCausalLM.from_pretrained(adapter))
     for model in theirs:
         torch.testing.assert_close(logits_of(model), logits_of(merged), atol=1e-4, rtol=1e-4)
     assert train_on_ids(tmp_path / "again", adapter, "peft=lora").metrics["loss"] == loss_of(merged)

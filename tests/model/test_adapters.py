@@ -49,7 +49,8 @@ def train_on_ids(folder, model, *overrides, steps=1):
 
 def pefts_adapter(folder, base, **options):
     torch.manual_seed(0)
-    model = peft.get_peft_model(load(base), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
+    base = base if isinstance(base, torch.nn.Module) else load(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
     with torch.no_grad():
         for parameter in filter(lambda each: each.requires_grad, model.parameters()):
             parameter.add_(0.05 * torch.randn_like(parameter))
@@ -172,8 +173,12 @@ def test_a_classifiers_adapter_keeps_its_labels_when_it_is_moved(tmp_path):
     [
         ({"use_dora": True}, "seed=1", "uses DoRA"),
         ({"init_lora_weights": "pissa"}, "seed=1", "init_lora_weights=pissa"),
-        ({"target_modules": ["embed_tokens"]}, "seed=1", "holds model.embed_tokens.lora_embedding_A"),
-        ({"modules_to_save": ["lm_head"]}, "seed=1", "unties them"),
+        ({"target_modules": ["embed_tokens"]}, "peft=lora", "embed_tokens.weight, which peft=lora cannot"),
+        (
+            {"modules_to_save": ["lm_head"]},
+            "peft=lora peft.modules_to_save=[]",
+            "trains lm_head.weight whole",
+        ),
         ({"modules_to_save": ["model.norm"]}, "peft=lora", "trains model.norm.weight whole"),
         ({}, "peft=lora peft.rank=2", "peft.rank=2 is below the rank"),
         ({}, "peft=lora peft.targets=[q_proj]", "v_proj.weight, and peft.targets does not"),

@@ -150,7 +150,7 @@ def test_refusals(tmp_path, overrides, message):
         train(tmp_path, *overrides.split())
 
 
-def test_a_trained_token_that_looks_untrained_and_is_frozen_is_warned_of(tmp_path, capsys):
+def test_a_trained_token_that_looks_untrained_is_learned_or_refused(tmp_path):
     base = make_model(tmp_path / "base", tie_word_embeddings=False)
     tensors = runs.weights(base)
     added = [token["id"] for token in json.loads((base / "tokenizer.json").read_text())["added_tokens"]]
@@ -159,8 +159,8 @@ def test_a_trained_token_that_looks_untrained_and_is_frozen_is_warned_of(tmp_pat
     save_file(tensors, base / "model.safetensors")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": [71], "completion": [70, 72, added[0], added[2]]}])
     common = f"model.path={base}", f"data.train={rows}", "peft=lora", "trainer.max_steps=1"
-    train(tmp_path / "frozen", *common)
-    warning = " ".join(capsys.readouterr().err.split())
-    assert "train 2 token(s) whose embedding looks untrained" in warning
-    train(tmp_path / "advised", *common, warning.rpartition("Set ")[2].partition("].")[0] + "]")
-    assert "untrained" not in capsys.readouterr().err
+    after = runs.weights(train(tmp_path / "lora", *common, "optim.schedule=constant").hf_dir)
+    for name, rows in {EMBEDDING: [[70]], HEAD: [[added[0]]]}.items():
+        assert (after[name] != tensors[name]).any(1).nonzero().tolist() == rows
+    with pytest.raises(NemoLiteError, match=r"1 token\(s\) that look untrained in lm_head"):
+        train(tmp_path / "frozen", *common, "model.freeze=[lm_head.*]")

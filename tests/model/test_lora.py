@@ -5,10 +5,14 @@ import pytest
 import torch
 import transformers
 
-from nemo_lite import NemoLiteError
+from nemo_lite import NemoLiteError, cli
+from nemo_lite.hf.export import merge_loses_update
+from nemo_lite.hf.source import ModelSource
+from tests.model.test_adapters import load, train_on_ids
 from tests.models import make_model, train, write_rows
 from tests.parity import GradientRecorder
 from tests.rows import make_rows
+from tests.settings import settings_for
 
 LORA = ("peft=lora", "peft.rank=4", "peft.alpha=6", "optim.lr=1e-2", "optim.schedule=constant")
 
@@ -68,19 +72,45 @@ def test_a_link_to_a_hub_snapshot_is_a_local_base(tmp_path):
     assert peft.PeftConfig.from_pretrained(result.hf_dir / "adapter").base_model_name_or_path == str(snapshot)
 
 
-@pytest.mark.parametrize(("rate", "is_lost"), [(1e-2, False), (1e-5, True)])
-def test_an_update_that_the_merge_rounds_away_is_warned_of(tmp_path, capsys, rate, is_lost):
-    model = f"model.path={make_model(tmp_path / 'model')}"
-    train(tmp_path / "run", *LORA, model, "precision=bf16", "trainer.max_steps=2", f"optim.lr={rate}")
-    assert ("merging it into bf16" in capsys.readouterr().err) == is_lost
+@pytest.mark.parametrize(("rate", "dtype"), [(1e-2, torch.bfloat16), (1e-5, torch.float32)])
+def test_the_merged_model_keeps_a_small_update(tmp_path, rate, dtype):
+    base = make_model(tmp_path / "model")
+    load(base).bfloat16().save_pretrained(base)
+    run = train_on_ids(tmp_path / "run", base, "peft=lora", "precision=bf16", f"optim.lr={rate}")
+    exact = peft.PeftModel.from_pretrained(load(base).float(), run.hf_dir / "adapter").merge_and_unload()
+    for folder in run.hf_dir, run.hf_dir / "adapter":
+        source = ModelSource.open(settings_for(f"model.path={folder}").model)
+        assert merge_loses_update(source, torch.bfloat16) == (dtype == torch.float32)
+    for name, path in {"of_run": run.output_dir, "of_adapter": run.hf_dir / "adapter"}.items():
+        assert cli.main(["export", str(path), str(tmp_path / name)]) == 0
+    for folder in run.hf_dir, tmp_path / "of_run", tmp_path / "of_adapter":
+        assert load(folder).dtype == dtype
+        torch.testing.assert_close(
+            load(folder).state_dict(),
+            exact.to(dtype).state_dict(),
+            atol=1e-8,
+            rtol=4 * torch.finfo(dtype).eps,
+        )
+    assert (
+        cli.main(["export", str(run.hf_dir / "adapter"), str(tmp_path / "given"), "--dtype", "bfloat16"]) == 0
+    )
+    assert load(tmp_path / "given").dtype == torch.bfloat16
 
 
-def test_a_frozen_end_token_is_warned_of(tmp_path, capsys):
-    recipe = [*LORA, f"model.path={make_model(tmp_path / 'model')}", "trainer.max_steps=1"]
-    train(tmp_path / "frozen", *recipe)
-    assert "token [260]" in capsys.readouterr().err
-    train(tmp_path / "trained", *recipe, "peft.modules_to_save=[embed_tokens,lm_head]")
-    assert "frozen" not in capsys.readouterr().err
+def test_lora_learns_an_end_token_that_the_base_never_saw(tmp_path):
+    """Its row is that of another unused token, so with a frozen head no model could tell the two apart."""
+    base = make_model(tmp_path / "model", tie_word_embeddings=False)
+    model, end = load(base), 260
+    model.lm_head.weight.data[[end - 1, end]] = 0
+    model.save_pretrained(base)
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
+    run = train(tmp_path / "run", *LORA, f"model.path={base}", f"data.train={rows}", "trainer.max_steps=20")
+    tokenizer, exported = transformers.AutoTokenizer.from_pretrained(run.hf_dir), load(run.hf_dir)
+    prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, return_tensors="pt")
+    for served in exported, peft.AutoPeftModelForCausalLM.from_pretrained(run.hf_dir / "adapter"):
+        assert served.generate(**prompt, max_new_tokens=2)[0, -2:].tolist() == [ord("A"), end]
+    assert (exported.lm_head.weight != model.lm_head.weight).any(1).nonzero().tolist() == [[end]]
 
 
 @pytest.mark.parametrize(

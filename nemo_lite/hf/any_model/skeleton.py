@@ -28,7 +28,13 @@ def read_config(source: ModelSource) -> Any:
         )
     try:
         if not is_known:
-            return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True)
+            # New tokens or an adapter may have changed these.
+            edits = {
+                key: source.config[key]
+                for key in ("vocab_size", "tie_word_embeddings")
+                if key in source.config
+            }
+            return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True, **edits)
         return transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(source.config))
     except Exception as error:  # Its validators raise several unrelated types.
         raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
