@@ -38,8 +38,9 @@ class AttentionSpans:
     # This picks each span's keys from the CP ranks' tokens, joined in rank order. It is None where the keys
     # lie just as the queries do.
     key_index: Tensor | None
-    # Set if prompts are shared: [2, tokens], the one or two places of each token among the keys, else -1.
-    key_places: Tensor | None
+    # These two are set if prompts are shared. A prompt's token lies among the keys once for each answer.
+    key_places: Tensor | None  # [tokens]: each token's first place among the keys
+    next_copies: Tensor | None  # [keys]: the next place of the same token, or -1
     slot_bounds: Tensor  # These count the whole line, before CP splits it.
     longest_slot: int
     is_short: bool  # Whether the average query lies in a span of few keys.
@@ -61,7 +62,7 @@ class MicroBatch:
     third_sum: ThirdSum
     tokens: Tensor
     positions: Tensor
-    uses: Tensor  # How many sequences each token belongs to: 0 for padding, and 2 for a shared prompt.
+    uses: Tensor  # How many sequences each token belongs to: 0 for padding, several for a shared prompt.
     # Each token's place among all the step's tokens, sequence after sequence. Padding has -1.
     origins: Tensor
     spans: AttentionSpans
@@ -203,24 +204,32 @@ def _attention_spans(
         for start, stop in _chunks(cp_rank, slot, len(holdings)):
             keys.append(np.concatenate([slot.prefix, np.arange(slot.start, stop)]))
             spans.append((stop - start, len(keys[-1])))
-    key_index = key_places = None
+    key_index = key_places = next_copies = None
     if any(queries != seen for queries, seen in spans):
         key_index = _long(np.argsort(np.concatenate(holdings), kind="stable")[np.concatenate(keys)])
         if len(holdings) == 1:
-            is_copy = np.concatenate([np.arange(len(s.prefix) + s.size) < len(s.prefix) for s in slots])
-            key_places = torch.full((2, len(holdings[0])), -1)
-            key_places.numpy()[is_copy.astype(int), key_index.numpy()] = np.arange(len(key_index))
+            key_places, next_copies = map(_long, _link_copies(key_index.numpy()))
     return AttentionSpans(
         query_bounds=_bounds([queries for queries, _ in spans]),
         key_bounds=_bounds([seen for _, seen in spans]),
         lengths=spans,
         key_index=key_index,
         key_places=key_places,
+        next_copies=next_copies,
         slot_bounds=_bounds([slot.size for slot in slots]),
         longest_slot=max(len(slot.prefix) + slot.size for slot in slots),
         is_short=sum(queries * seen for queries, seen in spans) <= _FEW_KEYS * len(holdings[cp_rank]),
         padded_rows=None if packing.packed else len(slots),
     )
+
+
+def _link_copies(key_index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`AttentionSpans.key_places` and `next_copies`."""
+    by_token = np.argsort(key_index, kind="stable")
+    is_first = np.diff(key_index[by_token], prepend=-1) > 0
+    next_copies = np.full(len(key_index), -1)
+    next_copies[by_token[:-1]] = np.where(is_first[1:], -1, by_token[1:])
+    return by_token[is_first], next_copies
 
 
 def _bounds(sizes: list[int]) -> Tensor:

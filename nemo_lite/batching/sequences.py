@@ -28,8 +28,7 @@ class WholeSequences:
             return send(torch.from_numpy(values.astype(np.int64, order="C")), device)
 
         if cp == 1:
-            sizes, sources = [keys for _, keys in spans.lengths], spans.key_index
-            places = None if spans.key_places is None else spans.key_places[0]
+            sizes, sources, places = [keys for _, keys in spans.lengths], spans.key_index, spans.key_places
         else:
             sizes = [2 * cp * queries for queries, _ in spans.lengths[::2]]  # A slot has two spans on a rank.
             order = cp_order(sizes, cp)

@@ -26,7 +26,7 @@ from nemo_lite.backends.kernels import attention  # noqa: E402
 CALLED_BY_KERNELS = [
     (kernels.softmax, "_capped"),
     (kernels.delta_net, "_tile"),
-    *((kernels.rope, name) for name in ("_turn", "_read", "_write")),
+    *((kernels.rope, name) for name in ("_turn", "_read", "_write_copies", "_sum_copies")),
     *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "load_ragged")),
     (ragged_tma, "to_ragged_indices"),
 ]

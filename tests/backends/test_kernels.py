@@ -4,13 +4,18 @@ from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
+from nemo_lite.batching.micro_batch import build_micro_batch
+from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.sequences import WholeSequences
+from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.families.layers import GEGLU, SWIGLU, Activation
+from nemo_lite.parallel.layout import Layout
 from tests.backends.interpreter import attention, interpreted, kernels, torch_delta_net, torch_layers
 
 CLAMPED = Activation(slope=1.702, up_offset=1.0, limit=1.0, is_interleaved=True)
@@ -39,24 +44,29 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
 @pytest.mark.parametrize(
     ("groups", "per_group", "size", "pairs"), [(2, 4, 16, 8), (3, 3, 24, 5), (1, 1, 8, 4)]
 )
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("answers", [1, 2, 8])
 @pytest.mark.parametrize("normed", [None, "plain", "centred"])
-def test_split_and_rotate(groups, per_group, size, pairs, shared, normed):
-    # A prompt of two tokens, then answers of two and one.
-    spans = SimpleNamespace(
-        key_index=torch.tensor([0, 1, 2, 3, 0, 1, 4]),
-        key_places=torch.tensor([[0, 1, 2, 3, 6], [4, 5, -1, -1, -1]]) if shared else None,
+def test_split_and_rotate(device, groups, per_group, size, pairs, answers, normed):
+    # A prompt of two tokens, and answers of two tokens, then of one.
+    lengths = [4, *[3] * (answers - 1)]
+    row = Example(
+        tuple(TokenSequence(np.ones(n, np.int32), np.arange(n) > 1) for n in lengths), 2, np.zeros(0)
     )
-    angles, heads = torch.randn(5, pairs), groups * (per_group + 2)
+    with torch.device("cpu"):
+        batch = build_micro_batch([row], [0], Packing(Layout(), True, True, 1, 99), 0).to(
+            torch.device(device)
+        )
+    spans, tokens = batch.spans, len(batch.tokens)
+    angles, heads = torch.randn(tokens, pairs), groups * (per_group + 2)
 
     def with_gains(split_and_rotate, leaf):
         norms = HeadNorms(leaf[0], leaf[1], 0.1, normed == "centred") if normed else None
         return split_and_rotate(
-            leaf[2:].view(5, heads, size), groups, angles.cos(), angles.sin(), spans, norms
+            leaf[2:].view(tokens, heads, size), groups, angles.cos(), angles.sin(), spans, norms
         )
 
     ours, plain = (partial(with_gains, each.split_and_rotate) for each in (kernels.rope, torch_layers))
-    assert_same_values_and_gradient(ours, plain, torch.randn(2 + 5 * heads, size))
+    assert_same_values_and_gradient(ours, plain, torch.randn(2 + tokens * heads, size))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 24), (2, 1100), (0, 8)])

@@ -42,8 +42,8 @@ def launch_all(tokens, card):
         return torch.zeros(*shape, dtype=torch.bfloat16, requires_grad=True)
 
     turning, results = torch.zeros(2, tokens, 32), []
-    for places in (None, torch.zeros(2, tokens, dtype=torch.int64)):
-        spans = SimpleNamespace(key_places=places, key_index=range(tokens))
+    for places in (None, torch.zeros(tokens, dtype=torch.int64)):
+        spans = SimpleNamespace(key_places=places, next_copies=places)
         results += kernels.rope.split_and_rotate(bf16(tokens, 48, 64), 8, *turning, spans, None)
         results += kernels.rope.split_and_rotate(
             bf16(tokens, 32, 128), 8, *turning, spans, HeadNorms(bf16(128), bf16(128), 1e-6)

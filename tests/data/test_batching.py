@@ -69,9 +69,7 @@ def test_a_pairs_prompt_is_laid_out_once():
     chosen, rejected = example.sequences
     assert batch.tokens.tolist() == [*chosen.tokens, *rejected.tokens[example.prompt_length :]]
     assert batch.tokens[batch.spans.key_index].tolist() == [*chosen.tokens, *rejected.tokens]
-    for places in batch.spans.key_places:
-        assert batch.spans.key_index[places[places >= 0]].tolist() == (places >= 0).nonzero()[:, 0].tolist()
-    assert (batch.spans.key_places >= 0).sum() == len(batch.spans.key_index)
+    assert batch.spans.key_index[batch.spans.key_places].tolist() == list(range(len(batch.tokens)))
 
 
 @pytest.mark.parametrize("fixed", [False, True])

@@ -16,37 +16,36 @@ from nemo_lite.batching.micro_batch import AttentionSpans
 _VALUES_PER_WARP = 2048
 
 
-@triton.jit(do_not_specialize_on_alignment=["second_places"])
+@triton.jit
 def _rotate(  # type: ignore[no-untyped-def]
-    qkv, grad_qkv, query, key, value, cos, sin, first_places, second_places,
+    qkv, grad_qkv, query, key, value, cos, sin, key_places, next_copies,
     query_gain, key_gain, gain_grads, eps, CENTRED: tl.constexpr,
     QUERIES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     """In the backward pass `grad_qkv` is set, and `query`, `key` and `value` hold gradients."""
     token = tl.program_id(0).to(tl.int64)
     row = token * (QUERIES + 2 * GROUPS) * SIZE
-    at_query, at_key, copy = token * QUERIES * SIZE, token * GROUPS * SIZE, None
     cos += token * HALF
     sin += token * HALF
-    if first_places is not None:
-        at_key = tl.load(first_places + token) * GROUPS * SIZE
-        copy = tl.load(second_places + token) * GROUPS * SIZE
+    among_keys = token if key_places is None else tl.load(key_places + token)
     _turn(
-        qkv, grad_qkv, row, query, at_query, None, cos, sin,
+        qkv, grad_qkv, row, query, token, None, cos, sin,
         query_gain, gain_grads, 0, eps, CENTRED, QUERIES, SIZE, HALF,
     )  # fmt: skip
     row += QUERIES * SIZE
     _turn(
-        qkv, grad_qkv, row, key, at_key, copy, cos, sin,
+        qkv, grad_qkv, row, key, among_keys, next_copies, cos, sin,
         key_gain, gain_grads, 1, eps, CENTRED, GROUPS, SIZE, HALF,
     )  # fmt: skip
 
     column = tl.arange(0, _power_of_2(GROUPS * SIZE))
     row, inside = row + GROUPS * SIZE, column < GROUPS * SIZE
     if grad_qkv is None:
-        _write(value, at_key, copy, column, inside, tl.load(qkv + row + column, inside))
+        values = tl.load(qkv + row + column, inside)
+        _write_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside, values)
     else:
-        tl.store(grad_qkv + row + column, _read(value, at_key, copy, column, inside), inside)
+        grads = _sum_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside)
+        tl.store(grad_qkv + row + column, grads, inside)
 
 
 @triton.constexpr_function
@@ -55,29 +54,36 @@ def _power_of_2(size):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _read(source, at, copy, place, inside):  # type: ignore[no-untyped-def]
-    """A shared prompt's keys and values have a copy, whose gradient is added.
-
-    A negative `copy` means none.
-    """
-    values = tl.load(source + at + place, inside, 0.0).to(tl.float32)
-    if copy is not None:  # noqa: SIM102  # The compiler decides this one, and the GPU the next.
-        if copy >= 0:
-            values += tl.load(source + copy + place, inside, 0.0).to(tl.float32)
-    return values
+def _read(pointers, inside):  # type: ignore[no-untyped-def]
+    return tl.load(pointers, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _write(target, at, copy, place, inside, values):  # type: ignore[no-untyped-def]
-    tl.store(target + at + place, values, inside)
-    if copy is not None:  # noqa: SIM102
-        if copy >= 0:
-            tl.store(target + copy + place, values, inside)
+def _write_copies(target, place, next_copies, WIDTH: tl.constexpr, inside, values):  # type: ignore[no-untyped-def]
+    """A shared prompt's keys and values are written once for each answer."""
+    tl.store(target + place * WIDTH, values, inside)
+    if next_copies is not None:
+        copy = tl.load(next_copies + place)
+        while copy >= 0:
+            tl.store(target + copy * WIDTH, values, inside)
+            copy = tl.load(next_copies + copy)
+
+
+@triton.jit
+def _sum_copies(source, place, next_copies, WIDTH: tl.constexpr, inside):  # type: ignore[no-untyped-def]
+    """The backward pass of `_write_copies`."""
+    total = _read(source + place * WIDTH, inside)
+    if next_copies is not None:
+        copy = tl.load(next_copies + place)
+        while copy >= 0:
+            total += _read(source + copy * WIDTH, inside)
+            copy = tl.load(next_copies + copy)
+    return total
 
 
 @triton.jit
 def _turn(  # type: ignore[no-untyped-def]
-    qkv, grad_qkv, row, apart, at, copy, cos, sin, gain, gain_grads, WHICH: tl.constexpr, eps,
+    qkv, grad_qkv, row, apart, place, next_copies, cos, sin, gain, gain_grads, WHICH: tl.constexpr, eps,
     CENTRED: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     head = tl.arange(0, _power_of_2(HEADS))[:, None]
@@ -88,29 +94,30 @@ def _turn(  # type: ignore[no-untyped-def]
     inside, inside_rest = (head < HEADS) & turns, (head < HEADS) & stays
     c, s = tl.load(cos + column, turns, 0.0), tl.load(sin + column, turns, 0.0)
     if grad_qkv is None or gain is not None:
-        low, high = _read(qkv, row, None, at_low, inside), _read(qkv, row, None, at_low + HALF, inside)
-        rest = _read(qkv, row, None, at_rest, inside_rest)
+        low, high = _read(qkv + row + at_low, inside), _read(qkv + row + at_low + HALF, inside)
+        rest = _read(qkv + row + at_rest, inside_rest)
     if gain is not None:
         squares = tl.sum(low * low + high * high, 1)
         if SIZE > 2 * HALF:
             squares += tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / SIZE + eps)[:, None]
         low, high, rest = low * scale, high * scale, rest * scale
-        gain_low = _read(gain, 0, None, column, turns) + CENTRED
-        gain_high = _read(gain, HALF, None, column, turns) + CENTRED
-        gain_rest = _read(gain, 2 * HALF, None, beyond, stays) + CENTRED
+        gain_low = _read(gain + column, turns) + CENTRED
+        gain_high = _read(gain + HALF + column, turns) + CENTRED
+        gain_rest = _read(gain + 2 * HALF + beyond, stays) + CENTRED
 
     if grad_qkv is None:
         if gain is not None:
             low, high, rest = low * gain_low, high * gain_high, rest * gain_rest
-        _write(apart, at, copy, at_low, inside, low * c - high * s)
-        _write(apart, at, copy, at_low + HALF, inside, high * c + low * s)
+        _write_copies(apart + at_low, place, next_copies, HEADS * SIZE, inside, low * c - high * s)
+        _write_copies(apart + at_low + HALF, place, next_copies, HEADS * SIZE, inside, high * c + low * s)
         if SIZE > 2 * HALF:
-            _write(apart, at, copy, at_rest, inside_rest, rest)
+            _write_copies(apart + at_rest, place, next_copies, HEADS * SIZE, inside_rest, rest)
     else:
-        first, second = _read(apart, at, copy, at_low, inside), _read(apart, at, copy, at_low + HALF, inside)
+        first = _sum_copies(apart + at_low, place, next_copies, HEADS * SIZE, inside)
+        second = _sum_copies(apart + at_low + HALF, place, next_copies, HEADS * SIZE, inside)
         for_low, for_high = first * c + second * s, second * c - first * s
-        for_rest = _read(apart, at, copy, at_rest, inside_rest)
+        for_rest = _sum_copies(apart + at_rest, place, next_copies, HEADS * SIZE, inside_rest)
         if gain is not None:
             mine = gain_grads + (tl.program_id(0).to(tl.int64) * 2 + WHICH) * SIZE
             tl.store(mine + column, tl.sum(for_low * low, 0)[None, :], turns)
@@ -125,10 +132,10 @@ def _turn(  # type: ignore[no-untyped-def]
             along = along[:, None] / SIZE
             for_low, for_high = (for_low - along * low) * scale, (for_high - along * high) * scale
             for_rest = (for_rest - along * rest) * scale
-        _write(grad_qkv, row, None, at_low, inside, for_low)
-        _write(grad_qkv, row, None, at_low + HALF, inside, for_high)
+        tl.store(grad_qkv + row + at_low, for_low, inside)
+        tl.store(grad_qkv + row + at_low + HALF, for_high, inside)
         if SIZE > 2 * HALF:
-            _write(grad_qkv, row, None, at_rest, inside_rest, for_rest)
+            tl.store(grad_qkv + row + at_rest, for_rest, inside_rest)
 
 
 def _warps(queries: int, size: int, pairs: int) -> int:
@@ -152,9 +159,8 @@ class _SplitAndRotate(torch.autograd.Function):
         spans: Any,
     ) -> tuple[Tensor, ...]:
         tokens, heads, size = ctx.shape = qkv.shape
-        shared = spans.key_places is not None
-        keys = len(spans.key_index) if shared else tokens
-        ctx.turning = (cos, sin, *(spans.key_places if shared else (None, None)), query_gain, key_gain)
+        keys = tokens if spans.next_copies is None else len(spans.next_copies)
+        ctx.turning = cos, sin, spans.key_places, spans.next_copies, query_gain, key_gain
         ctx.sizes = eps, int(is_centred), heads - 2 * groups, groups, size, cos.shape[1]
         ctx.warps = _warps(heads - 2 * groups, size, cos.shape[1])
         parts = [
