@@ -4,7 +4,7 @@ Shapes: T tokens, H hidden size, d head size, V this rank's share of the vocabul
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -59,6 +59,28 @@ class AttentionKernel(nn.Module):
 
     def suits(self, spans: AttentionSpans) -> bool:
         return True
+
+
+class AttentionChoice(nn.Module):
+    """A layer's attention kernels. It hands each micro-batch to the fastest one that suits it."""
+
+    def __init__(
+        self, attention: Attention, kinds_for: Callable[[Attention], list[Any]], config: Any, groups: Any
+    ) -> None:
+        super().__init__()
+
+        def kernels(attention: Attention) -> Any:
+            return nn.ModuleList(kind(attention, config, groups) for kind in kinds_for(attention))
+
+        self.window = attention.scores.window
+        # A window that holds every row of a micro-batch is full attention, which has faster kernels.
+        self.full = kernels(replace(attention, scores=replace(attention.scores, window=None)))
+        self.windowed = kernels(attention) if self.window else []
+        self.label = ", else ".join(dict.fromkeys(kernel.label for kernel in (*self.full, *self.windowed)))
+
+    def choose(self, spans: AttentionSpans) -> AttentionKernel:
+        kernels = self.windowed if self.window and spans.longest_slot > self.window else self.full
+        return next(kernel for kernel in kernels if kernel.suits(spans))
 
 
 class DeltaRule(NamedTuple):

@@ -24,6 +24,7 @@ class MicroBatchSizes:
     tokens: int
     keys: int  # They outnumber the tokens where a prompt is shared, or where CP gathers them.
     keys_in_span: int  # How many keys the span of an average token has.
+    longest: int  # The tokens of the longest sequence.
     read: int  # These are the targets, or with a head the sequences.
     is_rectangle: bool  # SDPA takes padded rows in one call.
 
@@ -33,7 +34,14 @@ class MicroBatchSizes:
         _, tokens, keys = spans.sizes
         read = len(batch.last_tokens if has_head else batch.target_tokens)
         keys_in_span = sum(queries * seen for queries, seen in spans.lengths) // tokens
-        return cls(tokens, keys, keys_in_span, read, bool(spans.padded_rows) and spans.key_index is None)
+        return cls(
+            tokens,
+            keys,
+            keys_in_span,
+            spans.longest_slot,
+            read,
+            bool(spans.padded_rows) and spans.key_index is None,
+        )
 
 
 class NotEstimated(Exception):
@@ -143,7 +151,8 @@ class Activations:
             core, is_copied = 4 * sizes.keys * query, not sizes.is_rectangle
             if attention.scores.has_sinks:  # The heads are widened, and the result is cut out in a copy.
                 core, is_copied = core + 4 * sizes.keys * query * SINK_COLUMNS // attention.head_dim, True
-            if window := attention.scores.window:  # Each block of queries has a mask over the keys it sees.
+            if (window := attention.scores.window) and window < sizes.longest:
+                # Each block of queries has a mask over the keys that it sees.
                 core += sizes.tokens * min(sizes.keys_in_span, window + max(window, LEAST_QUERY_BLOCK))
         else:
             # Transformer Engine passes the keys round the CP ranks, and each keeps only its own.

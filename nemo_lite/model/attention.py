@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor, nn
 
-from nemo_lite.backends.base import HeadNorms
+from nemo_lite.backends.base import AttentionChoice, HeadNorms
 from nemo_lite.families.layers import Attention
 from nemo_lite.model.parts import BatchContext, Parts
 
@@ -33,9 +33,8 @@ class SelfAttention(nn.Module):
         config = copy.copy(parts.config)
         config.num_attention_heads, config.kv_channels = attention.heads, attention.head_dim
         config.num_query_groups = max(attention.kv_heads, self.tp.size())
-        kinds = parts.backend.kernels_for(attention)
-        self.kernels = nn.ModuleList(kind(attention, config, parts.groups) for kind in kinds)
-        self.label = ", else ".join(kind.label for kind in kinds)
+        self.kernels = AttentionChoice(attention, parts.backend.kernels_for, config, parts.groups)
+        self.label = self.kernels.label
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
         projected = self.qkv(hidden)[0].squeeze(1)
@@ -54,8 +53,8 @@ class SelfAttention(nn.Module):
         )
         if attention.value_norm:
             value = F.rms_norm(value, [attention.head_dim], eps=config.layernorm_epsilon)
-        kernel = next(kernel for kernel in self.kernels if kernel.suits(spans))  # type: ignore[operator]
-        mixed = kernel(query, key, value, spans, *([] if self.sinks is None else [self.sinks]))
+        sinks = [] if self.sinks is None else [self.sinks]
+        mixed = self.kernels.choose(spans)(query, key, value, spans, *sinks)
         return mixed if gates is None else mixed * gates.sigmoid().flatten(1)
 
     def _heads_and_gates(self, projected: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -137,9 +137,11 @@ class OwnNetwork(Network):
             tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
             attention = [(size - 1).bit_length() for size in batch.spans.sizes]
             read = 0 if context.read is None else last_layer_rows(len(context.read))
-            # Whether the batch is short may decide the attention kernel.
+            # The rows' lengths decide the attention kernel.
+            windows = {window for window in self.model.architecture.windows if window}
+            attention += [batch.spans.is_short, *(batch.spans.longest_slot > window for window in windows)]
             for chosen, sizes in (
-                (one_of_each_kind, (tokens, *attention, batch.spans.is_short)),
+                (one_of_each_kind, (tokens, *attention)),
                 (layers[-1:], (read,)),
             ):
                 if sizes not in seen:

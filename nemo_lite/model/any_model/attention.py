@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from nemo_lite.backends.base import Backend
+from nemo_lite.backends.base import AttentionChoice, Backend
 from nemo_lite.backends.torch_attention import PlainAttention
 from nemo_lite.batching.micro_batch import AttentionSpans
 from nemo_lite.families.layers import Attention, Rope, Scores
@@ -42,13 +42,13 @@ class PackedAttention:
 
     def __init__(self, model: Any, backend: Backend, cp_group: Any) -> None:
         self._backend, self._groups = backend, SimpleNamespace(cp=cp_group)
-        self._kernels: dict[int, list[Any]] = {}
+        self._kernels: dict[int, AttentionChoice] = {}
         for module in model.modules():
             module.packed_attention = self
 
     @property
     def labels(self) -> list[str]:
-        return list(dict.fromkeys(kernel.label for each in self._kernels.values() for kernel in each))
+        return list(dict.fromkeys(each.label for each in self._kernels.values()))
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """[1, heads, T, d] in, [1, T, heads, d] out."""
@@ -59,7 +59,7 @@ class PackedAttention:
             key, value = key[spans.key_index], value[spans.key_index]
         if width < query.shape[-1]:  # MLA's values are narrower than its keys, and the kernels need one size.
             value = F.pad(value, (0, query.shape[-1] - width))
-        kernel = next(kernel for kernel in self._kernels[id(module)] if kernel.suits(spans))
+        kernel = self._kernels[id(module)].choose(spans)
         inputs = query.contiguous(), key.contiguous(), value.contiguous(), spans
         mixed = kernel(*inputs) if sinks is None else kernel(*inputs, sinks.to(value.dtype))
         mixed = mixed.reshape(1, *query.shape)
@@ -76,8 +76,8 @@ class PackedAttention:
         scores = Scores(scale=options.get("scaling"), window=mask.window, has_sinks=has_sinks)
         attention = Attention(query.shape[1], key.shape[1], size, Rope(()), scores)
         # FlashAttention takes only heads whose size is a multiple of eight.
-        kinds = [PlainAttention] if size % 8 else self._backend.kernels_for(attention)
-        self._kernels[id(module)] = [kind(attention, None, self._groups) for kind in kinds]
+        kinds_for = (lambda _: [PlainAttention]) if size % 8 else self._backend.kernels_for
+        self._kernels[id(module)] = AttentionChoice(attention, kinds_for, None, self._groups)
 
 
 def use_attention(model: Any, name: str) -> None:
