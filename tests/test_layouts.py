@@ -43,6 +43,7 @@ OPTIONS = {
     "stacks": "peft.targets=[router,gate_up_proj,down_proj]",
     "whole_router": "peft.modules_to_save=[router]",
     "nf4": "peft=lora peft.rank=4 model.quantize=nf4",
+    "frozen": "model.freeze=[model.layers.0.mlp.*,model.layers.1.self_attn.o_proj.*,model.embed_tokens.*]",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
 }
 MODELS = {
@@ -143,6 +144,9 @@ CASES[4] += [
 ]
 CASES[1] += ["sft nf4 qwen2", "reward granitemoe blocks nf4 full"]
 CASES[2] += ["dpo sp blocks nf4", "kto tp blocks nf4", "sft qwen2_moe blocks etp nf4", "seq_cls pp nf4"]
+CASES[2] += ["dpo gtp lora three odd", "sft gtp lora tied embeddings overlap", "sft gtp frozen qwen2 three"]
+CASES[2] += ["dpo gtp frozen tied overlap", "kto gtp nf4 qwen2", "sft gtp lora qwen2_moe ep full"]
+CASES[4] += ["reward gtp sp lora", "dpo gtp pp blocks nf4"]
 # Each of these families meets every task, and every way to split it.
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "gpt_oss")
 for number, family in enumerate(HYBRIDS):

@@ -5,7 +5,7 @@ Megatron runs: callbacks, and the caller afterwards, see the libraries as they a
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -28,7 +28,7 @@ Patch = tuple[Any, str, Any]
 
 class Patches:
     def __init__(self, runtime: Runtime, groups: ProcessGroups) -> None:
-        self._patches = _for_explicit_groups(groups) + _for_fused_gradients()
+        self._patches = _for_explicit_groups(groups) + _for_fused_gradients() + _for_frozen_gtp_weights()
         if runtime.backend != "te":
             self._patches += _for_gtp_without_te()
         if runtime.scaling is not None:
@@ -61,6 +61,12 @@ def _mentions(module: Any, name: str) -> bool:
 def reset_gtp() -> None:
     """GTP's buffers and prefetch chains are global, so they may still be an earlier run's."""
     gtp._destroy_gtp_state()
+
+
+def choose_gtp_reduction(parameters: Iterable[Any]) -> None:
+    """GTP finishes a weight's reduce-scatter in the previous weight's, and a frozen weight has none."""
+    is_all_trained = all(each.requires_grad for each in parameters if gtp_api.is_gtp_param(each))
+    gtp.update_gtp_config(async_reduction=is_all_trained)
 
 
 def release_model(wrapped: Any) -> None:
@@ -109,6 +115,22 @@ def _for_fused_gradients() -> list[Patch]:
         (fused_embedding_wgrad, "can_accumulate_embedding_wgrad", lambda *_: True),
         (fused_embedding_wgrad, "accumulate_embedding_wgrad", add_rows),
     ]
+
+
+def _for_frozen_gtp_weights() -> list[Patch]:
+    """Megatron saves a gathered frozen weight for the backward pass, but a later layer reuses its buffer."""
+    original = layers.linear_with_frozen_weight
+
+    def linear(inputs: torch.Tensor, weight: Any, **options: Any) -> torch.Tensor:
+        if not gtp_api.is_gtp_param(weight):
+            return original(inputs, weight, **options)
+        # The weight is the only tensor that this layer saves. It is dropped, and gathered again when needed.
+        with torch.autograd.graph.saved_tensors_hooks(
+            _nothing, lambda _: weight.all_gather_and_prefetch_bwd()
+        ):
+            return original(inputs, weight, **options)
+
+    return [(layers, "linear_with_frozen_weight", linear)]
 
 
 def _for_fp8(tp: Any) -> list[Patch]:

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from megatron.core import distributed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.tensor_parallel.gtp_api import is_gtp_param
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.megatron_private import Patches, release_model
+from nemo_lite.backends.megatron_private import Patches, choose_gtp_reduction, release_model
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.step import Step
 from nemo_lite.config.schema import Settings
@@ -101,13 +100,6 @@ class Engine:
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
         if self.optimizer is None:
-            if self.groups.layout.gtp > 1 and any(
-                not p.requires_grad and is_gtp_param(p) for p in self.pieces
-            ):
-                raise NemoLiteError(
-                    "Frozen weights do not work with parallel.gtp: Megatron's GTP reuses the buffer of a "
-                    "frozen weight."
-                )
             settings, groups, config = self.settings, self.groups.collection, self.gpt.config
             options = distributed.DistributedDataParallelConfig(
                 use_distributed_optimizer=True,
@@ -176,6 +168,8 @@ class Engine:
         """`meanwhile` runs on the host once the device has all its work."""
         optimizer = self.prepare_to_train()
         optimizer.check_frozen()
+        if self.groups.layout.gtp > 1:
+            choose_gtp_reduction(self.pieces)
         with self._megatron_running():
             balance_loss, balance_gradient = self._balance(step)
             self._wrapped.zero_grad_buffer()

@@ -131,9 +131,12 @@ class _Stage:
         buffers = {}
         if self._runtime.precision == "fp8":  # Each value takes a byte, and its transpose another.
             buffers["FP8 copies of the weights"] = 2 * self._linears.total()
-        if self._layout.gtp > 1:  # Each shape of weight has a gathered copy and its gradient.
+        if (
+            self._layout.gtp > 1
+        ):  # Each shape of weight has a gathered copy, and its gradient or a second copy.
             embedding = self._embedding * self._size * self._is_first
-            buffers["GTP's buffers"] = max(self._linears.values()) * (self._size + 4) + embedding
+            second = self._size if self._model.peft.is_lora else 4
+            buffers["GTP's buffers"] = max(self._linears.values()) * (self._size + second) + embedding
         return buffers
 
     def _logits(self, targets: int) -> int:
@@ -148,6 +151,8 @@ class _Stage:
             scratch = 4 * logits  # logsumexp makes a copy.
         else:  # There is an fp32 copy as well, or later the logits' gradient and the weight's.
             scratch = max(8 * logits, (logits + self._embedding * self._model.has_updates(output)) * size)
-        gathered = self._embedding * (size + 4) if self._layout.gtp > 1 else 0
+        gathered = (
+            self._embedding * (size + 4 * self._model.has_updates(output)) if self._layout.gtp > 1 else 0
+        )
         hidden_gradient = targets * model.hidden_size * size
         return logits * size + scratch + gathered + hidden_gradient

@@ -77,7 +77,7 @@ class _LogProbs(torch.autograd.Function):
             grads, upstream = _Gradients(layer, hidden), upstream.contiguous()
             for chunk, logits in layer.chunks(hidden):
                 grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream[chunk])
-        if is_gtp_param(weight):
+        if is_gtp_param(weight) and weight.requires_grad:
             # This runs once a micro-batch, also with no targets, or its peers would hang.
             weight.wgrad_reduce_scatter(grads.weight)
             return grads.hidden, *[None] * 5
@@ -125,7 +125,7 @@ class _Gradients:
     def __init__(self, layer: _LocalWeight, hidden: Tensor) -> None:
         self.hidden = torch.empty_like(hidden)
         self.weight: Tensor | None = None
-        if is_gtp_param(layer.parameter):
+        if layer.parameter.requires_grad and is_gtp_param(layer.parameter):
             self.weight = torch.zeros_like(layer.weight, dtype=torch.float32)
         elif layer.parameter.requires_grad:
             self.weight = layer.parameter.main_grad

@@ -83,9 +83,7 @@ class Parts:
         return function(hidden)
 
     def _packed(self, inputs: int, outputs: int, splits_outputs: bool, bias: Any) -> PackedLinear:
-        return PackedLinear(
-            inputs, outputs, splits_outputs, bias, self.groups.tp, self.config.sequence_parallel
-        )
+        return PackedLinear(inputs, outputs, splits_outputs, bias, self.groups, self.config.sequence_parallel)
 
     def _linear(self, kind: Any, inputs: int, outputs: int, **options: Any) -> Any:
         options |= {"config": self.config, "init_method": self.config.init_method, "skip_bias_add": False}

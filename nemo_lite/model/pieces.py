@@ -99,10 +99,11 @@ class Placement:
                 for offsets, sizes in row.boxes(groups.layout, place):
                     pieces.append(Piece(row.name, offsets, sizes, start))
                     start += math.prod(sizes)
-            is_sharded = getattr(parameter, "is_gtp_weight_remat", False)
+            is_sharded = getattr(parameter, "is_gtp_weight_remat", False) or hasattr(parameter, "gtp_group")
             if is_sharded:
-                first = collection.gtp_remat.rank() * parameter.numel()
-                pieces = cut(pieces, first, first + parameter.numel())
+                share = math.prod(parameter.unpacked_shape) if is_packed(parameter) else parameter.numel()
+                first = collection.gtp_remat.rank() * share
+                pieces = cut(pieces, first, first + share)
             self.pieces[parameter] = [piece for piece in pieces if all(piece.sizes)]
             if _is_copy(rows[0], is_sharded, collection, model.architecture.embedding):
                 self.copies.add(parameter)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_lite.hf import nf4
@@ -42,7 +43,18 @@ def unpacked(parameter: Any, dtype: torch.dtype) -> Tensor:
     """A parameter that is not packed is returned as it is."""
     if not is_packed(parameter):
         return parameter
-    return nf4.unpack(parameter.data, parameter.scales, parameter.unpacked_shape, dtype)
+    if (gtp := getattr(parameter, "gtp_group", None)) is None:
+        return nf4.unpack(parameter.data, parameter.scales, parameter.unpacked_shape, dtype)
+
+    def gathered(share: Tensor, length: int) -> Tensor:
+        whole = share.new_empty(len(share) * gtp.size())
+        dist.all_gather_into_tensor(whole, share, group=gtp)
+        return whole[:length]
+
+    size = math.prod(shape := parameter.gathered_shape)
+    return nf4.unpack(
+        gathered(parameter.data, size // 2), gathered(parameter.scales, size // nf4.BLOCK), shape, dtype
+    )
 
 
 class PackedProduct(torch.autograd.Function):
@@ -62,11 +74,14 @@ class PackedLinear(nn.Module):
     """It takes the place of a back end's column-parallel or row-parallel layer."""
 
     def __init__(
-        self, inputs: int, outputs: int, splits_outputs: bool, bias: Any, tp: Any, sequence_parallel: bool
+        self, inputs: int, outputs: int, splits_outputs: bool, bias: Any, groups: Any, sequence_parallel: bool
     ) -> None:
         super().__init__()
-        shape = (outputs // tp.size(), inputs) if splits_outputs else (outputs, inputs // tp.size())
-        self.weight, self.bias = packed_parameter(*shape), bias
+        tp, gtp = groups.tp, groups.gtp_remat
+        rows, columns = (outputs // tp.size(), inputs) if splits_outputs else (outputs, inputs // tp.size())
+        self.weight, self.bias = packed_parameter(math.ceil(rows / gtp.size()), columns), bias
+        if gtp.size() > 1:  # GTP splits the rows, and pads the last rank's share.
+            self.weight.gtp_group, self.weight.gathered_shape = gtp, (rows, columns)
         self.splits_outputs, self.across = splits_outputs, (tp, sequence_parallel)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, None]:

@@ -9,7 +9,7 @@ from tests.backends.interpreter import attention
 from tests.models import FAMILIES, WITH_TOWERS
 from tests.parity import prepare, run_checks, summary
 from tests.rows import TASKS, make_rows
-from tests.test_layouts import MIXTURES
+from tests.test_layouts import MIXTURES, OPTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -148,6 +148,17 @@ GROUPS = {
             ("sft", f"{GTP} {OWN_NORM}", {}),
             ("sft", f"{GTP} {TORCH}", {}),
             ("sft", f"{GTP} precision=fp8", {}),
+        ],
+    ),
+    "gtp_with_frozen_weights": (
+        2,
+        [
+            ("dpo", f"{GTP} peft=lora", QWEN2),
+            ("sft", f"{GTP} peft=lora {TORCH}", TIED),
+            ("sft", f"{GTP} peft=lora precision=fp8", {}),
+            ("sft", f"{GTP} {NF4} model.recompute=full", {}),
+            ("sft", f"{GTP} {OPTIONS['frozen']}", {}),
+            ("dpo", f"{GTP} {OPTIONS['frozen']} {TORCH} {OVERLAP}", TIED),
         ],
     ),
 }
