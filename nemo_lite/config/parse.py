@@ -155,14 +155,8 @@ def _refuse_ignored_options(settings: Settings) -> None:
         "parallel.overlap_param_gather needs parallel.overlap_grad_reduce=true.": (
             parallel.overlap_param_gather and not parallel.overlap_grad_reduce
         ),
-        "peft=lora does not work with parallel.gtp: Megatron's GTP reuses the buffer of a frozen weight.": (
-            settings.peft.is_lora and parallel.gtp > 1
-        ),
         f"precision=fp8 needs Transformer Engine's layers, not model.backend={model.backend}.": (
             settings.precision.name == "fp8" and model.backend in ("torch", "transformers")
-        ),
-        "model.freeze does not work with parallel.gtp: Megatron's GTP reuses a frozen weight's buffer.": (
-            bool(model.freeze) and parallel.gtp > 1
         ),
         "model.quantize does not work with precision=fp8: use precision=bf16.": (
             model.quantize is not None and settings.precision.name == "fp8"

@@ -141,7 +141,6 @@ def test_verify_plan_and_the_optimizer_know_of_them(tmp_path, capsys):
     [
         ("model.freeze=[embed_tokens]", "embed_tokens matches no tensor"),
         ("model.freeze=[*]", "leaves nothing to train"),
-        ("model.freeze=[model.norm.*] trainer.devices=2 parallel.gtp=2", "does not work with parallel.gtp"),
         (f"{TOKENS} model.freeze=[*embed*] peft=lora peft.modules_to_save=[embed_tokens]", "cannot be both"),
     ],
 )

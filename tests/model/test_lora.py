@@ -119,7 +119,6 @@ def test_lora_learns_an_end_token_that_the_base_never_saw(tmp_path):
         ("peft.targets=[qkv]", "choose one or more of q_proj"),
         ("peft.modules_to_save=[norm]", "it takes embed_tokens"),
         ("peft.modules_to_save=[score]", "does not have"),
-        ("parallel.gtp=2", "does not work with parallel.gtp"),
     ],
 )
 def test_refusals(override, message, tmp_path):
