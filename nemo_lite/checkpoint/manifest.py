@@ -119,7 +119,7 @@ class StoredCheckpoint:
         with reading(self.folder):
             return load_plain(self.folder / LIGHTNING_STATE)
 
-    def check_resumable(self, invariants: dict[str, Any], data: PreparedData = None) -> list[str]:
+    def check_resumable(self, invariants: dict[str, Any], data: PreparedData) -> list[str]:
         """This returns the data keys whose rows are the same, but whose tokens we have corrected since."""
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")

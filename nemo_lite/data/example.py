@@ -1,6 +1,7 @@
 """A row as tokens: what the data pipeline hands to training."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,24 @@ class TokenSequence:
     tokens: NDArray[np.int32]
     # Token i is predicted from position i - 1, so the first token is never a target.
     is_target: NDArray[np.bool_]
+    # In SFT, each token's factor in the loss, and 0 for what is no target. It is None if all targets weigh 1.
+    weights: NDArray[np.float32] | None = None
+
+    @classmethod
+    def weighted(cls, tokens: NDArray[np.int32], weights: NDArray[Any]) -> "TokenSequence":
+        """The targets are the tokens after the first that have a weight."""
+        weights = weights.astype(np.float32)
+        weights[:1] = 0
+        is_target = weights > 0
+        return cls(tokens, is_target, None if np.array_equal(weights, is_target) else weights)
+
+    @property
+    def token_weights(self) -> NDArray[Any]:
+        return self.is_target if self.weights is None else self.weights
+
+    def part(self, start: int, stop: int) -> "TokenSequence":
+        """The arrays are copied, so that those of a long row can be freed."""
+        return self.weighted(self.tokens[start:stop].copy(), self.token_weights[start:stop])
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -18,7 +18,7 @@ TOKENIZATION_VERSION = 3
 
 # The examples of a split are records that point into a shared file of tokens, so that choosing and
 # ordering examples moves no token.
-TOKENS, TARGETS, RECORDS = "tokens.bin", "targets.bin", "records.bin"
+TOKENS, TARGETS, WEIGHTS, RECORDS = "tokens.bin", "targets.bin", "weights.bin", "records.bin"
 
 
 def record_type(sequences: int, label_width: int) -> np.dtype:
@@ -33,6 +33,7 @@ def record_type(sequences: int, label_width: int) -> np.dtype:
             ("prompt_length", np.int64),
             ("label", np.float32, (label_width,)),
             ("continues_row", np.bool_),
+            ("has_weights", np.bool_),
         ],
         align=True,
     )
@@ -45,6 +46,7 @@ class ExampleArrays:
     tokens: NDArray[np.int32]
     is_target: NDArray[np.bool_]
     records: NDArray[np.void]
+    weights: NDArray[np.float32] | None  # It is None unless one of the examples has weights.
 
     @classmethod
     def of(cls, examples: Sequence[Example], source_rows: Sequence[int], record: np.dtype) -> "ExampleArrays":
@@ -55,15 +57,28 @@ class ExampleArrays:
             digest = xxhash.xxh3_64(repr((lengths, example.prompt_length)).encode() + example.label.tobytes())
             for sequence in example.sequences:
                 digest.update(sequence.tokens.tobytes() + sequence.is_target.tobytes())
+            if (weights := example.sequences[0].weights) is not None:  # A pair never has any.
+                digest.update(weights.tobytes())
             origin = start, source_row, 0  # `StoreWriter.finish` fills in the source.
             sizes = lengths, counts, example.prompt_length
-            records.append((*origin, digest.intdigest(), *sizes, example.label, example.continues_row))
+            records.append(
+                (
+                    *origin,
+                    digest.intdigest(),
+                    *sizes,
+                    example.label,
+                    example.continues_row,
+                    weights is not None,
+                )
+            )
             start += sum(lengths)
         sequences = [sequence for example in examples for sequence in example.sequences]
+        has_weights = any(sequence.weights is not None for sequence in sequences)
         return cls(
             np.concatenate([np.empty(0, np.int32), *(sequence.tokens for sequence in sequences)]),
             np.concatenate([np.empty(0, np.bool_), *(sequence.is_target for sequence in sequences)]),
             np.array(records, record),
+            np.concatenate([each.token_weights for each in sequences]) if has_weights else None,
         )
 
 
@@ -77,6 +92,10 @@ class StoreWriter:
     def append(self, arrays: ExampleArrays) -> None:
         records = arrays.records.copy()
         records["start"] += self.token_count
+        if arrays.weights is not None:
+            with open(self.folder / WEIGHTS, "ab") as file:
+                file.truncate(self.token_count * arrays.weights.itemsize)  # Unweighted chunks leave a hole.
+                file.write(arrays.weights.tobytes())
         self.token_count += len(arrays.tokens)
         for name, array in (TOKENS, arrays.tokens), (TARGETS, arrays.is_target), (RECORDS, records):
             with open(self.folder / name, "ab") as file:
@@ -107,7 +126,7 @@ class Examples:
         self.labels: NDArray[np.float32] = records["label"]  # [examples, width]
         self.source_rows: NDArray[np.int64] = records["source_row"]  # [examples]
         self.sources: NDArray[np.int32] = records["source"]  # [examples], indices into `source_names`
-        self._continues_row = records["continues_row"]
+        self._continues_row, self._has_weights = records["continues_row"], records["has_weights"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Examples, (self.path, self.source_names)
@@ -119,9 +138,14 @@ class Examples:
         sequences, start = [], int(self._starts[index])
         for length in self.lengths[index].tolist():
             span = slice(start, start + length)
-            sequences.append(TokenSequence(self._tokens[span].copy(), self._is_target[span].copy()))
+            weights = self._weights[span].copy() if self._has_weights[index] else None
+            sequences.append(TokenSequence(self._tokens[span].copy(), self._is_target[span].copy(), weights))
             start += length
         return Example(tuple(sequences), int(self.prompt_lengths[index]), self.labels[index].copy())
+
+    @cached_property
+    def _weights(self) -> NDArray[np.float32]:
+        return np.asarray(np.memmap(self.path.with_name(WEIGHTS), np.float32, "r"))
 
     @cached_property
     def row_starts(self) -> NDArray[np.int64]:

@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from nemo_lite.support.errors import NemoLiteError
@@ -108,6 +108,16 @@ def objects(value: Any, what: str) -> list[dict[str, Any]]:
 def truth(value: Any) -> bool | None:
     """What a flag or a yes-or-no label says, or None if it is neither true nor false."""
     return _TRUTHS.get(str(value).strip().casefold())
+
+
+def as_weight(value: Any) -> float:
+    """A row's or a message's weight. A flag counts as 0 or 1, and a cell's text as its number."""
+    if (is_trained := truth(value)) is not None:
+        return int(is_trained)
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (weight := float(value)) < 1e18:  # The product of two weights must fit float32.
+            return weight
+    raise RowFault(f"weight must be a finite number from 0, but is {show(value)}")
 
 
 def _python_literal(text: str) -> Any:

@@ -1,6 +1,7 @@
 """What is in a checkpoint's files: others can read them, and reading them runs no code."""
 
 import dataclasses
+import datetime
 import io
 import json
 import pickle
@@ -11,19 +12,25 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from omegaconf import OmegaConf
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_lite import NemoLiteError
+from nemo_lite.checkpoint import manifest as manifest_module
 from nemo_lite.checkpoint.index import read_index, write_index
 from nemo_lite.checkpoint.invariants import check_same_invariants
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.config import migrate, schema
+from nemo_lite.config.parse import parse
+from nemo_lite.data.prepare import prepare_data
+from nemo_lite.hf.source import ModelSource
 from tests.models import metric_lines
 from tests.run import runs
 from tests.run.runs import train, unbroken, weights
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1, TOKENIZATION_2 = (Path(__file__).parent / name for name in ("format_1", "tokenization_2"))
 
 
 def test_a_run_stored_in_format_1_resumes_and_exports(tmp_path, monkeypatch):
@@ -33,9 +40,7 @@ def test_a_run_stored_in_format_1_resumes_and_exports(tmp_path, monkeypatch):
     export_checkpoint(Path("run/checkpoints/step-000002"), Path("exported"), tmp_path / "cache")
     sums = {name: value.double().sum().item() for name, value in weights(Path("exported")).items()}
     assert sums == pytest.approx(expected["sums_at_step_2"], abs=1e-9)
-    assert (
-        runs.cli.main(["train", "--config-path", str(Path("run").resolve()), "--config-name", "config"]) == 0
-    )
+    assert resume() == 0
     assert [line["loss"] for line in metric_lines(Path("run"))] == pytest.approx(expected["losses"], rel=1e-5)
     assert metric_lines(Path("run"))[:2] == metric_lines(FORMAT_1 / "run")
 
@@ -55,18 +60,71 @@ def test_a_key_that_a_stored_run_lacks_has_its_old_meaning(monkeypatch):
         assert stored.model_dump(by_alias=True)["maths"] == before
 
 
-def test_other_tokens_than_an_older_version_made_get_advice_that_works(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
-    for folder, is_older in [
-        (Path("run/checkpoints/step-000002"), True),
-        (unbroken() / "checkpoints/step-000009", False),
-    ]:
-        checkpoint = StoredCheckpoint.open(folder)
-        with pytest.raises(NemoLiteError, match=r"data\.train") as refusal:
-            checkpoint.check_resumable(checkpoint.manifest.resume_invariants | {"data.train": "other"})
-        commands = re.findall("corrects the tokens.*`nemo-lite (.*)`", str(refusal.value))
-        assert [runs.cli.main(command.split()) for command in commands] == ([0] if is_older else [])
-    assert train(tmp_path / "new", "model.path=NEW_FOLDER", "trainer.max_steps=1").metrics["step"] == 1
+def resume(*overrides):
+    return runs.cli.main(
+        ["train", "--config-path", str(Path("run").resolve()), "--config-name", "config", *overrides]
+    )
+
+
+def chosen_loss(folder):
+    """Of each chosen answer and its end token. Version 2 of the tokens also had the newline after that."""
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    losses = []
+    for row in map(json.loads, Path("train.jsonl").read_text().splitlines()):
+        question = [{"role": "user", "content": row["query"]}]
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor(prompt + tokenizer.encode(row["chosen"] + "<|im_end|>", add_special_tokens=False))
+        logits = model(ids[None]).logits[0, len(prompt) - 1 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
+    return torch.cat(losses).mean().item()
+
+
+def test_a_stored_run_whose_tokens_were_corrected_goes_on_with_the_right_ones(tmp_path, monkeypatch, capsys):
+    """tokenization_2/ is a DPO run of release 0.1, with LoRA on experts. It is never written again either."""
+    monkeypatch.chdir(shutil.copytree(TOKENIZATION_2, tmp_path / "copy"))
+    export_checkpoint(Path("run/checkpoints/step-000002"), Path("exported"), tmp_path / "cache")
+    sums = {name: value.double().sum().item() for name, value in weights(Path("exported")).items()}
+    assert sums == pytest.approx(json.loads(Path("expected.json").read_text())["sums_at_step_2"], abs=1e-6)
+
+    assert resume("trainer.max_steps=3") == 0
+    assert "".join(capsys.readouterr()).count("corrects") == 1
+    *_, earlier_best, step, validation = RunFolder(Path("run")).metric_lines()
+    assert step["nll_chosen"] == pytest.approx(chosen_loss("exported"), rel=1e-5)
+    # The best value so far is of other tokens, so it must not win.
+    assert validation["val_reward_chosen"] < earlier_best["val_reward_chosen"]
+    assert RunFolder(Path("run")).exported_step() == 3 and Path("run/adapter/adapter_config.json").exists()
+
+    assert resume() == 0 and metric_lines(Path("run"))[-1]["step"] == 4
+    assert "corrects" not in "".join(capsys.readouterr())
+
+    # A later correction is told from a changed file by what the new checkpoint stores.
+    stored = StoredCheckpoint.open(Path("run/checkpoints/step-000004"))
+    monkeypatch.setattr(manifest_module, "TOKENIZATION_VERSION", stored.manifest.tokenization_version + 1)
+    now = stored.manifest.resume_invariants | {"data.train": "other tokens"}
+    assert stored.check_resumable(now, prepared_data()) == ["data.train"]
+    change_a_letter("train.jsonl")
+    with pytest.raises(NemoLiteError, match="other training rows"):
+        stored.check_resumable(now, prepared_data())
+
+
+def prepared_data():
+    settings = parse(OmegaConf.load("run/config.yaml"))
+    return prepare_data(settings, ModelSource.open(settings.model), datetime.date.today())
+
+
+def change_a_letter(name):
+    Path(name).write_text(Path(name).read_text().replace("g", "j").replace("b", "p"))
+
+
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [(FORMAT_1, "rows.jsonl"), (TOKENIZATION_2, "train.jsonl"), (TOKENIZATION_2, "val.jsonl")],
+)
+def test_a_changed_file_is_not_taken_for_a_correction(tmp_path, monkeypatch, capsys, stored, name):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    change_a_letter(name)
+    assert resume() == 1
+    assert re.search(r"other\s+(training|validation)\s+rows", capsys.readouterr().err)
 
 
 def read_with_megatron(checkpoint, out):

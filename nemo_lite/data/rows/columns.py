@@ -9,7 +9,17 @@ from nemo_lite.data.values import RowFault, listed, show
 from nemo_lite.support.errors import NemoLiteError
 
 TURN_FIELDS = ("prompt", "completion", "chosen", "rejected", "rejected_response")
-FIELDS = ("messages", *TURN_FIELDS, "text", "label", "margin", "tools", "chat_template_kwargs", "input_ids")
+FIELDS = (
+    "messages",
+    *TURN_FIELDS,
+    "text",
+    "label",
+    "margin",
+    "tools",
+    "weight",
+    "chat_template_kwargs",
+    "input_ids",
+)
 CONTENT_FIELDS = ("messages", "prompt", "chosen", "text")  # Any row that is not tokenized yet has one.
 # Alpaca's and query/response's columns, from which a conversation is built.
 PARTS = ("query", "input", "response", "system", "history")
@@ -26,7 +36,9 @@ _OTHER_NAMES = {
     "context": "input",
     "output": "response",
 }
-_OURS = {name: name for name in FIELDS + PARTS + FOREIGN} | _OTHER_NAMES
+_NAMES = {name: name for name in FIELDS + PARTS + FOREIGN} | _OTHER_NAMES
+# A column called weight may hold anything, such as kilograms, so only a rename makes it the row's weight.
+_OURS = {name: ours for name, ours in _NAMES.items() if ours != "weight"}
 
 _TRAINING_WORD = re.compile(
     r"(?:^|_)(?:system|instruction|tool|function|weight|loss|mask|train|reasoning|thinking|thought|cot|image"
@@ -73,12 +85,12 @@ def rename_advice(columns: Iterable[str]) -> str:
 class Columns:
     def __init__(self, entries: dict[str, str | None], present: Iterable[str] = ()) -> None:
         """`entries` is `data.columns`. `present` are the columns of the whole source, once they are known."""
-        if unknown := [ours for ours in entries if ours not in _OURS]:
+        if unknown := [ours for ours in entries if ours not in _NAMES]:
             raise NemoLiteError(
                 f"data.columns: {show(unknown[0])} is not a field. An entry is FIELD=YOUR_COLUMN, "
                 f"and the fields are {', '.join(FIELDS + PARTS)}."
             )
-        self.entries = {_OURS[ours]: theirs for ours, theirs in entries.items()}
+        self.entries = {_NAMES[ours]: theirs for ours, theirs in entries.items()}
         if len(self.entries) < len(entries):
             raise NemoLiteError(f"data.columns: two of {listed(entries)} are names of the same field.")
         self.renames = {ours: theirs for ours, theirs in self.entries.items() if theirs is not None}
@@ -134,7 +146,9 @@ class Columns:
         """Refuse a rename of a column that is not there."""
         present = set(map(folded, columns))
         for ours, theirs in self.renames.items():
-            if folded(theirs) not in present and not (may_be_ours and ours in map(_OURS.get, present)):
+            if folded(theirs) not in present and not (
+                may_be_ours and ours in ("weight", *map(_OURS.get, present))
+            ):
                 raise NemoLiteError(
                     f"data.columns.{ours}: {name} ({key}) has no column {show(theirs)}. "
                     f"It has {listed(columns)}."

@@ -1,13 +1,14 @@
 """Conversations as OpenAI and other trainers spell them, in the one form that chat templates read."""
 
 import json
+import math
 from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
 
 from nemo_lite.data.rows.columns import folded
 from nemo_lite.data.rows.tools import split_call_text, tool_calls
-from nemo_lite.data.values import RowFault, listed, objects, show, structure, truth
+from nemo_lite.data.values import RowFault, as_weight, listed, objects, show, structure, truth
 
 type Message = dict[str, Any]
 
@@ -174,17 +175,13 @@ def _with_role(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _weight(given: dict[str, Any]) -> int | None:
-    weights = []
-    if "weight" in given:
-        if (is_trained := truth(weight := given.pop("weight"))) is None:
-            raise RowFault(f"weight must be 0 or 1, but is {show(weight)}")
-        weights.append(int(is_trained))
+def _weight(given: dict[str, Any]) -> float | None:
+    weights = [as_weight(given.pop("weight"))] if "weight" in given else []
     for flag in _FLAGS.keys() & given.keys():
         if (value := truth(given[flag])) is not None:
             weights.append(int(value != _FLAGS[flag]))
             del given[flag]
-    return min(weights, default=None)
+    return math.prod(weights) if weights else None
 
 
 def _content(given: dict[str, Any], role: str) -> str:

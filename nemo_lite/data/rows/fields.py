@@ -9,7 +9,7 @@ from nemo_lite.data.rows.columns import CONTENT_FIELDS, FIELDS, FOREIGN, TURN_FI
 from nemo_lite.data.rows.conversations import UNREAD, conversation, is_conversation, only_repeats
 from nemo_lite.data.rows.token_rows import read_token_row
 from nemo_lite.data.rows.tools import tool_schemas
-from nemo_lite.data.values import RowFault, show, structure, truth
+from nemo_lite.data.values import RowFault, as_weight, show, structure, truth
 
 
 @dataclass
@@ -80,6 +80,8 @@ class FieldReader:
             return _label(cells.typed_label(value, self.label_type) if self.label_type else value)
         if ours == "margin":
             return _margin(cells.typed_margin(value) if self.label_type else value)
+        if ours == "weight":
+            return None if value == "" else as_weight(value)
         if ours == "tools":
             return tool_schemas(value, ours) or None
         if ours == "chat_template_kwargs":

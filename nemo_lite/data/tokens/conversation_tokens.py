@@ -14,8 +14,8 @@ from nemo_lite.data.tokens.thoughts import EMPTY_THOUGHT, answer_of, open_though
 from nemo_lite.data.tokens.turns import Turn, served_turn
 from nemo_lite.data.values import RowFault
 
-Span = tuple[int, int]  # It counts characters.
-Marked = tuple[list[int], NDArray[np.bool_]]  # Token ids, and which of them are targets.
+Span = tuple[int, int, float]  # Its start and stop, which count characters, and its weight.
+Marked = tuple[list[int], NDArray[Any]]  # Token ids and their weights. One that is no target has 0.
 
 _NEARBY = 64  # Characters that are further from a place in a text do not change its tokens there.
 
@@ -72,7 +72,7 @@ class ConversationTokenizer:
             if EMPTY_THOUGHT.match(turn.reply) and "</think>" not in message["content"]:
                 self.findings.add(Finding.EMPTY_THOUGHT)
             if is_left:
-                turns[index] = self._with_stop_token(turn)
+                turns[index] = replace(self._with_stop_token(turn), weight=message.get("weight", 1))
         return turns
 
     def _with_stop_token(self, turn: Turn) -> Turn:
@@ -113,21 +113,21 @@ class ConversationTokenizer:
 
     def _encode(self, chain: list[Turn]) -> Marked:
         last, tokenizer = chain[-1], self.tokenizer
-        spans = [(len(turn.prompt), len(turn.prompt) + len(turn.reply)) for turn in chain]
+        spans = [(len(turn.prompt), len(turn.prompt) + len(turn.reply), turn.weight) for turn in chain]
         if self._keeps_prompt_tokens(last):
             return marked(tokenizer.encode(last.prompt + last.reply + last.rest), spans)
-        ids, is_target = marked(tokenizer.encode(last.prompt), spans[:-1])
+        ids, weights = marked(tokenizer.encode(last.prompt), spans[:-1])
         # At the start of a text, SentencePiece would put a space before the reply.
         reply = tokenizer.encode(last.end + last.reply).ids[1:]
-        return ids + reply, np.concatenate([is_target, np.ones(len(reply), np.bool_)])
+        return ids + reply, np.concatenate([weights, np.full(len(reply), last.weight)])
 
 
 def marked(encoding: Any, spans: list[Span]) -> Marked:
     """A token that straddles a span's edge counts as inside."""
     ids = encoding.ids
-    inside = np.zeros(len(ids), np.bool_)
+    weights = np.zeros(len(ids), np.float32)
     if spans:
         starts, ends = np.ascontiguousarray(np.asarray(encoding.offsets).T)
-        for start, end in spans:
-            inside[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
-    return ids, inside
+        for start, end, weight in spans:
+            weights[ends.searchsorted(start, "right") : starts.searchsorted(end)] = weight
+    return ids, weights

@@ -1,6 +1,7 @@
 """Which sequences a row gives for each task, whatever their length."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import xxhash
 
@@ -46,6 +47,12 @@ class Draft:
     goes_last: bool = False  # When KTO splits pairs, the rejected halves follow all the chosen ones.
     is_document: bool = False  # All of it is trained, so `data.overlong=split` can cut it anywhere.
 
+    def times(self, weight: float) -> "Draft":
+        weighted = [
+            TokenSequence.weighted(each.tokens, each.token_weights * weight) for each in self.sequences
+        ]
+        return replace(self, sequences=weighted)
+
     def prompt_hash(self, row_index: int) -> int:
         """A row with an empty prompt shares it with no other."""
         if self.prompt and shapes.is_ids(self.prompt):  # `repr` would take longer than all other work on ids.
@@ -86,7 +93,9 @@ class Drafter:
             self.sequencer.findings.add(Finding.RENAME_UNREAD)
         if (options or self.sequencer.template.options) and self.sequencer.rendered_count == rendered_before:
             self.sequencer.findings.add(Finding.NO_TEMPLATE)
-        return drafts
+        if task.rows != "answer" and any(map(_has_weighted_turn, fields.values())):
+            raise RowFault(f"a message's weight must be 0 or 1 for task={task.name}. Only SFT takes others")
+        return [draft.times(fields["weight"]) for draft in drafts] if "weight" in fields else drafts
 
     def unread_fields(self, fields: shapes.Fields, drafts: list[Draft]) -> list[str]:
         """The fields that went into no draft. A `text` is not named, as it mostly renders the others."""
@@ -180,7 +189,12 @@ def _is_read(name: str, fields: shapes.Fields, drafts: list[Draft]) -> bool:
 
 
 def _fields_not_read(task: TaskSpec) -> set[str]:
-    return _UNREAD[task.rows] | (set() if _reads_margin(task) else {"margin"})
+    reads = {"margin": _reads_margin(task), "weight": task.rows == "answer" and not task.has_head}
+    return _UNREAD[task.rows] | {name for name in reads if not reads[name]}
+
+
+def _has_weighted_turn(value: Any) -> bool:
+    return is_conversation(value) and any(message.get("weight", 1) not in (0, 1) for message in value)
 
 
 def _reads_margin(task: TaskSpec) -> bool:

@@ -8,7 +8,7 @@ from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.store import ExampleArrays, record_type
 from nemo_lite.data.tokens.drafts import Draft, Drafter
-from nemo_lite.data.tokens.length_limit import pieces, truncated
+from nemo_lite.data.tokens.length_limit import pieces
 from nemo_lite.data.tokens.report import Finding, Tally
 from nemo_lite.data.values import RowFault, at
 
@@ -84,7 +84,7 @@ class RowEncoder:
                 return [Example((piece,), 0, no_label) for piece in pieces(sequences[0], limit)], None
             if overlong != "truncate":
                 return [], Finding.OVERLONG_TEXT if draft.is_document else Finding.OVERLONG
-            sequences = [truncated(sequence, limit) for sequence in sequences]
+            sequences = [sequence.part(0, limit) for sequence in sequences]
             if not is_pair:  # A conversation keeps the turns that start within the limit.
                 sequences = [each for each in sequences if each.is_target.any()] or sequences
             if draft.prompt_length >= limit or self._lacks_targets(sequences):

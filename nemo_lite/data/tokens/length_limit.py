@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.example import TokenSequence
 from nemo_lite.hf.source import ModelSource
@@ -38,10 +36,4 @@ def check_overlong(data: DataSettings, task: TaskSpec, max_length: int) -> None:
 def pieces(document: TokenSequence, length: int) -> Iterator[TokenSequence]:
     """A piece starts with the last token of the one before, so each token but the first is a target once."""
     for start in range(0, len(document) - 1, length - 1):
-        tokens = document.tokens[start : start + length]
-        yield TokenSequence(tokens, np.arange(len(tokens)) > 0)
-
-
-def truncated(sequence: TokenSequence, length: int) -> TokenSequence:
-    """The arrays are copied, so that those of the long row can be freed."""
-    return TokenSequence(sequence.tokens[:length].copy(), sequence.is_target[:length].copy())
+        yield document.part(start, start + length)

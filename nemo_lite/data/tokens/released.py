@@ -6,12 +6,15 @@ them again is the one way to tell a correction from a changed file.
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.rows.columns import CONTENT_FIELDS, Columns
 from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.rows.fields import Row
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
-from nemo_lite.data.tokens.conversation_tokens import ConversationTokenizer, Marked, marked
+from nemo_lite.data.tokens.conversation_tokens import ConversationTokenizer, Marked, Span, marked
+from nemo_lite.data.tokens.markers import TOOL_PROBE
 
 
 class ReleasedConversationTokenizer(ConversationTokenizer):
@@ -26,39 +29,47 @@ class ReleasedConversationTokenizer(ConversationTokenizer):
         opens_next = last_end >= 0 and markers.header and text.rstrip().endswith(markers.header.rstrip())
         stop = last_end + len(end) if opens_next else len(text)
         if start and start == len(messages) - 1:
-            ids, is_target = marked(self.tokenizer.encode(text), [(0, stop)])
-            return [(ids, is_target | (not opens_next))]
-        spans, own_header_at = [], None
+            ids, weights = marked(self.tokenizer.encode(text), [(0, stop, 1)])
+            return [(ids, np.maximum(weights, not opens_next))]
+        spans: list[Span] = []
+        own_header_at = None
         for segment in template.segments(messages, options, text, trained):
             header = segment.start - len(markers.header)
-            spans.append((header if header == own_header_at else segment.start, segment.stop))
+            spans.append((header if header == own_header_at else segment.start, segment.stop, 1))
             own_header_at = segment.stop if segment.end == markers.inner_end else None
         if start is not None and trained[-1] == len(messages) - 1:
-            spans[-1] = spans[-1][0], stop
+            spans[-1] = spans[-1][0], stop, 1
         return [marked(self.tokenizer.encode(text), spans)]
 
 
 def can_be_made_again(rows: Iterable[Row], data: DataSettings, template: ChatTemplate, version: int) -> bool:
     """Whether the class above gives the tokens that `version` made. Some rows were also read otherwise."""
-    columns = Columns(data.columns)
+    renamed, unrenamed = Columns(data.columns), Columns({})
+    has_chats = False
     for row in rows:
-        own = Columns({}).pick({name: 1 for name in row.original if not columns.renames_column(name)})
-        has_rival = columns.renames and own.keys() & {*CONTENT_FIELDS, "completion", "response"}
+        # A row's own fields could win over a renamed one, and a merged cell counted in its first row only.
+        own = unrenamed.pick({name: "" for name in row.original if not renamed.renames_column(name)})
+        has_rival = renamed.renames and own.keys() & {*CONTENT_FIELDS, "completion", "response"}
         if has_rival or ".xlsx" in row.place.lower() or (version == 1 and not _is_plain(row, template)):
             return False
-    return True
+        has_chats |= any(map(is_conversation, row.fields.values()))
+    return version > 1 or not has_chats or _has_plain_ends(template)
 
 
 def _is_plain(row: Row, template: ChatTemplate) -> bool:
-    """Version 2 changed how other trainers' keys, calls, typed special tokens and unusual turns are read."""
-    tokenizer = template.tokenizer
+    """Version 2 changed how other trainers' keys, calls, reasoning and typed special tokens are read."""
     for name, value in row.fields.items():
-        if isinstance(value, str) and any(token in value for token in tokenizer.added_tokens):
+        if isinstance(value, str) and any(token in value for token in template.tokenizer.added_tokens):
             return False
         if is_conversation(value):
-            is_as_written = row.original.get(name, value if name not in row.original else None) == value
-            if not is_as_written or any(message.keys() - {"role", "content", "weight"} for message in value):
+            has_more = any(message.keys() - {"role", "content", "weight"} for message in value)
+            if has_more or row.original.get(name, value) != value:
                 return False
-            if len(set(template.stop_ids) - tokenizer.stop_ids) > 1 or template.markers.inner_end:
-                return False
-    return row.fields.keys().isdisjoint(("tools", "chat_template_kwargs", "input_ids"))
+    return row.fields.keys().isdisjoint(("tools", "chat_template_kwargs"))
+
+
+def _has_plain_ends(template: ChatTemplate) -> bool:
+    """Version 2 also changed the targets of turns that end in anything but one marker."""
+    question, answer, markers = TOOL_PROBE[0], TOOL_PROBE[3], template.markers
+    tail = template.render([question, answer], {}).rpartition(answer["content"])[2]
+    return tail.strip() in markers.ends[:1] and not markers.inner_end

@@ -53,11 +53,11 @@ class SequenceBuilder:
         joined = [each for answer in answers for each in self._join(prompt, prompt_ids, answer, options)]
         prompt_length = min(shared_length(prompt_ids, ids) for ids, _ in joined)
         sequences = []
-        for ids, is_target in joined:
-            is_target[:prompt_length] = False
-            if self.needs_targets and is_target[:1].any():
+        for ids, weights in joined:
+            weights[:prompt_length] = 0
+            if self.needs_targets and weights[:1].any():
                 self.findings.add(Finding.FIRST_TOKEN)
-            sequences.append(self._sequence(ids, is_target))
+            sequences.append(self._sequence(ids, weights))
         return sequences, prompt_length
 
     def _join(self, prompt: Any, prompt_ids: list[int], answer: Any, options: Options) -> list[Marked]:
@@ -80,7 +80,5 @@ class SequenceBuilder:
             return self.conversations.with_targets(messages, options, start)
         return [self.conversations.whole(messages, options)]
 
-    def _sequence(self, ids: list[int] | NDArray[np.int32], is_target: NDArray[np.bool_]) -> TokenSequence:
-        is_target[:1] = False  # No position comes before the first token to predict it.
-        is_target &= self.needs_targets
-        return TokenSequence(self.tokenizer.to_array(ids), is_target)
+    def _sequence(self, ids: list[int] | NDArray[np.int32], weights: NDArray[Any]) -> TokenSequence:
+        return TokenSequence.weighted(self.tokenizer.to_array(ids), weights * self.needs_targets)

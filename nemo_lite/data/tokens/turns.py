@@ -18,6 +18,7 @@ class Turn:
     reply: str  # It runs through `end`.
     end: str  # The marker that ends the turn. It is empty if the template has none.
     rest: str = ""  # What the template writes after that, such as a newline.
+    weight: float = 1
 
 
 def served_turn(template: ChatTemplate, messages: list[Message], index: int, options: Options) -> Turn:

@@ -76,7 +76,7 @@ def test_message_forms(files, given, message):
         ({"messages": [said("user", [{"type": "image_url"}])]}, "part of type 'image_url'"),
         ({"messages": [said("user", None)]}, "it has no content"),
         ({"messages": [{"content": "q"}]}, "it has no role"),
-        ({"messages": [ANSWER | {"weight": 0.5}]}, "weight must be 0 or 1"),
+        ({"messages": [ANSWER | {"weight": -1}]}, "weight must be a finite number from 0"),
         ({"messages": [ANSWER | {"tool_calls": [{"name": "f", "arguments": "{x"}]}]}, "not valid JSON"),
         ({"messages": []}, "must be a list of messages"),
         ({"messages": "[" * 100 + "]" * 100}, "limit of 64 levels"),

@@ -246,6 +246,39 @@ def test_a_named_column_that_the_rows_own_fields_would_override_is_refused(proje
         project.prepare([own | {"mine": "true"}], task, columns={name: "mine"})
 
 
+def test_the_weights_of_a_row_and_of_its_messages_multiply(project):
+    chat = [Q, assistant("a", weight=0.5), Q, assistant("b", weight=0), Q, assistant("c")]
+    rows = [{"text": "plain", "weight": 70}] * 300  # They fill a chunk that has no weights.
+    rows += [
+        {"messages": chat, "w": 3},
+        {"text": "ab", "w": "0.25"},
+        {"text": "ab", "w": 1},
+        {"text": "ab", "w": 0},
+    ]
+    train = project.prepare(rows, columns={"weight": "w"}).train
+    *_, turns, text, unweighted = (example.sequences[0] for example in train)
+    assert (
+        turns.weights[turns.is_target].tolist() == [1.5, 1.5, 3, 3]
+        and not turns.weights[~turns.is_target].any()
+    )
+    assert text.weights.tolist() == [0, 0.25, 0.25, 0.25]
+    assert len(train) == 303 and unweighted.weights is None and train[0].sequences[0].weights is None
+
+    def document(weight):
+        return project.prepare(
+            [{"text": "ab", "w": weight}], columns={"weight": "w"}, max_length=3, overlong="split"
+        ).train
+
+    assert [example.sequences[0].weights.tolist() for example in document(2)] == [[0, 2, 2], [0, 2]]
+    assert document(2).fingerprint != document(3).fingerprint
+    with pytest.raises(NemoLiteError, match="weight must be a finite number from 0"):
+        document(-1)
+    with pytest.raises(NemoLiteError, match="0 or 1 for task=kto"):
+        project.prepare([{"messages": chat, "label": True}], "kto")
+    with pytest.raises(NemoLiteError, match="weight has no effect on task=dpo"):
+        project.prepare([{"chosen": "a", "rejected": "b", "w": 2}], "dpo", columns={"weight": "w"})
+
+
 def test_max_length_is_the_models_context_at_most(project):
     assert project.prepare([EXACT]).max_length == 512
     with pytest.raises(NemoLiteError, match="more than the model's context of 512"):
