@@ -94,7 +94,7 @@ def test_a_stored_run_whose_tokens_were_corrected_goes_on_with_the_right_ones(tm
     assert validation["val_reward_chosen"] < earlier_best["val_reward_chosen"]
     assert RunFolder(Path("run")).exported_step() == 3 and Path("run/adapter/adapter_config.json").exists()
 
-    assert resume() == 0 and metric_lines(Path("run"))[-1]["step"] == 4
+    assert resume("trainer.max_steps=4") == 0 and metric_lines(Path("run"))[-1]["step"] == 4
     assert "corrects" not in "".join(capsys.readouterr())
 
     # A later correction is told from a changed file by what the new checkpoint stores.

@@ -47,7 +47,6 @@ _TRAINING_WORD = re.compile(
 _METADATA_WORD = re.compile(
     r"(?:^|_)(?:score|rating|model|id|name|len|length|count|num|source|type|url)s?(?:_|$)"
 )
-_PACKING_COLUMNS = ("position_ids", "seq_lengths", "cu_seqlens")  # They part a row into several sequences.
 _QUERY_NAMES = ("question", "problem", "input", "user", "human", "request", "q")
 _REPLY_NAMES = ("answer", "solution", "response", "output", "completion", "assistant", "reply", "target", "a")
 
@@ -60,7 +59,7 @@ def folded(name: str) -> str:
 
 def looks_meant_for_training(column: str) -> bool:
     name = folded(column)
-    return name in _PACKING_COLUMNS or bool(_TRAINING_WORD.search(name) and not _METADATA_WORD.search(name))
+    return bool(_TRAINING_WORD.search(name) and not _METADATA_WORD.search(name))
 
 
 def looks_like_a_question(column: str) -> bool:

@@ -1,6 +1,6 @@
 """Rows that are tokenized already: `input_ids`, with `labels` or TRL's masks."""
 
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any
 
 from nemo_lite.data.values import RowFault, show, structure
@@ -23,6 +23,15 @@ def read_token_row(values: dict[str, Any]) -> None:
         for field in ("input_ids", "label"):
             if isinstance(values.get(field), list) and len(values[field]) == len(ids):
                 values[field] = list(compress(values[field], is_real))
+
+
+def is_packed(record: dict[str, Any]) -> bool:
+    """Whether other trainers' columns part the row into sequences. Ours would attend to each other."""
+    lengths, bounds, positions = (
+        value if isinstance(value := record.get(name), list) else []
+        for name in ("seq_lengths", "cu_seqlens", "position_ids")
+    )
+    return len(lengths) > 1 or len(bounds) > 2 or list(pairwise(positions)).count((0, 1)) > 1
 
 
 def targets_of(ids: list[int], labels: Any) -> list[bool]:

@@ -10,6 +10,7 @@ from nemo_lite.data.example import TokenSequence
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_like_a_question
 from nemo_lite.data.rows.conversations import is_conversation, only_repeats
 from nemo_lite.data.rows.fields import Row, as_bool
+from nemo_lite.data.rows.token_rows import is_packed
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import Options
 from nemo_lite.data.tokens.labels import LabelEncoder
@@ -89,6 +90,8 @@ class Drafter:
             self.sequencer.findings.add(Finding.UNDESIRABLE if is_false else Finding.LABEL_UNREAD)
         if Finding.NO_PROMPT in self.sequencer.findings and any(map(looks_like_a_question, row.original)):
             self.sequencer.findings ^= {Finding.NO_PROMPT, Finding.PROMPT_UNREAD}
+        if "input_ids" in fields and is_packed(row.original):
+            self.sequencer.findings.add(Finding.PACKED)
         if any(not _is_read(name, fields, drafts) for name in row.renamed):
             self.sequencer.findings.add(Finding.RENAME_UNREAD)
         if (options or self.sequencer.template.options) and self.sequencer.rendered_count == rendered_before:

@@ -42,6 +42,7 @@ class Finding(Enum):
         "whose chosen and rejected have no prompt, though a column seems to hold it "
         "(set +data.columns.prompt=NAME, or +data.columns.query=NAME for a chat)"
     )
+    PACKED = "that pack several sequences, which would attend to each other (give each a row of its own)"
     NO_TURNS = "of plain text, which has no turns: all of it is trained, despite data.train_on=last_turn"
     NO_TEMPLATE = "with tools or chat_template_kwargs that are not used, as the row is no conversation"
     RENAME_UNREAD = (
@@ -89,7 +90,7 @@ class Finding(Enum):
 REFUSED = {
     *(Finding.UNDESIRABLE, Finding.RENAME_UNREAD, Finding.REASONING_DROPPED, Finding.THINKING_IS_OFF),
     *(Finding.SYSTEM_DROPPED, Finding.TOOLS_DROPPED, Finding.CALLS_DROPPED, Finding.TEXT_DROPPED),
-    *(Finding.TURNS_REWRITTEN, Finding.PROMPT_UNREAD),
+    *(Finding.TURNS_REWRITTEN, Finding.PROMPT_UNREAD, Finding.PACKED),
 }
 
 

@@ -49,7 +49,6 @@ def test_keys_and_columns_that_are_not_read_are_named_once(project):
         ("sft", {"messages": [Q, YES], "context": "A passage"}, "the field 'input'"),
         ("sft", {"messages": [Q, YES], "prompt": "P", "completion": "No"}, "the field 'messages'"),
         ("sft", {"messages": [Q | {"train": True}, YES]}, "asks to train a user message"),
-        ("sft", {"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "'position_ids' are not read"),
         ("dpo", {"prompt": "P", "chosen": [Q, YES], "rejected": [Q, NO]}, "the field 'prompt'"),
         ("seq_cls", {"prompt": "P", "text": "Q", "label": 0.5}, "the field 'prompt'"),
         (

@@ -44,6 +44,19 @@ def test_token_ids_are_taken_as_they_are_with_no_tokenizer(project):
         project.prepare([{"text": "a"}])
 
 
+@pytest.mark.parametrize(
+    ("name", "one", "two"),
+    [
+        ("position_ids", [0, 1, 2, 3], [0, 1, 0, 1]),
+        ("seq_lengths", [4], [2, 2]),
+        ("cu_seqlens", [0, 4], [0, 2, 4]),
+    ],
+)
+def test_a_packed_row_is_refused(project, name, one, two):
+    with pytest.raises(NemoLiteError, match=r"1 of 2 rows that pack several sequences.*line 2"):
+        project.prepare([{"input_ids": [5, 6, 7, 8], name: value} for value in (one, two)])
+
+
 def test_text_and_token_ids_mix(project):
     rows = [{"prompt": "a", "completion": [98]}, {"prompt": [97], "completion": "b"}]
     tokens = [example.sequences[0].tokens.tolist() for example in project.prepare(rows).train]
