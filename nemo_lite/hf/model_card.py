@@ -16,6 +16,8 @@ from nemo_lite.task_specs import TASKS
 CARD = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SIGNATURE = "<!-- nemo_lite wrote this card, and replaces it only as long as nobody edits it: {} -->\n"
+_CODE = r"`(?:[^`|\\]|\\[|u])+`"
+_TABLE_LINE = re.compile(rf"|## \w+|\| \w+ \| Value \||\|---\|---\||\| {_CODE} \| (?:{_CODE}|[\w.+-]+) \|")
 # These resume invariants are hashes, or are said elsewhere in the card or the model's config.
 _NOT_SHOWN = ("task.name", "model.path", "model.reference", "data.train", "data.val", "the labels")
 
@@ -33,7 +35,7 @@ def write_model_card(
     if settings.get("peft.name") != "lora":
         shown = {key: value for key, value in shown.items() if not key.startswith("peft.")}
     scores = {name: f"{value:.4g}" for name, value in metrics.items() if name != "tokens_per_s"}
-    tables = _table("Metric", scores) + _table("Setting", {key: f"`{value}`" for key, value in shown.items()})
+    tables = _table("Metric", scores) + _table("Setting", {key: _code(value) for key, value in shown.items()})
 
     training = f"was trained from {start} with nemo_lite, for {step:,} steps of `task={task.name}`.\n\n"
     header = _header("transformers", task.has_head, hub_id, [task.name])
@@ -52,15 +54,17 @@ def write_card_of_merged(folder: Path, base_model: str, adapter: StoredAdapter) 
     hub_id, base = _origin(base_model)
     text = _header("transformers", SCORE in adapter.shapes, hub_id, [])
     text += f"This model is {base} with a LoRA adapter merged into it by nemo_lite.\n\n"
-    tables = re.search(r"^## .*", _own_text(adapter.folder / CARD) or "", re.DOTALL | re.MULTILINE)
+    _, heading, rest = (_own_text(adapter.folder / CARD) or "").partition("\n## ")
+    # The card may come from anyone, or from a version that did not keep names within their code spans.
+    tables = "\n".join(filter(_TABLE_LINE.fullmatch, (heading.lstrip() + rest).split("\n")))
     settings = {"peft.rank": f"`{adapter.config.r}`", "peft.alpha": f"`{adapter.config.lora_alpha:g}`"}
-    _write_unless_edited(folder / CARD, text + (tables[0] if tables else _table("Setting", settings)))
+    _write_unless_edited(folder / CARD, text + (tables or _table("Setting", settings)))
 
 
 def _origin(model: str | None) -> tuple[str | None, str]:
     """The model's hub id, and what a card calls it."""
     if model and _HUB_ID.fullmatch(model) and not Path(model).exists():
-        return model, f"`{model}`"
+        return model, _code(model)
     return None, "a model that is not on the Hub" if model else "random weights"
 
 
@@ -76,11 +80,19 @@ def _header(library: str, has_head: bool, hub_id: str | None, tags: list[str]) -
 
 def _is_shown(value: Any) -> bool:
     """A loss of the user's own may have any option, so text that could be a path is left out."""
-    return value not in (None, [], {}) and not re.search(r"[/\\]", str(value))
+    return value not in (None, "", [], {}) and not re.search(r"[/\\]", str(value))
+
+
+def _code(value: Any) -> str:
+    """A code span. A backtick, a line break or a table's bar would end it, and let the rest be HTML."""
+    text = "".join(
+        each if each.isprintable() and each not in "`\\" else f"\\u{ord(each):04x}" for each in str(value)
+    )
+    return "`" + text.replace("|", "\\|") + "`"
 
 
 def _table(heading: str, rows: Mapping[str, str]) -> str:
-    lines = "".join(f"| `{name}` | {value} |\n" for name, value in rows.items())
+    lines = "".join(f"| {_code(name)} | {value} |\n" for name, value in rows.items())
     return f"## {heading}s\n\n| {heading} | Value |\n|---|---|\n{lines}\n" if rows else ""
 
 

@@ -65,7 +65,7 @@ def _panels(runs: Mapping[str, RunFolder]) -> list[str]:
 
 def _curve(lines: list[dict[str, Any]], metric: str) -> tuple[list[float], list[float]]:
     """A long run's steps are averaged in windows, or their noise would hide the other curves."""
-    points = [line for line in lines if metric in line]
+    points = [line for line in lines if metric in line and "step" in line]
     width = len(points) // _MOST_POINTS + 1
     windows = [points[start : start + width] for start in range(0, len(points), width)]
     means = [sum(line[metric] for line in window) / len(window) for window in windows]

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.hf.model_card import write_model_card
+from nemo_lite.hf.adapter import adapter_in
+from nemo_lite.hf.model_card import _signed, write_card_of_merged, write_model_card
 from nemo_lite.run.plot import draw
 from tests.models import make_model, metric_lines, train
 from tests.run.test_saving import Peak
@@ -86,6 +88,29 @@ def test_a_damaged_record_costs_an_export_only_the_metrics_on_its_card(cli, runs
     assert status == 0 and "run.json is damaged, so the model card has no metrics" in errors
     assert Path("out/model.safetensors").read_bytes() == (runs / "last/hf/model.safetensors").read_bytes()
     assert "task=dpo" in Path("out/README.md").read_text()
+
+
+def test_no_name_leaves_its_code_span_in_a_card(tmp_path, runs):
+    names = ["a`<img src=x>`", "a|<img src=x>", "a\n\n<img src=x>", "a\\|<img src=x>\udcff"]
+    settings = {"task.name": "sft", "model.new_tokens": [*names[:2], "<|end|>"], f"loss.{names[0]}": names[2]}
+    write_model_card(tmp_path, None, settings, 1, {f"val_loss/{name}": 1.0 for name in names})
+    # The card of an adapter passes its tables on, and an earlier version wrote the names as they were.
+    adapter = adapter_in(shutil.copytree(runs / "last/hf", tmp_path / "hf"))
+    ours = (tmp_path / "README.md").read_text().rpartition("<!--")[0]
+    (adapter.folder / "README.md").write_text(_signed(ours + f"| `{names[0]}` | 1 |\n"))
+    write_card_of_merged(tmp_path / "hf", "org/model", adapter)
+    for card in tmp_path / "README.md", tmp_path / "hf/README.md":
+        html = MarkdownIt().enable("table").render(card.read_text())
+        assert "<img" not in html and html.count("&lt;img src=x&gt;") == 8 and "&lt;|end|&gt;" in html
+
+
+def test_compare_passes_over_damaged_lines_of_metrics(cli, runs):
+    damaged = shutil.copytree(runs / "last", Path("damaged"))
+    with (damaged / "metrics.jsonl").open("a") as file:
+        file.write('{"loss": 1}\n{"step": "3", "loss": null}\n{"step": 3, "val_loss": [1]}\n{"st')
+    status, out, _ = cli("compare", runs / "last", damaged)
+    table = {words[0]: words[1:] for line in out.splitlines() if (words := line.split())}
+    assert status == 0 and table["val_loss"] == 2 * [f"{exported_line(runs / 'last')['val_loss']:.4g}"]
 
 
 def test_only_a_card_that_nobody_has_edited_is_replaced(tmp_path):
