@@ -13,7 +13,7 @@ from nemo_lite.support.errors import NemoLiteError
 _READ_WITHOUT_TRAINING = {"accelerator", "devices", "num_nodes", "enable_progress_bar"}
 _ONLY_FOR_TRAINING = [
     *("model.reset_head", "model.recompute", "model.router_aux_loss_coef"),
-    *("model.freeze", "model.new_tokens", "model.quantize"),
+    *("model.freeze", "model.new_tokens"),
     *("data.train", "data.val", "data.val_fraction", "data.weights"),
     *("parallel.overlap_grad_reduce", "parallel.overlap_param_gather"),
     *("peft", "optim", "callbacks", "checkpoint", "sweep_metric", "logger._target_"),
@@ -38,6 +38,11 @@ _ONLY_FOR_ROWS = [
 def check_for_training(settings: Settings) -> None:
     if settings.generate != GenerateSettings():
         raise NemoLiteError("The generate.* keys are for predict and chat. Training generates nothing.")
+    if settings.model.path and settings.data.test and not settings.data.train:
+        raise NemoLiteError(
+            "data.train is not set, so the model would be trained on the bundled sample before data.test is "
+            "scored. `nemo-lite evaluate` scores a model with no training."
+        )
 
 
 def check_for_evaluation(settings: Settings) -> None:
@@ -46,12 +51,12 @@ def check_for_evaluation(settings: Settings) -> None:
     _refuse_delayed_scaling(settings)
     unread = [key for key in _ONLY_FOR_TRAINING if key != "trainer.limit_test_batches"]
     _refuse(settings, "evaluate only scores the rows", [*unread, "resume", "generate"])
+    _need_model(settings)
 
 
 def check_for_prediction(settings: Settings) -> None:
     """For every model. `check_for_scoring` follows if it has a head, and else `check_for_generation`."""
-    if settings.model.path is None:
-        raise NemoLiteError("Set model.path to a model, such as the hf/ folder of a run.")
+    _need_model(settings)
     _refuse_delayed_scaling(settings)
     if settings.data.overlong == "split":
         raise NemoLiteError("predict gives one result for each row, so it cannot take data.overlong=split.")
@@ -69,6 +74,12 @@ def check_for_scoring(settings: Settings) -> None:
 def check_for_generation(settings: Settings) -> None:
     if settings.precision.name == "fp8":
         raise NemoLiteError("transformers generates the replies, in precision=bf16 or fp32, and not in fp8.")
+    if settings.task.name != "sft":  # The config says sft when no task is set.
+        raise NemoLiteError(f"Replies do not depend on a task, so leave task={settings.task.name} out.")
+    if settings.data.overlong == "truncate":
+        raise NemoLiteError("Cutting a prompt would change its question. Use data.overlong=drop or error.")
+    if settings.data.micro_batch_size:
+        _refuse(settings, "data.micro_batch_size sets a batch of replies", ["data.global_batch_size"])
     reason = "transformers generates the replies, on the devices of trainer.devices"
     _refuse(settings, reason, _ONLY_FOR_MEGATRON, allowed="parallel.timeout_minutes")
 
@@ -76,6 +87,11 @@ def check_for_generation(settings: Settings) -> None:
 def check_for_chat(settings: Settings) -> None:
     _refuse(settings, "chat only talks", _ONLY_FOR_TRAINING + _ONLY_FOR_A_LOSS + _ONLY_FOR_ROWS)
     check_for_generation(settings)
+
+
+def _need_model(settings: Settings) -> None:
+    if settings.model.path is None:
+        raise NemoLiteError("Set model.path to a model, such as the hf/ folder of a run.")
 
 
 def _refuse_delayed_scaling(settings: Settings) -> None:

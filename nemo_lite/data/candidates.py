@@ -8,8 +8,10 @@ from typing import Any
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PredictionData
-from nemo_lite.data.prompts import Prompter, Question
+from nemo_lite.data.prompts import Prompter, Question, has_answer
 from nemo_lite.data.readers.sources import find_sources
+from nemo_lite.data.replies import ReplyParser
+from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.rows.table import Row, Rows, read_rows
 from nemo_lite.data.store import Examples
 from nemo_lite.data.tokens import labels
@@ -24,8 +26,9 @@ from nemo_lite.task_specs import REWARD
 class Candidates:
     rows: Rows
     texts: list[list[str]]  # For each row.
-    answers: list[str | None]  # Each row's own answer, which is held out.
-    scored: PredictionData  # It has one row for each candidate, in order.
+    messages: list[list[Message | None]]  # The texts, parsed. One that is only a thought has no message.
+    answers: list[Message | None]  # Each row's own answer, which is held out.
+    scored: PredictionData  # It has one row for each message, in order.
 
 
 class _CandidateRows(Rows):
@@ -49,23 +52,29 @@ def prepare_candidates(
     if head is None or head.problem_type is not None or len(head.names) != 1:
         raise NemoLiteError(f"data.columns.candidates needs a reward model, and {source.name} is none.")
     rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
-    prompter, texts, answers, each_candidate = Prompter(source, data, date), [], [], []
+    prompter, texts, messages, answers, each_candidate = Prompter(source, data, date), [], [], [], []
     for row in rows:
         with at(row.place):
             question = Question.of(row.fields)
+            parser = _parser_for(question)
             texts.append(_texts(row, str(column)))
-            answers.append(prompter.answer_text(question))
+            messages.append([_message(text, question, parser) for text in texts[-1]])
+            answers.append(prompter.answer(question, parser))
         options: dict[str, Any] = {
             name: row.fields[name] for name in ("tools", "chat_template_kwargs") if name in row.fields
         }
-        for number, text in enumerate(texts[-1], 1):
-            fields: dict[str, Any] = {"prompt": question.prompt, "completion": text, **options}
+        for number, message in enumerate(messages[-1], 1):
+            if message is None:
+                continue
+            completion = [message] if is_conversation(question.prompt) else message["content"]
+            fields: dict[str, Any] = {"prompt": question.prompt, "completion": completion, **options}
             each_candidate.append(Row(f"{row.place}, candidate {number}", fields, fields))
 
     settings = settings.model_copy(update={"data": data})
     builder = Builder(scratch, settings, source, prompter.template.text, date)
     scored_rows, summary = _CandidateRows(each_candidate, rows.notes), builder.summary
     builder.add("test", scored_rows, replace(REWARD, rows="answer"), None)
+    summary.check(data)
     scored = PredictionData(
         rows=scored_rows,
         examples=Examples(scratch / summary.splits["test"][0]),
@@ -77,7 +86,22 @@ def prepare_candidates(
         notes=summary.notes,
         warnings=summary.warnings,
     )
-    return Candidates(rows, texts, answers, scored)
+    return Candidates(rows, texts, messages, answers, scored)
+
+
+def _parser_for(question: Question) -> ReplyParser:
+    """A candidate has the markup of the model that wrote it, whose template is not known here."""
+    has_call = isinstance(question.answer, dict) and "tool_calls" in question.answer
+    if has_call or question.options.get("tools"):
+        return ReplyParser()
+    return ReplyParser(calls=(), has_bare_calls=False)
+
+
+def _message(text: str, question: Question, parser: ReplyParser) -> Message | None:
+    if not is_conversation(question.prompt):
+        return {"content": text}
+    message = parser.parse(text, tools=question.options.get("tools"))
+    return message if has_answer(message) or not text.strip() else None
 
 
 def _texts(row: Row, column: str) -> list[str]:

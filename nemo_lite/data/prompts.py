@@ -1,20 +1,30 @@
 """A row as a prompt to generate from, and the answer that it holds out."""
 
 import datetime
+import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress, takewhile
 from typing import Any
 
 from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.replies import ReplyParser
 from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.rows.token_rows import IGNORED
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
 from nemo_lite.data.tokens.length_limit import NO_LIMIT, resolve_max_length
+from nemo_lite.data.tokens.markers import TOOL_PROBE
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
+from nemo_lite.data.tokens.turns import served_turn
 from nemo_lite.data.values import RowFault
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import read_chat_template
+
+_TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
+_PROMPT_TAIL = 32  # This many tokens hold the tag that opens a thought, even if each is one byte.
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ def _split_at_last_targets(ids: list[int], labels: Any) -> tuple[list[int], list
 
 
 class Prompter:
-    """Turns prompts into the tokens that training would give them, and replies back into text."""
+    """Turns prompts into the tokens that training would give them, and replies into text and messages."""
 
     def __init__(self, source: ModelSource, data: DataSettings, date: datetime.date) -> None:
         self.tokenizer = TextTokenizer(source)
@@ -86,21 +96,62 @@ class Prompter:
         )
         return whole.removeprefix(opening) if whole.startswith(opening) else self.decode(reply)
 
-    def answer_text(self, question: Question) -> str | None:
-        """The held-out answer, as a model that knows it would write it. An empty cell is no answer."""
+    def message(self, reply: list[int], prompt: list[int], tools: Any = None) -> Message:
+        """The reply to a conversation, without the template's markup."""
+        text = self.decode(reply)
+        for end in self.template.markers.ends[:1]:  # An end that is no token has not stopped the model.
+            text = text.partition(end)[0]
+        return self.parser.parse(text, self.decode(prompt[-_PROMPT_TAIL:]), tools)
+
+    def answer(self, question: Question, parser: ReplyParser | None = None) -> Message | None:
+        """The held-out answer, as the right reply would be parsed. An empty cell is no answer."""
         answer = question.answer
-        if isinstance(answer, dict):
-            answer = self._written_call(question, answer) if answer.get("tool_calls") else answer["content"]
-        elif isinstance(answer, list):
+        if isinstance(answer, list):
             answer = self.decode(list(takewhile(lambda id_: id_ not in self.tokenizer.stop_ids, answer)))
-        return (answer or "").rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "") or None
+        text = answer["content"] if isinstance(answer, dict) else answer or ""
+        message: Message = {"content": text.rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "")}
+        if isinstance(answer, dict):
+            parser = parser or self.parser
+            message = parser.parse(message["content"])
+            if calls := answer.get("tool_calls"):
+                # A template may lose the arguments' types or move the text, and so does the right reply.
+                written = self._written(question.prompt, message | {"tool_calls": calls}, question.options)
+                if calls[0]["function"]["name"] in written:
+                    return parser.parse(written, tools=question.options.get("tools"))
+                message["tool_calls"] = calls
+        return message if has_answer(message) else None
 
-    def _written_call(self, question: Question, answer: Message) -> str:
-        messages: list[Any] = [*question.prompt, answer]
-        text = self.template.render(messages, question.options) + self.template.closing(messages)
-        segments = self.template.segments(messages, question.options, text, [len(messages) - 1])
-        return text[segments[0].start : segments[-1].stop].removesuffix(segments[-1].end)
+    @cached_property
+    def parser(self) -> ReplyParser:
+        """Made-up turns show markup that the template's source builds from pieces, and tags of its own."""
+        question, call = TOOL_PROBE[:2]
+        thinking = {"role": "assistant", "content": "ProbeAnswer", "reasoning_content": "ProbeThought"}
+        calling, answering = (self._written([question], turn, {}) for turn in (call, thinking))
+        own_thought = None
+        with suppress(RowFault):
+            before, _, after = self.template.render([question, thinking], {}).partition("ProbeThought")
+            if (opening := _TAG.findall(before)) and (closing := _TAG.findall(after.split("ProbeAnswer")[0])):
+                own_thought = opening[-1], closing[0]
+        source = str(self.template.text or self.tokenizer.pretrained.chat_template)
+        return ReplyParser.of(source, calling + answering, own_thought)
+
+    def _written(self, prompt: Any, answer: Message, options: Options) -> str:
+        """The answer's turn without its end. It is empty if the template cannot write it."""
+        with suppress(RowFault):
+            turn = served_turn(self.template, [*prompt, answer], len(prompt), options)
+            return turn.reply.removesuffix(turn.end)
+        return ""
 
 
-def is_exact_match(reply: str, answer: str) -> bool:
-    return reply.strip() == answer.strip()
+def has_answer(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls"))
+
+
+def is_exact_match(reply: Message, answer: Message) -> bool:
+    """Reasoning does not count, nor does the order of a call's arguments."""
+
+    def essence(message: Message) -> str:
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        return json.dumps([message["content"].strip(), functions], sort_keys=True)
+
+    return essence(reply) == essence(answer)

@@ -10,11 +10,10 @@ import torch
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prompts import Prompter
-from nemo_lite.data.values import at
+from nemo_lite.data.values import RowFault, at
 from nemo_lite.hf.generation import Request, generate, gpus_needed, load_language_model
-from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.run.generate import with_template_options_of_run
+from nemo_lite.run.trained_model import open_trained
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -24,33 +23,36 @@ class _Printer:
 
     def __init__(self, prompter: Prompter, stop_ids: list[int]) -> None:
         self._prompter, self._stop_ids = prompter, stop_ids
-        self._tokens: list[int] = []
-        self.text = ""  # The part of the reply that has been printed.
+        self.tokens: list[int] = []
+        self._text = ""  # The part of the reply that has been printed.
 
     def put(self, tokens: torch.Tensor) -> None:
         if tokens.dim() == 1 and int(tokens) not in self._stop_ids:  # The prompt comes first, as a matrix.
-            self._tokens.append(int(tokens))
+            self.tokens.append(int(tokens))
             # A character may span several tokens, and decodes as U+FFFD until its last has come.
-            self._show(self._prompter.decode(self._tokens).rstrip("\ufffd"))
+            self._show(self._prompter.decode(self.tokens).rstrip("\ufffd"))
 
     def end(self) -> None:
-        self._show(self._prompter.decode(self._tokens))
+        self._show(self._prompter.decode(self.tokens))
         print()
 
     def _show(self, text: str) -> None:
-        print(console.printable(text[len(self.text) :]), end="", flush=True)
-        self.text = text
+        print(console.printable(text[len(self._text) :]), end="", flush=True)
+        self._text = text
 
 
 def chat(settings: Settings, system: str | None) -> None:
-    source, hardware = ModelSource.open(settings.model), Hardware.resolve(settings)
+    settings, source = open_trained(settings)
+    hardware = Hardware.resolve(settings)
     if source.head_size is not None:
         raise NemoLiteError(f"{source.name} gives scores, not replies. Use nemo-lite predict.")
-    prompter = Prompter(source, with_template_options_of_run(settings.data, source), datetime.date.today())
+    prompter = Prompter(source, settings.data, datetime.date.today())
     with at("The conversation"):
         stop_ids = prompter.stop_ids(has_conversations=True)
     dtype, limit = hardware.runtime.dtype, settings.generate.max_new_tokens
-    model = load_language_model(source, dtype, gpus_needed(source, dtype, hardware.devices))
+    model = load_language_model(
+        source, dtype, gpus_needed(source, dtype, hardware.devices), settings.cache_path
+    )
 
     opening: list[Any] = [{"role": "system", "content": system}] if system else []
     messages = opening
@@ -72,7 +74,12 @@ def chat(settings: Settings, system: str | None) -> None:
                 console.warn(f"The reply was cut off at {room} tokens (generate.max_new_tokens).")
         except KeyboardInterrupt:  # It ends the reply, and the conversation goes on.
             printer.end()
-        messages = [*asked, {"role": "assistant", "content": printer.text}]
+        answered = [*asked, prompter.message(printer.tokens, prompt)]
+        try:
+            prompter.encode([*answered, asked[-1]], {})
+            messages = answered
+        except RowFault:  # Some templates refuse a turn without an answer, such as a thought that is cut off.
+            console.warn("The chat template cannot hold this reply, so the conversation goes on without it.")
 
 
 def _lines_of_user() -> Iterator[str]:

@@ -1,17 +1,20 @@
 """`evaluate`: a task's metrics on `data.test`, in any layout, with no training."""
 
 import datetime
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from omegaconf import DictConfig
 
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import prepare_evaluation
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.run.once import choose_folder, supervising
+from nemo_lite.run.once import choose_folder, contents_of, supervising
 from nemo_lite.run.predictions import write_metrics
+from nemo_lite.run.trained_model import open_reference_of, open_trained
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
@@ -48,15 +51,21 @@ class _Evaluation:
 def launch(config: DictConfig, settings: Settings) -> None:
     if settings.trainer.limit_test_batches == 0:
         raise NemoLiteError("trainer.limit_test_batches=0 leaves nothing to evaluate.")
+    settings, source = open_trained(settings)
+    _check_head(settings, source)
     hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
     with supervising(hardware, timeout) as once:
         folder = choose_folder(config, settings, "evaluate", once)
         once(folder.check_unused)
-        today = datetime.date.today()
-        prepared = PreparedRun.prepare(settings, today, hardware.layout, read_data=prepare_evaluation)
-        prepared.report()
-        _ = prepared.weights  # They are fetched once a node, and checked, before any rank starts.
-        _warn_of_empty_metrics(prepared)
+        today = once(datetime.date.today)
+        with once.preparing():
+            prepared = PreparedRun.prepare(settings, today, hardware.layout, source, prepare_evaluation)
+            if prepared.task.needs_reference:
+                prepared = replace(prepared, reference_source=open_reference_of(source, settings))
+            prepared.report()
+            # The weights are fetched once a node, and checked, before any rank starts.
+            _ = prepared.weights, prepared.reference_weights
+        once.check_alike(settings, lambda: contents_of(prepared, hardware.runtime))
 
         def finish() -> None:
             write_metrics(folder, metrics)
@@ -65,18 +74,20 @@ def launch(config: DictConfig, settings: Settings) -> None:
 
         once(lambda: once.take_unused(folder))
         metrics = run_on_ranks(_Evaluation(prepared, hardware), hardware, timeout)
+        if not math.isfinite(metrics["test_loss"]):
+            models = "the model and of its reference" if prepared.task.needs_reference else "the model"
+            raise NemoLiteError(
+                f"The loss is not finite, so there are no metrics. Check the weights of {models}."
+            )
         once(finish)
 
 
-def _warn_of_empty_metrics(prepared: PreparedRun) -> None:
-    settings, source = prepared.settings, prepared.source
-    task = f"task={settings.task.name}"
-    if prepared.task.needs_reference and settings.model.reference is None:
-        console.warn(
-            f"{task} measures a model against its reference, which is now the model itself, so every reward "
-            "is 0. Set model.reference to the model that the training started from."
-        )
+def _check_head(settings: Settings, source: ModelSource) -> None:
+    task, name = f"task={settings.task.name}", settings.model.path
     if settings.task.spec.has_head and source.head_size is None:
-        console.warn(f"{source.name} has no trained head, so {task} scores it with a random one.")
+        raise NemoLiteError(
+            f"{task} scores the rows with a trained head, and {name} has none. "
+            f"Name the hf/ folder of a run with {task}."
+        )
     if not settings.task.spec.has_head and source.head_size is not None:
-        console.warn(f"{task} does not read the head of {source.name}. task=seq_cls or task=reward does.")
+        raise NemoLiteError(f"{task} would ignore the head of {name}. Set task=seq_cls or task=reward.")

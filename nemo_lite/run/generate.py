@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import DataSettings, Settings
+from nemo_lite.data.left_out import check_left_out
 from nemo_lite.data.prompts import Prompter, Question, is_exact_match
 from nemo_lite.data.readers.sources import find_sources
-from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.values import RowFault, at
 from nemo_lite.hf.fingerprint import weight_hashes
@@ -34,6 +35,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 # This counts prompts and replies together. In an 8B Llama, their keys and values take 4 GiB.
 _BATCH_TOKENS = 32_768
+_AS_QUERY = "+data.columns.query=YOUR_COLUMN makes each prompt a user's message."
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class _Prompts:
 
     tokens: dict[int, list[int]]
     left_out: dict[int, str]
-    answers: dict[int, str]
-    conversations: set[int]
+    answers: dict[int, Message]
+    conversations: dict[int, Any]  # The rows that are conversations, with their tools.
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class _Generating:
     def __call__(self) -> None:
         rank, rank_count = dist.get_rank(), dist.get_world_size()
         group: Any = dist.new_group(backend="gloo", timeout=self.settings.parallel.timeout)
-        model = load_language_model(self.source, self.dtype, self.devices[rank % len(self.devices)])
+        devices = self.devices[rank % len(self.devices)]
+        model = load_language_model(self.source, self.dtype, devices, self.settings.cache_path)
         rounds: Any = list(batched(self.batches, rank_count))
         if self.settings.trainer.enable_progress_bar:
             rounds = console.track(rounds, len(rounds), "Generating")
@@ -81,17 +84,25 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
         folder = choose_folder(config, settings, "predict", once)
         log = ReplyLog(folder.path)
         date = once(lambda: _check_folder(folder, log, settings))
-        data = with_template_options_of_run(settings.data, source)
-        prompter = Prompter(source, data, date)
-        rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
-        prompts = _read_prompts(rows, prompter, data)
-        stop_ids, dtype = prompter.stop_ids(bool(prompts.conversations)), hardware.runtime.dtype
-        ranks, devices = _place_models(source, hardware, settings)
+        data, dtype = settings.data, hardware.runtime.dtype
+        with once.preparing():
+            prompter = Prompter(source, data, date)
+            rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
+            prompts = _read_prompts(rows, prompter, data)
+            # The config has only the options that the user gave, and none that the model's run did.
+            if not prompts.conversations and (data.chat_template or config.data.chat_template_kwargs):
+                raise NemoLiteError(
+                    f"The chat template's keys have no effect, as no prompt is a conversation. {_AS_QUERY}"
+                )
+            stop_ids = prompter.stop_ids(bool(prompts.conversations))
+            ranks, devices = _place_models(source, hardware, settings)
+            invariants = _invariants(settings, source, prompts, stop_ids, dtype)
+        once.check_alike(settings, lambda: invariants)
 
         def claim() -> dict[tuple[int, int], Reply]:
             once.held.enter_context(folder.locked())
             _check_folder(folder, log, settings)  # Another run may have taken it while the rows were read.
-            log.begin(date, _invariants(settings, source, prompts, stop_ids, dtype))
+            log.begin(date, invariants)
             files.write_text(folder.path / "config.yaml", as_yaml(config))
             return log.replies()
 
@@ -105,21 +116,15 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
             work = _Generating(
                 settings, source, dtype, devices, list(_batches(requests, data)), stop_ids, log
             )
-            run_on_ranks(work, ranks, timeout)
+            try:
+                run_on_ranks(work, ranks, timeout)
+            except NemoLiteError:
+                # Without a reply there is nothing to go on from, so the folder is left free for another try.
+                if console.is_first_rank() and not log.replies():
+                    log.path.unlink()
+                    (folder.path / "config.yaml").unlink()
+                raise
         once(lambda: _finish(folder, rows, prompts, prompter, log.replies(), settings))
-
-
-def with_template_options_of_run(data: DataSettings, source: ModelSource) -> DataSettings:
-    """An export holds its run's chat template, but not the variables that the run gave it."""
-    folder = source.named_folder
-    run = next((each.parent for each in (folder, folder.parent) if each.name == "hf"), None)
-    if run is None or data.chat_template or not (run / "config.yaml").is_file():
-        return data
-    saved: Any = OmegaConf.select(OmegaConf.load(run / "config.yaml"), "data.chat_template_kwargs")
-    options: Any = OmegaConf.to_container(saved, resolve=True) if saved else {}
-    if inherited := options.keys() - data.chat_template_kwargs.keys():
-        console.info(f"The chat template gets {', '.join(sorted(inherited))} as in the model's training run.")
-    return data.model_copy(update={"chat_template_kwargs": options | data.chat_template_kwargs})
 
 
 def _check_folder(folder: RunFolder, log: ReplyLog, settings: Settings) -> datetime.date:
@@ -130,23 +135,24 @@ def _check_folder(folder: RunFolder, log: ReplyLog, settings: Settings) -> datet
 
 
 def _read_prompts(rows: Rows, prompter: Prompter, data: DataSettings) -> _Prompts:
-    prompts, limit = _Prompts({}, {}, {}, set()), min(prompter.max_length, prompter.context - 1)
+    prompts, limit = _Prompts({}, {}, {}, {}), min(prompter.max_length, prompter.context - 1)
     for index, row in enumerate(rows):
         with at(row.place):
             question = Question.of(row.fields)
             tokens = prompter.encode(question.prompt, question.options)
             if len(tokens) > limit and data.overlong == "error":
                 raise RowFault(f"the prompt has {len(tokens):,} tokens, and at most {limit:,} are allowed")
-            if (answer := prompter.answer_text(question)) is not None:
+            if (answer := prompter.answer(question)) is not None:
                 prompts.answers[index] = answer
         if not tokens:
             prompts.left_out[index] = "left out for having an empty prompt"
-        elif len(tokens) > limit:  # Cutting a prompt would change its question, so `truncate` does not.
+        elif len(tokens) > limit:
             prompts.left_out[index] = f"left out for having a prompt of more than {limit} tokens"
         else:
             prompts.tokens[index] = tokens
         if is_conversation(question.prompt):
-            prompts.conversations.add(index)
+            prompts.conversations[index] = question.options.get("tools")
+    check_left_out("data.test", rows, prompts.left_out, data)
     for note in rows.notes:
         console.warn(note)
     for reason in dict.fromkeys(prompts.left_out.values()):
@@ -157,10 +163,7 @@ def _read_prompts(rows: Rows, prompter: Prompter, data: DataSettings) -> _Prompt
     if not prompts.tokens:
         raise NemoLiteError("data.test has no usable row.")
     if not prompts.conversations and prompter.tokenizer.pretrained.chat_template:
-        console.info(
-            "The prompts are plain text, so the model continues them with no chat template. "
-            "+data.columns.query=YOUR_COLUMN makes each one a user's message."
-        )
+        console.info(f"The prompts are plain text, so they are continued with no chat template. {_AS_QUERY}")
     return prompts
 
 
@@ -233,11 +236,18 @@ def _finish(
         if index in prompts.left_out:
             added.append({"prediction": None, "left_out": prompts.left_out[index]})
             continue
-        continues = None if index in prompts.conversations else prompts.tokens[index]
-        texts = [prompter.decode(replies[index, sample].tokens, continues) for sample in range(samples)]
+        prompt, is_chat = prompts.tokens[index], index in prompts.conversations
+        drawn = [replies[index, sample].tokens for sample in range(samples)]
+        texts = [prompter.decode(tokens, None if is_chat else prompt) for tokens in drawn]
         added.append({"prediction": texts if samples > 1 else texts[0]})
-        if index in prompts.answers:
-            matches.append(sum(is_exact_match(text, prompts.answers[index]) for text in texts) / samples)
+        if answer := prompts.answers.get(index):
+            messages = [
+                prompter.message(tokens, prompt, prompts.conversations[index])
+                if is_chat
+                else {"content": text}
+                for tokens, text in zip(drawn, texts, strict=True)
+            ]
+            matches.append(sum(is_exact_match(message, answer) for message in messages) / samples)
     if cut := sum(reply.is_cut for reply in replies.values()):
         console.warn(
             f"{cut:,} of {len(replies):,} replies were cut off before their end token, by "

@@ -4,7 +4,6 @@ import datetime
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.run.once import choose_folder, supervising
+from nemo_lite.run.once import choose_folder, contents_of, supervising
 from nemo_lite.run.predictions import exact_match_metric, write_predictions
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
@@ -29,6 +28,10 @@ from nemo_lite.tasks import build_prediction_task
 from nemo_lite.training.prepared_run import PreparedRun
 
 _ROWS_AT_ONCE = 1024  # Their scores become Python objects, one for each class.
+_NO_ANSWER: dict[str, Any] = {
+    "prediction": None,
+    "left_out": "left out for having no candidate with an answer",
+}
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,14 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     with supervising(hardware, timeout) as once:
         folder = choose_folder(config, settings, "predict", once)
         once(folder.check_unused)
-        candidates, today = None, datetime.date.today()
-        if settings.data.columns.get("candidates"):
-            scratch = Path(once.held.enter_context(tempfile.TemporaryDirectory()))
-            candidates = prepare_candidates(settings, source, today, scratch)
-        data = candidates.scored if candidates else prepare_prediction(settings, source, today)
-        prepared = _prepare(settings, source, data, hardware, today)
+        candidates, today = None, once(datetime.date.today)
+        with once.preparing():
+            if settings.data.columns.get("candidates"):
+                scratch = Path(once.held.enter_context(tempfile.TemporaryDirectory()))
+                candidates = prepare_candidates(settings, source, today, scratch)
+            data = candidates.scored if candidates else prepare_prediction(settings, source, today)
+            prepared = _prepare(settings, source, data, hardware, today)
+        once.check_alike(settings, lambda: contents_of(prepared, hardware.runtime))
 
         def finish() -> None:
             scored = _scored_rows(prepared, data, outputs)
@@ -126,15 +131,17 @@ def _write_best_candidates(
 ) -> None:
     added: list[dict[str, Any]] = []
     matches: list[float] = []
-    for texts, answer in zip(candidates.texts, candidates.answers, strict=True):
-        results = list(islice(scored, len(texts)))
+    for texts, messages, answer in zip(
+        candidates.texts, candidates.messages, candidates.answers, strict=True
+    ):
+        results = [next(scored) if message else _NO_ANSWER for message in messages]
         rewards = [result["prediction"] for result in results]
         if all(reward is None for reward in rewards):
             reason = results[0]["left_out"] if results else "left out for having no candidate"
             added.append({"prediction": None, "scores": None, "left_out": reason})
             continue
-        best = texts[rewards.index(max(reward for reward in rewards if reward is not None))]
-        added.append({"prediction": best, "scores": rewards})
-        if answer is not None:
-            matches.append(is_exact_match(best, answer))
+        best = rewards.index(max(reward for reward in rewards if reward is not None))
+        added.append({"prediction": texts[best], "scores": rewards})
+        if answer is not None and (message := messages[best]):
+            matches.append(is_exact_match(message, answer))
     write_predictions(folder, candidates.rows, added, exact_match_metric(matches, len(added)))

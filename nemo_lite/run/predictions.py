@@ -16,6 +16,7 @@ def write_predictions(
 ) -> None:
     """`added` has each row's new columns, in the rows' order."""
     path = folder.path / "predictions.jsonl"
+    folder.metrics.unlink(missing_ok=True)  # A job that goes on may have other answers than before, or none.
     files.write_lines(path, (json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(rows, added)))
     if metrics:
         write_metrics(folder, metrics)

@@ -63,10 +63,10 @@ def predict(config: DictConfig) -> None:
     config = copy.deepcopy(config)
     settings = parse(config)
     unread.check_for_prediction(settings)
-    from nemo_lite.hf.source import ModelSource
     from nemo_lite.run import generate, predict
+    from nemo_lite.run.trained_model import open_trained
 
-    source = ModelSource.open(settings.model)
+    settings, source = open_trained(settings)
     if source.head_size is not None or settings.task.spec.has_head or settings.data.columns.get("candidates"):
         unread.check_for_scoring(settings)
         predict.launch(config, settings, source)

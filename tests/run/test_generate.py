@@ -1,6 +1,5 @@
 """`predict` and `chat` with a language model, against transformers' generation of each row alone."""
 
-import datetime
 import io
 import json
 import math
@@ -9,19 +8,21 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.cli import main
 from nemo_lite.config.schema import GenerateSettings, ModelSettings
-from nemo_lite.data.prompts import Prompter, Question
+from nemo_lite.data.prompts import Question
 from nemo_lite.hf import generation
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.run import generate
+from nemo_lite.run.reply_log import ReplyLog
 from nemo_lite.run.supervisor import predict
 from nemo_lite.support.console import printable
-from tests.data.tokens.helpers import trl_template
+from tests.any_model.families import make_family
+from tests.data.tokens.helpers import Project, edit_json, trl_template
 from tests.models import make_model, train, write_rows
-from tests.settings import settings_for
 
 QUESTIONS = ["Hi", "What lies beside the red box?", "Why?", "Say two words, please.", "Go on"]
 CHATS = [{"id": i, "messages": [{"role": "user", "content": text}]} for i, text in enumerate(QUESTIONS)]
@@ -80,6 +81,11 @@ def test_greedy_replies_are_those_of_transformers_for_each_row_alone(tmp_path, m
     assert not (tmp_path / "out/metrics.jsonl").exists()
 
 
+def test_a_template_for_plain_prompts_is_refused(tmp_path, model):
+    with pytest.raises(NemoLiteError, match="no prompt is a conversation"):
+        predicted(tmp_path / "out", model, [{"prompt": "A"}], f"data.chat_template={model}")
+
+
 def test_the_last_answer_is_held_out_in_every_form_of_row(tmp_path, model):
     asked = [{"role": "user", "content": "Why?"}]
     right = alone(model, asked)
@@ -101,14 +107,106 @@ def test_a_row_of_ids_holds_out_its_last_targets():
     assert Question.of({"input_ids": [5, 6], "label": [5, 6]}).answer is None
 
 
-def test_a_held_out_tool_call_is_the_text_that_the_template_writes(tmp_path, model):
-    (tmp_path / "tools.jinja").write_text(trl_template("qwen2_5"))
-    settings = settings_for(f"model.path={model}", f"data.chat_template={tmp_path / 'tools.jinja'}")
-    prompter = Prompter(ModelSource.open(settings.model), settings.data, datetime.date.today())
-    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "box"}}}
-    messages = [*CHATS[0]["messages"], {"role": "assistant", "content": "", "tool_calls": [call]}]
-    written = prompter.answer_text(Question.of({"messages": messages}))
-    assert written == '<tool_call>\n{"name": "look", "arguments": {"at": "box"}}\n</tool_call>'
+@pytest.fixture
+def scripted(tmp_path, monkeypatch):
+    """A model with gpt-oss's template that writes the given replies in turn, and the prompts that it got."""
+    marks = [f"<|{name}|>" for name in ("start", "end", "message", "channel", "return", "call")]
+    folder = Project(tmp_path).model(trl_template("gptoss"), marks)
+    transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    tokenizer, replies, prompts = transformers.AutoTokenizer.from_pretrained(folder), [], []
+
+    def write(_model, requests, _settings, _stop_ids, streamer):
+        (request,) = requests
+        prompts.append(tokenizer.decode(request.prompt))
+        tokens = tokenizer.encode(replies.pop(0), add_special_tokens=False)
+        for token in tokens if streamer else ():
+            streamer.put(torch.tensor([token]))
+        return [generation.Reply(tokens, is_cut=False)]
+
+    monkeypatch.setattr(generation, "_generate_batch", write)
+    return folder, replies, prompts
+
+
+THOUGHT = "<|channel|>analysis<|message|>blue<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+
+
+def test_exact_match_compares_answers_and_calls_without_their_markup(tmp_path, scripted):
+    folder, replies, _ = scripted
+    call = {"function": {"name": "look", "arguments": {"at": "sky", "for": 2}}}
+    calling = THOUGHT + ' to=functions.look<|channel|>commentary json<|message|>{"for":2,"at":"%s"}'
+    written = [THOUGHT + FINAL + "blue", FINAL + "blue", THOUGHT + FINAL + "red", THOUGHT]
+    replies += (written := [*written, calling % "sky", calling % "sea"])
+    answers = 4 * [{"content": "blue"}] + 2 * [{"tool_calls": [call]}]
+    rows = [{"messages": [*CHATS[0]["messages"], {"role": "assistant", **each}]} for each in answers]
+    lines = predicted(tmp_path / "out", folder, rows, "data.global_batch_size=1")
+    assert [line["prediction"] for line in lines] == written
+    assert metrics(tmp_path / "out") == {"test_exact_match": 3 / 6}
+
+    # The same prompts without their answers have no score.
+    predicted(tmp_path / "out", folder, 6 * CHATS[:1], "data.global_batch_size=1", "resume=auto")
+    assert not (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_chat_feeds_back_the_answer_without_its_markup(scripted, monkeypatch):
+    folder, replies, prompts = scripted
+    replies += [THOUGHT + FINAL + "green", THOUGHT + "<|channel|>fin", FINAL]
+    monkeypatch.setattr("sys.stdin", io.StringIO("A\nB\nC\n"))
+    assert main(["chat", str(folder), "trainer.accelerator=cpu"]) == 0
+    texts = ["A", "green", "B", "", "C"]
+    history = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert prompts[2] == tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
+
+
+# With these, the replies start below the RoPE's limit of 28 tokens, cross it, and start above it.
+@pytest.mark.parametrize("family", ["longrope", "dynamic", "minimax", "olmoe", "gemma2"])
+def test_a_reply_depends_neither_on_its_batch_nor_on_flags_for_training(tmp_path, family):
+    folder = make_family(tmp_path / "model", family, initializer_range=0.3)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rows, expected = [{"input_ids": list(range(70, 70 + length))} for length in (3, 9, 22, 31, 60)], []
+    for row in rows:  # A fresh model has no memory of a longer row.
+        fresh = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        ids, ends = torch.tensor([row["input_ids"]]), [258, tokenizer.eos_token_id]
+        reply = fresh.generate(ids, max_new_tokens=LIMIT, eos_token_id=ends)[0, ids.shape[1] :].tolist()
+        expected.append([token for token in reply if token not in ends])
+    flags = {
+        "output_router_logits": True,
+        "output_hidden_states": True,
+        "return_dict": False,
+        "use_cache": False,
+    }
+    edit_json(folder / "config.json", **flags, attention_dropout=0.5, attn_implementation="flash_attention_2")
+    predicted(tmp_path / "out", folder, rows, "data.max_length=100")
+    logged = ReplyLog(tmp_path / "out").replies()
+    assert [logged[row, 0].tokens for row in range(len(rows))] == expected
+
+
+@pytest.mark.parametrize(("value", "options"), [(math.nan, ()), (math.inf, SAMPLED)])
+def test_a_model_that_is_not_finite_gives_no_reply(tmp_path, value, options, monkeypatch, capfd):
+    folder = make_model(tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.0.mlp.up_proj.weight"][0, 0] = value
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(NemoLiteError, match="not finite"):
+        predicted(tmp_path / "out", folder, CHATS, *options)
+    assert not list(tmp_path.glob("out/[!.]*"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    capfd.readouterr()
+    assert main(["chat", str(folder), "trainer.accelerator=cpu", *options[:1]]) == 1
+    assert capfd.readouterr().out == ""
+
+
+def test_a_reply_shows_a_new_token(tmp_path, model, monkeypatch, capfd):
+    rows = [{"messages": [*CHATS[0]["messages"], {"role": "assistant", "content": "<new>"}]}]
+    options = [f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "model.new_tokens=['<new>']"]
+    options += ["trainer.max_steps=12", "optim.lr=0.01", "checkpoint.keep_last=0"]
+    trained = train(tmp_path / "run", f"model.path={model}", *options).hf_dir
+    assert predicted(tmp_path / "out", trained, rows)[0]["prediction"] == "<new>"
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    capfd.readouterr()
+    assert main(["chat", str(trained), "trainer.accelerator=cpu"]) == 0
+    assert capfd.readouterr().out == "<new>\n"
 
 
 def test_the_template_gets_the_rows_tools_and_the_runs_options(tmp_path, model):
@@ -120,7 +218,11 @@ def test_the_template_gets_the_rows_tools_and_the_runs_options(tmp_path, model):
     (line,) = predicted(tmp_path / "out", trained, [CHATS[0] | {"tools": tools}])
     replies = [
         alone(trained, CHATS[0]["messages"], **given)
-        for given in ({"tools": tools, "mood": "Cheerful!"}, {"tools": tools}, {"mood": "Cheerful!"})
+        for given in (
+            {"tools": tools, "mood": "Cheerful!"},
+            {"tools": tools, "mood": ""},
+            {"mood": "Cheerful!"},
+        )
     ]
     assert line["prediction"] == replies[0] not in replies[1:]
 
@@ -185,6 +287,10 @@ def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):
     [
         ("parallel.tp=2", "no use for parallel.tp"),
         ("generate.samples=2", "need sampling"),
+        ("task=dpo", "leave task=dpo out"),
+        ("data.overlong=truncate", "would change its question"),
+        ("data.micro_batch_size=2 data.global_batch_size=3", "no use for data.global_batch_size"),
+        ("data.max_length=22", "loses 4 of its 5 rows"),
         ("data.max_length=3 data.overlong=error", "line 1: the prompt has"),
         ("+data.columns.candidates=id", "needs a reward model"),
     ],
@@ -215,6 +321,20 @@ def test_a_reward_model_picks_the_best_of_the_samples(tmp_path, model):
         ]
         assert line["scores"] == pytest.approx(rewards, abs=1e-5)
         assert line["prediction"] == texts[rewards.index(max(rewards))]
+
+
+def test_a_reward_model_scores_the_answers_of_candidates_without_their_markup(tmp_path):
+    reward_model = make_model(tmp_path / "reward", head=1, pad_token_id=0)
+    texts = ["blue", THOUGHT + FINAL + "blue", "Hm\n</think>\n\nblue", "<think>blue"]
+    answered = [*CHATS[0]["messages"], {"role": "assistant", "content": "blue"}]
+    rows = [{"messages": answered, "texts": each} for each in (texts, texts[1:])]
+    scoring = ("+data.columns.candidates=texts", "generate.max_new_tokens=256")
+    lines = predicted(tmp_path / "best", reward_model, rows, *scoring)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(reward_model)
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(reward_model)
+    reward = judge(**tokenizer.apply_chat_template(answered, return_tensors="pt")).logits.item()
+    assert lines[0]["scores"] == [*3 * [pytest.approx(reward, abs=1e-5)], None]
+    assert metrics(tmp_path / "best") == {"test_exact_match": 1}
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(model, monkeypatch, capfd):
