@@ -310,7 +310,7 @@ class GPTModule(lightning.LightningModule):
     def _on_device(self, scored: Scored) -> Scored:
         return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
 
-    def log(self, name: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def log(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Lightning keeps a value until the epoch ends, and does not tell in which step it was logged."""
         super().log(name, *args, **kwargs)
         self.newly_logged.add(name)

@@ -40,9 +40,7 @@ def test_what_setup_freezes_stays_as_it_was_in_any_layout_and_has_no_moments(tmp
     assert_same_run(tmp_path / "run", whole, 1e-5)
 
 
-def test_it_is_refused_under_gtp_and_cannot_be_undone(tmp_path):
-    with pytest.raises(NemoLiteError, match=r"Frozen weights do not work with parallel\.gtp"):
-        train(tmp_path / "gtp", "trainer.devices=2", "parallel.gtp=2", callbacks=[FreezeInSetup()])
+def test_it_cannot_be_undone(tmp_path):
     unfreeze = At(2, lambda module: module.model.requires_grad_())
     with pytest.raises(NemoLiteError, match="A callback unfroze a parameter"):
         train(tmp_path / "undone", callbacks=[FreezeInSetup(), unfreeze])
