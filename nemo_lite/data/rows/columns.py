@@ -108,6 +108,13 @@ class Columns:
     def renames_column(self, column: str) -> bool:
         return folded(column) in self._renamed
 
+    def has_rival(self, columns: Iterable[str]) -> bool:
+        """Whether another form of the row competes with the renamed fields."""
+        fields = {_OURS.get(folded(column)) for column in columns if not self.renames_column(column)}
+        if self.renames.keys() & {"completion", "response"}:
+            fields |= self.renames.keys() & {"messages", "chosen", "text"}
+        return bool(self.renames and fields & {*CONTENT_FIELDS, "completion", "response"})
+
     def null_renames(self, record: dict[str, Any]) -> set[str]:
         """The renamed fields for which the row has a null."""
         nulls = {folded(column) for column, value in record.items() if value is None}

@@ -67,12 +67,20 @@ def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
 
 def _drop_own_answer(values: dict[str, Any], named: Collection[str]) -> None:
     """Leave the prompt that `predict` would answer, so that a named answer replaces the row's own."""
-    if "query" in named or ("prompt" in values and ("prompt" in named or "completion" in values)):
+    if "query" in named:
         return
-    chosen = values.get("chosen")
-    if "chosen" not in named and is_conversation(chosen) and chosen[0]["role"] != "assistant":
-        values["messages"] = chosen
-    if messages := values.get("messages"):
+    prompt = values.get("prompt")
+    own: Any = next(
+        (values[name] for name in ("completion", "chosen") if name in values.keys() - set(named)), None
+    )
+    if is_conversation(own) and own[0]["role"] != "assistant":  # It holds the prompt too.
+        values["prompt"] = prompt if prompt and ("prompt" in named or is_conversation(prompt)) else own[:-1]
+    elif is_conversation(own) and prompt:
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        values["prompt"] = asked + own[:-1]
+    elif prompt is not None and ("prompt" in named or own is not None or "completion" in values):
+        return
+    elif messages := values.get("messages"):
         values["messages"] = (messages[:-1] if messages[-1]["role"] == "assistant" else messages) or messages
         values.pop("prompt", None)
     elif "text" in values and values.keys().isdisjoint(("prompt", "query")):

@@ -124,7 +124,6 @@ class Builder:
 
     def changes(self, has_head: bool) -> TokenizerChanges:
         needs_pad = has_head and has_tokenizer(self.source)
-        pad = self._tokenizer.pad_for_head(self._last_ids) if needs_pad else (None, None)
-        return TokenizerChanges(
-            self._template.text, tuple(sorted(self._stop_ids)), *pad, self._template.options
-        )
+        pad, pad_id = self._tokenizer.pad_for_head(self._last_ids) if needs_pad else (None, None)
+        stop_ids = tuple(sorted(self._stop_ids))
+        return TokenizerChanges(self._template.text, stop_ids, pad, pad_id, self._template.options)

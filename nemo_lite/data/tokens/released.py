@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from nemo_lite.config.schema import DataSettings
-from nemo_lite.data.rows.columns import CONTENT_FIELDS, Columns
+from nemo_lite.data.rows.columns import Columns
 from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.rows.fields import Row
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
@@ -44,13 +44,12 @@ class ReleasedConversationTokenizer(ConversationTokenizer):
 
 def can_be_made_again(rows: Iterable[Row], data: DataSettings, template: ChatTemplate, version: int) -> bool:
     """Whether the class above gives the tokens that `version` made. Some rows were also read otherwise."""
-    renamed, unrenamed = Columns(data.columns), Columns({})
-    has_chats = False
+    columns, has_chats = Columns(data.columns), False
     for row in rows:
         # A row's own fields could win over a renamed one, and a merged cell counted in its first row only.
-        own = unrenamed.pick({name: "" for name in row.original if not renamed.renames_column(name)})
-        has_rival = renamed.renames and own.keys() & {*CONTENT_FIELDS, "completion", "response"}
-        if has_rival or ".xlsx" in row.place.lower() or (version == 1 and not _is_plain(row, template)):
+        if row.lacks_answer or columns.has_rival(row.original) or ".xlsx" in row.place.lower():
+            return False
+        if version == 1 and not _is_plain(row, template):
             return False
         has_chats |= any(map(is_conversation, row.fields.values()))
     return version > 1 or not has_chats or _has_plain_ends(template)

@@ -228,6 +228,7 @@ def test_a_source_may_not_lose_most_of_its_rows(project, split):
         {"messages": [Q, NO]},
         {"messages": [Q], "response": "No"},
         {"prompt": [Q], "completion": [NO]},
+        {"prompt": "Q", "chosen": [NO], "rejected": [NO]},
         {"query": "Q", "response": "No"},
         {"query": "Q", "chosen": "No", "rejected": "Never"},
         {"chosen": [Q, NO], "rejected": [Q, assistant("Never")]},
