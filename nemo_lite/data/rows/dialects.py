@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from nemo_lite.data.replies import ReplyParser
 from nemo_lite.data.rows.cells import holds_conversation
 from nemo_lite.data.rows.conversations import (
     SYSTEM_ROLES,
@@ -16,6 +17,7 @@ from nemo_lite.data.values import RowFault, show, structure, truth
 
 SINGLE_ANSWERS = {"response", "completion"}
 _ANSWERS = {*SINGLE_ANSWERS, "chosen"}
+_CHANNELS = ReplyParser(thoughts=(("<|channel>thought", "<channel|>"),), calls=(), has_bare_calls=False)
 # For each field, the fields that a task would read in its place.
 _COMPETING = {
     "text": ("messages", "prompt", "completion", "response"),
@@ -55,6 +57,7 @@ def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
     """A field whose column the user `named` wins over those that a task would read before it."""
     if not values.keys().isdisjoint(SINGLE_ANSWERS.intersection(named)):
         _drop_own_answer(values, named)
+        _parse_written_answer(values, named)
     if "label" in named and "label" in values and not values.keys().isdisjoint(("messages", "completion")):
         for other in {"chosen", "rejected", "rejected_response"}.difference(named):
             values.pop(other, None)
@@ -85,6 +88,14 @@ def _drop_own_answer(values: dict[str, Any], named: Collection[str]) -> None:
         values.pop("prompt", None)
     elif "text" in values and values.keys().isdisjoint(("prompt", "query")):
         values["prompt"] = values.pop("text")
+
+
+def _parse_written_answer(values: dict[str, Any], named: Collection[str]) -> None:
+    """`predict` keeps the special tokens around a reply's channels, which the template would write again."""
+    is_chat = is_conversation(values.get("prompt") or values.get("messages")) or "query" in values
+    for name in SINGLE_ANSWERS.intersection(named):
+        if is_chat and isinstance(text := values.get(name), str) and "|>" in text:
+            values[name] = [_CHANNELS.parse(text)]
 
 
 def translate_foreign(values: dict[str, Any], named: Collection[str]) -> None:

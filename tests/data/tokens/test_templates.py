@@ -141,6 +141,14 @@ def test_targets_run_through_the_end_of_the_turn_and_no_further(project, name, e
     assert ending.endswith(stop)
 
 
+def test_a_prediction_with_channels_is_trained_as_it_was_written(project):
+    use(project, "gptoss")
+    written = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>A"
+    row = {"messages": [user("Q"), assistant("B")], "prediction": written}
+    [example] = project.prepare([row], columns={"response": "prediction"}).train
+    assert project.targets(example) == [written + "<|return|>"]
+
+
 def test_gpt_oss_goes_on_after_its_reasoning(project):
     use(project, "gptoss")
     [example] = project.prepare([{"messages": [user("Q"), assistant("A", thinking="Hm")]}]).train
