@@ -94,27 +94,21 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
         "modules_to_save": saved or None,
     }
     config |= {key: value for key, value in optional.items() if value}
-    tensors |= whole
-    if model.head_size is None and _has_text_only_class(model.architecture.model_type):
-        tensors |= _for_text_only_class(tensors)
-    return PeftAdapter(tensors, config, bool(projections))
+    if model.head_size is None and (kind := _multimodal_class(model.architecture.model_type)):
+        # Without a task type, AutoPeftModelForCausalLM builds the class that is named here.
+        config |= {
+            "task_type": None,
+            "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"},
+        }
+    return PeftAdapter(tensors | whole, config, bool(projections))
 
 
-def _has_text_only_class(model_type: str) -> bool:
-    """Whether AutoModelForCausalLM loads such a model without its vision encoder, as it does Qwen3.5."""
+def _multimodal_class(model_type: str) -> str | None:
+    """The class with the vision encoder, if AutoModelForCausalLM gives another, as it does for Qwen3.5."""
     from transformers.models.auto import modeling_auto as auto
 
-    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return len({table[model_type] for table in tables if model_type in table}) == 2
-
-
-def _for_text_only_class(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """PEFT skips the names that a class lacks, so this second copy lets either class load the adapter."""
-    names = {name: unwrapped(name) for name in tensors if "language_model." in name}
-    return {
-        inner if inner.startswith("lm_head.") else f"model.{inner}": tensors[name].clone()
-        for name, inner in names.items()
-    }
+    name = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)
+    return None if name == auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type) else name
 
 
 def _peft_converts_single_experts(model_type: str) -> bool:
@@ -173,10 +167,14 @@ def _look_alikes(model: TrainedModel, carried: Iterable[str], kept: list[str]) -
     def part_of(name: str) -> str:
         return unwrapped(name).partition(".")[0]
 
+    but_for_kept = f"(?!({'|'.join(map(re.escape, kept))})$)" if kept else ""
+    names = (model.architecture.loaded_names.get(row.name, row.name) for row in model.adapted)
+    if model.architecture.carried and all("model.language_model." in name for name in names):
+        # This excludes all of a text-only class too. PEFT would find no factors for it, and only warn.
+        return rf"{but_for_kept}(?!.*language_model\.).*"
     targets = {row.target for row in model.adapted}
     parts = {part_of(name) for name in (*carried, *model.base) if not targets.isdisjoint(name.split("."))}
     parts -= {part_of(row.name) for row in model.adapted}
-    but_for_kept = f"(?!({'|'.join(map(re.escape, kept))})$)" if kept else ""
     return rf"{but_for_kept}(.*\.)?({'|'.join(sorted(parts))})\..*" if parts else None
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from nemo_lite.config.schema import PeftSettings
@@ -83,6 +84,12 @@ class AdapterWeights:
         if stored := self.updates.get(name.removesuffix(".weight")):
             return Update.of(*self._factors(stored), stored.scale, stored.row.is_transposed)
         return None
+
+    def with_trained_rows(self, name: str, table: Tensor) -> Tensor:
+        key = self.rows[name]
+        return table.float().index_copy(
+            0, torch.tensor(self.adapter.token_ids(key)), self.adapter.read(key).float()
+        )
 
     @property
     def token_rows(self) -> TokenRows:

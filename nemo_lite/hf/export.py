@@ -274,7 +274,7 @@ def _completed(
         yield name, _rounded(name, tensor, dtype)
     if base is not None:
         for name in (name for name in (*base.table, *base.carried) if name not in written):
-            keeps_type = name not in base.packed and (name not in base.table or base.table[name].is_fixed)
+            keeps_type = name not in base.quantized and (name not in base.table or base.table[name].is_fixed)
             yield name, base.read(name) if keeps_type else _rounded(name, base.read(name), dtype)
 
 

@@ -74,7 +74,7 @@ def _config(
             config["problem_type"] = label_space.problem_type
     if changes.pad_token_id is not None:
         config["pad_token_id"] = changes.pad_token_id
-        if config.get("text_config"):  # A classifier with a tower finds a row's last token by this one.
+        if config.get("text_config"):  # A classifier with a vision encoder reads this one.
             config["text_config"] = config["text_config"] | {"pad_token_id": changes.pad_token_id}
     return config
 

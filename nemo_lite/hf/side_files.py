@@ -22,7 +22,7 @@ SIDE_FILES = [
     TOKENIZER_CONFIG,
     *VOCABULARIES,
     *_OLDER_TOKEN_LISTS,
-    *("merges.txt", "*.vocab", "*_vocab.json", "vocab.bpe", "bpe.codes", "dict.txt"),
+    *("merges.txt", "*.vocab", "bpe.codes", "dict.txt"),
     *("emoji.json", "byte_maps.json", "normalizer.json"),
     "tokenization*.py",  # It is copied, and runs only with model.trust_remote_code.
     "chat_template*.jinja",
@@ -37,7 +37,9 @@ SIDE_FILES = [
 
 
 def side_patterns(model: ModelSettings) -> list[str]:
-    return [*SIDE_FILES, "*.py"] if model.trust_remote_code else SIDE_FILES
+    # A tokenizer with its own code names its files freely. An export copies these, but never removes them.
+    others = ["tokenizer*", "*vocab*.txt", "*vocab*.json", "*.bpe"]
+    return [*SIDE_FILES, *others, *(["*.py"] if model.trust_remote_code else [])]
 
 
 def read_side_files(folder: Path, model: ModelSettings) -> dict[str, bytes]:

@@ -16,7 +16,7 @@ from nemo_lite.families.trained import PER_LAYER_EMBEDDING
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter
 from nemo_lite.hf.adapter_notes import ADAPTER_NOTES
 from nemo_lite.hf.new_tokens import add_special_tokens
-from nemo_lite.hf.packed import Packed, Stored, check_quantization, find_packed
+from nemo_lite.hf.quantized_files import QuantizedTensor, Stored, check_quantization, find_quantized
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
     TEKKEN,
@@ -59,7 +59,7 @@ class ModelSource:
     base: "ModelSource | None" = None  # The adapter's base, as its own files have it.
     is_untied: bool = False  # Whether the adapter gives a tied base a head of its own.
     new_token_ids: tuple[int, ...] = ()  # The ids that `model.new_tokens` added.
-    # The quantization_config of the files. It is taken out of `config`, as the weights are unpacked.
+    # The quantization_config of the files. It is taken out of `config`, as the weights are dequantized.
     quantization: dict[str, Any] = field(default_factory=dict)
     # Whether the base's projections are read as NF4 rounds them, before an adapter is merged.
     rounds_to_nf4: bool = False
@@ -193,14 +193,14 @@ class ModelSource:
 
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
-        """Each tensor's file and shape, from the headers alone. A packed one is listed as unpacked."""
-        parts = {part.name for each in self.packed.values() for part in (each.values, each.scales)}
+        """Each tensor's file and shape, from the headers alone. A quantized one is listed as dequantized."""
+        parts = {part.name for each in self.quantized.values() for part in (each.values, each.scales)}
         plain = {name: (each.path, each.shape) for name, each in self._stored.items() if name not in parts}
-        return plain | {name: (each.values.path, each.shape) for name, each in self.packed.items()}
+        return plain | {name: (each.values.path, each.shape) for name, each in self.quantized.items()}
 
     @cached_property
-    def packed(self) -> dict[str, Packed]:
-        return find_packed(self._stored, self.quantization)
+    def quantized(self) -> dict[str, QuantizedTensor]:
+        return find_quantized(self._stored, self.quantization)
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
@@ -226,7 +226,7 @@ class ModelSource:
     def needs_conversion(self) -> bool:
         """Whether transformers would load another model from `folder` than the one that this stands for."""
         has_adapter = self.adapter is not None or (self.folder / ADAPTER_CONFIG).is_file()
-        return has_adapter or self.rounds_to_nf4 or bool(self.packed)
+        return has_adapter or self.rounds_to_nf4 or bool(self.quantized)
 
     @property
     def named_folder(self) -> Path:
@@ -235,7 +235,7 @@ class ModelSource:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        """The language model's part of config.json. A model with a vision tower nests it."""
+        """The language model's part of config.json. A model with a vision encoder nests it."""
         return self.config.get("text_config") or self.config
 
     @property

@@ -21,7 +21,7 @@ from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
 from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.fingerprint import check_base
 from nemo_lite.hf.merge import merged
-from nemo_lite.hf.packed import Packed
+from nemo_lite.hf.quantized_files import QuantizedTensor
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
@@ -34,7 +34,7 @@ class InitialWeights:
     seed: int
     init_std: float
     carried: tuple[str, ...]  # Stored tensors that are no part of the model that we train.
-    packed: dict[str, Packed]
+    quantized: dict[str, QuantizedTensor]
     adapter: AdapterWeights | None = None
     # With these settings the adapter's factors are the run's first ones. Without, it is merged into the base.
     lora: PeftSettings | None = None
@@ -61,14 +61,14 @@ class InitialWeights:
         model, stored, adapter = model.as_stored(source.tensors), dict(source.tensors), None
         aliases = {model.lm_head: model.embedding} if source.is_untied else {}
         stored |= {name: stored[other] for name, other in aliases.items() if other in stored}
-        growable = set(token_tables(model))
         if source.adapter is not None:
             adapter = AdapterWeights.match(source.adapter, model)
             path = source.adapter.folder / ADAPTER_WEIGHTS
             stored |= {name: (path, source.adapter.shapes[key]) for name, key in adapter.whole.items()}
-        if not source.new_token_ids:
-            # PEFT stores a resized embedding and head, but not Gemma's second table, which is resized too.
-            growable -= {model.embedding, model.lm_head} - adapter.rows.keys() if adapter else growable
+        growable = set(token_tables(model) if source.new_token_ids or adapter else ())
+        if adapter and not source.new_token_ids:
+            # PEFT stores the embedding and the head that it resized, but not Gemma's second table.
+            growable -= {model.embedding, model.lm_head} - adapter.rows.keys()
         if not keep_head:
             stored.pop(SCORE, None)
         resized = []
@@ -98,18 +98,18 @@ class InitialWeights:
             )
         carried = tuple(name for name in stored if name.startswith(model.carried))
         files = {name: path for name, (path, _) in stored.items()}
+        # A run that continues such an adapter quantizes the base itself.
+        was_quantized = bool(source.adapter and source.adapter.notes.quantize)
         weights = cls(
             table,
             files,
             seed,
             model.init_std,
             carried,
-            source.packed,
+            source.quantized,
             adapter,
             lora,
-            # A run that continues the adapter quantizes the base itself.
-            is_quantized=source.rounds_to_nf4
-            or bool(source.adapter and source.adapter.notes.quantize and not lora),
+            is_quantized=source.rounds_to_nf4 or (was_quantized and not lora),
             new_token_ids=source.new_token_ids,
             resized=tuple(resized),
             embedding_and_head=(model.embedding, model.lm_head),
@@ -145,14 +145,8 @@ class InitialWeights:
                 values = adapter.continued(name, values, self.lora)
             if row and name in self.resized:
                 values = with_mean_rows(values[:], row.shape[0])
-            if adapter and (key := adapter.rows.get(name)):
-                values = (
-                    values[:]
-                    .float()
-                    .index_put(
-                        (torch.tensor(adapter.adapter.token_ids(key)),), adapter.adapter.read(key).float()
-                    )
-                )
+            if adapter and name in adapter.rows:
+                values = adapter.with_trained_rows(name, values[:])
             if (ids := self.new_token_ids) and row and name in self.embedding_and_head:
                 # The spare rows that they take were never trained.
                 values = values[:].clone()
@@ -165,8 +159,8 @@ class InitialWeights:
             yield self._draw(name, device)
         elif self.adapter and name in self.adapter.whole:
             yield self.adapter.adapter.read(self.adapter.whole[name])
-        elif name in self.packed:
-            yield self.packed[name]
+        elif name in self.quantized:
+            yield self.quantized[name]
         else:
             with safe_open(self.files[name], "pt") as file:
                 yield file.get_slice(self.aliases.get(name, name))

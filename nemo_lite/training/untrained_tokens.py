@@ -8,6 +8,7 @@ from nemo_lite.families.trained import TokenRows, TrainedModel
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import has_tokenizer, load_tokenizer
 from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 _NEAR = 0.1  # This is a share of the usual distance between a row and the mean row.
@@ -23,16 +24,21 @@ def rows_to_learn(
         return {}
     architecture, found = model.architecture, {}
     head = architecture.embedding if architecture.tied else architecture.lm_head
-    # PEFT stores a resized matrix that it never trained, and a run that continues it leaves it so.
-    adapter = weights and weights.adapter
-    kept = adapter.frozen_tensors if adapter and model.peft.is_lora else set()
-    for name in {architecture.embedding, head} - model.updated - kept:
+    adapter = weights.adapter if weights and model.peft.is_lora else None
+    for name in sorted({architecture.embedding, head} - model.updated):
         ids = set()
         if weights is not None:
             targets = set(data.train.target_tokens().tolist())
             if name != head:  # Looking the pad token up gives its row no gradient.
                 targets.discard(architecture.pad_token_id)
             ids = _untrained(weights.read(name), targets - model.token_rows.get(name, set()), source)
+        if ids and adapter and name in adapter.frozen_tensors:
+            # PEFT stores a resized matrix that it never trained, and a run that continues it leaves it so.
+            console.warn(
+                f"{name} stays frozen, as it was in the adapter, though {len(ids)} token(s) look untrained "
+                f"in it, such as {describe_tokens(ids, source)}. peft.modules_to_save trains it."
+            )
+            ids = set()
         if name not in model.frozen:
             new_end_tokens = set(data.tokenizer_changes.stop_token_ids) - source.stop_token_ids
             found[name] = ids | new_end_tokens if name == head else ids

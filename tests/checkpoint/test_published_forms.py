@@ -14,7 +14,7 @@ from nemo_lite.hf.generation import Request, generate, load_language_model
 from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.source import ModelSource
 from tests.model.test_adapters import IDS, train_on_ids
-from tests.model.test_packed import publish
+from tests.model.test_quantized_files import publish
 from tests.models import FAMILIES, WITH_TOWERS, make_model, write_rows
 from tests.run import runs
 from tests.settings import settings_for
@@ -77,6 +77,9 @@ def test_peft_loads_the_adapter_and_so_do_we(tmp_path, family):
         warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
         theirs = [peft.PeftModel.from_pretrained(in_its_class(base), adapter)]
         theirs.append(peft.AutoPeftModelForCausalLM.from_pretrained(adapter))
+    if family == "qwen3_5":  # This class has other names, and must not end up without the adapter in silence.
+        with pytest.raises(ValueError, match="exclu"):
+            peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
     for model in theirs:
         torch.testing.assert_close(logits_of(model), logits_of(merged), atol=1e-4, rtol=1e-4)
     assert train_on_ids(tmp_path / "again", adapter, "peft=lora").metrics["loss"] == loss_of(merged)

@@ -113,7 +113,7 @@ def test_pefts_adapter_is_merged_or_goes_on(tmp_path, options):
     base = make_model(tmp_path / "base", tie_word_embeddings=False)
     theirs = pefts_adapter(tmp_path / "adapter", base, **options)
     source = ModelSource.open(settings_for(f"model.path={tmp_path / 'adapter'}").model)
-    assert_same_logits(load_language_model(source, torch.float32, [torch.device("cpu")]), theirs)
+    assert_same_logits(load_language_model(source, torch.float32, [torch.device("cpu")]).module, theirs)
     merged = train_on_ids(
         tmp_path / "merged", tmp_path / "adapter", "model.freeze=[*.v_proj.*]", "optim.lr=0"
     )

@@ -34,7 +34,7 @@ def test_only_what_the_run_changed_differs_from_the_source(project, dtype_key):
     (source / "config.json").write_text(
         (source / "config.json").read_text().replace("torch_dtype", dtype_key)
     )
-    for name in "spiece.model", "tokenizer.model.v3", "qwen.tiktoken", "tekken.json", "vocab.txt":
+    for name in "spiece.model", "tokenizer.model.v3", "qwen.tiktoken", "tekken.json", "own_vocab.txt":
         (source / name).write_text(name)
     folder = export(project, None, TokenizerChanges(stop_token_ids=(EOS,)), "bfloat16")
     assert read(folder / "config.json") == read(source / "config.json") | {dtype_key: "bfloat16"}

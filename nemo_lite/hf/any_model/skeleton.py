@@ -41,11 +41,11 @@ def read_config(source: ModelSource) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """The class that holds all of a model, its towers too, and gives the logits of its text."""
+    """The class that holds all of a model, its vision encoder too, and gives the logits of its text."""
     import transformers
 
-    has_towers = config.get_text_config(decoder=True) is not config
-    if has_towers and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    is_multimodal = config.get_text_config(decoder=True) is not config
+    if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -90,18 +90,18 @@ def exact_kernels(source: ModelSource, in_bf16_on_a_gpu: bool) -> dict[str, str]
 
 
 def text_model(model: Any) -> Any:
-    """The part that runs on text, without the language head and without any tower."""
-    has_towers = model.config.get_text_config(decoder=True) is not model.config
-    return model.get_decoder() if has_towers else model
+    """The part that runs on text, without the language head and any vision or audio encoder."""
+    is_multimodal = model.config.get_text_config(decoder=True) is not model.config
+    return model.get_decoder() if is_multimodal else model
 
 
 def text_modules(model: Any) -> set[nn.Module]:
-    """A few families keep their towers within the text model."""
+    """A few families keep their vision and audio encoders within the text model."""
     text = text_model(model)
     configs = [getattr(text.config, name, None) for name in ("vision_config", "audio_config")]
     kinds = tuple(type(config) for config in configs if config is not None)
-    towers = [module for module in text.modules() if isinstance(getattr(module, "config", None), kinds)]
-    return set(text.modules()).difference(*(tower.modules() for tower in towers))
+    encoders = [module for module in text.modules() if isinstance(getattr(module, "config", None), kinds)]
+    return set(text.modules()).difference(*(encoder.modules() for encoder in encoders))
 
 
 def text_tensors(model: Any) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
-"""Weights that are published in MXFP4 or in FP8 blocks, and unpacked a slice at a time as they are read.
+"""Weights that are published in MXFP4 or in FP8 blocks, and dequantized a slice at a time as they are read.
 
-Finding them needs only the files' headers, so torch is imported only to unpack.
+Finding them needs only the files' headers, so torch is imported only to dequantize.
 """
 
 import math
@@ -33,8 +33,8 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
-    """A packed tensor, which is sliced like the plain one that it stands for."""
+class QuantizedTensor:
+    """A quantized tensor, which is sliced like the plain one that it stands for."""
 
     values: Stored
     scales: Stored
@@ -45,22 +45,22 @@ class Packed:
         slices = index if isinstance(index, tuple) else (index,)
         slices += (slice(None),) * (len(self.shape) - len(slices))
         wanted = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
-        # The whole blocks around the slice are unpacked, and the slice is then cut out of them.
+        # The whole blocks around the slice are dequantized, and the slice is then cut out of them.
         blocks, cut = [], []
         for part, size in zip(wanted, self.block, strict=True):
             blocks.append(slice(part.start // size, math.ceil(part.stop / size)))
             offset = part.start // size * size
             cut.append(slice(part.start - offset, part.stop - offset, part.step))
-        return self._unpack(tuple(blocks))[tuple(cut)].contiguous()
+        return self._dequantize(tuple(blocks))[tuple(cut)].contiguous()
 
-    def _unpack(self, blocks: tuple[slice, ...]) -> "Tensor":
+    def _dequantize(self, blocks: tuple[slice, ...]) -> "Tensor":
         raise NotImplementedError
 
 
-class _Mxfp4(Packed):
+class _Mxfp4(QuantizedTensor):
     """gpt-oss's experts, [experts, inputs, outputs], are stored as [experts, outputs, blocks, 16 bytes]."""
 
-    def _unpack(self, blocks: tuple[slice, ...]) -> "Tensor":
+    def _dequantize(self, blocks: tuple[slice, ...]) -> "Tensor":
         import torch
 
         experts, inputs, outputs = blocks
@@ -81,10 +81,10 @@ class _Mxfp4(Packed):
         return result
 
 
-class _Fp8Blocks(Packed):
+class _Fp8Blocks(QuantizedTensor):
     """The last block along a dimension may be partial."""
 
-    def _unpack(self, blocks: tuple[slice, ...]) -> "Tensor":
+    def _dequantize(self, blocks: tuple[slice, ...]) -> "Tensor":
         sizes = zip(blocks, self.block, self.shape, strict=True)
         values = self.values.read(
             tuple(slice(part.start * size, min(part.stop * size, end)) for part, size, end in sizes)
@@ -101,15 +101,15 @@ def check_quantization(quantization: dict[str, Any], model: str) -> None:
     is_static = quantization.get("activation_scheme") == "static"
     if method != "mxfp4" and (method != "fp8" or not quantization.get("weight_block_size") or is_static):
         raise NemoLiteError(
-            f"model.path: {model} is quantized with {method}, in a form that we cannot unpack. "
-            "Take the original model that it was made from. Only MXFP4 and FP8 in blocks are unpacked."
+            f"model.path: {model} is quantized with {method}, in a form that we cannot dequantize. "
+            "Take the original model that it was made from. Only MXFP4 and FP8 in blocks are dequantized."
         )
 
 
-def find_packed(stored: dict[str, Stored], quantization: dict[str, Any]) -> dict[str, Packed]:
-    """The packed tensors, by the names that they have when they are not packed."""
+def find_quantized(stored: dict[str, Stored], quantization: dict[str, Any]) -> dict[str, QuantizedTensor]:
+    """The quantized tensors, by the names that they have when they are not quantized."""
     method = quantization.get("quant_method")
-    found: dict[str, Packed] = {}
+    found: dict[str, QuantizedTensor] = {}
     for name, values in stored.items():
         if method == "mxfp4" and name.endswith("_blocks") and len(values.shape) == 4:
             plain_name, (experts, outputs, blocks, _) = name.removesuffix("_blocks"), values.shape
@@ -127,7 +127,7 @@ def find_packed(stored: dict[str, Stored], quantization: dict[str, Any]) -> dict
 def _scales(stored: dict[str, Stored], values: Stored, name: str, shape: tuple[int, ...]) -> Stored:
     if name not in stored or stored[name].shape != shape:
         raise NemoLiteError(
-            f"{values.path}: {values.name} is packed, but the model has no {name} of shape {shape} "
-            "to unpack it with. Take the original model that it was made from."
+            f"{values.path}: {values.name} is quantized, but the model has no {name} of shape {shape} "
+            "to dequantize it with. Take the original model that it was made from."
         )
     return stored[name]

@@ -1,4 +1,4 @@
-"""Weights that are published in MXFP4 or FP8 blocks, against transformers' own unpacking."""
+"""Weights that are published in MXFP4 or FP8 blocks, against transformers' own dequantizing."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nemo_lite.hf.generation import load_language_model
-from nemo_lite.hf.packed import Stored
+from nemo_lite.hf.quantized_files import Stored
 from nemo_lite.hf.source import TINY_MODEL, ModelSource
 from nemo_lite.support.errors import NemoLiteError
 from tests import models
@@ -46,11 +46,11 @@ def test_any_slice_of_mxfp4_experts(tmp_path, monkeypatch):
         "experts.down_proj": expected.shape
     }
     for box in slice(None), (slice(1, 2), slice(20, 70)), (slice(0, 3), slice(96, 128), slice(1, 10, 2)):
-        assert torch.equal(source.packed["experts.down_proj"][box], expected[box])
+        assert torch.equal(source.quantized["experts.down_proj"][box], expected[box])
 
     shapes_read, read = [], Stored.read
     monkeypatch.setattr(Stored, "read", lambda *given: shapes_read.append(read(*given).shape) or read(*given))
-    _ = source.packed["experts.down_proj"][1:2, 32:64]
+    _ = source.quantized["experts.down_proj"][1:2, 32:64]
     assert shapes_read == [(1, 10, 1, 16), (1, 10, 1)]  # That is one block of one expert.
 
 
@@ -59,7 +59,7 @@ def test_any_slice_of_fp8_blocks_whose_last_ones_are_partial(tmp_path):
     values, scales, expected = fp8((24, 48))
     source = publish(tmp_path / "model", {"w": values[:20, :40].contiguous(), "w_scale_inv": scales}, FP8)
     for box in slice(None), (slice(7, 9), slice(15, 33)), (slice(17, 20), slice(1, 40, 2)):
-        assert torch.equal(source.packed["w"][box], expected[:20, :40][box])
+        assert torch.equal(source.quantized["w"][box], expected[:20, :40][box])
 
 
 def twins(folder, method, config=None):
@@ -86,8 +86,8 @@ def twins(folder, method, config=None):
     ("method", "options"),
     [("fp8", "peft=lora"), ("mxfp4", "peft=lora"), ("mxfp4", "model.backend=transformers")],
 )
-def test_a_packed_model_trains_and_exports_as_its_unpacked_twin(tmp_path, method, options):
-    assert twins(tmp_path, method).packed
+def test_a_quantized_model_trains_and_exports_as_its_plain_twin(tmp_path, method, options):
+    assert twins(tmp_path, method).quantized
     exports = []
     for name in "packed", "plain":
         given = f"model.path={tmp_path / name}", options, "trainer.max_steps=1", "data.val_fraction=0"
@@ -99,7 +99,7 @@ def test_a_packed_model_trains_and_exports_as_its_unpacked_twin(tmp_path, method
 
 @pytest.mark.parametrize(("method", "config"), [("fp8", models.WITH_TOWERS["qwen3_5"]), ("mxfp4", None)])
 def test_replies_come_from_the_weights_that_training_reads(tmp_path, method, config):
-    ours = load_language_model(twins(tmp_path, method, config), torch.float32, [torch.device("cpu")])
+    ours = load_language_model(twins(tmp_path, method, config), torch.float32, [torch.device("cpu")]).module
     expected = type(ours).from_pretrained(tmp_path / "plain", dtype=torch.float32)
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
@@ -112,6 +112,6 @@ def test_replies_come_from_the_weights_that_training_reads(tmp_path, method, con
         (FP8, r"has no w_scale_inv of shape \(1, 1\)"),
     ],
 )
-def test_what_cannot_be_unpacked_is_refused(tmp_path, quantization, message):
+def test_what_cannot_be_dequantized_is_refused(tmp_path, quantization, message):
     with pytest.raises(NemoLiteError, match=f"{message}.*Take the original"):
         _ = publish(tmp_path / "model", {"w": fp8((8, 16))[0]}, quantization).tensors
