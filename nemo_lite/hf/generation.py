@@ -22,11 +22,6 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
 _SHARE_FOR_WEIGHTS = 0.8  # The rest of a GPU's memory holds the keys and values of the replies.
-# Training scripts leave other values in config.json, with which transformers' generation fails.
-_FOR_GENERATION = {
-    **dict.fromkeys(("output_router_logits", "output_attentions", "output_hidden_states"), False),
-    **dict.fromkeys(("use_cache", "return_dict"), True),
-}
 
 
 @dataclass(frozen=True)
@@ -100,8 +95,6 @@ def _load_module(
     _ = source.tensors  # This fetches a hub model's weights, and checks the files.
     kind, folder = transformers.AutoModelForCausalLM, source.folder
     config = read_config(source)
-    for part in config, config.get_text_config(decoder=True):
-        part.update({key: value for key, value in _FOR_GENERATION.items() if hasattr(part, key)})
     # The kernels are those that `evaluate` uses, whichever config.json asks for.
     kernels = exact_kernels(source, dtype == torch.bfloat16 and devices[0].type == "cuda")
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # Some have only a class with towers.

@@ -13,6 +13,8 @@ from nemo_lite import NemoLiteError, load_config
 from nemo_lite.hf.reference import REFERENCE_FILE
 from nemo_lite.run import trained_model
 from nemo_lite.run.supervisor import evaluate, predict
+from tests.any_model.families import make_family
+from tests.data.tokens.helpers import edit_json
 from tests.models import make_model, train, write_rows
 from tests.rows import make_rows
 from tests.settings import settings_for
@@ -46,6 +48,15 @@ def test_the_loss_and_the_token_accuracy_are_those_of_transformers(tmp_path):
     metrics = evaluated(tmp_path / "out", f"model.path={folder}", f"data.test={rows}")
     loss = model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
     assert (metrics["test_loss"], metrics["test_token_accuracy"]) == pytest.approx((loss, 1 / 3), rel=1e-5)
+
+
+def test_flags_that_training_left_in_the_config_change_no_loss(tmp_path):
+    folder, ids = make_family(tmp_path / "model", "olmoe"), torch.arange(70, 80)[None]
+    loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss.item()
+    edit_json(folder / "config.json", return_dict=False, output_router_logits=True, attention_dropout=0.5)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": ids[0].tolist()}])
+    metrics = evaluated(tmp_path / "out", f"model.path={folder}", f"data.test={rows}")
+    assert metrics["test_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 def test_an_export_knows_its_reference_and_its_template_options(tmp_path, monkeypatch):

@@ -9,6 +9,12 @@ from torch import Tensor, nn
 from nemo_lite.hf.source import ModelSource, with_special_floats
 from nemo_lite.support.errors import NemoLiteError
 
+# Training scripts leave other values in config.json. They change the form of a model's outputs.
+_PLAIN_OUTPUTS = {
+    **dict.fromkeys(("output_router_logits", "output_attentions", "output_hidden_states"), False),
+    "return_dict": True,
+}
+
 
 def read_config(source: ModelSource) -> Any:
     """The code in the model's folder runs only if it is trusted and transformers has none of its own."""
@@ -34,10 +40,14 @@ def read_config(source: ModelSource) -> Any:
                 for key in ("vocab_size", "tie_word_embeddings")
                 if key in source.config
             }
-            return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True, **edits)
-        return transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(source.config))
+            config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True, **edits)
+        else:
+            config = transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(source.config))
     except Exception as error:  # Its validators raise several unrelated types.
         raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
+    for part in config, config.get_text_config(decoder=True):
+        part.update({key: value for key, value in _PLAIN_OUTPUTS.items() if hasattr(part, key)})
+    return config
 
 
 def auto_class(config: Any) -> Any:
