@@ -139,14 +139,14 @@ class Checkpoints(Checkpoint):
             name = signal.Signals(number).name
             raise Preempted(f"{name} stopped the run after step {trainer.global_step}; {outcome}.", number)
 
-    def save(self, trainer: Trainer) -> None:
+    def save(self, trainer: Trainer, even_if_off: bool = False) -> None:
         step, best = trainer.global_step, self.best_step
         path = self._folder.checkpoint(step)
         is_stored = step == self._saved_step and trainer.strategy.broadcast(path.exists())
-        if self._settings.keep_last and not is_stored:
+        if (self._settings.keep_last or even_if_off) and not is_stored:
             module: Any = trainer.lightning_module
             # A model that has diverged must not push out the checkpoints from before it did.
-            then = (lambda: None) if module.has_diverged() else lambda: self._prune(step, best)
+            then = (lambda: None) if module.has_diverged() or even_if_off else lambda: self._prune(step, best)
             trainer.save_checkpoint(path, weights_only=False, storage_options={"then": then})
             self._saved_step, self._saved_at = step, time.monotonic()
 

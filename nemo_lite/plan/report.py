@@ -164,7 +164,7 @@ def _disk(run: PlannedRun) -> None:
         f"up to {need.checkpoints_at_once} checkpoint(s) at once, of {_amount(need.checkpoint)} each"
     )
     console.info(
-        f"At most {_amount(need.most)}: the export's {_amount(need.export)}, "
+        f"At most {_amount(need.most)}: the export's {_amount(need.largest_export)}, "
         f"and {checkpoints if need.checkpoints_at_once else 'no checkpoint'}."
     )
     for period in save_periods(run.prepared.settings.checkpoint, run.prepared.order.steps_per_epoch):

@@ -16,6 +16,7 @@ _CHECKPOINT_BYTES = 12  # Each trained value has an fp32 weight and Adam's two m
 @dataclass(frozen=True)
 class DiskNeed:
     export: int  # The sizes are in bytes.
+    largest_export: int  # A merged adapter is written in fp32 if bf16 would lose its update.
     checkpoint: int
     checkpoints_at_once: int  # The oldest is removed only after the next is whole.
 
@@ -25,7 +26,8 @@ class DiskNeed:
         weights = sum(map(math.prod, prepared.architecture.shapes(prepared.head_size).values()))
         trained = sum(map(math.prod, prepared.trained.values()))
         at_once = min(settings.keep_last + 1 + bool(settings.monitor), steps) if settings.keep_last else 0
-        return cls(weights * runtime.dtype.itemsize, trained * _CHECKPOINT_BYTES, at_once)
+        export, checkpoint = weights * runtime.dtype.itemsize, trained * _CHECKPOINT_BYTES
+        return cls(export, weights * 4 if prepared.settings.peft.is_lora else export, checkpoint, at_once)
 
     @property
     def least(self) -> int:
@@ -33,14 +35,14 @@ class DiskNeed:
 
     @property
     def most(self) -> int:
-        return self.export + self.checkpoint * self.checkpoints_at_once
+        return self.largest_export + self.checkpoint * self.checkpoints_at_once
 
 
 def check_disk(prepared: PreparedRun, runtime: Runtime, folder: RunFolder, steps: int) -> None:
     need, free = DiskNeed.of(prepared, runtime, steps), shutil.disk_usage(folder.path).free
     facts = (
         f"{folder.path} has {free / 2**30:.2f} GiB of disk free. "
-        f"The export takes {need.export / 2**30:.2f} GiB, "
+        f"The export takes up to {need.largest_export / 2**30:.2f} GiB, "
         f"and each of up to {need.checkpoints_at_once} checkpoints {need.checkpoint / 2**30:.2f} GiB. "
         "Free some space, choose another output_dir, or lower checkpoint.keep_last."
     )

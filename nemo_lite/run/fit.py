@@ -92,7 +92,13 @@ def _save_and_export(
     try:
         _export(job, module, step)
     except Exception as error:
-        if isinstance(error, Diverged) or not trainer.is_global_zero:  # The first rank knows the cause.
+        if isinstance(error, Diverged):
+            raise
+        if not is_saved and failed_save is None:  # The user wants no checkpoints, but does want the model.
+            is_saved = True
+            checkpoints.save(trainer, even_if_off=True)
+            strategy_of(trainer).checkpoint_io.wait()
+        if not trainer.is_global_zero:  # The first rank knows the cause.
             raise
         is_plain = isinstance(error, NemoLiteError)
         cause = error if is_plain else f"The export failed ({type(error).__name__}: {error})."

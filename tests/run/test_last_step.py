@@ -23,11 +23,15 @@ def failing(error):
     return fail
 
 
-def test_any_failure_of_the_export_leaves_the_last_step_saved(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kept", [2, 0])
+def test_any_failure_of_the_export_leaves_the_last_step_saved(tmp_path, monkeypatch, kept):
     monkeypatch.setattr(module, "write_export", failing(torch.OutOfMemoryError("12 GiB")))
     with pytest.raises(NemoLiteError, match=r"OutOfMemoryError: 12 GiB.*The last step is saved"):
-        train(tmp_path, "trainer.max_steps=2")
+        train(tmp_path, "trainer.max_steps=2", f"checkpoint.keep_last={kept}")
     assert saved_steps(tmp_path) == [2]
+    monkeypatch.undo()
+    again = train(tmp_path, "trainer.max_steps=2", f"checkpoint.keep_last={kept}", "resume=auto")
+    assert weights(again.hf_dir)
 
 
 def test_a_failure_of_the_last_save_leaves_the_export(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ class RoutedGroup(ProcessGroup):
 
     def __init__(self, group: ProcessGroup, plugin: AllReduce) -> None:
         # torch 2.11 refuses a subclass the constructor that also takes the store.
-        super().__init__(group.rank(), group.size())
+        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self.group = group
         self.plugin = plugin
         self.counts: Counter[str] = Counter()
