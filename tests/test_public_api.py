@@ -31,4 +31,6 @@ def test_the_result_and_the_signals_error_are_public():
 
 def test_the_wheel_says_that_it_is_typed(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
-    assert {"nemo_lite/py.typed", "nemo_lite/conf/config.yaml"} <= set(zipfile.ZipFile(wheel).namelist())
+    assert {"nemo_lite/py.typed", "nemo_lite/conf/config.yaml", "nemo_lite/docs/other-trainers.md"} <= set(
+        zipfile.ZipFile(wheel).namelist()
+    )

@@ -21,7 +21,7 @@ from yaml import YAMLError
 from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.one_file import RunFile
-from nemo_lite.config.other_trainers import advice_for_choice
+from nemo_lite.config.other_trainers import advice_for
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import TASKS
@@ -241,7 +241,7 @@ def plain_config_errors() -> Iterator[None]:
         group, _, name = str(error.missing_cfg_file).partition("/")
         if key := {"model": "model.path", "data": "data.train"}.get(group):
             advice = f" Did you mean {key}={name}?"
-        elif known_elsewhere := advice_for_choice(group, name):
+        elif known_elsewhere := advice_for(f"{group}={name}"):
             advice = f" {known_elsewhere}"
         raise NemoLiteError(f"There is no config '{error.missing_cfg_file}'.{advice}") from None
     except UnicodeDecodeError as error:
