@@ -97,7 +97,7 @@ WITH_TOWERS = {
 }
 
 
-def make_model(folder, head=None, seed=0, wrapper=None, **config):
+def make_model(folder, head=None, seed=0, wrapper=None, qk_gain=None, **config):
     """`head` gives a `score` head of that size. Norms and biases are random too, so a mix-up shows."""
     values = json.loads((TINY_MODEL / "config.json").read_text())
     values |= {"initializer_range": 0.08} | config
@@ -127,8 +127,8 @@ def make_model(folder, head=None, seed=0, wrapper=None, **config):
             if name.endswith("_proj_bias"):  # Some of gpt-oss's gates and ups must reach their limit of 7.
                 parameter.normal_(0, 4 if "gate_up" in name else 0.2)
             if "gemma4" in hf_config.model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
-                # Its scores have no scale, and larger ones would magnify rounding.
-                parameter.mul_(min(0.4, len(parameter) ** -0.25))
+                # Its scores have no scale, so by default these gains stand in for the usual one.
+                parameter.mul_(qk_gain or min(0.4, len(parameter) ** -0.25))
             if name.endswith("A_log"):  # The state must last, or a leak between rows would not show.
                 parameter.sub_(4)
         for name, buffer in model.named_buffers():

@@ -59,13 +59,16 @@ def run_checks(checks, *callbacks):
 def summary(report):
     if isinstance(report, str):
         return report
-    name, error = report.worst[0]
-    return f"loss {report.loss_error:.1e}, norm {report.norm_error:.1e}, gradient {error:.1e} ({name})"
+    (name, error), found, allowed = report.worst[0], report.errors, report.tolerances
+    return (
+        f"loss {found.loss:.1e} of {allowed.loss:.1e}, norm {found.norm:.1e} of {allowed.norm:.1e}, "
+        f"gradient {error:.1e} of {allowed.gradients[name]:.1e} ({name})"
+    )
 
 
 def assert_matches(report, tolerance):
     assert not isinstance(report, str), report
     assert report.worst[0][1] < tolerance, report.worst[:5]
-    assert report.loss_error < tolerance, (report.loss, report.expected_loss)
-    assert report.norm_error < tolerance
+    assert report.errors.loss < tolerance, (report.loss, report.expected_loss)
+    assert report.errors.norm < tolerance
     assert report.flips.passed, report.flips

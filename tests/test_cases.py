@@ -27,7 +27,7 @@ class Seen(lightning.Callback):
 
     @property
     def targets(self):
-        return [token for batch in self.step.micro_batches for token in batch.target_tokens.tolist()]
+        return [token for batch in self.step.micro_batches for token in batch.targets.tokens.tolist()]
 
     @property
     def tokens(self):
@@ -86,7 +86,7 @@ def test_packed_sequences_do_not_see_each_other(tiny, tmp_path):
     (batch,) = before.step.micro_batches
     assert batch.tokens[:5].tolist() == [5, 6, 7, 8, 9]
     assert batch.positions[:5].tolist() == [0, 1, 2, 0, 1]
-    assert list(zip(batch.target_sources.tolist(), before.targets, strict=True)) == [(0, 6), (1, 7), (3, 9)]
+    assert list(zip(batch.targets.sources.tolist(), before.targets, strict=True)) == [(0, 6), (1, 7), (3, 9)]
     assert torch.equal(before.outputs[1], after.outputs[1])
     assert not torch.equal(before.outputs[0], after.outputs[0])
 

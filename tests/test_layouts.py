@@ -44,6 +44,8 @@ OPTIONS = {
     "whole_router": "peft.modules_to_save=[router]",
     "nf4": "peft=lora peft.rank=4 model.quantize=nf4",
     "frozen": "model.freeze=[model.layers.0.mlp.*,model.layers.1.self_attn.o_proj.*,model.embed_tokens.*]",
+    "dft": "loss=dft",
+    "weighted": "+data.columns.weight=importance",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
 }
 MODELS = {
@@ -147,6 +149,8 @@ CASES[2] += ["dpo sp blocks nf4", "kto tp blocks nf4", "sft qwen2_moe blocks etp
 CASES[2] += ["dpo gtp lora three odd", "sft gtp lora tied embeddings overlap", "sft gtp frozen qwen2 three"]
 CASES[2] += ["dpo gtp frozen tied overlap", "kto gtp nf4 qwen2", "sft gtp lora qwen2_moe ep full"]
 CASES[4] += ["reward gtp sp lora", "dpo gtp pp blocks nf4"]
+CASES[2] += ["sft tp weighted dft", "sft gtp weighted padded", "sft qwen3_moe ep weighted dft lora"]
+CASES[4] += ["sft sp cp weighted dft gemma4_text", "sft pp dp weighted dft"]
 # Each of these families meets every task, and every way to split it.
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "gpt_oss")
 for number, family in enumerate(HYBRIDS):
@@ -177,7 +181,10 @@ def check_for(case, ranks, folder):
     overrides += [OPTIONS.get(word, "") for word in words]
     model = {key: value for word in words for key, value in MODELS.get(word, {}).items()}
     assert all(word in OPTIONS | MODELS or word == "packed" for word in words)
-    return prepare(folder, task, " ".join(overrides), model, make_rows(task, count=5))
+    rows = make_rows(task, count=5)
+    if "weighted" in words:
+        rows = [row | {"importance": 0.3 + number**2} for number, row in enumerate(rows)]
+    return prepare(folder, task, " ".join(overrides), model, rows)
 
 
 @pytest.fixture(scope="module")
@@ -215,5 +222,5 @@ class ScaleHeadGradient(lightning.Callback):
 def test_the_check_fails_when_a_gradient_is_scaled_by_tp(tmp_path):
     (report,) = run_checks({"": check_for("seq_cls sp", 2, tmp_path)}, ScaleHeadGradient()).values()
     assert not report.passed
-    assert report.loss_error < TOLERANCE
+    assert report.errors.loss < TOLERANCE
     assert [name for name, error in report.worst if error > TOLERANCE] == ["score.weight"]

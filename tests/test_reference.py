@@ -1,10 +1,16 @@
 """The reference model's numbers, and their cache."""
 
 import math
+from dataclasses import replace
 
 import lightning
+import numpy as np
 import pytest
+import torch
+import transformers
 
+from nemo_lite import DataModule
+from nemo_lite.data.example import Example, TokenSequence
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.rows import make_rows
 
@@ -78,3 +84,76 @@ def test_weights_that_a_callback_edits_are_the_policy_and_never_the_reference(ru
     passes, plain = run("plain")
     assert abs(edited[0] - math.log(2)) > 1e-2
     assert passes == 0 and plain[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+class ScoreNewRows(lightning.Callback):
+    """It asks the reference for rows that no file held, between steps, as a task that generates would."""
+
+    rows = tuple(make_rows("dpo", count=3, seed=5))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        def sequence(row, answer):
+            tokens = np.frombuffer((row["prompt"] + row[answer]).encode(), np.uint8).astype(np.int32)
+            return TokenSequence(tokens, np.arange(len(tokens)) >= len(row["prompt"]))
+
+        examples = [
+            Example((sequence(row, "chosen"), sequence(row, "rejected")), len(row["prompt"]), np.zeros(0))
+            for row in self.rows
+        ]
+        step = trainer.train_dataloader.build(examples)
+        self.reference, self.policy = (
+            score(step).sum(2).tolist() for score in (module.reference, module.engine.score)
+        )
+
+    def state_dict(self):
+        return {"reference": self.reference, "policy": self.policy} if hasattr(self, "policy") else {}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reference"),
+    [
+        ("peft=lora", "model"),
+        ("peft=lora model.reference={folder}/other", "other"),
+        ("trainer.devices=2 parallel.gtp=2", "model"),
+        (
+            "trainer.devices=2 peft=lora parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+            "model",
+        ),
+    ],
+)
+def test_the_reference_scores_new_rows_while_the_weights_train(run, tmp_path, overrides, reference):
+    overrides, scores = ["trainer.max_steps=3", *overrides.format(folder=tmp_path).split()], ScoreNewRows()
+    _, losses = run("asking", *overrides, callbacks=[scores])
+    assert losses == run("plain", *overrides)[1]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / reference)
+
+    def log_prob(prompt, answer):
+        tokens = torch.tensor(list((prompt + answer).encode()))
+        logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
+        return -torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="sum").item()
+
+    expected = [[log_prob(row["prompt"], row[key]) for key in ("chosen", "rejected")] for row in scores.rows]
+    assert np.allclose(scores.reference, expected, rtol=1e-5)
+    assert not np.allclose(scores.policy, expected, rtol=1e-4)
+
+
+def test_rows_that_the_model_completes_are_made_after_the_last_update(run, monkeypatch):
+    loader_of, asked, seen = DataModule.train_dataloader, [], []
+
+    def completing(data):
+        def complete(number, examples):
+            asked.append((number, data.trainer.global_step))
+            return examples[:1]
+
+        return replace(loader_of(data), complete=complete)
+
+    class Rows(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, step, *_):
+            seen.append(len(step.keys))
+
+    monkeypatch.setattr(DataModule, "train_dataloader", completing)
+    run("run", "trainer.max_steps=4", callbacks=[Rows()])
+    assert asked == [(step, step) for step in range(4)] and seen == [1] * 4

@@ -1,11 +1,13 @@
 import json
 
+import lightning
 import pytest
 import transformers
 
 from nemo_lite.cli import main
 from nemo_lite.verify import check
-from tests.models import make_model, write_rows
+from tests.models import FAMILIES, make_model, write_rows
+from tests.parity import prepare, run_checks
 from tests.test_plan import model_folder
 
 
@@ -72,3 +74,17 @@ def test_rows_without_a_gradient_get_a_message(tmp_path, capsys):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "chosen": "same", "rejected": "same"}])
     assert main(["verify", "task=reward", "trainer.accelerator=cpu", f"data.train={rows}"]) != 0
     assert "nothing to compare" in capsys.readouterr().err
+
+
+class ShiftLoss(lightning.Callback):
+    """A divisor that is one target too large changes the loss by about this much."""
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        outputs["metrics"]["loss"] *= 0.99
+
+
+def test_in_bf16_the_tolerances_follow_transformers_and_a_loss_that_is_1_percent_off_fails(tmp_path):
+    check = prepare(tmp_path, "sft", "precision=bf16", FAMILIES["mixtral"])
+    right, shifted = (run_checks({"": check}, *callbacks)[""] for callbacks in ([], [ShiftLoss()]))
+    assert right.passed and max(right.tolerances.gradients.values()) < 0.1
+    assert not shifted.passed and shifted.errors.gradients == right.errors.gradients

@@ -8,22 +8,17 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_lite.batching.packing import Packing
+from nemo_lite.batching.targets import LOG_PROB_SUMS, Targets, TokenTerms
 from nemo_lite.data.example import Example
 from nemo_lite.support.numbers import round_up
 
-# A sequence's log-probability is kept as two sums: as many targets as its row's shortest answer has, and
-# the rest. `ld_alpha` weights the second.
-SUMS = 2
-# A task may ask for a third: the log-probability of the first sequence's prompt, or the number of targets
-# that are the model's likeliest token.
-ThirdSum = Literal["prompt", "hits"] | None
 _EMPTY: np.ndarray = np.zeros(0, np.int64)
 _FEW_KEYS = 3072  # Up to here our Triton attention kernel beats cuDNN. At 4,096 they are level.
 
@@ -59,21 +54,15 @@ class MicroBatch:
 
     rows: Tensor  # The numbers of these rows within the step.
     sequences_per_row: int
-    third_sum: ThirdSum
+    terms: TokenTerms
     tokens: Tensor
     positions: Tensor
     uses: Tensor  # How many sequences each token belongs to: 0 for padding, several for a shared prompt.
     # Each token's place among all the step's tokens, sequence after sequence. Padding has -1.
     origins: Tensor
     spans: AttentionSpans
-    target_sources: Tensor  # The index of the token that predicts each target.
-    target_tokens: Tensor
-    target_sums: Tensor  # The sum that each target adds to, in [rows, sequences, sums] flattened.
+    targets: Targets
     last_tokens: Tensor  # The index of each sequence's last token, or -1 if another CP rank holds it.
-
-    @property
-    def sums_per_sequence(self) -> int:
-        return SUMS + bool(self.third_sum)
 
     def to(self, device: torch.device) -> "MicroBatch":
         return _moved(self, device)
@@ -99,7 +88,11 @@ class _Slot:
 
 
 def build_micro_batch(
-    examples: Sequence[Example], rows: list[int], packing: Packing, cp_rank: int, third_sum: ThirdSum = None
+    examples: Sequence[Example],
+    rows: list[int],
+    packing: Packing,
+    cp_rank: int,
+    terms: TokenTerms = LOG_PROB_SUMS,
 ) -> MicroBatch:
     """Lay out `rows` of a step's `examples`. With no rows it is a filler, which has no target."""
     slots, places = _lay_out([examples[row] for row in rows], packing)
@@ -108,21 +101,6 @@ def build_micro_batch(
     for slot in slots:
         tokens[slot.start : slot.start + len(slot.tokens)] = slot.tokens
         positions[slot.start : slot.start + slot.size] = len(slot.prefix) + np.arange(slot.size)
-
-    width = SUMS + bool(third_sum)
-    sources, targets, sums = [_EMPTY], [_EMPTY], [_EMPTY]
-    sequences = [(examples[row], sequence) for row in rows for sequence in examples[row].sequences]
-    for number, ((example, sequence), place) in enumerate(zip(sequences, places, strict=True)):
-        shortest = min(int(other.is_target.sum()) for other in example.sequences)
-        predicted = np.flatnonzero(sequence.is_target)
-        sum_of = (np.arange(len(predicted)) >= shortest).astype(np.int64)
-        if third_sum == "prompt" and number % len(example.sequences) == 0:
-            prompt = np.arange(1, example.prompt_length)
-            predicted = np.concatenate([prompt, predicted])
-            sum_of = np.concatenate([np.full_like(prompt, SUMS), sum_of])
-        sources.append(place[predicted - 1])
-        targets.append(sequence.tokens[predicted])
-        sums.append(width * number + sum_of)
 
     uses, origins = np.zeros(length, np.float32), np.full(length, -1)
     firsts = np.cumsum([0, *(len(sequence) for example in examples for sequence in example.sequences)])
@@ -135,20 +113,19 @@ def build_micro_batch(
     held = holdings[cp_rank]
     local = np.full(length, -1)
     local[held] = np.arange(len(held))
-    local_sources = local[np.concatenate(sources)]
-    is_mine = local_sources >= 0
+    targets = Targets.of(
+        [examples[row] for row in rows], [local[place] for place in places], terms.reads_prompt
+    )
     return MicroBatch(
         rows=_long(rows),
         sequences_per_row=per_row,
-        third_sum=third_sum,
+        terms=terms,
         tokens=_long(tokens[held]),
         positions=_long(positions[held]),
         uses=torch.from_numpy(uses[held]),
         origins=_long(origins[held]),
         spans=_attention_spans(slots, holdings, cp_rank, packing),
-        target_sources=_long(local_sources[is_mine]),
-        target_tokens=_long(np.concatenate(targets)[is_mine]),
-        target_sums=_long(np.concatenate(sums)[is_mine]),
+        targets=targets if packing.layout.cp == 1 else targets[targets.sources >= 0],
         last_tokens=_long([local[place[-1]] for place in places]),
     )
 

@@ -2,11 +2,13 @@
 
 import heapq
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.example import Example
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.numbers import round_up
 
@@ -28,6 +30,7 @@ class Packing:
     token_budget: int
     row_budget: int | None = None  # If it is set, it replaces the token budget.
     tile: int = 1  # The length of a long pack is a multiple of this too.
+    longest_packed: float = math.inf  # A step that has a longer sequence is padded.
 
     @classmethod
     def resolve(cls, settings: Settings, layout: Layout, device_type: str) -> "Packing":
@@ -41,6 +44,13 @@ class Packing:
             row_budget=data.micro_batch_size,
             tile=_TILE if device_type == "cuda" and data.pad_seq_length_to_mult is None else 1,
         )
+
+    def padded(self) -> "Packing":
+        return replace(self, packed=False, share_prompt=False)
+
+    def for_rows(self, examples: Sequence[Example]) -> "Packing":
+        longest = max(len(sequence) for example in examples for sequence in example.sequences)
+        return self.padded() if longest > self.longest_packed else self
 
     def row_tokens(self, lengths: np.ndarray, prompt_lengths: np.ndarray) -> np.ndarray:
         """The tokens that each row takes up, before a neighbour or the pack's end adds padding."""

@@ -8,8 +8,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from nemo_lite.batching.micro_batch import MicroBatch, ThirdSum, build_micro_batch
+from nemo_lite.batching.micro_batch import MicroBatch, build_micro_batch
 from nemo_lite.batching.packing import Packing
+from nemo_lite.batching.targets import TokenTerms
 from nemo_lite.data.example import Example
 
 
@@ -21,6 +22,7 @@ class Step:
     target_counts: Tensor  # [rows, sequences]
     labels: Tensor  # [rows, label width]
     prompt_counts: Tensor  # [rows]: the prompt's tokens that can be predicted
+    weights: Tensor  # [rows]: the sum of the weights of the first sequence's targets
     tokens: int  # Padding does not count, and a pair's prompt counts once for each answer.
     extra: "Step | None" = None  # Rows that the task derives from these, and has scored with no gradient.
 
@@ -35,7 +37,7 @@ class StepBuilder:
     data_rank: int
     cp_rank: int
     extra_rows: Callable[[Sequence[Example]], list[Example]]
-    third_sum: ThirdSum
+    terms: TokenTerms
 
     def __call__(self, examples: Sequence[Example]) -> Step:
         extra = self.extra_rows(examples)
@@ -43,23 +45,25 @@ class StepBuilder:
 
     def repeated(self, examples: Sequence[Example], times: int) -> Step:
         """All the rows as one micro-batch, which every rank runs several times."""
-        whole = self._micro_batch(examples, list(range(len(examples))))
+        whole = self._micro_batch(examples, list(range(len(examples))), self.packing.for_rows(examples))
         return replace(self._build(examples), micro_batches=[whole] * times)
 
-    def _micro_batch(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
-        return build_micro_batch(examples, rows, self.packing, self.cp_rank, self.third_sum)
+    def _micro_batch(self, examples: Sequence[Example], rows: list[int], packing: Packing) -> MicroBatch:
+        return build_micro_batch(examples, rows, packing, self.cp_rank, self.terms)
 
     def _build(self, examples: Sequence[Example]) -> Step:
         lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
         prompt_lengths = np.array([row.prompt_length for row in examples])
-        mine = self.packing.deal(self.packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
+        packing = self.packing.for_rows(examples)
+        mine = packing.deal(packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
         counts = [[int(sequence.is_target.sum()) for sequence in row.sequences] for row in examples]
         return Step(
-            micro_batches=[self._micro_batch(examples, rows) for rows in mine],
+            micro_batches=[self._micro_batch(examples, rows, packing) for rows in mine],
             keys=np.array([_key(row) for row in examples], dtype=np.uint64),
             target_counts=torch.tensor(counts, dtype=torch.float32),
             labels=torch.from_numpy(np.stack([row.label for row in examples])),
             prompt_counts=torch.from_numpy(prompt_lengths - 1).clamp(min=0).float(),
+            weights=torch.tensor([float(row.sequences[0].token_weights.sum()) for row in examples]),
             tokens=int(lengths.sum()),
         )
 

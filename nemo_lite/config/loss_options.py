@@ -53,11 +53,6 @@ def check_loss(settings: Settings) -> None:
         _check_task(name, task)
         left_over = inherited_options(settings) - packaged_losses()[name].keys()
         check_options(name, {key: value for key, value in options.items() if key not in left_over})
-    elif not task.losses:
-        if key := next(iter(settings.loss), None):
-            raise NemoLiteError(
-                f"loss.{key} has no effect on task={task.name}, whose loss is always the mean NLL."
-            )
     elif not isinstance(target, str):
         raise NemoLiteError("The loss needs a class: set loss._target_=my_module.MyLoss.")
     elif target.startswith("nemo_lite."):
@@ -67,8 +62,7 @@ def check_loss(settings: Settings) -> None:
 
 def inherited_options(settings: Settings) -> set[str]:
     """Options of the task's default loss that stay in the config when the user sets only `loss._target_`."""
-    losses = settings.task.spec.losses
-    defaults = packaged_losses()[losses[0]] if losses else {}
+    defaults = packaged_losses()[settings.task.spec.losses[0]]
     if not defaults.keys() <= settings.loss.keys():
         return set()  # The section comes from another file than the default loss's.
     return {key for key, value in defaults.items() if settings.loss[key] == value}
@@ -103,8 +97,10 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
 def _check_task(loss: str, task: TaskSpec) -> None:
     if loss not in task.losses:
         owner = next(other.name for other in TASKS.values() if loss in other.losses)
-        advice = f" The losses of task={task.name} are: {', '.join(task.losses)}." if task.losses else ""
-        raise NemoLiteError(f"loss={loss} is for task={owner}, not task={task.name}.{advice}")
+        raise NemoLiteError(
+            f"loss={loss} is for task={owner}, not task={task.name}. The losses of task={task.name} are: "
+            f"{', '.join(task.losses)}."
+        )
 
 
 def _check_mix(options: dict[str, Any]) -> None:

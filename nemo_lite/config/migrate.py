@@ -14,6 +14,8 @@ from nemo_lite.config.schema import Settings, config_keys
 
 def old_meaning(dotted_key: str) -> Any:
     """The schema's default for the key, as JSON. None if the key has no default, or is not in the schema."""
+    if dotted_key == "loss._target_":  # SFT had one loss, and stored no name for it.
+        return "nemo_lite.losses.NLLLoss"
     field = config_keys().get(dotted_key)
     if field is None or field.is_required():
         return None
@@ -22,6 +24,9 @@ def old_meaning(dotted_key: str) -> Any:
 
 def add_missing_keys(config: DictConfig) -> None:
     """Write each missing key's old meaning into a stored config."""
+    if config.get("loss") == {}:
+        with open_dict(config):
+            config.loss._target_ = old_meaning("loss._target_")
     for dotted_key, field in config_keys().items():
         group, _, key = dotted_key.rpartition(".")
         if group and group not in config and not Settings.model_fields[group].is_required():

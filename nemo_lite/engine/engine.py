@@ -11,12 +11,14 @@ import torch.distributed as dist
 from megatron.core import distributed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.megatron_private import Patches, choose_gtp_reduction, release_model
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.step import Step
+from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import ModelSource
@@ -72,13 +74,16 @@ class Engine:
         groups: ProcessGroups,
         device: torch.device,
         source: ModelSource | None = None,
+        only_scores: bool = False,
     ) -> None:
+        """An engine that `only_scores` may live beside the one that trains."""
         model.architecture.check_layout(groups.layout)
         self.settings, self.model, self.groups, self.device = settings, model, groups, device
         self.runtime = Runtime.resolve(settings, device.type, [device.index or 0])
-        self.patches, self._weights = Patches(self.runtime, groups), weights
+        self.patches, self.weights = Patches(self.runtime, groups), weights
         self.optimizer: MegatronOptimizer | None = None
-        self.network = _network(source, settings, model, self.runtime, groups, device)
+        self._source = source
+        self.network = _network(source, settings, model, self.runtime, groups, device, only_scores)
         with self._megatron_running():
             self.network.build(weights)
         self.gpt = self._wrapped = self.network.module
@@ -96,6 +101,13 @@ class Engine:
 
     def report(self) -> None:
         self.network.report()
+
+    def frozen_copy(self, other: InitialWeights | None) -> "Engine":
+        """The same model in the same layout, with `other` weights or else the initial ones."""
+        weights = other or self.weights
+        return Engine(
+            self.settings, self.model, weights, self.groups, self.device, self._source, only_scores=True
+        )
 
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
@@ -144,12 +156,26 @@ class Engine:
         edited = {}
         if other is not None or checksums(self.pieces) != self._initial_checksums:
             edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
-            self.network.load(other or self._weights)
+            self.network.load(other or self.weights)
         yield
         if other is not None and self.settings.model.quantize:  # Packed weights keep their scales elsewhere.
-            self.network.load(self._weights)
+            self.network.load(self.weights)
         for parameter, values in edited.items():
             parameter.data.copy_(values)
+
+    @contextmanager
+    def holding(self, values: dict[Any, Tensor]) -> Iterator[None]:
+        """Point some parameters at other memory for a while, with no copy."""
+        with self._megatron_running():
+            ensure_params_ready(values)  # An overlapped gather would otherwise end in the wrong memory.
+        own = {parameter: parameter.data for parameter in values}
+        try:
+            for parameter, other in values.items():
+                parameter.data = other
+            yield
+        finally:
+            for parameter, data in own.items():
+                parameter.data = data
 
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""
@@ -162,7 +188,7 @@ class Engine:
         self,
         step: Step,
         loss_of: LossOf,
-        token_gradient: float | None,
+        token_gradient: TokenGradient | None,
         meanwhile: Callable[[], Any] | None = None,
     ) -> StepResult:
         """`meanwhile` runs on the host once the device has all its work."""
@@ -208,13 +234,13 @@ class Engine:
         self,
         step: Step,
         loss_of: LossOf | None = None,
-        token_gradient: float | None = None,
+        token_gradient: TokenGradient | None = None,
         counts_routing: bool = False,
         balance_gradient: Tensor | None = None,
     ) -> _Shares:
         """Run the step's micro-batches through Megatron's schedule. With `loss_of`, backward too."""
         groups, architecture = self.groups.collection, self.model.architecture
-        width = self.model.head_size or step.micro_batches[0].sums_per_sequence
+        width = self.model.head_size or step.micro_batches[0].terms.width
         experts = architecture.experts.count if architecture.experts else 0
         shares = _Shares(
             torch.zeros(1, dtype=torch.float64, device=self.device),

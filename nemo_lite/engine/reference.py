@@ -1,11 +1,13 @@
-"""The reference model, as numbers: each row's log-probabilities under the initial weights.
+"""The reference model. For the rows that a run knows beforehand it is only numbers, and takes no memory.
 
 They are found by a hash of the row's tokens, so the cache serves any run with the same weights and precision.
 """
 
 import bisect
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,8 @@ from torch import Tensor
 
 from nemo_lite.batching.step import Step
 from nemo_lite.engine.engine import Engine
+from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.model.pieces import load_weights
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console
 from nemo_lite.support.cache import cached, entries, hash_of
@@ -22,15 +26,53 @@ from nemo_lite.support.errors import NemoLiteError
 _ROWS = "rows.npy"
 
 
+class LiveReference:
+    """It scores rows that become known only while the weights train, and takes its memory at the first."""
+
+    def __init__(self, engine: Engine, other: InitialWeights | None) -> None:
+        """The reference is `other`, or else the engine's model as it started."""
+        self._engine, self._other = engine, other
+
+    def __call__(self, step: Step) -> Tensor:
+        if self._other is not None or not self._engine.settings.peft.is_lora:
+            return self._frozen_engine.score(step)
+        # LoRA leaves the base as it was, so only the trained values need a second copy.
+        with self._engine.holding(self._initial_values):
+            return self._engine.score(step)
+
+    @cached_property
+    def _frozen_engine(self) -> Engine:
+        return self._engine.frozen_copy(self._other)
+
+    @cached_property
+    def _initial_values(self) -> dict[Any, Tensor]:
+        engine = self._engine
+        trained = {
+            parameter: pieces
+            for parameter, pieces in engine.pieces.items()
+            if any(engine.model.has_updates(piece.name) for piece in pieces)
+        }
+        values = {parameter: torch.empty_like(parameter.data) for parameter in trained}
+        with engine.holding(values):
+            load_weights(trained, engine.weights)
+        return values
+
+
 class Reference:
     def __init__(
-        self, engine: Engine, fingerprint: str, shape: tuple[int, int], steps: Iterable[Step], count: int
+        self,
+        engine: Engine,
+        other: InitialWeights | None,
+        fingerprint: str,
+        shape: tuple[int, int],
+        steps: Iterable[Step],
+        count: int,
     ) -> None:
-        """Score what the cache lacks. The engine must still hold the initial weights.
+        """Score what the cache lacks of these steps, under `other` or else the initial weights.
 
         `shape` is that of one row's outputs, and `count` is the number of steps.
         """
-        runtime = engine.runtime
+        runtime, self._live = engine.runtime, LiveReference(engine, other)
         self._row = np.dtype([("key", np.uint64), ("sums", np.float32, shape)])
         kind = [fingerprint, runtime.backend, runtime.precision, runtime.scaling, *shape]
         if any(windows := engine.model.architecture.windows):  # The fingerprint leaves them out.
@@ -43,11 +85,12 @@ class Reference:
 
         # Nothing is read back until the end, so the host builds a step while the device runs the last.
         keys, sums = [], []
-        for step in console.track(steps, count, "Getting the reference log-probabilities"):
-            for part in step.parts:
-                if self._find(part.keys) is None:
-                    keys.append(part.keys)
-                    sums.append(engine.score(part))
+        with engine.initial_weights(other):
+            for step in console.track(steps, count, "Getting the reference log-probabilities"):
+                for part in step.parts:
+                    if self._find(part.keys) is None:
+                        keys.append(part.keys)
+                        sums.append(engine.score(part))
         if not keys:
             console.info("They all came from the cache.")
             return
@@ -57,13 +100,9 @@ class Reference:
         if caches and engine.groups.control.rank() == 0 and np.isfinite(new["sums"]).all():
             _write(folder, new)
 
-    def __getitem__(self, step: Step) -> Tensor:
-        if (places := self._find(step.keys)) is None:
-            raise NemoLiteError(
-                "These rows were not scored before training changed the weights. "
-                "Use a new GPTModule for each run."
-            )
-        return torch.from_numpy(self._table["sums"][places])
+    def __call__(self, step: Step) -> Tensor:
+        places = self._find(step.keys)
+        return self._live(step) if places is None else torch.from_numpy(self._table["sums"][places])
 
     def _find(self, keys: np.ndarray) -> np.ndarray | None:
         known = self._table["key"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_lite.families import FAMILIES
 from nemo_lite.families.base import ROPE_TYPES, Family
-from nemo_lite.families.layers import Attention, DeltaNet, Experts, Layer
+from nemo_lite.families.layers import Attention, Experts, Layer
 from nemo_lite.families.splitting import check_layout
 from nemo_lite.families.table import OUTPUTS, SCORE, Shapes, Table, TensorRow
 from nemo_lite.families.tensors import norm
@@ -163,22 +163,6 @@ class Architecture:
 
     def check_layout(self, layout: Layout) -> None:
         check_layout(self.layers, layout)
-
-    def for_length(self, longest: int) -> "Architecture":
-        """The same model for rows up to this length.
-
-        A window that holds every row is full attention, which is faster.
-        """
-
-        def widened(layer: Layer) -> Layer:
-            if isinstance(layer.attention, DeltaNet):
-                return layer
-            scores = layer.attention.scores
-            if scores.window is None or scores.window < longest:
-                return layer
-            return replace(layer, attention=replace(layer.attention, scores=replace(scores, window=None)))
-
-        return replace(self, layers=tuple(map(widened, self.layers)))
 
 
 def _ropes(config: dict[str, Any]) -> list[dict[str, Any]]:

@@ -2,7 +2,13 @@
 
 from nemo_lite.losses.anchored import APODownLoss, APOZeroLoss, BCOPairLoss, NCAPairLoss, SPPOHardLoss
 from nemo_lite.losses.heads import BradleyTerryLoss, ClassificationLoss
-from nemo_lite.losses.inputs import LabelledOutputs, PairLogProbs, PairRewards, UnpairedLogProbs
+from nemo_lite.losses.inputs import (
+    LabelledOutputs,
+    PairLogProbs,
+    PairRewards,
+    TokenLogProbs,
+    UnpairedLogProbs,
+)
 from nemo_lite.losses.margin import (
     DiscoPOPLoss,
     EXOPairLoss,
@@ -15,6 +21,7 @@ from nemo_lite.losses.margin import (
 )
 from nemo_lite.losses.mix import MixLoss
 from nemo_lite.losses.reference_free import ORPOLoss, SimPOLoss
+from nemo_lite.losses.tokens import DFTLoss, NLLLoss
 from nemo_lite.losses.unpaired import APOZeroUnpairedLoss, KTOLoss
 
 __all__ = [
@@ -24,6 +31,7 @@ __all__ = [
     "BCOPairLoss",
     "BradleyTerryLoss",
     "ClassificationLoss",
+    "DFTLoss",
     "DiscoPOPLoss",
     "EXOPairLoss",
     "HingeLoss",
@@ -32,6 +40,7 @@ __all__ = [
     "LabelledOutputs",
     "MixLoss",
     "NCAPairLoss",
+    "NLLLoss",
     "ORPOLoss",
     "PairLogProbs",
     "PairRewards",
@@ -40,6 +49,7 @@ __all__ = [
     "SigmoidLoss",
     "SigmoidNormLoss",
     "SimPOLoss",
+    "TokenLogProbs",
     "UDPOLoss",
     "UnpairedLogProbs",
 ]

@@ -7,7 +7,7 @@ from torch import nn
 
 @dataclass(eq=False, kw_only=True)
 class Loss(nn.Module):
-    """A module whose options are its dataclass fields. It returns each row's loss, with no mean."""
+    """A module whose options are its dataclass fields. It returns each row's or token's loss."""
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)

@@ -10,6 +10,14 @@ from nemo_lite.task_specs.labels import ProblemType
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenLogProbs:
+    """The input of an SFT loss. Each field is [targets], for some of a step's target tokens."""
+
+    policy: Tensor
+    tokens: Tensor  # Their ids, int64.
+
+
+@dataclass(frozen=True, kw_only=True)
 class PairLogProbs:
     """The input of a DPO loss. A log-probability is the sum over an answer's target tokens."""
 

@@ -32,7 +32,7 @@ class MicroBatchSizes:
     def of(cls, batch: MicroBatch, has_head: bool) -> "MicroBatchSizes":
         spans = batch.spans
         _, tokens, keys = spans.sizes
-        read = len(batch.last_tokens if has_head else batch.target_tokens)
+        read = len(batch.last_tokens if has_head else batch.targets)
         keys_in_span = sum(queries * seen for queries, seen in spans.lengths) // tokens
         return cls(
             tokens,

@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nemo_lite.backends.runtime import Runtime, chunk_rows
-from nemo_lite.batching.micro_batch import ThirdSum, build_micro_batch
+from nemo_lite.batching.micro_batch import build_micro_batch
 from nemo_lite.batching.packing import Packing
+from nemo_lite.batching.targets import TokenTerms
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import TensorRow
@@ -47,11 +48,11 @@ def peak_of(
     runtime: Runtime,
     packing: Packing,
     rows: list[Example],
-    third_sum: ThirdSum,
+    terms: TokenTerms,
 ) -> Peak:
     """With these rows as one micro-batch. CP ranks hold as many tokens, but not as many targets."""
     layout, numbers = packing.layout, list(range(len(rows)))
-    batches = (build_micro_batch(rows, numbers, packing, rank, third_sum) for rank in range(layout.cp))
+    batches = (build_micro_batch(rows, numbers, packing, rank, terms) for rank in range(layout.cp))
     sizes = (MicroBatchSizes.of(batch, model.head_size is not None) for batch in batches)
     return max(
         (_worst_stage(model, settings, runtime, layout, each) for each in sizes), key=lambda peak: peak.total
@@ -73,7 +74,7 @@ class _Stage:
         self._parameters = [(rows[0], self._values(rows)) for rows in held]
         # A parameter that is frozen in part has a whole gradient and master, but moments only for the rest.
         self._trained = [
-            (rows[0], self._values(rows), updated / sum(row.size for row in rows))
+            (rows[0], self._values(rows), updated / self._whole_size(rows))
             for rows in held
             if (updated := sum(model.updated_values(row.name) for row in rows if model.has_updates(row.name)))
         ]
@@ -117,6 +118,12 @@ class _Stage:
         if self._is_first and model.has_updates(model.architecture.embedding) and not is_fused:
             moments.append(state | kept(in_flight - 1) | {"The embedding's gradient": self._embedding * size})
         return moments
+
+    def _whole_size(self, rows: list[TensorRow]) -> int:
+        """The padding of a vocabulary has optimizer state only if the whole matrix trains."""
+        if rows[0].name in self._model.new_rows:
+            return self._embedding * self._layout.tp
+        return sum(row.size for row in rows)
 
     def _values(self, rows: list[TensorRow]) -> int:
         """How many values of a parameter's tensors this rank holds."""

@@ -28,11 +28,16 @@ _FP8_RECIPES = {"current": "tensorwise", "delayed": "delayed", "blockwise": "blo
 
 
 def build_gpt(
-    trained: TrainedModel, settings: Settings, runtime: Runtime, backend: Backend, groups: ProcessGroups
+    trained: TrainedModel,
+    settings: Settings,
+    runtime: Runtime,
+    backend: Backend,
+    groups: ProcessGroups,
+    only_scores: bool,
 ) -> GPTModel:
     model, layout, stage = trained.architecture, groups.layout, groups.collection.pp.rank()
     recompute = settings.model.recompute
-    if layout.gtp > 1:
+    if layout.gtp > 1 and not only_scores:
         reset_gtp()
         # A recomputed layer would prefetch a weight that is not used next, into a buffer that others share.
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=recompute == "none")
@@ -80,7 +85,10 @@ def build_gpt(
         gpt.output_layer = ScoreHead(model.hidden_size, trained.head_size, runtime.dtype)
     add_adapters(gpt, trained, parts)
     if layout.gtp > 1:
-        gtp.classify_gtp_remat_chains([gpt])
+        # Each weight prefetches the next in its chain, so two models must not share one.
+        gtp.register_prefetch_chain(f"model_{id(gpt)}", filter(gtp.is_gtp_param, gpt.parameters()))
+        gtp.tag_gtp_params_with_names(gpt)
+        gtp.classify_gtp_chains(gpt)
     return gpt
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.runtime import chunk_rows
 from nemo_lite.backends.torch_layers import capped
+from nemo_lite.batching.targets import Targets, TokenGradient
 from nemo_lite.model.parts import already_added
 
 
@@ -29,14 +30,14 @@ class OutputLayer:
     bias: Any = None  # A parameter, for a model that neither TP nor GTP splits.
 
     def log_probs(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, known_gradient: float | None
+        self, hidden: Tensor, weight: Tensor, targets: Targets, known_gradient: TokenGradient | None
     ) -> tuple[Tensor, Tensor]:
         """The targets' log-probabilities [N], and whether each target is the likeliest token.
 
         The gradient of `hidden` [N, H] is this TP rank's part of a sum.
 
-        With `known_gradient`, d loss / d log-probability, the gradients are made while the logits are
-        at hand. Otherwise the backward pass computes the logits again.
+        Where a target's share of the loss depends on nothing but its own log-probability, `known_gradient`
+        gives that gradient while the logits are at hand. Otherwise the backward pass computes them again.
         """
         gradient = known_gradient if torch.is_grad_enabled() else None
         return _LogProbs.apply(hidden, weight, self.bias, targets, self, gradient)
@@ -49,19 +50,21 @@ class _LogProbs(torch.autograd.Function):
         hidden: Tensor,
         weight: Any,
         _bias: Any,
-        targets: Tensor,
+        targets: Targets,
         vocabulary: OutputLayer,
-        gradient: float | None,
+        gradient: TokenGradient | None,
     ) -> tuple[Tensor, Tensor]:
         layer = _LocalWeight(weight, vocabulary)
-        columns = targets - layer.first_token
+        columns = targets.tokens - layer.first_token
         target_logits, totals, largest = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         ctx.weight, ctx.vocabulary = weight, vocabulary
         ctx.grads = None if gradient is None else _Gradients(layer, hidden)
         for chunk, logits in layer.chunks(hidden):
             totals[chunk], largest[chunk], target_logits[chunk] = layer.normalize(logits, columns[chunk])
             if gradient is not None:
-                upstream = torch.full_like(totals[chunk], gradient)
+                upstream = gradient(
+                    capped(target_logits[chunk], vocabulary.cap) - totals[chunk], targets[chunk]
+                ).contiguous()
                 ctx.grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream)
         if gradient is None:
             ctx.save_for_backward(hidden, totals, columns)

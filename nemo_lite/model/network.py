@@ -15,6 +15,7 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing, last_layer_rows
 from nemo_lite.batching.sequences import WholeSequences
+from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
@@ -31,7 +32,7 @@ from nemo_lite.support import console
 class Pass:
     """What is the same for all micro-batches of one pass over a step."""
 
-    token_gradient: float | None = None  # d loss / d log-probability, where it is known beforehand
+    token_gradient: TokenGradient | None = None
     routed: Tensor | None = None  # If this is set, the routers add their tallies to it, as in `balance`.
     balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
 
@@ -51,9 +52,10 @@ class Network(ABC):
         runtime: Runtime,
         groups: ProcessGroups,
         device: torch.device,
+        only_scores: bool,
     ) -> None:
         self.settings, self.model, self.runtime = settings, model, runtime
-        self.groups, self.device = groups, device
+        self.groups, self.device, self.only_scores = groups, device, only_scores
 
     @abstractmethod
     def build(self, weights: InitialWeights) -> None:
@@ -86,7 +88,7 @@ class OwnNetwork(Network):
         architecture, runtime, groups = self.model.architecture, self.runtime, self.groups
         packing = Packing.resolve(self.settings, groups.layout, self.device.type)
         self.backend = choose_backend(runtime, packing, self.device, self.settings.peft.is_lora)
-        self.module = build_gpt(self.model, self.settings, runtime, self.backend, groups)
+        self.module = build_gpt(self.model, self.settings, runtime, self.backend, groups, self.only_scores)
         placement = Placement(self.module, self.model, groups)
         self.pieces, self.copies = placement.pieces, placement.copies
         self.load(weights)
@@ -157,7 +159,9 @@ class OwnNetwork(Network):
             output, _ = layer(hidden, packed_seq_params=context)
         torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
-    def _describe(self, batch: MicroBatch, token_gradient: float | None) -> tuple[Readout, BatchContext]:
+    def _describe(
+        self, batch: MicroBatch, token_gradient: TokenGradient | None
+    ) -> tuple[Readout, BatchContext]:
         model, has_head = self.model.architecture, self.model.head_size is not None
         readout = Readout(
             batch,

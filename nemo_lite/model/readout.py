@@ -10,7 +10,8 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_lite.batching.micro_batch import SUMS, MicroBatch
+from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.parallel.collectives import sum_over
 from nemo_lite.parallel.groups import ProcessGroups
@@ -34,7 +35,7 @@ class Readout:
     batch: MicroBatch
     groups: ProcessGroups
     output_layer: OutputLayer
-    token_gradient: float | None
+    token_gradient: TokenGradient | None
     has_head: bool
     has_experts: bool
     logit_scale: float
@@ -47,14 +48,14 @@ class Readout:
         """
         if self.groups.layout.sequence_parallel or self.has_experts:
             return None
-        return self.batch.last_tokens.clamp(min=0) if self.has_head else self.batch.target_sources
+        return self.batch.last_tokens.clamp(min=0) if self.has_head else self.batch.targets.sources
 
     def __call__(self, hidden_states: Tensor, output_layer: Any, output_weight: Any, **_: Any) -> Tensor:
         hidden = hidden_states.squeeze(1)
         if self.has_head:
             numbers = output_layer(self._last_hidden(hidden))
         else:
-            numbers = self._log_prob_sums(
+            numbers = self._sums_of_terms(
                 hidden, output_layer.weight if output_weight is None else output_weight
             )
         # After the head, not before it: DDP adds the CP ranks' gradients, so each must hold only its part.
@@ -70,27 +71,20 @@ class Readout:
         is_here = (index >= 0) & (index < len(hidden))
         return sum_over(hidden.index_select(0, index * is_here).where(is_here[:, None], 0), tp)
 
-    def _log_prob_sums(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        batch, tp = self.batch, self.groups.collection.tp
+    def _sums_of_terms(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        batch, targets, tp = self.batch, self.batch.targets, self.groups.collection.tp
         # Each TP rank scores all targets on its share of the vocabulary, so backward sums over TP.
         if self.groups.layout.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)
-            sources = hidden.index_select(0, batch.target_sources)
+            sources = hidden.index_select(0, targets.sources)
         else:
             is_whole = self.kept is None
-            sources = (
-                hidden.index_select(0, batch.target_sources)
-                if is_whole
-                else hidden[: len(batch.target_sources)]
-            )
+            sources = hidden.index_select(0, targets.sources) if is_whole else hidden[: len(targets)]
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
         if self.logit_scale != 1:  # The output layer is linear, so scaling its input scales the logits.
             sources = sources * self.logit_scale
-        log_probs, is_hit = self.output_layer.log_probs(
-            sources, weight, batch.target_tokens, self.token_gradient
-        )
+        log_probs, is_hit = self.output_layer.log_probs(sources, weight, targets, self.token_gradient)
+        terms = batch.terms.of(log_probs, is_hit, targets)
         # In float64 the order of a GPU's atomic additions leaves no trace.
-        sums = log_probs.new_zeros(len(batch.last_tokens) * batch.sums_per_sequence, dtype=torch.float64)
-        if batch.third_sum == "hits":
-            sums.index_add_(0, batch.target_sums // 3 * 3 + SUMS, is_hit.double())
-        return sums.index_add(0, batch.target_sums, log_probs.double()).view(-1, batch.sums_per_sequence)
+        sums = terms.new_zeros(len(batch.last_tokens), batch.terms.width, dtype=torch.float64)
+        return sums.index_add(0, targets.sequences, terms.double())

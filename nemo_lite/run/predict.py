@@ -96,7 +96,6 @@ def _prepare(
     architecture.check_layout(hardware.layout)
     if settings.task.name not in ("sft", data.task):  # The config says sft when no task is set.
         raise NemoLiteError(f"task={settings.task.name}, but {source.name} is a model of task={data.task}.")
-    architecture = architecture.for_length(int(data.examples.lengths.max()))
     for_scoring = PreparedData(
         train=data.examples,
         val=None,

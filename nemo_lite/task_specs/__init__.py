@@ -18,7 +18,7 @@ class TaskSpec:
     name: str
     rows: RowKind
     has_head: bool = False  # Otherwise the task reads log-probabilities from the language head.
-    losses: tuple[str, ...] = ()  # These are files of conf/loss. The default one comes first.
+    losses: tuple[str, ...]  # These are files of conf/loss. The default one comes first.
     # Every metric but the loss, and whether lower or higher is better. The main one comes first.
     metrics: Mapping[str, Direction]
     learning_rate: float
@@ -44,6 +44,7 @@ _REWARDS: dict[str, Direction] = {
 SFT = TaskSpec(
     name="sft",
     rows="answer",
+    losses=("nll", "dft"),
     metrics={"token_accuracy": "max", "perplexity": "min"},
     learning_rate=2e-5,
     lora_learning_rate=2e-4,

@@ -2,26 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from nemo_lite.batching.micro_batch import ThirdSum
 from nemo_lite.batching.step import Step
+from nemo_lite.batching.targets import TokenGradient, TokenTerms, log_prob_sums
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
-from nemo_lite.data.store import Examples
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.task_specs import TaskSpec
 from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.build_loss import build_loss
 
 Scorer = Callable[[Step], Tensor]  # It gives every row's outputs under some model, with no gradient.
-# The columns of a language model's outputs, each a sum of log-probabilities. HEAD covers as many targets as
-# the row's shortest answer has, and TAIL the rest. THIRD is there only if the task has a `third_sum`.
-HEAD, TAIL, THIRD = range(3)
 
 
 @dataclass  # It is not frozen, as Lightning's predict loop copies it field by field.
@@ -29,18 +25,26 @@ class Scored:
     """The numbers of some rows, maybe none: a micro-batch, or for metrics a step or a validation set."""
 
     # fp32 [rows, sequences, width]; sequences is 2 for a pair (chosen, rejected), else 1.
-    # The last dimension holds a head's outputs, or else the columns above.
+    # The last dimension holds a head's outputs, or else the sums of the task's token terms.
     outputs: Tensor
     reference: Tensor | None  # The same under the reference model, if the task needs it.
     target_counts: Tensor  # fp32 [rows, sequences]
     labels: Tensor  # fp32 [rows, label width], see Example.label
     kl: Tensor | None  # [rows]: the clamped KL estimate of each row's global batch, if the task needs it
     prompt_counts: Tensor | None = None  # fp32 [rows]: the prompt's tokens after the first
+    weights: Tensor | None = None  # fp32 [rows]: see Step.weights. Without it, each target weighs 1.
 
     @property
     def totals(self) -> "Totals":
         prompts = 0 if self.prompt_counts is None else int(self.prompt_counts.double().sum())
-        return Totals(len(self.target_counts), int(self.target_counts[:, 0].double().sum()), prompts)
+        counts = self.target_counts[:, 0].double()
+        weight = (counts if self.weights is None else self.weights.double()).sum().item()
+        return Totals(len(counts), int(counts.sum()), prompts, weight)
+
+    @classmethod
+    def without_outputs(cls, step: Step) -> "Scored":
+        nothing = torch.empty(len(step.keys), 0)
+        return cls(nothing, None, step.target_counts, step.labels, None, step.prompt_counts, step.weights)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scored":
         fields: list[Any] = [None if field is None else change(field) for field in vars(self).values()]
@@ -59,7 +63,8 @@ class Totals:
 
     rows: int
     first_targets: int  # The targets in each row's first sequence, which in a pair is the chosen one.
-    prompt_targets: int = 0
+    prompt_targets: int
+    weight: float  # The sum of the first targets' weights.
 
 
 class Task(nn.Module):
@@ -77,22 +82,17 @@ class Task(nn.Module):
         return self.spec.has_head
 
     @property
-    def third_sum(self) -> ThirdSum:
-        return "prompt" if self.needs_prompt else None
+    def terms(self) -> TokenTerms:
+        return log_prob_sums(self.needs_prompt)
 
     def extra_rows(self, examples: Sequence[Example], max_length: int) -> list[Example]:
         """Rows that the task derives from a step's own, for `prepare` to score."""
         return []
 
-    def longest_sequence(self, examples: Examples) -> int:
-        """The most tokens that a sequence has, in these examples or in their extra rows."""
-        return int(examples.lengths.max())
-
     def prepare(self, step: Step, policy: Scorer, reference: Scorer) -> Scored:
         """All that the loss reads of a step's rows, except their outputs."""
-        before = reference(step) if self.needs_reference else None
-        outputs = torch.empty(len(step.keys), 0)
-        return Scored(outputs, before, step.target_counts, step.labels, None, step.prompt_counts)
+        known = Scored.without_outputs(step)
+        return replace(known, reference=reference(step)) if self.needs_reference else known
 
     def loss(self, scored: Scored, totals: Totals) -> Tensor:
         """These rows' share of the step's loss; the shares add up to it. It never makes the host wait."""
@@ -108,8 +108,8 @@ class Task(nn.Module):
         values = {name: value.item() for name, value in self._metrics(scored).items()}
         return {name: value for name, value in values.items() if math.isfinite(value)}
 
-    def token_gradient(self, totals: Totals) -> float | None:
-        """d loss / d (a target's log-probability), if that is one constant known beforehand."""
+    def token_gradient(self, totals: Totals) -> TokenGradient | None:
+        """A task whose loss is a sum over the targets gives its gradient here, which saves a pass."""
         return None
 
     def predict(self, outputs: Tensor) -> list[dict[str, Any]]:
@@ -123,14 +123,14 @@ class Task(nn.Module):
         raise NotImplementedError
 
 
-def row_losses(loss: nn.Module, inputs: object, rows: int) -> Tensor:
+def losses_of(loss: nn.Module, inputs: object, count: int, each: str = "pair or row") -> Tensor:
     """Call a loss, which may be a user's. One that reduces would depend on the micro-batch size."""
     losses = loss(inputs)
-    if not isinstance(losses, Tensor) or losses.shape != (rows,):
+    if not isinstance(losses, Tensor) or losses.shape != (count,):
         found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
         raise NemoLiteError(
-            f"The loss {type(loss).__name__} returned {found}. It must return one loss for each pair or row, "
-            f"here a tensor of shape [{rows}]; the task takes the mean."
+            f"The loss {type(loss).__name__} returned {found}. It must return one loss for each {each}, "
+            f"here a tensor of shape [{count}]; the task takes the mean."
         )
     return losses
 

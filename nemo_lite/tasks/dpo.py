@@ -2,20 +2,19 @@
 
 from torch import Tensor, nn
 
+from nemo_lite.batching.targets import PROMPT, TAIL
 from nemo_lite.config.schema import Settings
 from nemo_lite.losses import PairLogProbs
 from nemo_lite.task_specs import DPO
 from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import (
-    TAIL,
-    THIRD,
     Scored,
     Task,
     Totals,
     declared_need,
+    losses_of,
     number_option,
     pair_metrics,
-    row_losses,
 )
 from nemo_lite.tasks.build_loss import build_loss
 
@@ -36,7 +35,7 @@ class DPOTask(Task):
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
         pairs = _pairs(scored, totals)
-        losses = row_losses(self.pair_loss, pairs, len(scored.outputs))
+        losses = losses_of(self.pair_loss, pairs, len(scored.outputs))
         if self.rpo_alpha:
             losses = losses + self.rpo_alpha * pairs.chosen_nll
         return losses.sum() / totals.rows
@@ -47,7 +46,7 @@ class DPOTask(Task):
             weighted = pairs.with_tails_weighted(self.ld_alpha)
             chosen, rejected = weighted.chosen_log_ratio, weighted.rejected_log_ratio
         else:
-            chosen, rejected = (scored.outputs[..., :THIRD].sum(-1) / scored.target_counts).unbind(1)
+            chosen, rejected = (scored.outputs[..., :PROMPT].sum(-1) / scored.target_counts).unbind(1)
         return pair_metrics(self.beta * chosen, self.beta * rejected) | {
             "log_prob_chosen": pairs.policy_chosen.mean(),
             "log_prob_rejected": pairs.policy_rejected.mean(),
@@ -59,10 +58,10 @@ def _pairs(scored: Scored, totals: Totals) -> PairLogProbs:
     sums = {}
     for model, outputs in (("policy", scored.outputs), ("reference", scored.reference)):
         if outputs is not None:
-            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :THIRD].sum(-1).unbind(1)
+            sums[f"{model}_chosen"], sums[f"{model}_rejected"] = outputs[..., :PROMPT].sum(-1).unbind(1)
             sums[f"{model}_chosen_tail"], sums[f"{model}_rejected_tail"] = outputs[..., TAIL].unbind(1)
-    if scored.outputs.shape[2] > THIRD:
-        sums["policy_prompt"] = scored.outputs[:, 0, THIRD]
+    if scored.outputs.shape[2] > PROMPT:
+        sums["policy_prompt"] = scored.outputs[:, 0, PROMPT]
     chosen_counts, rejected_counts = scored.target_counts.unbind(1)
     return PairLogProbs(
         chosen_counts=chosen_counts,

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from nemo_lite.batching.micro_batch import send
 from nemo_lite.batching.step import Step
 from nemo_lite.data.example import Example, TokenSequence
-from nemo_lite.data.store import Examples
 from nemo_lite.losses import UnpairedLogProbs
 from nemo_lite.task_specs import KTO
-from nemo_lite.tasks.base import Scored, Scorer, Task, Totals, declared_need, number_option, row_losses
+from nemo_lite.tasks.base import Scored, Scorer, Task, Totals, declared_need, losses_of, number_option
 
 
 class KTOTask(Task):
@@ -30,12 +29,6 @@ class KTOTask(Task):
     def extra_rows(self, examples: Sequence[Example], max_length: int) -> list[Example]:
         return mismatched_rows(examples, max_length) if self.needs_kl else []
 
-    def longest_sequence(self, examples: Examples) -> int:
-        if not self.needs_kl:
-            return super().longest_sequence(examples)
-        prompts = examples.prompt_lengths  # Any prompt may be joined to any answer.
-        return int(prompts.max() + (examples.lengths[:, 0] - prompts).max())
-
     def prepare(self, step: Step, policy: Scorer, reference: Scorer) -> Scored:
         """The KL estimate is the mean log-ratio of the mismatched rows, so it takes a pass of its own."""
         kl = torch.zeros(()) if self.needs_kl else None
@@ -46,7 +39,7 @@ class KTOTask(Task):
         return known if kl is None else replace(known, kl=kl.expand(len(step.keys)))
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
-        return row_losses(self.row_loss, _rows(scored), len(scored.outputs)).sum() / totals.rows
+        return losses_of(self.row_loss, _rows(scored), len(scored.outputs)).sum() / totals.rows
 
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
         rows = _rows(scored)

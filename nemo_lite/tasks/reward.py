@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from nemo_lite.losses import PairRewards
 from nemo_lite.task_specs import REWARD
-from nemo_lite.tasks.base import Scored, Task, Totals, pair_metrics, row_losses
+from nemo_lite.tasks.base import Scored, Task, Totals, losses_of, pair_metrics
 
 
 class RewardTask(Task):
@@ -23,7 +23,7 @@ class RewardTask(Task):
         chosen, rejected = scored.outputs[..., 0].unbind(1)
         # A row's label is its margin, or is empty and sums to 0.
         pairs = PairRewards(chosen=chosen, rejected=rejected, margin=scored.labels.sum(-1))
-        return row_losses(self.pair_loss, pairs, len(chosen)).sum() / totals.rows
+        return losses_of(self.pair_loss, pairs, len(chosen)).sum() / totals.rows
 
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
         scores = scored.outputs[..., 0].unbind(1)

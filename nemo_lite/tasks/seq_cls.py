@@ -8,7 +8,7 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.losses import LabelledOutputs
 from nemo_lite.task_specs import SEQ_CLS
 from nemo_lite.task_specs.labels import LabelSpace
-from nemo_lite.tasks.base import Scored, Task, Totals, row_losses
+from nemo_lite.tasks.base import Scored, Task, Totals, losses_of
 from nemo_lite.tasks.build_loss import build_loss
 
 
@@ -40,7 +40,7 @@ class ClassificationTask(Task):
         ]
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
-        return row_losses(self.row_loss, self._rows(scored), len(scored.outputs)).sum() / totals.rows
+        return losses_of(self.row_loss, self._rows(scored), len(scored.outputs)).sum() / totals.rows
 
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
         if scored.labels.shape[1] == 0:

@@ -1,32 +1,45 @@
-"""Supervised fine-tuning: the mean negative log-likelihood of the global batch's target tokens."""
+"""Supervised fine-tuning: the weighted mean of a token loss over the global batch's targets."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from nemo_lite.batching.micro_batch import ThirdSum
-from nemo_lite.config.schema import Settings
+from nemo_lite.batching.targets import Targets, TokenGradient, TokenTerms
+from nemo_lite.losses import TokenLogProbs
 from nemo_lite.task_specs import SFT
-from nemo_lite.task_specs.labels import LabelSpace
-from nemo_lite.tasks.base import THIRD, Scored, Task, Totals
+from nemo_lite.tasks.base import Scored, Task, Totals, losses_of
+
+LOSS, LOG_PROB, HITS = range(3)  # The columns of the outputs.
 
 
 class SFTTask(Task):
     spec = SFT
 
-    @classmethod
-    def build(cls, settings: Settings, label_space: LabelSpace | None) -> Task:
-        return cls()
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.token_loss = loss
 
     @property
-    def third_sum(self) -> ThirdSum:
-        return "hits"
+    def terms(self) -> TokenTerms:
+        def columns(log_probs: Tensor, is_hit: Tensor, targets: Targets) -> Tensor:
+            return torch.stack([self._weighted_losses(log_probs, targets), log_probs.detach(), is_hit], 1)
 
-    def token_gradient(self, totals: Totals) -> float:
-        return -1 / totals.first_targets
+        return TokenTerms(HITS + 1, columns)
+
+    def token_gradient(self, totals: Totals) -> TokenGradient:
+        @torch.enable_grad()
+        def gradient(log_probs: Tensor, targets: Targets) -> Tensor:
+            total = self._weighted_losses(log_probs.requires_grad_(), targets).sum()
+            return torch.autograd.grad(total / totals.weight, log_probs)[0]
+
+        return gradient
+
+    def _weighted_losses(self, log_probs: Tensor, targets: Targets) -> Tensor:
+        inputs = TokenLogProbs(policy=log_probs, tokens=targets.tokens)
+        return losses_of(self.token_loss, inputs, len(targets), "target token") * targets.weights
 
     def _loss(self, scored: Scored, totals: Totals) -> Tensor:
-        return -scored.outputs[..., :THIRD].sum() / totals.first_targets
+        return scored.outputs[..., LOSS].sum() / totals.weight
 
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
         means = scored.outputs.double().sum((0, 1)) / scored.target_counts.double().sum()
-        accuracy = {"token_accuracy": means[THIRD]} if len(means) > THIRD else {}
-        return accuracy | {"perplexity": (-means[:THIRD].sum()).exp()}
+        return {"token_accuracy": means[HITS], "perplexity": (-means[LOG_PROB]).exp()}

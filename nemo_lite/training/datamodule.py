@@ -16,6 +16,7 @@ from nemo_lite.batching.order import RowOrder, largest_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.step import Step, StepBuilder
 from nemo_lite.config.parse import parse
+from nemo_lite.data.example import Example
 from nemo_lite.data.store import Examples
 from nemo_lite.memory.budget import LEAST_TOKENS, chooses_budget, smaller
 from nemo_lite.parallel.collectives import gather_objects
@@ -30,6 +31,9 @@ class StepLoader:
     order: RowOrder
     build: StepBuilder
     next_step: Callable[[], int] = lambda: 0
+    # (the step's number, its stored rows) -> the rows to train on. It may run the model, so it is called only
+    # once the last update is done.
+    complete: Callable[[int, list[Example]], list[Example]] | None = None
     _latest: tuple[int, Step] | None = None
 
     def __len__(self) -> int:
@@ -37,14 +41,23 @@ class StepLoader:
 
     def __iter__(self) -> Iterator[Step]:
         first = self.next_step()
-        yield from map(self.step, range(first, (first // len(self) + 1) * len(self)))
+        for number in range(first, (first // len(self) + 1) * len(self)):
+            yield (
+                self.build(self.complete(number, self._rows(number))) if self.complete else self.step(number)
+            )
 
     def step(self, number: int) -> Step:
-        """The latest is kept, so it can be asked for ahead of time."""
+        """The step of the stored rows. The latest is kept."""
         if self._latest is None or self._latest[0] != number:
-            rows = self.order.batch(number).tolist()
-            self._latest = number, self.build([self.examples[row] for row in rows])
+            self._latest = number, self.build(self._rows(number))
         return self._latest[1]
+
+    def build_ahead(self, number: int) -> None:
+        if self.complete is None:
+            self.step(number)
+
+    def _rows(self, number: int) -> list[Example]:
+        return [self.examples[row] for row in self.order.batch(number).tolist()]
 
     # Lightning warns of a loader without these, though the position follows from the restored step.
     def state_dict(self) -> dict[str, Any]:
@@ -94,7 +107,7 @@ class DataModule(lightning.LightningDataModule):
             groups.data_rank,
             groups.collection.cp.rank(),
             partial(prepared.task.extra_rows, max_length=prepared.data.max_length),
-            prepared.task.third_sum,
+            prepared.task.terms,
         )
 
     def shrink_micro_batches(self) -> bool:

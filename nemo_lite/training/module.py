@@ -32,7 +32,7 @@ from nemo_lite.optim.schedule import Schedule
 from nemo_lite.parallel.collectives import consume_on_first_rank
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError
-from nemo_lite.tasks import Scored, Totals
+from nemo_lite.tasks import Scored
 from nemo_lite.training import lightning_private, state
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.prepared_run import PreparedRun
@@ -93,7 +93,7 @@ class GPTModule(lightning.LightningModule):
             theirs = on_device.map(lambda field: field[rows])
             return self.task.loss(replace(theirs, outputs=outputs), totals)
 
-        build_next_step = partial(self.trainer.train_dataloader.step, self.global_step + 1)  # type: ignore[union-attr]
+        build_next_step = partial(self.trainer.train_dataloader.build_ahead, self.global_step + 1)  # type: ignore[union-attr]
         result = self.engine.forward_backward(
             step, loss_of, self.task.token_gradient(totals), build_next_step
         )
@@ -123,7 +123,7 @@ class GPTModule(lightning.LightningModule):
         self._log(self._step_metrics, step)
 
     def _known_beforehand(self, step: Step) -> Scored:
-        return self.task.prepare(step, self.engine.score, lambda rows: self.reference[rows])  # type: ignore[index]
+        return self.task.prepare(step, self.engine.score, self.reference)  # type: ignore[arg-type]
 
     def backward(self, *_: Any, **__: Any) -> None:
         """Megatron's schedule has run it already, a micro-batch at a time."""
@@ -229,19 +229,17 @@ class GPTModule(lightning.LightningModule):
         upcoming = range(min(self._total_steps(), _STEPS_TO_WARM_UP_FOR))
         self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
         step = self._data.largest_step(self._total_steps())
-        rows = len(step.keys)
-        gradient = self.task.token_gradient(Totals(rows, int(step.target_counts[:, 0].sum())))
-        self.engine.forward_backward(
-            step, lambda outputs, _: outputs.sum() * (gradient or 0.1 / rows), gradient
-        )
+        totals = Scored.without_outputs(step).totals
+        gradient = self.task.token_gradient(totals)
+        self.engine.forward_backward(step, lambda outputs, _: outputs.sum() * 0.1 / totals.rows, gradient)
 
     def score_reference(self) -> None:
         """This scores only once, which must be before a checkpoint or a step replaces the first weights."""
         if self.task.needs_reference and self.reference is None:
-            with self.engine.initial_weights(self.prepared.reference_weights):
-                shape = 1 + self.prepared.has_pairs, self.prepared.output_width
-                steps = self._data.steps_in_use(self._total_steps())
-                self.reference = Reference(self.engine, self.prepared.reference_fingerprint, shape, *steps)
+            prepared, steps = self.prepared, self._data.steps_in_use(self._total_steps())
+            shape = 1 + prepared.has_pairs, prepared.output_width
+            reference = prepared.reference_weights, prepared.reference_fingerprint
+            self.reference = Reference(self.engine, *reference, shape, *steps)
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
 

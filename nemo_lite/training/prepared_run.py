@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.batching.micro_batch import SUMS
 from nemo_lite.batching.order import RowOrder, largest_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.checkpoint.invariants import ORIGINS
@@ -86,12 +85,10 @@ class PreparedRun:
                 f"{architecture.model_type}."
             )
         data = read_data(settings, source, date)
-        splits = [split for split in (data.train, data.val, data.test) if split is not None]
         task = build_task(settings, data.label_space)
         if settings.model.reference is not None and not task.needs_reference:
             raise NemoLiteError("model.reference has no effect on this loss, which needs no reference model.")
-        longest = min(max(map(task.longest_sequence, splits)), data.max_length)
-        return cls(settings, source, architecture.for_length(longest), data, task, date, resumed=resumed)
+        return cls(settings, source, architecture, data, task, date, resumed=resumed)
 
     @property
     def head_size(self) -> int | None:
@@ -100,7 +97,7 @@ class PreparedRun:
     @property
     def output_width(self) -> int:
         """How many numbers the model gives for each sequence."""
-        return self.head_size or SUMS + bool(self.task.third_sum)
+        return self.head_size or self.task.terms.width
 
     @property
     def has_pairs(self) -> bool:
@@ -197,7 +194,7 @@ class PreparedRun:
         if runtime.backend == "transformers":
             raise NotEstimated("transformers' layers")
         examples = [self.data.train[row] for row in rows]
-        return peak_of(self.model, self.settings, runtime, packing, examples, self.task.third_sum)
+        return peak_of(self.model, self.settings, runtime, packing, examples, self.task.terms)
 
     def packing(self, runtime: Runtime, layout: Layout, gpu_bytes: float | None) -> Packing:
         packing = Packing.resolve(self.settings, layout, runtime.device_type)

@@ -29,15 +29,15 @@ def main(config: DictConfig, shrink: bool) -> bool:
         check.prepared.report()
         report = run_on_ranks(check, hardware, settings.parallel.timeout)
 
+    errors, allowed = report.errors, report.tolerances
     console.info(
-        f"Loss: {report.loss:.8g} here, {report.expected_loss:.8g} in transformers ({report.loss_error:.1e})."
+        f"The loss is {report.loss:.8g} here, and {report.expected_loss:.8g} in transformers in fp32."
     )
-    console.info(f"Gradient norm: relative difference {report.norm_error:.1e}.")
-    console.info(
-        f"Worst of {len(report.gradient_errors)} gradients, as |difference| / |gradient| over all ranks:"
-    )
-    for name, error in report.worst[:_WORST_SHOWN]:
-        console.info(f"  {error:.1e}  {name}")
+    console.info(f"These are the relative differences, with the worst of {len(errors.gradients)} gradients:")
+    lines = [(errors.loss, allowed.loss, "the loss"), (errors.norm, allowed.norm, "the gradient's norm")]
+    lines += [(error, allowed.gradients[name], name) for name, error in report.worst[:_WORST_SHOWN]]
+    for error, tolerance, name in lines:
+        console.info(f"  {error:.1e}  {name} (tolerance {tolerance:.1e})")
     if (flips := report.flips).choices:
         console.info(
             f"Of {flips.choices:,} choices of experts, rounding flipped {flips.close:,} close calls, and "
@@ -45,7 +45,5 @@ def main(config: DictConfig, shrink: bool) -> bool:
             "under transformers' choices."
         )
     verdict = "matches" if report.passed else "DOES NOT match"
-    console.info(
-        f"This layout ({hardware.layout}) {verdict} transformers, at a tolerance of {report.tolerance:g}."
-    )
+    console.info(f"This layout ({hardware.layout}) {verdict} transformers.")
     return report.passed

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,36 +21,36 @@ from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.verify.errors import Errors, gradient_errors, norm_of, squares, tolerances
 from nemo_lite.verify.expected import expected_step
+from nemo_lite.verify.rounding import SameChoices
 from nemo_lite.verify.routing import Flips, Replay
-
-# fp32 leaves room for the order of sums only. bf16 keeps 8 bits a value, and FP8 3 or 4.
-TOLERANCES = {"fp32": 1e-5, "bf16": 5e-2, "fp8": 3e-1}
 
 
 @dataclass(frozen=True)
 class Report:
     loss: float
     expected_loss: float
-    norm_error: float
-    gradient_errors: dict[str, float]
-    tolerance: float
+    errors: Errors
+    tolerances: Errors
     flips: Flips
 
     @property
-    def loss_error(self) -> float:
-        return abs(self.loss - self.expected_loss) / max(abs(self.expected_loss), 1)
-
-    @property
     def worst(self) -> list[tuple[str, float]]:
-        return sorted(
-            self.gradient_errors.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1]
-        )
+        """Each gradient's error, the one that takes up most of its tolerance first."""
+
+        def share_of_tolerance(item: tuple[str, float]) -> float:
+            return math.inf if math.isnan(item[1]) else item[1] / self.tolerances.gradients[item[0]]
+
+        return sorted(self.errors.gradients.items(), key=share_of_tolerance, reverse=True)
 
     @property
     def passed(self) -> bool:
-        errors = self.loss_error, self.norm_error, self.worst[0][1]
-        return self.flips.passed and all(error <= self.tolerance for error in errors)
+        (name, error), found, allowed = self.worst[0], self.errors, self.tolerances
+        is_close = (
+            found.loss <= allowed.loss and found.norm <= allowed.norm and error <= allowed.gradients[name]
+        )
+        return is_close and self.flips.passed
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Check:
     expected_loss: float
     expected_gradients: Path
     expected_choices: list[torch.Tensor]
+    tolerances: Errors
 
     @classmethod
     def prepare(cls, settings: Settings, hardware: Hardware, scratch: Path) -> "Check":
@@ -90,11 +92,20 @@ class Check:
             prepared, settings=prepared.settings.model_copy(update={"cache_dir": str(scratch / "cache")})
         )
         weights = MovedWeights(**vars(prepared.weights), trained=frozenset(prepared.trained))
-        expected = expected_step(prepared, weights, hardware.devices[0], hardware.runtime.dtype)
+        step_in = partial(expected_step, prepared, weights, hardware.devices[0], hardware.runtime.dtype)
+        precision, rounded = hardware.runtime.precision, None
+        if precision == "fp32":
+            expected = step_in("fp32")
+        else:
+            with SameChoices() as choices:  # Another expert would be a far larger error than rounding is.
+                expected = step_in("fp32")
+                choices.replay()
+                rounded = step_in(precision)
         if not any(gradient.any() for gradient in expected.gradients.values()):
             raise NemoLiteError("The first step's rows give no gradient, so there is nothing to compare.")
+        allowed = tolerances(expected, rounded, prepared.task.needs_reference)
         save_file(expected.gradients, path := scratch / f"{uuid.uuid4().hex}.safetensors")
-        return cls(prepared, hardware, weights, expected.loss, path, expected.choices)
+        return cls(prepared, hardware, weights, expected.loss, path, expected.choices, allowed)
 
     def __call__(self, *callbacks: lightning.Callback) -> Report:
         from nemo_lite.training.datamodule import DataModule
@@ -135,28 +146,16 @@ class _Compare(lightning.Callback):
         from nemo_lite.training.state import boxes
 
         expected = load_file(self._check.expected_gradients)
-        numbers = {name: number for number, name in enumerate(expected)}
-        squares = torch.zeros(len(expected), 2, dtype=torch.float64)  # of the differences, of the expected
+        table = torch.zeros(len(expected), 2, dtype=torch.float64)
+        sums = dict(zip(expected, table, strict=True))
         for box in boxes(module.engine, _gradient, each_once=False):
-            wanted = box.within(expected[box.key]).double()
-            squares[numbers[box.key]] += (
-                torch.stack([box.values.cpu() - wanted, wanted]).view(2, -1).square().sum(1)
-            )
-        dist.all_reduce(squares, group=module.engine.groups.control)
-        self._norm = math.hypot(*(gradient.double().norm() for gradient in expected.values()))
-        # A gradient that is nothing beside the whole has no digits to compare.
-        sizes, nothing = squares[:, 1].sqrt(), 1e-6 * self._norm
-        for name, number in numbers.items():
-            # The softmax cancels a bias on the keys, which leaves only rounding, of the size of its weight's.
-            if sizes[number] < nothing and (weight := name.removesuffix("bias") + "weight") in numbers:
-                sizes[number] = sizes[numbers[weight]]
-        errors = squares[:, 0].sqrt() / sizes.clamp(min=nothing)
-        self._errors = dict(zip(expected, errors.tolist(), strict=True))
+            sums[box.key] += squares(box.values, box.within(expected[box.key]))
+        dist.all_reduce(table, group=module.engine.groups.control)
+        self._norm = norm_of(expected)
+        self._errors = gradient_errors(sums, self._norm)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        metrics, check = outputs["metrics"], self._check
-        norm_error = abs(metrics["grad_norm"] - self._norm) / self._norm
-        tolerance = TOLERANCES[check.hardware.runtime.precision]
-        self.report = Report(
-            metrics["loss"], check.expected_loss, norm_error, self._errors, tolerance, self._replay.flips()
-        )
+        loss, norm, check = outputs["metrics"]["loss"], outputs["metrics"]["grad_norm"], self._check
+        loss_error = abs(loss - check.expected_loss) / max(abs(check.expected_loss), 1)
+        errors = Errors(loss_error, abs(norm - self._norm) / self._norm, self._errors)
+        self.report = Report(loss, check.expected_loss, errors, check.tolerances, self._replay.flips())

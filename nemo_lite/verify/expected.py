@@ -1,4 +1,4 @@
-"""A step's loss and gradients from transformers in fp32, one unpadded sequence at a time."""
+"""A step's loss and gradients from transformers, one unpadded sequence at a time."""
 
 import sys
 from collections import defaultdict
@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from nemo_lite.batching.targets import HEAD, PROMPT, TAIL, Targets
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import split_key
@@ -23,6 +24,7 @@ from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.verify.rounding import round_linears_to_fp8
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,22 @@ class Expected:
     loss: float
     gradients: dict[str, Tensor]
     choices: list[Tensor]  # For each layer with experts, those that each of the step's tokens chose.
+    readings: Tensor  # All that the loss reads of the model: see `_Model.read`.
+    slopes: Tensor  # The loss's gradient for each of those numbers.
 
 
 class _Model:
     """transformers' own language model. It converts tensors from their stored names, and gradients back."""
 
     def __init__(
-        self, prepared: PreparedRun, weights: InitialWeights, device: torch.device, dtype: torch.dtype
+        self,
+        prepared: PreparedRun,
+        weights: InitialWeights,
+        device: torch.device,
+        dtype: torch.dtype,
+        arithmetic: str,
     ) -> None:
+        """The weights are rounded to `dtype`, and the model computes in the precision `arithmetic`."""
         self.prepared, self.device, self.dtype, self.weights = prepared, device, dtype, weights
         trained = prepared.model
         self.factors = {
@@ -55,9 +65,20 @@ class _Model:
         options = exact_kernels(prepared.source, in_bf16_on_a_gpu=False)
         with quiet_transformers():
             self.module: Any = type(skeleton).from_pretrained(
-                None, config=read_config(prepared.source), state_dict=tensors, dtype=torch.float32, **options
+                None,
+                config=read_config(prepared.source),
+                state_dict=tensors,
+                dtype=torch.float32 if arithmetic == "fp32" else torch.bfloat16,
+                **options,
             )
         self.module.to(device).eval()
+        if arithmetic == "fp8":
+            round_linears_to_fp8(
+                self.module, {row.target for row in trained.base.values() if row.is_dense_linear}
+            )
+        self._sums: dict[Tensor, Tensor] = {}
+        for parameter in self.module.parameters():
+            parameter.register_post_accumulate_grad_hook(self._add_in_fp32)
         self._ropes = DynamicRopes(self.module)
         self.choices: dict[Any, list[Tensor]] = defaultdict(list)
         self._routed: list[Tensor] = []
@@ -66,6 +87,11 @@ class _Model:
                 part.register_forward_pre_hook(self._note_choices)
             if name.endswith("block_sparse_moe.router"):
                 part.register_forward_hook(self._note_granites_logits)
+
+    def _add_in_fp32(self, parameter: Any) -> None:
+        """Adding up the rows in bf16 would be an error that one batch of all rows does not have."""
+        grad, parameter.grad = parameter.grad.float(), None
+        self._sums[parameter] = self._sums[parameter].add_(grad) if parameter in self._sums else grad
 
     def _note_granites_logits(self, _router: Any, _inputs: Any, results: tuple[Tensor, ...]) -> None:
         """transformers 5.17 leaves them out of the model's output. Its router gives them last, not first."""
@@ -90,38 +116,61 @@ class _Model:
         update = peft.alpha / peft.rank * (b @ a)
         return update.mT if self.weights.table[name].is_transposed else update
 
-    def outputs(self, example: Example) -> tuple[Tensor, Tensor]:
-        """The row's part of `Scored.outputs`, and the routers' logits [layers, tokens, experts]."""
-        rows, router_logits = [], []
-        shortest = min(int(sequence.is_target.sum()) for sequence in example.sequences)
+    def read(self, example: Example) -> tuple[Tensor, Tensor]:
+        """The targets' log-probabilities, or for a head the sequences' last hidden states, flattened.
+
+        The second result is the routers' logits [layers, tokens, experts].
+        """
+        readings, router_logits = [], []
         options = {"use_cache": False} | ({"output_router_logits": True} if self._has_balance_loss else {})
-        for sequence in example.sequences:
+        targets = self._targets(example)
+        for number, sequence in enumerate(example.sequences):
             tokens = torch.tensor(sequence.tokens, dtype=torch.long, device=self.device)
             self._ropes.forget()
             self._routed.clear()
             if self.score_weight is not None:
                 result = self._run(self.module.base_model, tokens, **options)
-                rows.append(self.score_weight @ result.last_hidden_state[0, -1])
+                readings.append(result.last_hidden_state[0, -1].float())
             else:
-                targets = np.flatnonzero(sequence.is_target)
-                parts = [targets[:shortest], targets[shortest:]]
-                if self.prepared.task.needs_prompt:
-                    parts.append(np.arange(1, example.prompt_length if not rows else 0))
-                places = torch.from_numpy(np.concatenate(parts)).to(self.device)
-                result = self._run(self.module, tokens, logits_to_keep=places - 1, **options)
-                logits = result.logits[0]
+                sources = targets.sources[targets.sequences == number]
+                result = self._run(self.module, tokens, logits_to_keep=sources, **options)
+                logits = result.logits[0].float()
                 if len(logits) == len(tokens):  # The model does not know `logits_to_keep`.
-                    logits = logits[places - 1]
-                log_probs = logits.log_softmax(-1).gather(1, tokens[places, None]).double()
-                rows.append(
-                    torch.stack([part.sum() for part in log_probs.split(list(map(len, parts)))]).float()
-                )
+                    logits = logits[sources]
+                readings.append(logits.log_softmax(-1).gather(1, tokens[sources + 1, None])[:, 0])
             router_logits.append(
-                torch.stack(self._routed or result.router_logits)
+                torch.stack(self._routed or result.router_logits).float()
                 if self._has_balance_loss
                 else torch.zeros(0, len(tokens), 0)
             )
-        return torch.stack(rows), torch.cat(router_logits, 1)
+        return torch.cat(readings), torch.cat(router_logits, 1)
+
+    def outputs(self, example: Example, readings: Tensor) -> Tensor:
+        """The row's part of `Scored.outputs`."""
+        count = len(example.sequences)
+        if self.score_weight is not None:
+            return readings.view(count, -1) @ self.score_weight.T
+        targets = self._targets(example)
+        terms = self.prepared.task.terms.of(readings, torch.zeros_like(readings), targets).double()
+        return torch.stack([terms[targets.sequences == number].sum(0) for number in range(count)]).float()
+
+    def target_weight(self, example: Example) -> Tensor:
+        targets = self._targets(example)
+        return targets.weights[(targets.sequences == 0) & (targets.parts != PROMPT)].sum()
+
+    def _targets(self, example: Example) -> Targets:
+        """They are listed anew here, so that a fault in the batching cannot be on both sides of the check."""
+        shortest = min(int(sequence.is_target.sum()) for sequence in example.sequences)
+        prompt = range(1, example.prompt_length) if self.prepared.task.terms.reads_prompt else ()
+        lines = [(place - 1, example.sequences[0].tokens[place], 0, PROMPT, 1.0) for place in prompt]
+        for number, sequence in enumerate(example.sequences):
+            for count, place in enumerate(np.flatnonzero(sequence.is_target).tolist()):
+                weight = float(sequence.token_weights[place])
+                lines.append(
+                    (place - 1, sequence.tokens[place], number, HEAD if count < shortest else TAIL, weight)
+                )
+        *whole_numbers, weights = torch.tensor(lines, dtype=torch.float64, device=self.device).view(-1, 5).T
+        return Targets(*(column.long() for column in whole_numbers), weights=weights.float())  # type: ignore[misc]
 
     def _run(self, part: Any, tokens: Tensor, **options: Any) -> Any:
         with plain_delta_rules(self.module):
@@ -133,13 +182,14 @@ class _Model:
 
     @torch.no_grad()
     def score(self, examples: list[Example]) -> Tensor:
-        return torch.stack([self.outputs(example)[0] for example in examples])
+        return torch.stack([self.outputs(example, self.read(example)[0]) for example in examples])
 
     def gradients(self) -> dict[str, Tensor]:
         """By the stored names. A factor's follows from that of the weight which it was merged into."""
         parameters = self.module.named_parameters(remove_duplicate=False)
         grads = {
-            name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in parameters
+            name: self._sums[each] if each in self._sums else torch.zeros_like(each, dtype=torch.float32)
+            for name, each in parameters
         }
         grads |= revert_weight_conversion(self.module, dict(grads))
         # Some files, such as GPT-2's, leave out the name of the model's body.
@@ -164,19 +214,23 @@ class _Model:
 
 
 def expected_step(
-    prepared: PreparedRun, policy_weights: InitialWeights, device: torch.device, dtype: torch.dtype
+    prepared: PreparedRun,
+    policy_weights: InitialWeights,
+    device: torch.device,
+    dtype: torch.dtype,
+    arithmetic: str,
 ) -> Expected:
     task = prepared.task.to(device)
     examples = [prepared.data.train[row] for row in prepared.order.batch(0).tolist()]
     joined = task.extra_rows(examples, prepared.data.max_length)
     reference = joined_reference = kl = None
     if task.needs_reference:
-        initial = _Model(prepared, prepared.reference_weights or prepared.weights, device, dtype)
+        initial = _Model(prepared, prepared.reference_weights or prepared.weights, device, dtype, arithmetic)
         reference, joined_reference = initial.score(examples), initial.score(joined) if joined else None
         del initial
-    policy = _Model(prepared, policy_weights, device, dtype)
+    policy = _Model(prepared, policy_weights, device, dtype, arithmetic)
     with torch.no_grad():
-        results = [policy.outputs(example) for example in examples]
+        results = [policy.read(example) for example in examples]
     choices = [torch.cat(each).cpu() for each in policy.choices.values()]
     if task.needs_kl:
         kl = torch.zeros(len(examples), device=device)
@@ -187,10 +241,12 @@ def expected_step(
     )
     labels = torch.tensor(np.stack([row.label for row in examples]), device=device)
     prompts = torch.tensor([max(row.prompt_length - 1.0, 0) for row in examples], device=device)
-    outputs, router_logits = (
+    readings, router_logits = (
         [each.requires_grad_() for each in column] for column in zip(*results, strict=True)
     )
-    scored = Scored(torch.stack(outputs), reference, counts.float(), labels, kl, prompts)
+    outputs = torch.stack(list(map(policy.outputs, examples, readings)))
+    weights = torch.stack([policy.target_weight(example) for example in examples])
+    scored = Scored(outputs, reference, counts.float(), labels, kl, prompts, weights)
     loss = task.loss(scored, scored.totals)
     if (coefficient := prepared.settings.model.router_aux_loss_coef) and (
         experts := prepared.architecture.experts
@@ -203,10 +259,11 @@ def expected_step(
     # The loss sees the whole batch at once. Its gradient then goes back through one row at a time.
     loss.backward()
     for example, leaves in zip(examples, results, strict=True):
-        pairs = zip(policy.outputs(example), leaves, strict=True)
+        pairs = zip(policy.read(example), leaves, strict=True)
         sum((result * leaf.grad).sum() for result, leaf in pairs if leaf.grad is not None).backward()  # type: ignore[union-attr]
     task.cpu()
-    return Expected(loss.item(), policy.gradients(), choices)
+    slopes = torch.cat([each.grad for each in readings]).cpu()
+    return Expected(loss.item(), policy.gradients(), choices, torch.cat(readings).detach().cpu(), slopes)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import lightning
 import pytest
 
 from tests.any_model.families import check_for
+from tests.models import metric_lines, train, write_rows
 from tests.parity import assert_matches, run_checks
 
 TOLERANCE = 2e-5
@@ -48,8 +49,8 @@ ON_ONE_RANK = {
     "sft qwen3_vl_moe nf4": "",
     "sft bamba full": "convolution",
     "sft minimax": "recurrence",
-    "dpo longrope": "RoPE",
-    "sft dynamic long": "RoPE",
+    "dpo longrope": "",
+    "sft dynamic long": "",
 }
 ON_TWO_RANKS = ["sft gpt2 one_row overlap", "dpo qwen3_moe balance overlap", "dpo lfm2 lora one_row"]
 
@@ -72,7 +73,8 @@ class Padding(lightning.Callback):
 def test_gradients_equal_those_of_each_row_alone(case, tmp_path, capsys):
     (report,) = run_checks({case: prepared(case, tmp_path)}, padding := Padding()).values()
     assert_matches(report, TOLERANCE)
-    assert padding.is_packed == (not ON_ONE_RANK[case]), padding.why
+    changes_rope = case in ("dpo longrope", "sft dynamic long")  # Their steps have rows that are that long.
+    assert padding.is_packed == (not ON_ONE_RANK[case] and not changes_rope), padding.why
     assert re.search(ON_ONE_RANK[case], padding.why)
     assert ("length squared" in capsys.readouterr().err) == (case in ("dpo gemma2", "dpo bloom"))
 
@@ -84,7 +86,25 @@ def test_in_bf16_verify_tells_a_flipped_choice_of_experts_from_a_fault(case, tmp
     check = check_for(tmp_path, task, family, f"precision=bf16 {OPTIONS[option]}", **sizes)
     (report,) = run_checks({case: check}).values()
     assert_matches(report, 5e-2)
+    assert report.passed
     assert report.flips.close > 0
+
+
+def test_only_a_step_with_a_row_that_changes_rope_is_padded(tmp_path):
+    class Forms(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, step, *_):
+            is_packed.append(step.micro_batches[0].spans.padded_rows is None)
+
+    path = prepared("sft longrope", tmp_path).prepared.settings.model.path
+    rows = [{"input_ids": list(range(3, 3 + length))} for length in (9, 20, 40, 9, 28, 7)]
+    recipe = [f"model.path={path}", f"data.train={write_rows(tmp_path / 'long.jsonl', rows)}", "optim.lr=0"]
+    recipe += ["data.shuffle=false", "data.global_batch_size=2", "trainer.max_steps=3"]
+    losses = []
+    for name, form in {"padded": ["data.padding_free=false"], "default": []}.items():
+        is_packed = []
+        train(tmp_path / name, *recipe, *form, callbacks=[Forms()])
+        losses.append([line[key] for line in metric_lines(tmp_path / name) for key in ("loss", "grad_norm")])
+    assert is_packed == [True, False, True] and losses[1] == pytest.approx(losses[0], rel=1e-5)
 
 
 def test_data_parallelism_changes_nothing(tmp_path):

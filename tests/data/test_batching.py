@@ -40,7 +40,7 @@ def test_every_row_runs_once_within_the_budget_and_the_multiple(seed):
         length = sum(len(part.tokens) for part in parts)
         assert length == packing.micro_batch_tokens(tokens[rows]) and length % 16 == 0
         assert len(rows) <= row_budget if row_budget else length <= packing.token_budget or len(rows) <= 1
-        targets = sorted(token for part in parts for token in part.target_tokens.tolist())
+        targets = sorted(token for part in parts for token in part.targets.tokens.tolist())
         assert targets == sorted(
             t for row in rows for s in examples[row].sequences for t in s.tokens[s.is_target]
         )
@@ -96,7 +96,7 @@ def test_each_target_is_predicted_from_exactly_the_tokens_before_it(seed, rows, 
             part.spans.lengths, keys.split([n for _, n in part.spans.lengths]), strict=True
         ):
             seen += [span[: len(span) - queries + query + 1].tolist() for query in range(queries)]
-        for source, target in zip(part.target_sources.tolist(), part.target_tokens.tolist(), strict=True):
+        for source, target in zip(part.targets.sources.tolist(), part.targets.tokens.tolist(), strict=True):
             assert part.positions[source] == len(seen[source]) - 1
             found.append([*seen[source], target])
     sequences = [sequence for row in examples for sequence in row.sequences]

@@ -1,6 +1,8 @@
-"""Every task on the GPU against transformers in fp32. Several NCCL ranks share the one GPU."""
+"""Every task on the GPU. It may be twice as far from transformers in fp32 as transformers is in its precision.
 
-import random
+Several NCCL ranks share the one GPU.
+"""
+
 from unittest.mock import Mock
 
 import pytest
@@ -26,9 +28,9 @@ MOE = {
 DELTA_NET = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "head_dim": 256}
 DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 QWEN3_5, QWEN3_5_MOE = WITH_TOWERS["qwen3_5"] | DELTA_NET, MOE["qwen3_5_moe_text"] | DELTA_NET
-GEMMA3 = WITH_TOWERS["gemma3"] | {"head_dim": 256, "query_pre_attn_scalar": 256}
+GEMMA3 = WITH_TOWERS["gemma3"] | {"head_dim": 256}
 GPT_OSS = MOE["gpt_oss"] | {"head_dim": 64}
-GEMMA4 = MOE["gemma4_moe"] | {"head_dim": 256, "global_head_dim": 512}
+GEMMA4 = MOE["gemma4_moe"] | {"head_dim": 256, "global_head_dim": 512, "qk_gain": 0.4}
 WINDOW = {"model_type": "mistral", "sliding_window": 20}
 EP, BALANCE, NF4 = "parallel.ep=2", "model.router_aux_loss_coef=0.5", "peft=lora model.quantize=nf4"
 PADDED, TORCH = "data.padding_free=false", "model.backend=torch"
@@ -71,7 +73,8 @@ GROUPS = {
         [
             ("sft", "", GEMMA3),
             ("dpo", "precision=fp8", GEMMA3),
-            ("dpo", TORCH, GEMMA4),
+            # Gemma 4's scores have no scale. The larger these gains, the more they magnify rounding.
+            *(("dpo", TORCH, GEMMA4 | {"qk_gain": gain}) for gain in (None, 0.4, 1.0)),
             ("dpo", BALANCE, GPT_OSS),
             ("sft", f"{TORCH} {NF4}", GPT_OSS),
         ],
@@ -93,6 +96,7 @@ GROUPS = {
         1,
         [
             ("sft", "", QWEN2),
+            ("sft", "loss=dft", QWEN2),
             ("sft", OWN_NORM, TIED),
             ("dpo", f"{OWN_NORM} model.recompute=full", {}),
             ("dpo", "", QWEN3),
@@ -181,10 +185,7 @@ def test_gradients_equal_transformers(group, tmp_path):
     for number, (task, overrides, model) in enumerate(cases):
         common = f"{on_gpu(ranks)} data.micro_batch_tokens=512 cache_dir={tmp_path}/cache{number}"
         padded_fp8 = PADDED in overrides and "fp8" in overrides
-        # A reward's gradient is the difference of two answers' last states. After long random answers those
-        # are so alike that LoRA's gradient in transformers' own bf16 is 4% off.
-        longest = 6 if task == "reward" and "lora" in overrides and model is QWEN2 else 60
-        rows = [ROW_OF_368] if padded_fp8 else make_rows(task, count=9, longest=longest)
+        rows = [ROW_OF_368] if padded_fp8 else make_rows(task, count=9, longest=60)
         name = f"{task} {overrides} {model}"
         checks[name] = prepare(tmp_path / str(number), task, f"{common} {overrides}", MODEL | model, rows)
     assert_all_match(checks)
@@ -206,7 +207,7 @@ def test_a_step_that_uses_both_attention_kernels(tmp_path, monkeypatch):
 
 
 def test_a_long_row_on_the_torch_back_end(tmp_path):
-    rows = [{"input_ids": random.Random(0).choices(range(256), k=4400)}]
+    rows = [{"prompt": [7, 8, 9, 10] * 1100, "chosen": [11, 12, 13] * 9, "rejected": [14, 15] * 9}]
     overrides = f"{on_gpu(1)} {TORCH} cache_dir={tmp_path}/cache"
     model = MODEL | WIDE_HEADS | {"max_position_embeddings": 8192}
-    assert_all_match({"sft": prepare(tmp_path, "sft", overrides, model, rows)})
+    assert_all_match({"dpo": prepare(tmp_path, "dpo", overrides, model, rows)})

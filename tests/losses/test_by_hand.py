@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nemo_lite import losses
+from nemo_lite.batching.targets import Targets
 from nemo_lite.support.errors import NemoLiteError
 from tests.tasks.helpers import MULTI, REGRESSION, SINGLE, scored, task_for, whole_loss
 
@@ -109,8 +110,20 @@ def test_classification(label_space, outputs, labels, expected):
     assert whole_loss(task, scored([[outputs]], labels=[labels])).item() == pytest.approx(expected, rel=1e-6)
 
 
-def test_sft_averages_over_tokens_not_rows():
-    assert whole_loss(task_for("sft"), scored([[[-4, 0]], [[-3, 0]]], counts=[[1], [3]])).item() == 1.75
+@pytest.mark.parametrize(
+    ("loss", "term", "slope"),
+    [("nll", lambda x: -x, lambda x: -1), ("dft", lambda x: -x * exp(x), lambda x: -exp(x))],
+)
+def test_sft_takes_the_weighted_mean_over_tokens_not_rows(loss, term, slope):
+    task, values, weights = task_for("sft", loss), [-4.0, -1.0, -0.5], [1.0, 2.0, 0.5]
+    zeros, log_probs = torch.zeros(3, dtype=torch.long), torch.tensor(values)
+    targets = Targets(zeros, zeros, zeros, zeros, torch.tensor(weights))
+    terms = task.terms.of(log_probs, zeros, targets)
+    rows = scored(torch.stack([terms[:1].sum(0), terms[1:].sum(0)])[:, None], counts=[[1], [2]])
+    rows.weights = torch.tensor([1.0, 2.5])
+    assert whole_loss(task, rows).item() == pytest.approx((term(-4) + 2 * term(-1) + 0.5 * term(-0.5)) / 3.5)
+    expected = [weight * slope(value) / 3.5 for value, weight in zip(values, weights, strict=True)]
+    assert task.token_gradient(rows.totals)(log_probs, targets).tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_an_option_changes_the_loss_or_is_refused_alone_and_in_a_mix(loss):
     [
         ("sft", "ipo", {}, "loss=ipo is for task=dpo, not task=sft"),
         ("dpo", "kto", {}, "loss=kto is for task=kto.*sigmoid"),
-        ("sft", None, {"beta": 0.1}, "loss.beta has no effect on task=sft"),
+        ("sft", None, {"beta": 0.1}, "loss.beta is not an option of loss=nll"),
         ("seq_cls", None, {"beta": 0.1}, "loss.beta is not an option"),
         ("dpo", "nca_pair", {"f_divergence_type": "reverse_kl"}, "loss.f_divergence_type is not an option"),
         ("dpo", None, {"beta": 0}, "loss.beta cannot be 0"),

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from nemo_lite.backends.runtime import import_megatron
+from nemo_lite.batching.targets import Targets
 
 import_megatron()
 from nemo_lite.backends.torch_layers import torch_backend  # noqa: E402
 from nemo_lite.model.log_probs import OutputLayer  # noqa: E402
 
 
-@pytest.mark.parametrize("known_gradient", [None, -0.25])
+@pytest.mark.parametrize(
+    "known_gradient", [None, lambda log_probs, targets: targets.weights * log_probs.exp()]
+)
 @pytest.mark.parametrize(("count", "cap"), [(0, None), (300, None), (300, 3.0)])
 def test_values_and_gradients(count, cap, known_gradient):
     torch.manual_seed(0)
@@ -22,11 +25,12 @@ def test_values_and_gradients(count, cap, known_gradient):
     one_rank = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     vocabulary = OutputLayer(backend, 101, one_rank, 128 * 112, cap, bias if cap else None)
     targets = torch.randint(101, (count,))
-    upstream = torch.randn(count) if known_gradient is None else torch.full((count,), known_gradient)
+    described = Targets(*[targets] * 4, weights=torch.randn(count))
 
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
-        log_probs, is_hit = vocabulary.log_probs(hidden, weight, targets, known_gradient)
+        log_probs, is_hit = vocabulary.log_probs(hidden, weight, described, known_gradient)
+    upstream = known_gradient(log_probs.detach(), described) if known_gradient else torch.randn(count)
     log_probs.backward(upstream)
     assert all(tensor.numel() <= hidden.numel() for tensor in saved)
 

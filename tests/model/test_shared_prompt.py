@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from nemo_lite.batching.step import StepBuilder
+from nemo_lite.batching.targets import LOG_PROB_SUMS
 from nemo_lite.data.example import Example, TokenSequence
 from tests.gpu.test_layouts import MODEL
 from tests.models import FAMILIES, make_model, train
@@ -31,7 +32,7 @@ class Done(Exception):
 
 class StepOnGroups(GradientRecorder):
     def on_train_batch_start(self, trainer, module, *_):
-        step = StepBuilder(trainer.datamodule._build.packing, 0, 0, lambda _: [], None)(GROUPS)
+        step = StepBuilder(trainer.datamodule._build.packing, 0, 0, lambda _: [], LOG_PROB_SUMS)(GROUPS)
         self.tokens = sum(int(batch.uses.count_nonzero()) for batch in step.micro_batches)
         module.engine.forward_backward(
             step, lambda sums, _: (sums.sum(2) * SIGNS.to(sums.device)).sum(), None

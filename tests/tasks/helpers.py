@@ -7,7 +7,7 @@ from nemo_lite.config.compose import load_config
 from nemo_lite.config.loss_options import packaged_losses
 from nemo_lite.config.parse import parse
 from nemo_lite.task_specs.labels import LabelSpace
-from nemo_lite.tasks import Scored, Totals, build_task
+from nemo_lite.tasks import Scored, build_task
 
 SINGLE = LabelSpace("single_label_classification", ("a", "b", "c"))
 MULTI = LabelSpace("multi_label_classification", ("a", "b", "c"))
@@ -49,7 +49,7 @@ def scored(outputs, reference=None, counts=None, labels=None, kl=None):
 
 
 def totals_of(rows):
-    return Totals(len(rows.outputs), int(rows.target_counts[:, 0].sum()))
+    return rows.totals
 
 
 def whole_loss(task, rows):

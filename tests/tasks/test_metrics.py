@@ -21,31 +21,9 @@ def classifier(label_space):
 
 def test_perplexity():
     task = task_for("sft")
-    rows = scored([[[-4, 0]], [[-3, 0]]], counts=[[1], [3]])
-    assert task.metrics(rows) == pytest.approx({"perplexity": exp(1.75)})
-    assert task.metrics(scored([[[-1e4, 0]]])) == {}
-
-
-@pytest.mark.parametrize(
-    ("options", "chosen", "rejected"),
-    [
-        ({}, 0.1 * (6 - 1) / 2, 0.1 * (-1 + 1) / 2),
-        ({"beta": 0.2, "ld_alpha": 0.5}, 0.2 * (4 - 1) / 2, 0.0),
-        ({"loss": "simpo", "beta": 2.0}, 2 * (-0.5 - 4) / 2, 2 * (-1.5 - 1) / 2),
-    ],
-)
-def test_dpo(options, chosen, rejected):
-    assert task_for("dpo", **options).metrics(PAIRS) == pytest.approx(
-        {
-            "accuracy": 0.5,
-            "reward_chosen": chosen,
-            "reward_rejected": rejected,
-            "reward_margin": chosen - rejected,
-            "log_prob_chosen": -3.0,
-            "log_prob_rejected": -2.0,
-            "nll_chosen": 6 / 5,
-        }
-    )
+    rows = scored([[[9, -4, 0]], [[9, -3, 1]]], counts=[[1], [3]])
+    assert task.metrics(rows) == pytest.approx({"perplexity": exp(1.75), "token_accuracy": 0.25})
+    assert "perplexity" not in task.metrics(scored([[[0, -1e4, 0]]]))
 
 
 def test_kto():

@@ -27,7 +27,7 @@ CASES = [
 
 def random_rows(name, task):
     torch.manual_seed(0)
-    shape = (7, 2 if name in ("dpo", "reward") else 1, {"reward": 1, "seq_cls": 3}.get(name, 2))
+    shape = (7, 2 if name in ("dpo", "reward") else 1, {"reward": 1, "seq_cls": 3, "sft": 3}.get(name, 2))
     label_width = 3 if name == "seq_cls" and task.problem_type != SINGLE.problem_type else 1
     return scored(
         (-5 * torch.rand(shape)).requires_grad_(),
@@ -61,12 +61,3 @@ def test_the_loss_never_reads_a_value_on_the_host(name, options):
     rows = random_rows(name, task)
     # A meta tensor has no values, so whatever would wait for a GPU fails here.
     assert task.loss(map_tensors(rows, lambda tensor: tensor.to("meta")), totals_of(rows)).is_meta
-
-
-def test_the_token_gradient_is_the_true_one_or_none():
-    task = task_for("sft")
-    rows = random_rows("sft", task)
-    whole_loss(task, rows).backward()
-    expected = torch.full_like(rows.outputs, task.token_gradient(totals_of(rows)))
-    torch.testing.assert_close(rows.outputs.grad, expected)
-    assert task_for("dpo").token_gradient(totals_of(rows)) is None

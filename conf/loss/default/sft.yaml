@@ -1,2 +1,2 @@
-# The mean NLL of the target tokens has no options.
-{}
+defaults:
+  - /loss/nll@_here_

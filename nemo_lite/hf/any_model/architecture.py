@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +38,6 @@ class AnyArchitecture(Architecture):
     lm_head_name: str = ""
     lm_head_path: str = ""
     balanced_experts: Experts | None = None  # Set only if transformers has a balance loss for them.
-    longest_row: int = 0
 
     @classmethod
     def derive(cls, source: ModelSource, reason: str) -> "AnyArchitecture":
@@ -124,9 +123,6 @@ class AnyArchitecture(Architecture):
 
     def check_layout(self, layout: Layout) -> None:
         """Only DP is left, as the choice of this back end has refused the rest."""
-
-    def for_length(self, longest: int) -> Architecture:
-        return replace(self, longest_row=longest)
 
 
 def _must_be_listed(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """transformers' own module, with our loading, our output layer and, where it can, our attention."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -121,13 +120,12 @@ class TransformersNetwork(Network):
 
     def _probe(self, model: Any) -> None:
         """Decide how rows are laid out, and how the logits are made."""
-        longest = getattr(self.model.architecture, "longest_row", 0)
         body, may_pack = Body(model, self._has_head), self.settings.data.padding_free
         before = checksums(self.pieces)
         try:
             if not self._has_head:
                 self._choose_output_layer(model)
-            self.rows = Rows(body, self.backend, self.groups, self.device, may_pack, longest)
+            self.rows = Rows(body, self.backend, self.groups, self.device, may_pack)
         except (NemoLiteError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The model's own code may raise anything.
@@ -176,7 +174,7 @@ class TransformersNetwork(Network):
         return {self._head.weight: [Piece(SCORE, (0, 0), (outputs, inputs))]}
 
     def fitted(self, packing: Packing) -> Packing:
-        return replace(packing, packed=False, share_prompt=False) if self.rows.why_padded else packing
+        return self.rows.fitted(packing)
 
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
         self.running = batch, this_pass

@@ -1,6 +1,7 @@
 """Run a micro-batch's rows so that none reaches another: packed where the model allows it, else padded."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.packing import Packing
 from nemo_lite.hf.any_model.ropes import fixed_rope_length
 from nemo_lite.hf.any_model.skeleton import text_model
 from nemo_lite.model.any_model import probe
@@ -29,7 +31,6 @@ class Rows:
         groups: ProcessGroups,
         device: torch.device,
         may_pack: bool,
-        longest: int,
     ) -> None:
         self._body, self._model = body, text_model(body.model)
         self._attention = PackedAttention(body.model, backend, groups.collection.cp)
@@ -38,20 +39,26 @@ class Rows:
             alone_above = 0
         if not may_pack:
             obstacle = "data.padding_free is false"
-        elif longest > alone_above > 0:
-            obstacle = "its RoPE changes with the longest row"
         else:
             obstacle = probe.obstacle_to_packing(body, self._attention, device)
         # All ranks must lay the rows out alike, also if their devices round differently.
         findings = gather_objects((obstacle, alone_above), groups.control)
         self.why_padded: str = max(obstacle for obstacle, _ in findings)
         self._alone_above: float = min(length for _, length in findings)
-        if not self.why_padded:
-            use_attention(self._model, PACKED)
+        self._own_attention = self._model.config._attn_implementation
+
+    def fitted(self, packing: Packing) -> Packing:
+        if self.why_padded:
+            return packing.padded()
+        return replace(packing, longest_packed=self._alone_above or math.inf)
 
     def hidden(self, batch: MicroBatch, **inputs: Any) -> tuple[Tensor, Tensor]:
         """The last hidden states, and the tokens' `uses` in the order in which they ran."""
-        if not self.why_padded:
+        is_packed = batch.spans.padded_rows is None
+        if is_packed != (self._model.config._attn_implementation == PACKED):
+            use_attention(self._model, PACKED if is_packed else self._own_attention)
+        if is_packed:
+            self.places = slice(None)
             self._attention.spans = batch.spans
             positions = batch.positions * (batch.uses > 0)  # Padding may lie past the last learned position.
             packed = self._body(batch.tokens[None], position_ids=positions[None], **inputs)
@@ -73,28 +80,29 @@ class Rows:
 
     @property
     def runs_some_alone(self) -> bool:
-        return bool(self.why_padded) and math.isfinite(self._alone_above)
+        return bool(self.why_padded or self._alone_above) and math.isfinite(self._alone_above)
 
     @property
     def keeps_all_scores(self) -> bool:
         has_attention = any("Attention" in type(module).__name__ for module in self._model.modules())
-        return has_attention and self._model.config._attn_implementation == "eager"
+        return has_attention and bool(self.why_padded) and self._own_attention == "eager"
 
     @property
     def attention_label(self) -> str:
         if self.why_padded:
-            return f"transformers' {self._model.config._attn_implementation}"
+            return f"transformers' {self._own_attention}"
         return ", else ".join(self._attention.labels) or "none"
 
     @property
     def notes(self) -> list[str]:
-        if not self.why_padded:
-            return []
-        notes = [f"Rows are padded, not packed, because {self.why_padded}."]
-        if self._alone_above == 0:
+        notes = [f"Rows are padded, not packed, because {self.why_padded}."] if self.why_padded else []
+        if self.why_padded and self._alone_above == 0:
             notes.append("Each row runs alone, because its result would depend on the rest of its batch.")
         elif self.runs_some_alone:
-            notes.append(f"A row of more than {self._alone_above:,} tokens runs alone.")
+            notes.append(
+                f"A row of more than {self._alone_above:,} tokens changes RoPE, so it runs alone, and its "
+                "step is padded."
+            )
         return notes
 
 

@@ -1,0 +1,1 @@
+_target_: nemo_lite.losses.DFTLoss
