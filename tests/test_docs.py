@@ -37,13 +37,11 @@ NOT_RUN = (
     "vllm ",
     "python llama_cpp_python",
     "micromamba ",
-    "torchrun ",
+    "nemo-lite-torchrun ",
     "srun ",
     "sbatch ",
     "pytest ",
     "python -m tests.",
-    "python tools/baselines/",
-    "python tools/bench.py",
     "nemo-lite bench",
 )
 

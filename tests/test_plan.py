@@ -21,9 +21,9 @@ from nemo_lite.plan.run import PlannedRun
 from tests.models import FAMILIES, make_model
 from tests.settings import settings_for
 
-DOC = Path(__file__).parents[1] / "docs" / "plan.md"
-# The manual's table is the one record of what was measured: case, measured GiB, estimated GiB.
-MEASURED = re.findall(r"^\| `([\w-]+)` \| ([\d.]+) \| ([\d.]+) \|", DOC.read_text(), re.MULTILINE)
+DOC = Path(__file__).parents[1] / "docs" / "performance.md"
+# The manual's tables are the one record of what was measured. A case's peak follows its MFU.
+PEAKS = dict(re.findall(r"^\| `([\w.-]+)` .*?% \| ([\d.]+) \|", DOC.read_text(), re.MULTILINE))
 
 
 @pytest.fixture(autouse=True)
@@ -152,15 +152,9 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 # Memory
 
 
-@pytest.mark.parametrize(("case", "measured", "listed"), MEASURED)
-def test_the_estimate_is_within_10_percent_of_the_measured_peak(tmp_path, case, measured, listed):
-    estimate = peak_of(*CASES[case].write(tmp_path)).total / GIB
-    assert estimate == pytest.approx(float(measured), rel=0.1)
-    assert f"{estimate:.1f}" == listed
-
-
-def test_the_manual_lists_measurements():
-    assert "sft" in [case for case, *_ in MEASURED]
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"sft-transformers", "dpo-cached"}))
+def test_the_estimate_is_within_5_percent_of_the_measured_peak(tmp_path, case):
+    assert peak_of(*CASES[case].write(tmp_path)).total / GIB == pytest.approx(float(PEAKS[case]), rel=0.05)
 
 
 class Counted(Exception):

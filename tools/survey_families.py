@@ -105,11 +105,11 @@ def verdict(family: str, overrides: list[str], folder: Path) -> tuple[str, str]:
     except Exception:
         return "FAILS", traceback.format_exc(limit=-2)[-500:]
     name, worst = report.worst[0]
-    is_close = worst < TOLERANCE and report.loss_error < TOLERANCE
+    is_close = worst < TOLERANCE and report.errors.loss < TOLERANCE
     return (
         ("matches", f"{worst:.0e} {notes.text}")
         if is_close
-        else ("DIFFERS", f"{worst:.0e} {name}; the whole norm {report.norm_error:.0e}")
+        else ("DIFFERS", f"{worst:.0e} {name}; the whole norm {report.errors.norm:.0e}")
     )
 
 

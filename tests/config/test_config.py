@@ -167,7 +167,9 @@ def test_resolved_text_is_not_resolved_again(monkeypatch, text):
 
 
 def test_the_reference_lists_every_key_and_choice():
-    written = set(re.findall(r"`([^`\n]+)`", (DOCS / "config.md").read_text()))
+    written = set(
+        re.findall(r"`([^`\n]+)`", (DOCS / "config.md").read_text() + (DOCS / "examples.md").read_text())
+    )
     keys = {key for key in config_keys() if not key.endswith(".name")}
     groups = ("task", "precision", "peft", "logger", "callbacks", "experiment")
     choices = {file.stem for group in groups for file in CONF_DIR.glob(f"{group}/*.yaml")}
