@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from nemo_lite.support.errors import NemoLiteError, Preempted
 
 if TYPE_CHECKING:
+    from nemo_lite.commands.supervisor import RunResult, train
     from nemo_lite.config.compose import load_config
-    from nemo_lite.run.supervisor import RunResult, train
     from nemo_lite.training.datamodule import DataModule
     from nemo_lite.training.module import GPTModule
     from nemo_lite.training.strategy import MegatronStrategy
@@ -26,8 +26,8 @@ __all__ = [
 # Megatron takes seconds to import, so each name is loaded at its first use.
 _WITHOUT_MEGATRON = {
     "load_config": "config.compose",
-    "train": "run.supervisor",
-    "RunResult": "run.supervisor",
+    "train": "commands.supervisor",
+    "RunResult": "commands.supervisor",
 }
 _WITH_MEGATRON = {
     "DataModule": "training.datamodule",

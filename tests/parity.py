@@ -7,10 +7,10 @@ from datetime import timedelta
 import lightning
 import torch
 
+from nemo_lite.commands.verify.check import Check
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.support import console
-from nemo_lite.verify.check import Check
 from tests.models import make_model, write_rows
 from tests.rows import HEADS, make_rows
 from tests.settings import settings_for

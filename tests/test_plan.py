@@ -9,15 +9,16 @@ import lightning
 import pytest
 import torch
 
-from nemo_lite import NemoLiteError, load_config, plan, train
+from nemo_lite import NemoLiteError, load_config, train
 from nemo_lite.bench.cases import CASES
 from nemo_lite.bench.workload import SHAPES
 from nemo_lite.cli import main
+from nemo_lite.commands import plan
+from nemo_lite.commands.plan.machine import GIB, Machine
+from nemo_lite.commands.plan.remedies import Search
+from nemo_lite.commands.plan.run import PlannedRun
 from nemo_lite.hf import source
 from nemo_lite.memory.activations import Activations, MicroBatchSizes
-from nemo_lite.plan.machine import GIB, Machine
-from nemo_lite.plan.remedies import Search
-from nemo_lite.plan.run import PlannedRun
 from tests.models import FAMILIES, make_model
 from tests.settings import settings_for
 

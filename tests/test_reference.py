@@ -13,6 +13,7 @@ from nemo_lite import DataModule
 from nemo_lite.data.example import Example, TokenSequence
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.rows import make_rows
+from tests.test_layouts import OPTIONS
 
 
 class ReferencePasses(lightning.Callback):
@@ -119,7 +120,7 @@ class ScoreNewRows(lightning.Callback):
         ("peft=lora model.reference={folder}/other", "other"),
         ("trainer.devices=2 parallel.gtp=2", "model"),
         (
-            "trainer.devices=2 peft=lora parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+            f"trainer.devices=2 peft=lora {OPTIONS['overlap']}",
             "model",
         ),
     ],

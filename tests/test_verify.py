@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from nemo_lite.cli import main
-from nemo_lite.verify import check
+from nemo_lite.commands.verify import check
 from tests.models import FAMILIES, make_model, write_rows
 from tests.parity import prepare, run_checks
 from tests.test_plan import model_folder

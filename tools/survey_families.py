@@ -25,6 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import nemo_lite
 from nemo_lite.backends.runtime import import_megatron
+from nemo_lite.commands.verify.check import Check
 from nemo_lite.config.parse import parse
 from nemo_lite.hf.any_model.skeleton import auto_class
 from nemo_lite.hf.any_model.small_config import small_config
@@ -32,7 +33,6 @@ from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.source import TINY_MODEL, with_special_floats
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.verify.check import Check
 
 SECONDS, MOST_WEIGHTS, TOLERANCE = 90, 60_000_000, 1e-4
 VOCABULARY, TOKENS = 320, {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}

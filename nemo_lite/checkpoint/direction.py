@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from nemo_lite.config.task_specs import Direction, TaskSpec
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import Direction, TaskSpec
 
 _LOWER_IS_BETTER = {"loss", "perplexity", "ppl", "nll", "kl", "mse", "rmse", "mae", "error", "wer", "cer"}
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.cli.hydra_app import HydraApp
+from nemo_lite.commands import supervisor
+from nemo_lite.commands.compare import compare_runs
+from nemo_lite.commands.results import metrics_of_model
+from nemo_lite.commands.sweep import Sweep
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.config.unread import check_for_chat
 from nemo_lite.hf.model_card import write_model_card
-from nemo_lite.run import supervisor
-from nemo_lite.run.compare import compare_runs
-from nemo_lite.run.results import metrics_of_model
-from nemo_lite.run.sweep import Sweep
 from nemo_lite.support import console, lock
 from nemo_lite.support.errors import NemoLiteError
 
@@ -53,7 +53,7 @@ def chat(arguments: Namespace) -> int:
     config.model.path = escaped(str(run.hf) if run.hf.is_dir() else arguments.model)
     settings = parse(config)
     check_for_chat(settings)
-    from nemo_lite.run.chat import chat
+    from nemo_lite.commands.chat import chat
 
     chat(settings, arguments.system)
     return 0
@@ -65,14 +65,14 @@ def compare(arguments: Namespace) -> int:
 
 
 def plan(arguments: Namespace) -> int:
-    from nemo_lite.plan import main
+    from nemo_lite.commands.plan import main
 
     HydraApp(arguments).run(partial(main, gpu_memory=arguments.gpu_memory))
     return 0
 
 
 def verify(arguments: Namespace) -> int:
-    from nemo_lite.verify import main
+    from nemo_lite.commands.verify import main
 
     return int(HydraApp(arguments).run(partial(main, shrink=arguments.shrink)) is False)
 
@@ -87,7 +87,7 @@ def export(arguments: Namespace) -> int:
 def _export_to_unused(arguments: Namespace, out: Path) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
-    from nemo_lite.run.export import export_run
+    from nemo_lite.commands.export import export_run
 
     path, cache = arguments.checkpoint.expanduser(), parse(load_config()).cache_path
     options = {"base_model": arguments.base_model, "dtype": arguments.dtype}

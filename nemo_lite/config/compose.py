@@ -22,9 +22,9 @@ from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.one_file import RunFile
 from nemo_lite.config.other_trainers import advice_for
+from nemo_lite.config.task_specs import TASKS
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import TASKS
 
 _TINY_MODEL_RATE = 3e-3  # Random weights would hardly move at a fine-tuning rate.
 

@@ -12,8 +12,8 @@ from nemo_lite.config.conf_folder import CONF_DIR
 from nemo_lite.config.other_trainers import advice_for_key
 from nemo_lite.config.problems import bad_value_message
 from nemo_lite.config.schema import NonNegative, Number, Positive, Settings
+from nemo_lite.config.task_specs import DPO, TASKS, TaskSpec
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import DPO, TASKS, TaskSpec
 
 Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
 

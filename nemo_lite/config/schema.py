@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 from pydantic.fields import FieldInfo
 
-from nemo_lite.task_specs import TASKS, TaskSpec
-from nemo_lite.task_specs.labels import ProblemType
+from nemo_lite.config.labels import ProblemType
+from nemo_lite.config.task_specs import TASKS, TaskSpec
 
 CONFIG_VERSION = 1
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_lite.config.schema import Settings
+from nemo_lite.config.task_specs import REWARD
 from nemo_lite.data.prepare import PredictionData
 from nemo_lite.data.prompts import Prompter, Question, has_answer
 from nemo_lite.data.readers.sources import find_sources
@@ -19,7 +20,6 @@ from nemo_lite.data.tokens.build import Builder
 from nemo_lite.data.values import RowFault, at
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import REWARD
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ import numpy as np
 import xxhash
 from pydantic import TypeAdapter
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import DataSettings, Settings
+from nemo_lite.config.task_specs import REWARD, SEQ_CLS
 from nemo_lite.data.code_stamp import code_stamp
 from nemo_lite.data.readers.formats import suffix_of
 from nemo_lite.data.readers.hub import HubSplit
@@ -30,8 +32,6 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges, read_chat_template, tokenizer_stamp
 from nemo_lite.support.cache import cached, hash_of
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import REWARD, SEQ_CLS
-from nemo_lite.task_specs.labels import LabelSpace
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 _KEYS_THAT_SHAPE_ROWS = {"encoding", "sample_by", "max_rows", "columns"}

@@ -20,14 +20,14 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.step import Step
 from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.config.schema import Settings
+from nemo_lite.engine.adamw import MegatronOptimizer
+from nemo_lite.engine.frozen import UnsavedValues, frozen_spans
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.moe import balance
 from nemo_lite.model.network import Network, OwnNetwork, Pass
 from nemo_lite.model.pieces import checksums
-from nemo_lite.optim.adamw import MegatronOptimizer
-from nemo_lite.optim.frozen import UnsavedValues, frozen_spans
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.support.errors import NemoLiteError
 

@@ -8,6 +8,7 @@ import json
 import re
 from typing import Any
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
     PROCESSOR_TEMPLATE,
@@ -18,7 +19,6 @@ from nemo_lite.hf.side_files import (
 from nemo_lite.hf.source import ModelSource, eos_ids
 from nemo_lite.hf.template_defaults import with_template_defaults
 from nemo_lite.hf.tokenizer import TokenizerChanges
-from nemo_lite.task_specs.labels import LabelSpace
 
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _HEAD_KEYS = ("id2label", "label2id", "problem_type", "num_labels", "_num_labels")

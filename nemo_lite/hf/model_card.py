@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from nemo_lite.config.task_specs import TASKS
 from nemo_lite.families.table import SCORE
 from nemo_lite.hf.adapter import StoredAdapter, adapter_in
 from nemo_lite.support import files
 from nemo_lite.support.cache import hash_of
-from nemo_lite.task_specs import TASKS
 
 CARD = "README.md"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nemo_lite.config.labels import ProblemType
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs.labels import ProblemType
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,10 @@
 """A task says which per-sequence numbers its loss reads, reduces the loss, and computes the metrics."""
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.schema import Settings
+from nemo_lite.config.task_specs import REWARD
 from nemo_lite.losses import BradleyTerryLoss, ClassificationLoss
-from nemo_lite.task_specs import REWARD
-from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import Scored, Task, Totals
 from nemo_lite.tasks.dpo import DPOTask
 from nemo_lite.tasks.kto import KTOTask

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from nemo_lite.batching.step import Step
 from nemo_lite.batching.targets import TokenGradient, TokenTerms, log_prob_sums
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import Settings
+from nemo_lite.config.task_specs import TaskSpec
 from nemo_lite.data.example import Example
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import TaskSpec
-from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.build_loss import build_loss
 
 Scorer = Callable[[Step], Tensor]  # It gives every row's outputs under some model, with no gradient.

@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from nemo_lite.batching.targets import PROMPT, TAIL
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import Settings
+from nemo_lite.config.task_specs import DPO
 from nemo_lite.losses import PairLogProbs
-from nemo_lite.task_specs import DPO
-from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import (
     Scored,
     Task,

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import send
 from nemo_lite.batching.step import Step
+from nemo_lite.config.task_specs import KTO
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.losses import UnpairedLogProbs
-from nemo_lite.task_specs import KTO
 from nemo_lite.tasks.base import Scored, Scorer, Task, Totals, declared_need, losses_of, number_option
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nemo_lite.config.task_specs import REWARD
 from nemo_lite.losses import PairRewards
-from nemo_lite.task_specs import REWARD
 from nemo_lite.tasks.base import Scored, Task, Totals, losses_of, pair_metrics
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import Settings
+from nemo_lite.config.task_specs import SEQ_CLS
 from nemo_lite.losses import LabelledOutputs
-from nemo_lite.task_specs import SEQ_CLS
-from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks.base import Scored, Task, Totals, losses_of
 from nemo_lite.tasks.build_loss import build_loss
 

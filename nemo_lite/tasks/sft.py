@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from nemo_lite.batching.targets import Targets, TokenGradient, TokenTerms
+from nemo_lite.config.task_specs import SFT
 from nemo_lite.losses import TokenLogProbs
-from nemo_lite.task_specs import SFT
 from nemo_lite.tasks.base import Scored, Task, Totals, losses_of
 
 LOSS, LOG_PROB, HITS = range(3)  # The columns of the outputs.

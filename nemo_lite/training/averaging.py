@@ -5,7 +5,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
-from nemo_lite.optim.average import WeightAverage
+from nemo_lite.engine.average import WeightAverage
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.lightning_private import averaging_options

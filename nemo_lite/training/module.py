@@ -23,12 +23,12 @@ from nemo_lite.checkpoint.io import OUR_STATE
 from nemo_lite.checkpoint.manifest import Manifest
 from nemo_lite.config.parse import parse
 from nemo_lite.data.prepare import prepare_data
+from nemo_lite.engine.average import WeightAverage
 from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
+from nemo_lite.engine.schedule import Schedule
 from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
-from nemo_lite.optim.average import WeightAverage
-from nemo_lite.optim.schedule import Schedule
 from nemo_lite.parallel.collectives import consume_on_first_rank
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError

@@ -12,10 +12,10 @@ from torch import Tensor
 from nemo_lite.checkpoint.io import Snapshot
 from nemo_lite.checkpoint.manifest import Manifest, StoredCheckpoint
 from nemo_lite.checkpoint.tensors import CURRENT, WEIGHT, Box, load_boxes
+from nemo_lite.engine.adamw import Shard
+from nemo_lite.engine.average import WeightAverage
 from nemo_lite.engine.engine import Engine
 from nemo_lite.model.pieces import cut, trained_parts
-from nemo_lite.optim.adamw import Shard
-from nemo_lite.optim.average import WeightAverage
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError

@@ -6,10 +6,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from nemo_lite.commands.verify.check import Check
 from nemo_lite.hf.any_model.skeleton import auto_class
 from nemo_lite.hf.source import TINY_MODEL
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.verify.check import Check
 from tests.models import write_rows
 from tests.rows import make_rows
 from tests.settings import settings_for

@@ -1,4 +1,4 @@
-"""Every task on the GPU. It may be twice as far from transformers in fp32 as transformers is in its precision.
+"""Every task on the GPU. Its error may be twice that of transformers in the same precision.
 
 Several NCCL ranks share the one GPU.
 """

@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError
+from nemo_lite.commands.verify.check import Check
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.verify.check import Check
 from tests.models import FAMILIES, make_model, metric_lines, train, write_rows
 from tests.parity import assert_matches, prepare, run_checks
 from tests.rows import make_rows

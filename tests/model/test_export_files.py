@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.data.prepare import TokenizerChanges
 from nemo_lite.hf.export_files import describe_export
-from nemo_lite.task_specs.labels import LabelSpace
 from tests.data.tokens.helpers import EOS, IM_END, Project, assistant, edit_json, trl_template, user
 
 

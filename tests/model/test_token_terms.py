@@ -6,7 +6,6 @@ import transformers
 
 from nemo_lite import NemoLiteError
 from nemo_lite.backends.runtime import import_megatron
-
 from tests.models import make_model, train, write_rows
 from tests.parity import GradientRecorder
 

@@ -9,13 +9,13 @@ import transformers
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from nemo_lite import NemoLiteError, cli
-from nemo_lite.callbacks.checkpoints import Checkpoints
 from nemo_lite.checkpoint.direction import best_direction
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.tensors import stored_weights
-from nemo_lite.run.export import export_run
-from nemo_lite.task_specs import TASKS
+from nemo_lite.commands.export import export_run
+from nemo_lite.config.task_specs import TASKS
+from nemo_lite.training.callbacks.checkpoints import Checkpoints
 from tests.models import metric_lines
 from tests.run.runs import contents, options, train, unbroken, validated, weights
 from tests.run.test_saving import Peak, monitored

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError, load_config
+from nemo_lite.commands import trained_model
+from nemo_lite.commands.supervisor import evaluate, predict
 from nemo_lite.hf.reference import REFERENCE_FILE
-from nemo_lite.run import trained_model
-from nemo_lite.run.supervisor import evaluate, predict
 from tests.any_model.families import make_family
 from tests.data.tokens.helpers import edit_json
 from tests.models import make_model, train, write_rows

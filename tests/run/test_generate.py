@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.cli import main
+from nemo_lite.commands import generate
+from nemo_lite.commands.reply_log import ReplyLog
+from nemo_lite.commands.supervisor import predict
 from nemo_lite.config.schema import GenerateSettings, ModelSettings
 from nemo_lite.data.prompts import Question
 from nemo_lite.hf import generation
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.run import generate
-from nemo_lite.run.reply_log import ReplyLog
-from nemo_lite.run.supervisor import predict
 from nemo_lite.support.console import printable
 from tests.any_model.families import make_family
 from tests.data.tokens.helpers import Project, edit_json, trl_template

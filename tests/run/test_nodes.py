@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from nemo_lite.run import resume
+from nemo_lite.commands import resume
 from nemo_lite.training.prepared_run import PreparedRun
 from tests.models import make_model, write_rows
 from tests.run import runs

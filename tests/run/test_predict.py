@@ -7,7 +7,7 @@ import transformers
 
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.cli import main
-from nemo_lite.run.supervisor import predict
+from nemo_lite.commands.supervisor import predict
 from tests.models import make_model, train, write_rows
 
 TEXTS = [

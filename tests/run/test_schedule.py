@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import optimization
 
-from nemo_lite.optim.schedule import Schedule
+from nemo_lite.engine.schedule import Schedule
 from tests.models import metric_lines
 from tests.run.runs import assert_same_run, preempt, train, unbroken
 from tests.settings import settings_for

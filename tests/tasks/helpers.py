@@ -4,9 +4,9 @@ from functools import cache
 import torch
 
 from nemo_lite.config.compose import load_config
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.loss_options import packaged_losses
 from nemo_lite.config.parse import parse
-from nemo_lite.task_specs.labels import LabelSpace
 from nemo_lite.tasks import Scored, build_task
 
 SINGLE = LabelSpace("single_label_classification", ("a", "b", "c"))

@@ -4,7 +4,7 @@ from math import exp, log
 import pytest
 import torch
 
-from nemo_lite.task_specs.labels import LabelSpace
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.tasks import build_prediction_task
 from tests.tasks.helpers import MULTI, REGRESSION, SINGLE, scored, task_for
 

@@ -7,7 +7,7 @@ import cloudpickle
 import pytest
 import torch
 
-from nemo_lite.task_specs.labels import LabelSpace
+from nemo_lite.config.labels import LabelSpace
 from tests.losses.test_options import PAIR_LOSSES
 from tests.tasks.helpers import MULTI, SINGLE, map_tensors, scored, task_for, totals_of, whole_loss
 

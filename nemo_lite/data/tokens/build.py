@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import DataSettings, Settings
+from nemo_lite.config.task_specs import TaskSpec
 from nemo_lite.data.left_out import LeftOut, left_out_by_source
 from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.store import StoreWriter
@@ -25,8 +27,6 @@ from nemo_lite.data.tokens.workers import encode_all
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges, has_tokenizer
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import TaskSpec
-from nemo_lite.task_specs.labels import LabelSpace
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 import xxhash
 
 from nemo_lite.config.schema import DataSettings
+from nemo_lite.config.task_specs import TASKS, TaskSpec
 from nemo_lite.data.example import TokenSequence
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_like_a_question
 from nemo_lite.data.rows.conversations import is_conversation, only_repeats
@@ -19,7 +20,6 @@ from nemo_lite.data.tokens.sequences import SequenceBuilder
 from nemo_lite.data.tokens.shapes import Part
 from nemo_lite.data.values import RowFault
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import TASKS, TaskSpec
 
 # Both tables are by the kind of row that a task reads.
 _NEEDS = {

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_lite.config.labels import LabelSpace, ProblemType
 from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.values import RowFault, at, listed, show
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs.labels import LabelSpace, ProblemType
 
 SINGLE: ProblemType = "single_label_classification"
 MULTI: ProblemType = "multi_label_classification"

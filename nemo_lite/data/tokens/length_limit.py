@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from nemo_lite.config.schema import DataSettings
+from nemo_lite.config.task_specs import TaskSpec
 from nemo_lite.data.example import TokenSequence
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs import TaskSpec
 
 NO_LIMIT = 2**31 - 1
 

@@ -2,8 +2,8 @@ import csv
 
 import pytest
 
+from nemo_lite.config.labels import LabelSpace
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.task_specs.labels import LabelSpace
 from tests.data.tokens.helpers import assistant, user
 
 SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"

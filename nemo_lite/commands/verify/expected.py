@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.batching.targets import HEAD, PROMPT, TAIL, Targets
+from nemo_lite.commands.verify.rounding import round_linears_to_fp8
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import split_key
@@ -24,7 +25,6 @@ from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
 from nemo_lite.training.prepared_run import PreparedRun
-from nemo_lite.verify.rounding import round_linears_to_fp8
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,9 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.commands.once import choose_folder, supervising
+from nemo_lite.commands.predictions import exact_match_metric, write_predictions
+from nemo_lite.commands.reply_log import ReplyLog
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import DataSettings, Settings
 from nemo_lite.data.left_out import check_left_out
@@ -26,9 +29,6 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.run.once import choose_folder, supervising
-from nemo_lite.run.predictions import exact_match_metric, write_predictions
-from nemo_lite.run.reply_log import ReplyLog
 from nemo_lite.support import console, files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.config.task_specs import TASKS
 from nemo_lite.support import console, files
-from nemo_lite.task_specs import TASKS
 
 _LINE_STYLES = ("-", "--", ":", "-.")
 _COLOURS = 10  # matplotlib's cycle has this many.

@@ -16,15 +16,15 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
+from nemo_lite.commands.verify.errors import Errors, gradient_errors, norm_of, squares, tolerances
+from nemo_lite.commands.verify.expected import expected_step
+from nemo_lite.commands.verify.rounding import SameChoices
+from nemo_lite.commands.verify.routing import Flips, Replay
 from nemo_lite.config.schema import Settings
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
-from nemo_lite.verify.errors import Errors, gradient_errors, norm_of, squares, tolerances
-from nemo_lite.verify.expected import expected_step
-from nemo_lite.verify.rounding import SameChoices
-from nemo_lite.verify.routing import Flips, Replay
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.order import RowOrder
 from nemo_lite.batching.packing import Packing
+from nemo_lite.commands.plan.machine import Machine
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.store import Examples
@@ -17,7 +18,6 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.memory.peak import NF4_BYTES, Peak
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.plan.machine import Machine
 from nemo_lite.training.prepared_run import PreparedRun, check_layout
 
 

@@ -17,6 +17,11 @@ from omegaconf import DictConfig
 from nemo_lite.checkpoint.direction import check_mode
 from nemo_lite.checkpoint.invariants import OF_THE_TOKENS, ORIGINS, check_same_invariants
 from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, step_of
+from nemo_lite.commands.disk import check_disk
+from nemo_lite.commands.finished import check_best_is_kept, finish_ended_run
+from nemo_lite.commands.job import Job, main_objects
+from nemo_lite.commands.once import choose_folder, contents_of, supervising
+from nemo_lite.commands.resume import Start, find_start, goes_on_in
 from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
@@ -24,11 +29,6 @@ from nemo_lite.data.prepare import PreparedData, prepare_data
 from nemo_lite.hf.adapter import adapter_in
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.run.disk import check_disk
-from nemo_lite.run.finished import check_best_is_kept, finish_ended_run
-from nemo_lite.run.job import Job, main_objects
-from nemo_lite.run.once import choose_folder, contents_of, supervising
-from nemo_lite.run.resume import Start, find_start, goes_on_in
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
@@ -103,7 +103,9 @@ def launch(
 
 
 def _fit(job: Job) -> list[dict[str, Any]]:
-    from nemo_lite.run.fit import fit  # Only a rank needs Lightning and Megatron, which are slow to import.
+    from nemo_lite.commands.fit import (
+        fit,  # Only a rank needs Lightning and Megatron, which are slow to import.
+    )
 
     return fit(job)
 

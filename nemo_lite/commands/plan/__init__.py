@@ -8,9 +8,9 @@ from nemo_lite.config.parse import parse
 def main(config: DictConfig, gpu_memory: float | None) -> None:
     """`gpu_memory` is in GiB."""
     settings = parse(config)
-    from nemo_lite.plan import report  # torch is imported only for a config that is sound
-    from nemo_lite.plan.machine import Machine
-    from nemo_lite.plan.run import PlannedRun
+    from nemo_lite.commands.plan import report  # torch is imported only for a config that is sound
+    from nemo_lite.commands.plan.machine import Machine
+    from nemo_lite.commands.plan.run import PlannedRun
 
     machine = Machine.assume(settings, gpu_memory)
     report.show(PlannedRun.prepare(settings, machine), machine)

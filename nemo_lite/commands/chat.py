@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from nemo_lite.commands.trained_model import open_trained
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prompts import Prompter
 from nemo_lite.data.values import RowFault, at
 from nemo_lite.hf.generation import Request, generate, gpus_needed, load_language_model
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.run.trained_model import open_trained
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 

@@ -7,11 +7,11 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.commands.plot import save_plot
+from nemo_lite.commands.results import metrics_of_model
 from nemo_lite.config.compose import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.one_file import flattened
-from nemo_lite.run.plot import save_plot
-from nemo_lite.run.results import metrics_of_model
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 

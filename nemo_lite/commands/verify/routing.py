@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_lite.verify.any_routers import replay_in_transformers
+from nemo_lite.commands.verify.any_routers import replay_in_transformers
 
 # For each precision: how far apart two experts may lie in a close call, in standard deviations of the token's
 # merits, and the share of choices that may differ by more. Errors add up over layers, so a few always do in

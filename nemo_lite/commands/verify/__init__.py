@@ -16,10 +16,10 @@ def main(config: DictConfig, shrink: bool) -> bool:
     config = copy.deepcopy(config)
     config.output_dir = "."  # for interpolations only: nothing is written there
     settings = parse(config)
+    from nemo_lite.commands.verify.check import Check
+    from nemo_lite.commands.verify.shrink import shrunken
     from nemo_lite.launch.hardware import Hardware
     from nemo_lite.launch.ranks import run_on_ranks
-    from nemo_lite.verify.check import Check
-    from nemo_lite.verify.shrink import shrunken
 
     hardware = Hardware.resolve(settings)
     with tempfile.TemporaryDirectory() as scratch:

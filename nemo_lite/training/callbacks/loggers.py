@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from nemo_lite.callbacks.configured import build_part
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.schema import Settings
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.training.callbacks.configured import build_part
 from nemo_lite.training.lightning_private import omit_wandb_anonymous
 
 _WRITING_METHODS = (

@@ -10,18 +10,18 @@ from nemo_lite.checkpoint.direction import took_worst_for_best
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import ExportDtype, export_checkpoint
+from nemo_lite.commands.resume import open_checkpoint
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.parse import parse
+from nemo_lite.config.task_specs import TASKS
 from nemo_lite.data.tokens.labels import head_of
 from nemo_lite.hf.export import write_merged
 from nemo_lite.hf.export_files import describe_export
 from nemo_lite.hf.model_card import write_card_of_merged
 from nemo_lite.hf.source import ModelSource, is_adapter
 from nemo_lite.hf.tokenizer import TokenizerChanges
-from nemo_lite.run.resume import open_checkpoint
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError
-from nemo_lite.task_specs import TASKS
 
 
 def export_run(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_swa_avg_fn
 
-from nemo_lite.optim.adamw import MegatronOptimizer, Shard
+from nemo_lite.engine.adamw import MegatronOptimizer, Shard
 
 
 class WeightAverage:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from omegaconf import OmegaConf
 
+from nemo_lite.commands.plan.machine import Machine
+from nemo_lite.commands.plan.run import PlannedRun
 from nemo_lite.config.compose import CONF_DIR
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.memory.budget import LEAST_TOKENS
-from nemo_lite.plan.machine import Machine
-from nemo_lite.plan.run import PlannedRun
 from nemo_lite.support.errors import NemoLiteError
 
 Overrides = dict[str, Any]

@@ -17,11 +17,11 @@ from nemo_lite.checkpoint.direction import best_direction, took_worst_for_best
 from nemo_lite.checkpoint.manifest import is_whole
 from nemo_lite.checkpoint.run_folder import RunFolder, save_periods
 from nemo_lite.config.schema import CheckpointSettings
+from nemo_lite.config.task_specs import TaskSpec
 from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError, Preempted
-from nemo_lite.task_specs import TaskSpec
 from nemo_lite.training.lightning_private import validation_follows
 from nemo_lite.training.state import refuse_lost_edits
 from nemo_lite.training.strategy import strategy_of

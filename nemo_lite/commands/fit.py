@@ -10,20 +10,20 @@ import lightning
 from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from nemo_lite.callbacks.checkpoints import Checkpoints, stopped_early
-from nemo_lite.callbacks.configured import configured_callbacks
-from nemo_lite.callbacks.loggers import run_logger
-from nemo_lite.callbacks.reporting import MetricsFile, Progress
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import Ending
 from nemo_lite.checkpoint.to_hf import export_checkpoint
+from nemo_lite.commands.job import Job
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.launch.signals import STOP_SIGNALS, StopRequest, handling
 from nemo_lite.parallel.collectives import on_first_rank
-from nemo_lite.run.job import Job
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError
 from nemo_lite.training import state
+from nemo_lite.training.callbacks.checkpoints import Checkpoints, stopped_early
+from nemo_lite.training.callbacks.configured import configured_callbacks
+from nemo_lite.training.callbacks.loggers import run_logger
+from nemo_lite.training.callbacks.reporting import MetricsFile, Progress
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.module import GPTModule
 from nemo_lite.training.strategy import strategy_of

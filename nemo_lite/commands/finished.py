@@ -8,10 +8,10 @@ from safetensors import SafetensorError, safe_open
 from nemo_lite.checkpoint.manifest import StoredCheckpoint, is_whole
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import export_checkpoint
+from nemo_lite.commands.resume import Start
 from nemo_lite.config.schema import Settings
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nemo_lite.hf.source import WEIGHTS, WEIGHTS_INDEX
-from nemo_lite.run.resume import Start
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 

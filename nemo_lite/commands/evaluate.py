@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 from omegaconf import DictConfig
 
+from nemo_lite.commands.once import choose_folder, contents_of, supervising
+from nemo_lite.commands.predictions import write_metrics
+from nemo_lite.commands.trained_model import open_reference_of, open_trained
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import prepare_evaluation
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.run.once import choose_folder, contents_of, supervising
-from nemo_lite.run.predictions import write_metrics
-from nemo_lite.run.trained_model import open_reference_of, open_trained
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
@@ -28,7 +28,7 @@ class _Evaluation:
     hardware: Hardware
 
     def __call__(self) -> dict[str, float]:
-        from nemo_lite.callbacks.reporting import ScoringProgress
+        from nemo_lite.training.callbacks.reporting import ScoringProgress
         from nemo_lite.training.datamodule import DataModule
         from nemo_lite.training.module import GPTModule
         from nemo_lite.training.strategy import strategy_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_lite.verify.expected import Expected
+from nemo_lite.commands.verify.expected import Expected
 
 FP32_TOLERANCE = 1e-5  # This leaves room only for the order of sums.
 _MANY_VALUES = 1024

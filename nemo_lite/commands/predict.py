@@ -11,6 +11,8 @@ import torch
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.commands.once import choose_folder, contents_of, supervising
+from nemo_lite.commands.predictions import exact_match_metric, write_predictions
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.candidates import Candidates, prepare_candidates
@@ -20,8 +22,6 @@ from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.run.once import choose_folder, contents_of, supervising
-from nemo_lite.run.predictions import exact_match_metric, write_predictions
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_prediction_task
@@ -43,7 +43,7 @@ class _Scoring:
     has_labels: bool
 
     def __call__(self) -> tuple[torch.Tensor, dict[str, float]]:
-        from nemo_lite.callbacks.reporting import ScoringProgress
+        from nemo_lite.training.callbacks.reporting import ScoringProgress
         from nemo_lite.training.datamodule import DataModule
         from nemo_lite.training.module import GPTModule
         from nemo_lite.training.strategy import strategy_of

@@ -14,7 +14,7 @@ from nemo_lite.backends.base import AdamStep, AdamTensors, Backend
 from nemo_lite.backends.megatron_private import Patches, owned_range
 from nemo_lite.backends.torch_layers import adopt_edits
 from nemo_lite.config.schema import OptimSettings
-from nemo_lite.optim.frozen import Span
+from nemo_lite.engine.frozen import Span
 from nemo_lite.support.errors import NemoLiteError
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -6,14 +6,14 @@ import numpy as np
 from rich.text import Text
 
 from nemo_lite.checkpoint.run_folder import save_periods
+from nemo_lite.commands.disk import DiskNeed
+from nemo_lite.commands.plan.machine import GIB, TENSOR_SHARE, Machine
+from nemo_lite.commands.plan.remedies import Search
+from nemo_lite.commands.plan.run import PlannedRun
+from nemo_lite.commands.plan.samples import show_samples
 from nemo_lite.config.schema import PrecisionSettings
+from nemo_lite.engine.schedule import RateCurve
 from nemo_lite.memory.activations import NotEstimated
-from nemo_lite.optim.schedule import RateCurve
-from nemo_lite.plan.machine import GIB, TENSOR_SHARE, Machine
-from nemo_lite.plan.remedies import Search
-from nemo_lite.plan.run import PlannedRun
-from nemo_lite.plan.samples import show_samples
-from nemo_lite.run.disk import DiskNeed
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 

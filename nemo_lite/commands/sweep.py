@@ -13,11 +13,11 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
+from nemo_lite.commands.plot import save_plot
+from nemo_lite.commands.supervisor import train
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.launch.placement import Placement
-from nemo_lite.run.plot import save_plot
-from nemo_lite.run.supervisor import train
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
 
