@@ -24,8 +24,13 @@ def draw(runs: Mapping[str, RunFolder]) -> Any:
 
     lines = {label: run.metric_lines() for label, run in runs.items()}
     metrics = _panels(runs)
-    legend_height = 0.22 * len(runs) if len(runs) > 1 else 0
-    figure = Figure(figsize=(5 * len(metrics), 4 + legend_height), dpi=110, layout="constrained")
+    width, height = (
+        5 * len(metrics),
+        4 + (0.22 * len(runs) + 0.1 if len(runs) > 1 else 0),
+    )  # These are inches.
+    figure = Figure(figsize=(width, height), dpi=110)
+    # The margins are fixed, because matplotlib's automatic layout draws the whole figure a second time.
+    figure.subplots_adjust(0.8 / width, 1 - 3.45 / height, 1 - 0.2 / width, 1 - 0.35 / height, wspace=0.22)
     curves = {}
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
         split = "Validation" if metric.startswith("val_") else "Training"
@@ -45,7 +50,7 @@ def draw(runs: Mapping[str, RunFolder]) -> Any:
     if len(runs) > 1:
         # The default font lacks most scripts, and "$" would start a formula.
         labels = [console.printable(label).encode("ascii", "backslashreplace").decode() for label in runs]
-        legend = figure.legend(curves.values(), labels, loc="outside lower left", frameon=False)
+        legend = figure.legend(curves.values(), labels, loc="lower left", frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
     return figure

@@ -7,10 +7,20 @@ from contextlib import suppress
 
 from nemo_lite.backends.runtime import import_megatron
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.quiet import quiet_libraries
 
-with suppress(NemoLiteError):  # Each rank then meets the error again, and reports it.
+_IMPORTED_BY_EVERY_RANK = (
+    "nemo_lite.training.module",
+    "nemo_lite.launch.ranks",
+    # Megatron imports these, and with them flash-linear-attention, when it checks a TransformerConfig.
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.ssm.gdn_kernel_backend",
+)
+
+with suppress(NemoLiteError, ImportError), quiet_libraries():  # A rank meets the error again and reports it.
     import_megatron()
-    importlib.import_module("lightning")
+    for name in _IMPORTED_BY_EVERY_RANK:
+        importlib.import_module(name)
 
 # Otherwise each rank's collector would walk the libraries' objects, and so copy the pages that they share.
 gc.freeze()
