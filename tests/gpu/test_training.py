@@ -1,7 +1,10 @@
 """Whole runs on the GPU, through `nemo_lite.train`."""
 
 import gc
+import os
 import statistics
+import subprocess
+import sys
 from pydoc_data.topics import topics
 
 import lightning
@@ -10,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.backends.interpreter import kernels, torch_layers
-from tests.gpu.test_layouts import MODEL
+from tests.gpu.test_layouts import GPT_OSS, MODEL
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.parallel.test_custom_training import assert_custom_equals_native
 from tests.parity import GradientRecorder
@@ -144,3 +147,20 @@ def test_the_default_micro_batch_shrinks_after_the_trial_runs_out_of_memory(tmp_
     )
     assert "shrink to 4,096 tokens" in capsys.readouterr().err
     assert shrunk.metrics["loss"] == pytest.approx(whole.metrics["loss"], rel=2e-3)
+
+
+def test_an_export_from_the_gpu_is_that_of_the_checkpoint_on_a_cpu(tmp_path):
+    model = make_model(tmp_path / "model", **MODEL | GPT_OSS)
+    recipe = [
+        f"model.path={model}",
+        "peft=lora",
+        "model.quantize=nf4",
+        "optim.lr=1e-2",
+        "trainer.max_steps=2",
+    ]
+    result = train(tmp_path / "run", "trainer.accelerator=gpu", "trainer.devices=1", *recipe)
+    command = [sys.executable, "-c", "import sys, nemo_lite.cli; sys.exit(nemo_lite.cli.main(sys.argv[1:]))"]
+    command += ["export", tmp_path / "run", tmp_path / "on_cpu"]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    ours, expected = (load_file(each / "model.safetensors") for each in (result.hf_dir, tmp_path / "on_cpu"))
+    torch.testing.assert_close(ours, expected)

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.batching.targets import HEAD, PROMPT, TAIL, Targets
-from nemo_lite.commands.verify.rounding import round_linears_to_fp8
+from nemo_lite.commands.verify.rounding import fuse_attention_with_sinks, round_linears_to_fp8
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import split_key
@@ -72,6 +72,8 @@ class _Model:
                 **options,
             )
         self.module.to(device).eval()
+        if arithmetic != "fp32":
+            fuse_attention_with_sinks(self.module)
         if arithmetic == "fp8":
             round_linears_to_fp8(
                 self.module, {row.target for row in trained.base.values() if row.is_dense_linear}
