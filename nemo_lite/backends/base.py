@@ -117,7 +117,7 @@ class Backend:
     ]
     glu: Callable[[Tensor, Activation], Tensor]
 
-    # Delta nets.
+    # Gated DeltaNet.
     # (inputs [T, heads, d], filters [heads·d, width], positions, whether heads get a length of one)
     # -> the SiLU of the causal convolution, which reads nothing from before a sequence's start
     convolve: Callable[[Tensor, Tensor, Tensor, bool], Tensor]

@@ -19,10 +19,11 @@ from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.numbers import round_up
 from nemo_lite.support.quiet import quiet_libraries
 
-# A micro-batch's tokens x hidden size x MLP size. With less, the GPU waits for the host, and a separate
-# norm's launches cost more than its kernel saves.
-_HIDES_THE_HOST = 8192 * 2048 * 8192
-_PAYS, _MOST_TOKENS = 2 * _HIDES_THE_HOST, 32768
+# A micro-batch's work is its tokens x the hidden size x the MLP's size. With less than this, the GPU waits
+# for the host to launch kernels.
+_HOST_BOUND_WORK = 8192 * 2048 * 8192
+_SATURATING_WORK = 2 * _HOST_BOUND_WORK  # More work than this makes a step no faster.
+_MOST_TOKENS = 32768
 # Under a window SDPA takes at least this many queries at once. For a sink it widens the heads by these
 # columns, as a GPU's kernel takes only multiples of eight.
 LEAST_QUERY_BLOCK, SINK_COLUMNS = 256, 8
@@ -95,16 +96,20 @@ class Runtime:
         if settings.model.recompute == "selective":
             # The fused norm is recomputed together with the MLP, which saves memory.
             return True
-        tokens = settings.data.micro_batch_tokens or self.paying_tokens(model, layout)
+        tokens = settings.data.micro_batch_tokens or self.saturating_tokens(model, layout)
         return waits_for_the_host(tokens, model, layout)
 
-    def paying_tokens(self, model: Architecture, layout: Layout) -> int:
+    def saturating_tokens(self, model: Architecture, layout: Layout) -> int:
         """The size from which a larger micro-batch gains nothing on a GPU. It shrinks as the layers grow."""
         if layout.pp > 1:  # A pipeline idles unless it has many micro-batches.
             return DEFAULT_TOKENS["cuda"]
         if model.experts:  # Each micro-batch reads all experts and adds to all their gradients.
             return _MOST_TOKENS * layout.tp * layout.cp
-        wanted = _PAYS / (model.hidden_size * model.layers[0].mlp.active_width) * (2 if self.scaling else 1)
+        wanted = (
+            _SATURATING_WORK
+            / (model.hidden_size * model.layers[0].mlp.active_width)
+            * (2 if self.scaling else 1)
+        )
         return (
             min(max(round_up(int(wanted), 4096), DEFAULT_TOKENS["cuda"]), _MOST_TOKENS)
             * layout.tp
@@ -122,7 +127,7 @@ class Runtime:
 
 def waits_for_the_host(tokens: int, model: Architecture, layout: Layout) -> bool:
     work = tokens * model.hidden_size * model.layers[0].mlp.active_width
-    return work < _HIDES_THE_HOST * layout.tp * layout.cp
+    return work < _HOST_BOUND_WORK * layout.tp * layout.cp
 
 
 def chunk_rows(logits: int, vocabulary: int) -> int:

@@ -1,4 +1,4 @@
-"""The steps of a gated delta net in plain torch. `base.py` gives their formulas."""
+"""The steps of Gated DeltaNet in plain torch. `base.py` gives their formulas."""
 
 import torch
 import torch.nn.functional as F
@@ -66,4 +66,4 @@ def _delta_rule(
     return (result.transpose(1, 2).flatten(0, 1)[places] * key.shape[2] ** -0.5).to(value.dtype)
 
 
-PLAIN_DELTA_RULE = DeltaRule("delta nets in plain torch", _delta_rule)
+PLAIN_DELTA_RULE = DeltaRule("Gated DeltaNet in plain torch", _delta_rule)

@@ -158,7 +158,9 @@ class Engine:
             edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
             self.network.load(other or self.weights)
         yield
-        if other is not None and self.settings.model.quantize:  # Packed weights keep their scales elsewhere.
+        if (
+            other is not None and self.settings.model.quantize
+        ):  # Quantized weights keep their scales elsewhere.
             self.network.load(self.weights)
         for parameter, values in edited.items():
             parameter.data.copy_(values)

@@ -70,7 +70,7 @@ class Activations:
                 if type(part) not in (Attention, DeltaNet, Mlp, Experts):
                     raise NotEstimated(f"a layer with {type(part).__name__}")
                 if isinstance(part, DeltaNet) and not (runtime.has_kernels and self._size == 2):
-                    raise NotEstimated("a delta net in plain torch")
+                    raise NotEstimated("Gated DeltaNet in plain torch")
 
     def kept(self, stage: int) -> int:
         """What a pipeline stage keeps of one micro-batch."""

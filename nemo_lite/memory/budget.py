@@ -34,7 +34,7 @@ def with_planned_budget(
     peak_bytes: Callable[[Packing], int],
 ) -> Packing:
     """`peak_bytes` estimates the run under a packing. Where it cannot, the fixed default stays."""
-    trial = replace(packing, token_budget=runtime.paying_tokens(model, packing.layout))
+    trial = replace(packing, token_budget=runtime.saturating_tokens(model, packing.layout))
     try:
         while trial.token_budget > LEAST_TOKENS and peak_bytes(trial) > _SAFE_SHARE * gpu_bytes:
             trial = replace(trial, token_budget=smaller(trial.token_budget))

@@ -85,9 +85,9 @@ class _Stage:
     def moments(self, activations: Activations, targets: int) -> list[Items]:
         """What is held at each of the points where the peak can be."""
         model, layout, size = self._model, self._layout, self._size
-        packed = [values for row, values in self._parameters if self._quantizes and row.is_projection]
-        plain = sum(values for _, values in self._parameters) - sum(packed)
-        weights = plain * size + int(sum(packed) * NF4_BYTES)
+        quantized = [values for row, values in self._parameters if self._quantizes and row.is_projection]
+        plain = sum(values for _, values in self._parameters) - sum(quantized)
+        weights = plain * size + int(sum(quantized) * NF4_BYTES)
         gradients = sum(values for _, values, _ in self._trained)
         built = {"Weights": weights, "Gradients, in fp32": gradients * 4}
         # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the
@@ -108,10 +108,10 @@ class _Stage:
         full = state | kept(in_flight)
         is_fused = self._runtime.has_kernels and layout.gtp == 1  # Gradients are added straight into fp32.
         weight_gradients = 0 if model.peft.is_lora else max(self._linears.values()) * size
-        unpacked = max(packed, default=0) * size
+        dequantized = max(quantized, default=0) * size
         moments = [
             built | {"Weights, while DDP copies them": gradients * size},
-            full | {"One layer's backward pass": activations.in_backward() + weight_gradients + unpacked},
+            full | {"One layer's backward pass": activations.in_backward() + weight_gradients + dequantized},
         ]
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets)})

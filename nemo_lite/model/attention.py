@@ -10,45 +10,45 @@ from torch import Tensor, nn
 
 from nemo_lite.backends.base import AttentionChoice, HeadNorms
 from nemo_lite.families.layers import Attention
-from nemo_lite.model.parts import BatchContext, Parts
+from nemo_lite.model.factory import BatchContext, LayerFactory
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, attention: Attention, parts: Parts) -> None:
+    def __init__(self, attention: Attention, factory: LayerFactory) -> None:
         super().__init__()
-        self.description, self.parts, self.tp = attention, parts, parts.groups.tp
-        self.qkv = parts.first_linear(sum(attention.projections.values()), attention.qkv_bias)
-        self.out = parts.last_linear(attention.heads * attention.head_dim, attention.out_bias)
-        if parts.config.fp8 and parts.config.fp8_recipe != "delayed" and not attention.is_gated:
+        self.description, self.factory, self.tp = attention, factory, factory.groups.tp
+        self.qkv = factory.first_linear(sum(attention.projections.values()), attention.qkv_bias)
+        self.out = factory.last_linear(attention.heads * attention.head_dim, attention.out_bias)
+        if factory.config.fp8 and factory.config.fp8_recipe != "delayed" and not attention.is_gated:
             # The kernel keeps that tensor anyway, so no FP8 copy of it is kept.
             self.out.save_original_input = True
         if attention.qk_norm:
             # Each TP rank sees only its own heads.
             self.q_gain, self.k_gain = (
-                parts.parameter(attention.head_dim, sum_gradients_across_tp_domain=True) for _ in "qk"
+                factory.parameter(attention.head_dim, sum_gradients_across_tp_domain=True) for _ in "qk"
             )
         self.sinks = (
-            parts.parameter(attention.heads // self.tp.size()) if attention.scores.has_sinks else None
+            factory.parameter(attention.heads // self.tp.size()) if attention.scores.has_sinks else None
         )
-        config = copy.copy(parts.config)
+        config = copy.copy(factory.config)
         config.num_attention_heads, config.kv_channels = attention.heads, attention.head_dim
         config.num_query_groups = max(attention.kv_heads, self.tp.size())
-        self.kernels = AttentionChoice(attention, parts.backend.kernels_for, config, parts.groups)
+        self.kernels = AttentionChoice(attention, factory.backend.kernels_for, config, factory.groups)
         self.label = self.kernels.label
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
         projected = self.qkv(hidden)[0].squeeze(1)
-        mixed = self.parts.maybe_recomputed(partial(self._attend, context), projected)
+        mixed = self.factory.maybe_recomputed(partial(self._attend, context), projected)
         return self.out(mixed.unsqueeze(1))[0]
 
     def _attend(self, context: BatchContext, projected: Tensor) -> Tensor:
-        attention, config, spans = self.description, self.parts.config, context.batch.spans
+        attention, config, spans = self.description, self.factory.config, context.batch.spans
         qkv, gates = self._heads_and_gates(projected)
         norms = None
         if attention.qk_norm:
             is_centred = config.layernorm_zero_centered_gamma
             norms = HeadNorms(self.q_gain, self.k_gain, config.layernorm_epsilon, is_centred)
-        query, key, value = self.parts.backend.split_and_rotate(
+        query, key, value = self.factory.backend.split_and_rotate(
             qkv, attention.local_kv_heads(self.tp.size()), *context.rotations[attention.rope], spans, norms
         )
         if attention.value_norm:

@@ -17,9 +17,9 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.model.factory import LayerFactory
 from nemo_lite.model.layers import DecoderLayer
 from nemo_lite.model.lora import add_adapters
-from nemo_lite.model.parts import Parts
 from nemo_lite.model.readout import ScoreHead
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.parallel.layout import Layout
@@ -43,13 +43,13 @@ def build_gpt(
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=recompute == "none")
     config = _transformer_config(model, runtime, layout, recompute)
     fuses_norms = runtime.fuses_norms(settings, model, layout)
-    parts = Parts(
+    factory = LayerFactory(
         backend, config, groups, fuses_norms, recompute == "selective", settings.model.quantize is not None
     )
     layers = [
         ModuleSpec(
             DecoderLayer,
-            {"layer": model.layers[i], "index": i, "parts": parts, "is_last": i == len(model.layers) - 1},
+            {"layer": model.layers[i], "index": i, "factory": factory, "is_last": i == len(model.layers) - 1},
         )
         for i in layout.layers_of(stage, len(model.layers))
     ]
@@ -83,7 +83,7 @@ def build_gpt(
     if gpt.post_process and trained.head_size is not None:
         gpt.output_layer.weight.data = torch.empty(0)  # GTP keeps a reference to this weight.
         gpt.output_layer = ScoreHead(model.hidden_size, trained.head_size, runtime.dtype)
-    add_adapters(gpt, trained, parts)
+    add_adapters(gpt, trained, factory)
     if layout.gtp > 1:
         # Each weight prefetches the next in its chain, so two models must not share one.
         gtp.register_prefetch_chain(f"model_{id(gpt)}", filter(gtp.is_gtp_param, gpt.parameters()))

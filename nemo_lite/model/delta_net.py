@@ -1,4 +1,4 @@
-"""A gated delta net in the place of attention.
+"""Gated DeltaNet in the place of attention.
 
 Its convolution and its recurrence need each sequence whole. So a shared prompt is repeated for each answer
 between the two linear layers, and CP ranks trade their tokens for a share of the heads there.
@@ -13,29 +13,34 @@ from torch import Tensor, nn
 
 from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.families.layers import DeltaNet
-from nemo_lite.model.parts import BatchContext, Parts
+from nemo_lite.model.factory import BatchContext, LayerFactory
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(self, net: DeltaNet, parts: Parts) -> None:
+    def __init__(self, net: DeltaNet, factory: LayerFactory) -> None:
         super().__init__()
-        self.description, self.parts, self.cp, tp = net, parts, parts.groups.cp, parts.groups.tp.size()
+        self.description, self.factory, self.cp, tp = (
+            net,
+            factory,
+            factory.groups.cp,
+            factory.groups.tp.size(),
+        )
         self.qkv_widths, self.heads = [width // tp for width in net.qkv_widths], net.value_heads // tp
-        self.qkv = parts.first_linear(sum(net.projections.values()))
-        self.out = parts.last_linear(net.qkv_widths[2])
-        self.filters = parts.parameter(sum(self.qkv_widths), 1, net.conv_width)
-        self.log_rates, self.step_offsets = parts.parameter(self.heads), parts.parameter(self.heads)
+        self.qkv = factory.first_linear(sum(net.projections.values()))
+        self.out = factory.last_linear(net.qkv_widths[2])
+        self.filters = factory.parameter(sum(self.qkv_widths), 1, net.conv_width)
+        self.log_rates, self.step_offsets = factory.parameter(self.heads), factory.parameter(self.heads)
         # Each TP rank sees only its own heads.
-        self.gain = parts.parameter(net.value_dim, sum_gradients_across_tp_domain=True)
-        self.label, self.rule = parts.backend.delta_rule(net)
+        self.gain = factory.parameter(net.value_dim, sum_gradients_across_tp_domain=True)
+        self.label, self.rule = factory.backend.delta_rule(net)
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
         projected = self.qkv(hidden)[0].squeeze(1)
-        mixed = self.parts.maybe_recomputed(partial(self._mix, context.sequences), projected)
+        mixed = self.factory.maybe_recomputed(partial(self._mix, context.sequences), projected)
         return self.out(mixed.unsqueeze(1))[0]
 
     def _mix(self, sequences: WholeSequences, projected: Tensor) -> Tensor:
-        net, backend = self.description, self.parts.backend
+        net, backend = self.description, self.factory.backend
         *qkv, gates, writes, steps = projected.split(
             [*self.qkv_widths, self.qkv_widths[2], *[self.heads] * 2], 1
         )
@@ -51,7 +56,7 @@ class GatedDeltaNet(nn.Module):
         mixed = self._to_own_tokens(
             self.rule(query, key, value, log_decays, writes.sigmoid(), sequences), sequences
         )
-        eps = self.parts.config.layernorm_epsilon
+        eps = self.factory.config.layernorm_epsilon
         return backend.gated_norm(mixed, gates.view_as(mixed), self.gain, eps).flatten(1)
 
     def _my_heads(self, parameter: Tensor) -> Tensor:

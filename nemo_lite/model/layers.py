@@ -14,35 +14,35 @@ from nemo_lite.batching.packing import last_layer_rows
 from nemo_lite.families.layers import Attention, Layer, Mlp
 from nemo_lite.model.attention import SelfAttention
 from nemo_lite.model.delta_net import GatedDeltaNet
+from nemo_lite.model.factory import BatchContext, LayerFactory, no_norm
 from nemo_lite.model.mlp import GatedMlp
 from nemo_lite.model.moe.mixture import ExpertsWithOwnNorms, MixtureOfExperts
-from nemo_lite.model.parts import BatchContext, Parts, no_norm
 
 
 class DecoderLayer(nn.Module):
     def __init__(
-        self, layer: Layer, index: int, parts: Parts, is_last: bool, layer_number: int, **_: Any
+        self, layer: Layer, index: int, factory: LayerFactory, is_last: bool, layer_number: int, **_: Any
     ) -> None:
         super().__init__()
-        self.description, self.parts, self.is_last = layer, parts, is_last
-        self.config, self.layer_number = parts.config, layer_number  # Megatron reads these two.
-        self.attention_norm = parts.residual_norm()
+        self.description, self.factory, self.is_last = layer, factory, is_last
+        self.config, self.layer_number = factory.config, layer_number  # Megatron reads these two.
+        self.attention_norm = factory.residual_norm()
         self.attention: nn.Module
         if isinstance(layer.attention, Attention):
-            self.attention = SelfAttention(layer.attention, parts)
+            self.attention = SelfAttention(layer.attention, factory)
         else:
-            self.attention = GatedDeltaNet(layer.attention, parts)
+            self.attention = GatedDeltaNet(layer.attention, factory)
         self.attention_closing_norm = self._closing_norm()
-        unfused = replace(parts, fuses_norms=False)  # A router must read the normed input.
+        unfused = replace(factory, fuses_norms=False)  # A router must read the normed input.
         self.mlp: nn.Module
         if isinstance(layer.mlp, Mlp):
-            self.mlp_norm, self.mlp = parts.residual_norm(), GatedMlp(layer.mlp, parts)
+            self.mlp_norm, self.mlp = factory.residual_norm(), GatedMlp(layer.mlp, factory)
         elif layer.mlp.has_own_norms:
             self.mlp_norm, self.mlp = no_norm, ExpertsWithOwnNorms(layer.mlp, index, unfused)
         else:
             self.mlp_norm, self.mlp = unfused.residual_norm(), MixtureOfExperts(layer.mlp, index, unfused)
         self.mlp_closing_norm = self._closing_norm()
-        self.output_scale = parts.parameter(1, dtype=torch.float32) if layer.has_output_scale else None
+        self.output_scale = factory.parameter(1, dtype=torch.float32) if layer.has_output_scale else None
 
     def forward(self, hidden: Tensor, packed_seq_params: BatchContext, **_: Any) -> tuple[Tensor, None]:
         context = packed_seq_params
@@ -53,14 +53,16 @@ class DecoderLayer(nn.Module):
             padded = nn.functional.pad(read, (0, last_layer_rows(len(read)) - len(read)))
             hidden = hidden.index_select(0, padded)
         normed, residual = self.mlp_norm(hidden)
-        branch = self.parts.maybe_recomputed(partial(self.mlp, context=context), normed)
+        branch = self.factory.maybe_recomputed(partial(self.mlp, context=context), normed)
         hidden = self._join(residual, branch, self.mlp_closing_norm)
         # A factor with no dimension leaves the result in the hidden state's type.
         return hidden if self.output_scale is None else hidden * self.output_scale[0], None
 
     def _closing_norm(self) -> Any:
         return (
-            self.parts.norm(self.parts.backend.closing_norm) if self.description.has_closing_norms else None
+            self.factory.norm(self.factory.backend.closing_norm)
+            if self.description.has_closing_norms
+            else None
         )
 
     def _join(self, residual: Tensor, branch: Tensor, closing_norm: Any) -> Tensor:

@@ -17,7 +17,7 @@ from nemo_lite.backends.base import Backend
 from nemo_lite.backends.runtime import chunk_rows
 from nemo_lite.backends.torch_layers import capped
 from nemo_lite.batching.targets import Targets, TokenGradient
-from nemo_lite.model.parts import already_added
+from nemo_lite.model.factory import already_added
 
 
 @dataclass(frozen=True)

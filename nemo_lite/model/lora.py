@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from nemo_lite.families.table import OUTPUTS, ROUTER, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
+from nemo_lite.model.factory import AddProduct, LayerFactory
 from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
-from nemo_lite.model.parts import AddProduct, Parts
 
 
 class _Narrow(torch.autograd.Function):
@@ -37,16 +37,20 @@ class Adapter(nn.Module):
     """The update of one linear layer, which may hold several projections and adapt only some of them."""
 
     def __init__(
-        self, projections: list[TensorRow], adapted: set[str], rank: int, scale: float, parts: Parts
+        self, projections: list[TensorRow], adapted: set[str], rank: int, scale: float, factory: LayerFactory
     ) -> None:
         super().__init__()
-        self.tp, self.scale, self.sequence_parallel = parts.groups.tp, scale, parts.config.sequence_parallel
+        self.tp, self.scale, self.sequence_parallel = (
+            factory.groups.tp,
+            scale,
+            factory.config.sequence_parallel,
+        )
         self.splits_outputs = projections[0].split == OUTPUTS
         # For each of the linear layer's outputs, the number of its projection among the adapted ones, or -1.
         owners: list[int] = []
         count = 0
         for row in projections:
-            boxes = row.boxes(parts.ranks.layout, RankPlace(self.tp.rank()))
+            boxes = row.boxes(factory.ranks.layout, RankPlace(self.tp.rank()))
             owners += [count if row.name in adapted else -1] * sum(outputs for _, (outputs, _) in boxes)
             count += row.name in adapted
         _, (_, inputs) = boxes[0]
@@ -54,8 +58,8 @@ class Adapter(nn.Module):
         self.places = (owner >= 0).nonzero()[:, 0], owner[owner >= 0]
         self.spread_shape = len(owners), count, rank
         # Under SP a factor that is not split sees only this rank's tokens, so its gradient is summed over TP.
-        self.a = parts.parameter(count * rank, inputs, sequence_parallel=self.splits_outputs)
-        self.b = parts.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
+        self.a = factory.parameter(count * rank, inputs, sequence_parallel=self.splits_outputs)
+        self.b = factory.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
 
     def forward(self, linear: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, None]:
         """It stands in for `linear`, which is the adapted layer's own `forward`."""
@@ -70,20 +74,20 @@ class Adapter(nn.Module):
         return AddProduct.apply(outputs, narrow * self.scale, b), None
 
 
-def add_adapters(gpt: Any, model: TrainedModel, parts: Parts) -> None:
+def add_adapters(gpt: Any, model: TrainedModel, factory: LayerFactory) -> None:
     adapted = {row.name for row in model.adapted}
     rank, scale = model.peft.rank, model.peft.alpha / model.peft.rank
-    for path, rows in model.on_stage(parts.ranks.layout, parts.groups.pp.rank()).items():
+    for path, rows in model.on_stage(factory.ranks.layout, factory.groups.pp.rank()).items():
         if not any(row.name in adapted for row in rows):
             continue
         linear = gpt.get_submodule(path.removesuffix(".weight"))
         if rows[0].target == ROUTER:
-            linear.adapter = RouterAdapter(rows[0], rank, scale, parts)
+            linear.adapter = RouterAdapter(rows[0], rank, scale, factory)
         elif rows[0].expert is not None:
             is_adapted = [row.name in adapted for row in rows if row.expert == rows[0].expert]
             linear.adapter = ExpertAdapter(
-                linear.shape, is_adapted, linear.splits_outputs, rank, scale, parts
+                linear.shape, is_adapted, linear.splits_outputs, rank, scale, factory
             )
         else:
-            linear.adapter = Adapter(rows, adapted, rank, scale, parts)
+            linear.adapter = Adapter(rows, adapted, rank, scale, factory)
             linear.forward = partial(linear.adapter, linear.forward)

@@ -20,8 +20,8 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.build import build_gpt
+from nemo_lite.model.factory import BatchContext
 from nemo_lite.model.log_probs import OutputLayer
-from nemo_lite.model.parts import BatchContext
 from nemo_lite.model.pieces import Piece, Placement, load_weights
 from nemo_lite.model.readout import Readout
 from nemo_lite.parallel.groups import ProcessGroups

@@ -16,7 +16,7 @@ from torch import Tensor
 from nemo_lite.families.table import RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
-from nemo_lite.model.quantized import is_packed, write_packed
+from nemo_lite.model.quantized import is_quantized, write_quantized
 from nemo_lite.parallel.groups import ProcessGroups
 
 # Where Transformer Engine fuses a norm into the linear layer after it, that layer holds the norm's weight.
@@ -101,7 +101,9 @@ class Placement:
                     start += math.prod(sizes)
             is_sharded = getattr(parameter, "is_gtp_weight_remat", False) or hasattr(parameter, "gtp_group")
             if is_sharded:
-                share = math.prod(parameter.unpacked_shape) if is_packed(parameter) else parameter.numel()
+                share = (
+                    math.prod(parameter.dequantized_shape) if is_quantized(parameter) else parameter.numel()
+                )
                 first = collection.gtp_remat.rank() * share
                 pieces = cut(pieces, first, first + share)
             self.pieces[parameter] = [piece for piece in pieces if all(piece.sizes)]
@@ -126,8 +128,8 @@ def load_weights(pieces: dict[Any, list[Piece]], weights: InitialWeights) -> Non
         for name, its_pieces in groupby(pieces[parameter], lambda piece: piece.name):
             with weights.open(name, parameter.device) as stored:
                 for piece in its_pieces:
-                    if is_packed(parameter):
-                        write_packed(parameter, piece.start, stored[piece.box])
+                    if is_quantized(parameter):
+                        write_quantized(parameter, piece.start, stored[piece.box])
                     else:
                         piece.view(parameter.data).copy_(stored[piece.box])
 

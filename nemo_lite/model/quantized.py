@@ -1,4 +1,4 @@
-"""Frozen weights in NF4. Each is unpacked for one product at a time, and never kept so."""
+"""Frozen weights in NF4. Each is dequantized for one product at a time, and never kept so."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from nemo_lite.hf import nf4
 from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
 
 
-def packed_parameter(*shape: int, is_transposed: bool = False) -> Any:
+def quantized_parameter(*shape: int, is_transposed: bool = False) -> Any:
     """It holds the bytes. The scales and the weight's own shape travel as its attributes.
 
     `shape` ends in the inputs. With `is_transposed`, the stored tensor ends in the outputs.
@@ -20,31 +20,31 @@ def packed_parameter(*shape: int, is_transposed: bool = False) -> Any:
     parameter: Any = nn.Parameter(
         torch.empty(size // 2, dtype=torch.uint8, device=device), requires_grad=False
     )
-    parameter.scales, parameter.unpacked_shape = torch.empty(size // nf4.BLOCK, device=device), shape
+    parameter.scales, parameter.dequantized_shape = torch.empty(size // nf4.BLOCK, device=device), shape
     parameter.is_transposed = is_transposed
     return parameter
 
 
-def is_packed(parameter: Any) -> bool:
-    return hasattr(parameter, "unpacked_shape")
+def is_quantized(parameter: Any) -> bool:
+    return hasattr(parameter, "dequantized_shape")
 
 
-def write_packed(parameter: Any, start: int, values: Tensor) -> None:
-    """`start` counts the unpacked values. Experts are packed one by one, so the scratch memory is small."""
+def write_quantized(parameter: Any, start: int, values: Tensor) -> None:
+    """`start` counts values, not bytes. Experts are quantized one by one, to keep the scratch memory small."""
     for matrix in values if values.dim() == 3 else [values]:
         matrix = matrix.to(parameter.device)
-        packed, scales = nf4.pack(matrix.mT if parameter.is_transposed else matrix)
-        parameter.data[start // 2 :][: len(packed)] = packed
+        quantized, scales = nf4.pack(matrix.mT if parameter.is_transposed else matrix)
+        parameter.data[start // 2 :][: len(quantized)] = quantized
         parameter.scales[start // nf4.BLOCK :][: len(scales)] = scales
         start += matrix.numel()
 
 
-def unpacked(parameter: Any, dtype: torch.dtype) -> Tensor:
-    """A parameter that is not packed is returned as it is."""
-    if not is_packed(parameter):
+def dequantized(parameter: Any, dtype: torch.dtype) -> Tensor:
+    """A parameter that is not quantized is returned as it is."""
+    if not is_quantized(parameter):
         return parameter
     if (gtp := getattr(parameter, "gtp_group", None)) is None:
-        return nf4.unpack(parameter.data, parameter.scales, parameter.unpacked_shape, dtype)
+        return nf4.unpack(parameter.data, parameter.scales, parameter.dequantized_shape, dtype)
 
     def gathered(share: Tensor, length: int) -> Tensor:
         whole = share.new_empty(len(share) * gtp.size())
@@ -57,20 +57,20 @@ def unpacked(parameter: Any, dtype: torch.dtype) -> Tensor:
     )
 
 
-class PackedProduct(torch.autograd.Function):
-    """inputs · weightᵀ, for a packed weight."""
+class QuantizedProduct(torch.autograd.Function):
+    """inputs · weightᵀ, for a quantized weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Any) -> Tensor:
         ctx.weight = weight
-        return nn.functional.linear(inputs, unpacked(weight, inputs.dtype))
+        return nn.functional.linear(inputs, dequantized(weight, inputs.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ unpacked(ctx.weight, grad.dtype), None
+        return grad @ dequantized(ctx.weight, grad.dtype), None
 
 
-class PackedLinear(nn.Module):
+class QuantizedLinear(nn.Module):
     """It takes the place of a back end's column-parallel or row-parallel layer."""
 
     def __init__(
@@ -79,14 +79,14 @@ class PackedLinear(nn.Module):
         super().__init__()
         tp, gtp = groups.tp, groups.gtp_remat
         rows, columns = (outputs // tp.size(), inputs) if splits_outputs else (outputs, inputs // tp.size())
-        self.weight, self.bias = packed_parameter(math.ceil(rows / gtp.size()), columns), bias
+        self.weight, self.bias = quantized_parameter(math.ceil(rows / gtp.size()), columns), bias
         if gtp.size() > 1:  # GTP splits the rows, and pads the last rank's share.
             self.weight.gtp_group, self.weight.gathered_shape = gtp, (rows, columns)
         self.splits_outputs, self.across = splits_outputs, (tp, sequence_parallel)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, None]:
         if self.splits_outputs:
-            outputs = PackedProduct.apply(before_split_outputs(inputs, *self.across), self.weight)
+            outputs = QuantizedProduct.apply(before_split_outputs(inputs, *self.across), self.weight)
         else:
-            outputs = after_split_inputs(PackedProduct.apply(inputs, self.weight), *self.across)
+            outputs = after_split_inputs(QuantizedProduct.apply(inputs, self.weight), *self.across)
         return outputs if self.bias is None else outputs + self.bias, None

@@ -80,6 +80,9 @@ def score(name, model, reference, rows, label_space=None):
         return scored(torch.stack([model(tokens(r["text"], end=False)).logits for r in rows]), labels=labels)
     columns = ("chosen", "rejected") if name == "dpo" else ("completion",)
     counts = [[len(row[column]) + 1 for column in columns] for row in rows]
+    if name == "sft":  # Its terms are the loss, the log-probability and the hits.
+        sums = two_sums(model, rows, columns).sum(2)
+        return scored(torch.stack([-sums, sums, torch.zeros_like(sums)], 2), counts=counts)
     labels = kl = None
     with torch.no_grad():
         reference_sums = two_sums(reference, rows, columns)

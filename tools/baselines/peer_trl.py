@@ -2,7 +2,7 @@
 
 peer_trl.py sft|dpo [ROWS_PER_MICRO_BATCH [SHAPE]]
 
-SFT is padding-free on FlashAttention-2. It is padded where that kernel cannot serve: for delta nets, for
+SFT is padding-free on FlashAttention-2. It is padded where that kernel cannot serve: for DeltaNet, for
 sinks and for heads of 512. DPO is padded: TRL 1.20 has no other mode. Experts run on torch's grouped product,
 with bf16 weights, as autocast does not reach it.
 """

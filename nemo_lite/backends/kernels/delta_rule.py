@@ -46,8 +46,8 @@ def _run(
 def fastest_delta_rule(net: DeltaNet) -> DeltaRule:
     if library_refuses() and not net.key_dim == net.value_dim == _SOUND_HEAD_SIZE:
         console.warn(
-            "This Triton compiles flash-linear-attention wrongly for these heads, so the delta nets run in "
+            "This Triton compiles flash-linear-attention wrongly for these heads, so Gated DeltaNet runs in "
             "plain torch, which is several times slower. Triton 3.7.1 mends it."
         )
         return PLAIN_DELTA_RULE
-    return DeltaRule("delta nets on flash-linear-attention", _run)
+    return DeltaRule("Gated DeltaNet on flash-linear-attention", _run)

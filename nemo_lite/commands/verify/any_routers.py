@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# (a key for the call, merits, our choices, the whole step's expected ones, origins) -> the choices to take
+# (a key for the call, scores, our choices, the whole step's expected ones, origins) -> the choices to take
 Judge = Callable[[Any, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -23,12 +23,12 @@ class _Choosing(TorchFunctionMode):
         batch, this_pass = self._network.running
         if function not in (torch.topk, Tensor.topk) or this_pass.routed is None:
             return result
-        merits, origins = args[0], batch.origins[self._network.rows.places]
-        if merits.shape != (len(origins), self._count) or result[1].shape[1:] != self._expected.shape[1:]:
+        scores, origins = args[0], batch.origins[self._network.rows.places]
+        if scores.shape != (len(origins), self._count) or result[1].shape[1:] != self._expected.shape[1:]:
             return result  # It chooses something else, such as groups of experts.
         key = id(self), *batch.rows.tolist()
-        chosen = self._judge(key, merits.detach().float(), result[1], self._expected, origins)
-        return torch.return_types.topk((merits.gather(1, chosen), chosen))
+        chosen = self._judge(key, scores.detach().float(), result[1], self._expected, origins)
+        return torch.return_types.topk((scores.gather(1, chosen), chosen))
 
     def start(self, *_: Any) -> None:
         self.__enter__()

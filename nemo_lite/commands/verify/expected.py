@@ -270,7 +270,7 @@ def expected_step(
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """It would report that a tower's weights, which text never meets, are missing."""
+    """It would report that a vision encoder's weights, which text never meets, are missing."""
     had_bar, verbosity = transformers.logging.is_progress_bar_enabled(), transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -15,7 +15,7 @@ from torch import Tensor
 from nemo_lite.commands.verify.any_routers import replay_in_transformers
 
 # For each precision: how far apart two experts may lie in a close call, in standard deviations of the token's
-# merits, and the share of choices that may differ by more. Errors add up over layers, so a few always do in
+# scores, and the share of choices that may differ by more. Errors add up over layers, so a few always do in
 # bf16.
 _CLOSE_CALLS = {"fp32": (1e-3, 0.0), "bf16": (0.1, 0.01), "fp8": (0.5, 0.01)}
 
@@ -54,17 +54,17 @@ class Replay:
             router.choose.register_forward_hook(partial(self._replace, router, theirs))
 
     def _replace(self, router: Any, expected: Tensor, _module: Any, inputs: Any, ours: Tensor) -> Tensor:
-        merits, context = inputs
+        scores, context = inputs
         if context.routed is None:  # The pass scores other rows than the step's own.
             return ours
         key = router.layer, *context.batch.rows.tolist()
-        return self.judge(key, merits, ours, expected, router.mine(context.batch.origins))
+        return self.judge(key, scores, ours, expected, router.mine(context.batch.origins))
 
-    def judge(self, key: Any, merits: Tensor, ours: Tensor, expected: Tensor, origins: Tensor) -> Tensor:
+    def judge(self, key: Any, scores: Tensor, ours: Tensor, expected: Tensor, origins: Tensor) -> Tensor:
         """Count the flips, once for each key however often it is recomputed. Give the expected choices."""
         is_real, theirs = origins >= 0, expected[origins]
-        spread = merits.where(merits.isfinite(), merits.amax(1, keepdim=True)).std(1)
-        gap = ((merits.gather(1, ours).amin(1) - merits.gather(1, theirs).amin(1)).abs() / spread)[is_real]
+        spread = scores.where(scores.isfinite(), scores.amax(1, keepdim=True)).std(1)
+        gap = ((scores.gather(1, ours).amin(1) - scores.gather(1, theirs).amin(1)).abs() / spread)[is_real]
         self._counts[key] = [
             len(gap),
             int(((gap > 0) & (gap <= self._gap)).sum()),

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from nemo_lite.families.table import ROUTER, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.pieces import Piece
-from nemo_lite.model.quantized import PackedProduct, is_packed, unpacked
+from nemo_lite.model.quantized import QuantizedProduct, dequantized, is_quantized
 
 
 class Adapter(nn.Module):
@@ -56,14 +56,14 @@ class Adapter(nn.Module):
         return torch.addmm(output.reshape(-1, len(b)), narrow, b.T, alpha=self.scale).view(output.shape)
 
 
-class _Unpack(nn.Module):
+class _Dequantize(nn.Module):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
 
-    def forward(self, packed: Any) -> Tensor:
-        weight = unpacked(packed, self.dtype)
-        return weight.mT if packed.is_transposed != packed.is_swapped else weight
+    def forward(self, quantized: Any) -> Tensor:
+        weight = dequantized(quantized, self.dtype)
+        return weight.mT if quantized.is_transposed != quantized.is_swapped else weight
 
 
 class _Swap(nn.Module):
@@ -72,12 +72,12 @@ class _Swap(nn.Module):
 
 
 def convert_when_used(owner: Any, attribute: str, dtype: torch.dtype) -> None:
-    """Have the module see the weight that it expects, where we hold it packed or transposed."""
+    """Have the module see the weight that it expects, where we hold it quantized or transposed."""
     weight = getattr(owner, attribute)
-    if is_packed(weight):
+    if is_quantized(weight):
         if _is_plain_linear(owner):
-            owner.forward = partial(_packed_linear, owner)
-        _compute_weight(owner, attribute, _Unpack(dtype))
+            owner.forward = partial(_quantized_linear, owner)
+        _compute_weight(owner, attribute, _Dequantize(dtype))
     elif weight.is_swapped:
         parametrize.register_parametrization(owner, attribute, _Swap(), unsafe=True)
 
@@ -91,12 +91,12 @@ def add_adapter(owner: Any, attribute: str, adapter: Adapter, called: set[nn.Mod
         parametrize.register_parametrization(owner, attribute, adapter, unsafe=True)
         return
     if _is_plain_linear(owner):
-        vars(owner).pop("forward", None)  # `_packed_linear` would pass the adapter by.
+        vars(owner).pop("forward", None)  # `_quantized_linear` would pass the adapter by.
     _compute_weight(owner, attribute, adapter)
 
 
-def _packed_linear(linear: Any, inputs: Tensor) -> Tensor:
-    outputs = PackedProduct.apply(inputs, linear.parametrizations.weight.original)
+def _quantized_linear(linear: Any, inputs: Tensor) -> Tensor:
+    outputs = QuantizedProduct.apply(inputs, linear.parametrizations.weight.original)
     return outputs if linear.bias is None else outputs + linear.bias
 
 

@@ -112,7 +112,7 @@ class TransformersNetwork(Network):
             if not library_refuses():
                 return
             console.warn(
-                "flash-linear-attention refuses this Triton, so the delta nets run in plain torch, which is "
+                "flash-linear-attention refuses this Triton, so Gated DeltaNet runs in plain torch, which is "
                 "several times slower. Triton 3.7.1 mends it."
             )
         for _, block in blocks(model):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from nemo_lite.families.table import Table
 from nemo_lite.hf.any_model.stored_names import Stored, place
 from nemo_lite.model.pieces import Piece
-from nemo_lite.model.quantized import packed_parameter
+from nemo_lite.model.quantized import quantized_parameter
 from nemo_lite.support.errors import NemoLiteError
 
 
 def allocate(model: Any, table: Table, device: torch.device, quantizes: bool) -> dict[Any, list[Piece]]:
-    """What the table lacks, such as a tower's weights, becomes zeros that take no memory."""
+    """What the table lacks, such as a vision encoder's weights, becomes zeros that take no memory."""
     placed = place(model, {name: row.shape for name, row in table.items()})
     if lost := table.keys() - {part.name for parts in placed.values() for part in parts}:
         raise NemoLiteError(f"model.backend=transformers has no place for {min(lost)}.")
@@ -26,7 +26,7 @@ def allocate(model: Any, table: Table, device: torch.device, quantizes: bool) ->
         row, as_stored = table[first.name], old.mT if first.is_swapped else old
         if quantizes and row.is_projection:
             shape = (as_stored.mT if row.is_transposed else as_stored).shape
-            new = packed_parameter(*shape, is_transposed=row.is_transposed)
+            new = quantized_parameter(*shape, is_transposed=row.is_transposed)
         else:
             is_exact = any(re.search(each, path) for each in model._keep_in_fp32_modules_strict or ())
             dtype = torch.float32 if is_exact and old.is_floating_point() else old.dtype

@@ -7,18 +7,18 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from nemo_lite.families.layers import Experts
-from nemo_lite.model.parts import AddProduct, Parts, already_added
-from nemo_lite.model.quantized import packed_parameter, unpacked
+from nemo_lite.model.factory import AddProduct, LayerFactory, already_added
+from nemo_lite.model.quantized import dequantized, quantized_parameter
 
 
 class LocalExperts(nn.Module):
-    def __init__(self, experts: Experts, parts: Parts) -> None:
+    def __init__(self, experts: Experts, factory: LayerFactory) -> None:
         super().__init__()
-        width, hidden = experts.width // parts.ranks.layout.expert_tp, parts.config.hidden_size
-        self.gate_up = GroupedLinear(experts, 2 * width, hidden, True, parts)
-        self.down = GroupedLinear(experts, hidden, width, False, parts)
-        self.description, self.weighted_glu = experts, parts.backend.weighted_glu
-        self.expert_tp = parts.groups.expt_tp
+        width, hidden = experts.width // factory.ranks.layout.expert_tp, factory.config.hidden_size
+        self.gate_up = GroupedLinear(experts, 2 * width, hidden, True, factory)
+        self.down = GroupedLinear(experts, hidden, width, False, factory)
+        self.description, self.weighted_glu = experts, factory.backend.weighted_glu
+        self.expert_tp = factory.groups.expt_tp
 
     def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         both = self.gate_up(rows, ends)
@@ -39,22 +39,22 @@ class LocalExperts(nn.Module):
 
 class GroupedLinear(nn.Module):
     def __init__(
-        self, experts: Experts, outputs: int, inputs: int, splits_outputs: bool, parts: Parts
+        self, experts: Experts, outputs: int, inputs: int, splits_outputs: bool, factory: LayerFactory
     ) -> None:
         super().__init__()
-        count = experts.count // parts.ranks.layout.ep
-        self.backend, self.splits_outputs = parts.backend, splits_outputs
+        count = experts.count // factory.ranks.layout.ep
+        self.backend, self.splits_outputs = factory.backend, splits_outputs
         self.shape = count, outputs, inputs
-        # A weight lies as it is stored, unless it is packed: NF4's blocks must run along the inputs.
-        self.is_transposed = experts.is_transposed and not parts.quantizes
+        # A weight lies as it is stored, unless it is quantized: NF4's blocks must run along the inputs.
+        self.is_transposed = experts.is_transposed and not factory.quantizes
         # The mark has Megatron sum the gradient over the ranks that hold the same experts, and no others.
-        if parts.quantizes:
-            self.weight = packed_parameter(*self.shape, is_transposed=experts.is_transposed)
+        if factory.quantizes:
+            self.weight = quantized_parameter(*self.shape, is_transposed=experts.is_transposed)
         else:
             shape = (count, inputs, outputs) if self.is_transposed else self.shape
-            self.weight = parts.parameter(*shape, allreduce=False)
+            self.weight = factory.parameter(*shape, allreduce=False)
         if experts.has_biases:
-            self.bias = parts.parameter(count, outputs, allreduce=False)
+            self.bias = factory.parameter(count, outputs, allreduce=False)
         self.adapter: nn.Module | None = None
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class GroupedLinear(nn.Module):
 
     def matrices(self, dtype: torch.dtype) -> Tensor:
         """[experts, outputs, inputs]"""
-        return self.weight.mT if self.is_transposed else unpacked(self.weight, dtype)
+        return self.weight.mT if self.is_transposed else dequantized(self.weight, dtype)
 
 
 class _GroupedProduct(torch.autograd.Function):

@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.families.table import Shape, TensorRow
-from nemo_lite.model.parts import Parts
+from nemo_lite.model.factory import LayerFactory
 from nemo_lite.support.numbers import round_up
 
 
 class RouterAdapter(nn.Module):
-    def __init__(self, weight: TensorRow, rank: int, scale: float, parts: Parts) -> None:
+    def __init__(self, weight: TensorRow, rank: int, scale: float, factory: LayerFactory) -> None:
         super().__init__()
         self.scale = scale
-        self.a = parts.parameter(rank, weight.shape[1], sequence_parallel=True)
-        self.b = parts.parameter(weight.shape[0], rank, sequence_parallel=True)
+        self.a = factory.parameter(rank, weight.shape[1], sequence_parallel=True)
+        self.b = factory.parameter(weight.shape[0], rank, sequence_parallel=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (hidden @ self.a.T).float() @ self.b.float().T * self.scale
@@ -33,14 +33,14 @@ class ExpertAdapter(nn.Module):
         splits_outputs: bool,
         rank: int,
         scale: float,
-        parts: Parts,
+        factory: LayerFactory,
     ) -> None:
         super().__init__()
         count, outputs, inputs = shape
         self.is_adapted, self.scale, self.splits_outputs = is_adapted, scale, splits_outputs
-        self.backend, self.expert_tp = parts.backend, parts.groups.expt_tp
-        self.a = parts.parameter(count, sum(is_adapted) * rank, inputs, allreduce=False)
-        self.b = parts.parameter(count, sum(is_adapted) * outputs // len(is_adapted), rank, allreduce=False)
+        self.backend, self.expert_tp = factory.backend, factory.groups.expt_tp
+        self.a = factory.parameter(count, sum(is_adapted) * rank, inputs, allreduce=False)
+        self.b = factory.parameter(count, sum(is_adapted) * outputs // len(is_adapted), rank, allreduce=False)
 
     def forward(self, rows: Tensor, outputs: Tensor, ends: Tensor) -> Tensor:
         a, b = self.a, self.b

@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.torch_layers import RMSNorm
 from nemo_lite.families.layers import Experts
+from nemo_lite.model.factory import BatchContext, LayerFactory
 from nemo_lite.model.mlp import GatedMlp
 from nemo_lite.model.moe.experts import LocalExperts
 from nemo_lite.model.moe.router import Router
-from nemo_lite.model.parts import BatchContext, Parts
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
+    def __init__(self, experts: Experts, layer: int, factory: LayerFactory) -> None:
         super().__init__()
-        self.backend, self.layout, self.group = parts.backend, parts.ranks.layout, parts.ranks.experts
+        self.backend, self.layout, self.group = factory.backend, factory.ranks.layout, factory.ranks.experts
         self.local_count = experts.count // self.layout.ep
-        self.router, self.experts = Router(experts, layer, parts), LocalExperts(experts, parts)
-        self.shared = GatedMlp(experts.shared, parts) if experts.shared else None
+        self.router, self.experts = Router(experts, layer, factory), LocalExperts(experts, factory)
+        self.shared = GatedMlp(experts.shared, factory) if experts.shared else None
         self.shared_gate = None
         if experts.shared_is_gated:
-            self.shared_gate = parts.parameter(1, parts.config.hidden_size, sequence_parallel=True)
+            self.shared_gate = factory.parameter(1, factory.config.hidden_size, sequence_parallel=True)
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
         result = self._routed(hidden, hidden, context)
@@ -76,10 +76,15 @@ class MixtureOfExperts(nn.Module):
 class ExpertsWithOwnNorms(MixtureOfExperts):
     """It is given the residual itself."""
 
-    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
-        super().__init__(experts, layer, parts)
-        self.before_shared, self.before_experts = (parts.norm(parts.backend.residual_norm) for _ in range(2))
-        self.after_shared, self.after_experts = parts.norm(RMSNorm), parts.norm(parts.backend.closing_norm)
+    def __init__(self, experts: Experts, layer: int, factory: LayerFactory) -> None:
+        super().__init__(experts, layer, factory)
+        self.before_shared, self.before_experts = (
+            factory.norm(factory.backend.residual_norm) for _ in range(2)
+        )
+        self.after_shared, self.after_experts = (
+            factory.norm(RMSNorm),
+            factory.norm(factory.backend.closing_norm),
+        )
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:
         assert self.shared is not None

@@ -6,23 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from nemo_lite.families.layers import Experts
-from nemo_lite.model.parts import BatchContext, Parts
+from nemo_lite.model.factory import BatchContext, LayerFactory
 
 
 class Router(nn.Module):
-    def __init__(self, experts: Experts, layer: int, parts: Parts) -> None:
+    def __init__(self, experts: Experts, layer: int, factory: LayerFactory) -> None:
         super().__init__()
-        self.experts, self.layer, self.tp = experts, layer, parts.groups.tp
+        self.experts, self.layer, self.tp = experts, layer, factory.groups.tp
         # Each TP rank routes other tokens, so the gradient is summed over them.
-        self.weight = parts.parameter(experts.count, parts.config.hidden_size, sequence_parallel=True)
+        self.weight = factory.parameter(experts.count, factory.config.hidden_size, sequence_parallel=True)
         if experts.routing.has_selection_bias:
-            self.selection_bias = parts.parameter(experts.count, dtype=torch.float32)
+            self.selection_bias = factory.parameter(experts.count, dtype=torch.float32)
         if experts.has_biases:
-            self.bias = parts.parameter(experts.count, sequence_parallel=True)
+            self.bias = factory.parameter(experts.count, sequence_parallel=True)
         if experts.has_own_norms:
-            self.input_gain = parts.parameter(parts.config.hidden_size, sequence_parallel=True)
-            self.expert_scales = parts.parameter(experts.count, sequence_parallel=True)
-        self.eps = parts.config.layernorm_epsilon
+            self.input_gain = factory.parameter(factory.config.hidden_size, sequence_parallel=True)
+            self.expert_scales = factory.parameter(experts.count, sequence_parallel=True)
+        self.eps = factory.config.layernorm_epsilon
         self.adapter: nn.Module | None = None
         self.choose = BestExperts(experts.chosen)
 
@@ -31,7 +31,7 @@ class Router(nn.Module):
         routing = self.experts.routing
         logits = self._logits(hidden)
         scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
-        choices = self.choose(self._merits(logits.detach(), scores.detach()), context)
+        choices = self.choose(self._selection_scores(logits.detach(), scores.detach()), context)
         if context.routed is not None and self.layer not in context.routed:  # A recomputation counts nothing.
             context.routed[self.layer] = _tally(choices, scores.detach(), self.mine(context.batch.uses))
         if context.balance_gradient is not None:
@@ -57,13 +57,13 @@ class Router(nn.Module):
             logits = logits * hidden.shape[1] ** -0.5
         return logits + self.bias if self.experts.has_biases else logits
 
-    def _merits(self, logits: Tensor, scores: Tensor) -> Tensor:
+    def _selection_scores(self, logits: Tensor, scores: Tensor) -> Tensor:
         """A token chooses the experts for which these are highest."""
         routing = self.experts.routing
-        merits = scores + self.selection_bias.detach() if routing.has_selection_bias else logits
+        selection_scores = scores + self.selection_bias.detach() if routing.has_selection_bias else logits
         if routing.chosen_groups == routing.groups:
-            return merits
-        groups = merits.unflatten(1, (routing.groups, -1))
+            return selection_scores
+        groups = selection_scores.unflatten(1, (routing.groups, -1))
         ranked = groups.topk(2).values.sum(-1)  # A group is as good as its two best experts.
         worst = ranked.topk(routing.groups - routing.chosen_groups, largest=False).indices
         return groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
@@ -76,8 +76,8 @@ class BestExperts(nn.Module):
         super().__init__()
         self.chosen = chosen
 
-    def forward(self, merits: Tensor, context: BatchContext) -> Tensor:
-        return merits.topk(self.chosen, sorted=False).indices
+    def forward(self, selection_scores: Tensor, context: BatchContext) -> Tensor:
+        return selection_scores.topk(self.chosen, sorted=False).indices
 
 
 def _tally(choices: Tensor, scores: Tensor, uses: Tensor) -> Tensor:

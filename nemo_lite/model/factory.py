@@ -12,7 +12,7 @@ from nemo_lite.backends.base import Backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.families.layers import Rope
-from nemo_lite.model.quantized import PackedLinear
+from nemo_lite.model.quantized import QuantizedLinear
 from nemo_lite.parallel.groups import ProcessGroups
 
 
@@ -23,7 +23,7 @@ class BatchContext(PackedSeqParams):
     batch: MicroBatch = None  # type: ignore[assignment]
     # Each token's cosines and sines.
     rotations: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    sequences: WholeSequences = None  # type: ignore[assignment]  # Only a model with delta nets has them.
+    sequences: WholeSequences = None  # type: ignore[assignment]  # Only a model with Gated DeltaNet has them.
     read: Tensor | None = None  # The tokens whose final hidden state is needed. None keeps them all.
     # If this is set, each router notes here, under its layer's index, how often it chose each expert and the
     # sum of each one's probabilities.
@@ -32,7 +32,7 @@ class BatchContext(PackedSeqParams):
 
 
 @dataclass(frozen=True)
-class Parts:
+class LayerFactory:
     """Builds a back end's linear layers and norms for this rank."""
 
     backend: Backend
@@ -59,7 +59,7 @@ class Parts:
         """It opens a residual branch, and TP splits its outputs."""
         if self.quantizes:
             own_bias = self.parameter(outputs // self.groups.tp.size()) if bias else None
-            return self._packed(self.config.hidden_size, outputs, True, own_bias)
+            return self._quantized(self.config.hidden_size, outputs, True, own_bias)
         kind = self.backend.norm_and_column_linear if self.fuses_norms else self.backend.column_linear
         return self._linear(kind, self.config.hidden_size, outputs, bias=bias, gather_output=False)
 
@@ -68,7 +68,7 @@ class Parts:
         outputs = self.config.hidden_size
         if self.quantizes:
             own_bias = self.parameter(outputs, sequence_parallel=True) if bias else None
-            return self._packed(inputs, outputs, False, own_bias)
+            return self._quantized(inputs, outputs, False, own_bias)
         return self._linear(self.backend.row_linear, inputs, outputs, bias=bias, input_is_parallel=True)
 
     def residual_norm(self) -> Any:
@@ -82,8 +82,10 @@ class Parts:
             return precision_aware_checkpoint(function, self.config, self.groups.tp, hidden)
         return function(hidden)
 
-    def _packed(self, inputs: int, outputs: int, splits_outputs: bool, bias: Any) -> PackedLinear:
-        return PackedLinear(inputs, outputs, splits_outputs, bias, self.groups, self.config.sequence_parallel)
+    def _quantized(self, inputs: int, outputs: int, splits_outputs: bool, bias: Any) -> QuantizedLinear:
+        return QuantizedLinear(
+            inputs, outputs, splits_outputs, bias, self.groups, self.config.sequence_parallel
+        )
 
     def _linear(self, kind: Any, inputs: int, outputs: int, **options: Any) -> Any:
         options |= {"config": self.config, "init_method": self.config.init_method, "skip_bias_add": False}
