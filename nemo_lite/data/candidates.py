@@ -8,15 +8,16 @@ from typing import Any
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.config.task_specs import REWARD
-from nemo_lite.data.prepare import PredictionData
+from nemo_lite.data.prediction import PredictionData
 from nemo_lite.data.prompts import Prompter, Question, has_answer
-from nemo_lite.data.readers.sources import find_sources
 from nemo_lite.data.replies import ReplyParser
 from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.rows.table import Row, Rows, read_rows
 from nemo_lite.data.store import Examples
+from nemo_lite.data.token_cache import sources_by_split
 from nemo_lite.data.tokens import labels
 from nemo_lite.data.tokens.build import Builder
+from nemo_lite.data.tokens.length_limit import check_overlong
 from nemo_lite.data.values import RowFault, at
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
@@ -25,7 +26,7 @@ from nemo_lite.support.errors import NemoLiteError
 @dataclass(frozen=True)
 class Candidates:
     rows: Rows
-    texts: list[list[str]]  # For each row.
+    texts: list[list[str]]  # Each row's candidates, as they were written.
     messages: list[list[Message | None]]  # The texts, parsed. One that is only a thought has no message.
     answers: list[Message | None]  # Each row's own answer, which is held out.
     scored: PredictionData  # It has one row for each message, in order.
@@ -45,14 +46,17 @@ class _CandidateRows(Rows):
 def prepare_candidates(
     settings: Settings, source: ModelSource, date: datetime.date, scratch: Path
 ) -> Candidates:
-    """The tokens are written to the folder `scratch`. Generated answers are seldom scored twice."""
+    """The tokens go to `scratch` and not to the cache, as generated answers are seldom scored twice."""
     columns = dict(settings.data.columns)
     column, data = columns.pop("candidates"), settings.data.model_copy(update={"columns": columns})
     head = labels.head_of(source)
     if head is None or head.problem_type is not None or len(head.names) != 1:
         raise NemoLiteError(f"data.columns.candidates needs a reward model, and {source.name} is none.")
-    rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
+    if not data.test:
+        raise NemoLiteError("Set data.test to the rows to predict.")
     prompter, texts, messages, answers, each_candidate = Prompter(source, data, date), [], [], [], []
+    check_overlong(data, REWARD, prompter.max_length)
+    rows = read_rows(sources_by_split(data, {"test": data.test})["test"], data, settings.cache_path)
     for row in rows:
         with at(row.place):
             question = Question.of(row.fields)
@@ -70,22 +74,12 @@ def prepare_candidates(
             fields: dict[str, Any] = {"prompt": question.prompt, "completion": completion, **options}
             each_candidate.append(Row(f"{row.place}, candidate {number}", fields, fields))
 
-    settings = settings.model_copy(update={"data": data})
-    builder = Builder(scratch, settings, source, prompter.template.text, date)
+    builder = Builder(scratch, settings.model_copy(update={"data": data}), prompter.template)
     scored_rows, summary = _CandidateRows(each_candidate, rows.notes), builder.summary
     builder.add("test", scored_rows, replace(REWARD, rows="answer"), None)
     summary.check(data)
-    scored = PredictionData(
-        rows=scored_rows,
-        examples=Examples(scratch / summary.splits["test"][0]),
-        left_out=summary.left_out,
-        task="reward",
-        label_space=head,
-        has_labels=False,
-        max_length=prompter.max_length,
-        notes=summary.notes,
-        warnings=summary.warnings,
-    )
+    examples = Examples(scratch / summary.splits["test"][0])
+    scored = PredictionData.of(scored_rows, examples, summary, head, prompter.max_length)
     return Candidates(rows, texts, messages, answers, scored)
 
 

@@ -4,12 +4,12 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from nemo_lite.hf import source, tokenizer
+from nemo_lite import hf
 from nemo_lite.support.cache import file_hash, hash_of
 
 
 @cache
 def code_stamp() -> str:
-    # The files are found from this one and from imported modules, so a move cannot leave any out.
-    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(source.__file__), Path(tokenizer.__file__)]
+    folders = Path(__file__).parent, Path(hf.__file__).parent
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
     return hash_of([version("transformers"), version("tokenizers"), *map(file_hash, files)])

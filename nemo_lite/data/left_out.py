@@ -28,7 +28,7 @@ class LeftOut:
 
 
 def left_out_by_source(key: str, rows: Rows, reasons: Mapping[int, str]) -> list[LeftOut]:
-    """`reasons` says why each row that is left out is, by the row's number."""
+    """`reasons` maps the number of each row that is left out to the reason."""
     found, stops = [], [*rows.source_starts[1:], len(rows)]
     for name, start, stop in zip(rows.source_names, rows.source_starts, stops, strict=True):
         if counts := Counter(reason for row, reason in reasons.items() if start <= row < stop):

@@ -17,11 +17,9 @@ from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
 from nemo_lite.data.tokens.length_limit import NO_LIMIT, resolve_max_length
 from nemo_lite.data.tokens.markers import TOOL_PROBE
-from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.tokens.turns import served_turn
 from nemo_lite.data.values import RowFault
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.hf.tokenizer import read_chat_template
 
 _TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
 _PROMPT_TAIL = 32  # This many tokens hold the tag that opens a thought, even if each is one byte.
@@ -69,27 +67,20 @@ class Prompter:
     """Turns prompts into the tokens that training would give them, and replies into text and messages."""
 
     def __init__(self, source: ModelSource, data: DataSettings, date: datetime.date) -> None:
-        self.tokenizer = TextTokenizer(source)
-        text = read_chat_template(data.chat_template) if data.chat_template else None
-        self.template = ChatTemplate(self.tokenizer, text, data.chat_template_kwargs, date)
+        self.template = ChatTemplate.of(source, data, date)
+        self.tokenizer = self.template.tokenizer
         self.max_length = resolve_max_length(data, source)
         self.context = max(source.context_length or NO_LIMIT, self.max_length)
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
-        if isinstance(prompt, str):
-            ids = self.tokenizer.plain_ids(prompt)
-        elif is_conversation(prompt):
-            ids = self.tokenizer.encode(self.template.render(prompt, options, generation_prompt=True)).ids
-        else:
-            ids = prompt
-        return self.tokenizer.to_array(ids).tolist()
+        return self.tokenizer.to_array(self.template.prompt_ids(prompt, options)).tolist()
 
     def stop_ids(self, has_conversations: bool) -> list[int]:
         """The model's own end tokens, and those that end a turn in the chat template."""
         return sorted(self.tokenizer.stop_ids | (self.template.stop_ids if has_conversations else set()))
 
     def decode(self, reply: list[int], continues: list[int] | None = None) -> str:
-        """Give the prompt of plain text as `continues`: alone, a reply may lose the space that opens it."""
+        """For plain text, pass the prompt as `continues`. Decoded alone, a reply may lose its first space."""
         before = (continues or [])[-8:]
         opening, whole = (
             self.tokenizer.backend.decode(ids, skip_special_tokens=False) for ids in (before, before + reply)
@@ -99,12 +90,12 @@ class Prompter:
     def message(self, reply: list[int], prompt: list[int], tools: Any = None) -> Message:
         """The reply to a conversation, without the template's markup."""
         text = self.decode(reply)
-        for end in self.template.markers.ends[:1]:  # An end that is no token has not stopped the model.
+        for end in self.template.markers.ends[:1]:  # A marker of several tokens does not stop a model.
             text = text.partition(end)[0]
         return self.parser.parse(text, self.decode(prompt[-_PROMPT_TAIL:]), tools)
 
     def answer(self, question: Question, parser: ReplyParser | None = None) -> Message | None:
-        """The held-out answer, as the right reply would be parsed. An empty cell is no answer."""
+        """The held-out answer, in the form that a correct reply would be parsed into. None if it is empty."""
         answer = question.answer
         if isinstance(answer, list):
             answer = self.decode(list(takewhile(lambda id_: id_ not in self.tokenizer.stop_ids, answer)))
@@ -114,7 +105,7 @@ class Prompter:
             parser = parser or self.parser
             message = parser.parse(message["content"])
             if calls := answer.get("tool_calls"):
-                # A template may lose the arguments' types or move the text, and so does the right reply.
+                # A template may lose the arguments' types or move the text. A correct reply would too.
                 written = self._written(question.prompt, message | {"tool_calls": calls}, question.options)
                 if calls[0]["function"]["name"] in written:
                     return parser.parse(written, tools=question.options.get("tools"))
@@ -123,7 +114,7 @@ class Prompter:
 
     @cached_property
     def parser(self) -> ReplyParser:
-        """Made-up turns show markup that the template's source builds from pieces, and tags of its own."""
+        """Made-up turns are rendered, as a template may build its tags from pieces or have unknown ones."""
         question, call = TOOL_PROBE[:2]
         thinking = {"role": "assistant", "content": "ProbeAnswer", "reasoning_content": "ProbeThought"}
         calling, answering = (self._written([question], turn, {}) for turn in (call, thinking))
@@ -150,8 +141,8 @@ def has_answer(message: Message) -> bool:
 def is_exact_match(reply: Message, answer: Message) -> bool:
     """Reasoning does not count, nor does the order of a call's arguments."""
 
-    def essence(message: Message) -> str:
+    def compared_part(message: Message) -> str:
         functions = [call["function"] for call in message.get("tool_calls", ())]
         return json.dumps([message["content"].strip(), functions], sort_keys=True)
 
-    return essence(reply) == essence(answer)
+    return compared_part(reply) == compared_part(answer)

@@ -62,7 +62,7 @@ _MALFORMED = (ValueError, SyntaxError, TypeError, RecursionError, RowFault)
 
 @dataclass(frozen=True)
 class ReplyParser:
-    """Without arguments it knows every form, which suits a reply whose template is unknown."""
+    """By default it knows all markup, which suits a reply whose chat template is unknown."""
 
     thoughts: tuple[Tags, ...] = _THOUGHTS
     calls: tuple[Tags, ...] = _CALLS
@@ -71,7 +71,7 @@ class ReplyParser:
 
     @classmethod
     def of(cls, source: str, sample: str, own_thought: Tags | None = None) -> "ReplyParser":
-        """For a template's source and a sample of its turns. Markup that it lacks is plain text."""
+        """The parser for one template, given its source and some turns. Other markup stays plain text."""
         thoughts = tuple(tags for tags in _THOUGHTS if any(tag in source + sample for tag in tags))
         has_parts = bool(_PART.match(sample))
         if own_thought and not thoughts and not has_parts:
@@ -80,7 +80,7 @@ class ReplyParser:
         return cls(thoughts, calls, has_parts, bool(_BARE_CALL.match(sample)))
 
     def parse(self, reply: str, prompt: str | None = None, tools: Tools | None = None) -> Message:
-        """The end of `prompt` tells whether the reply starts inside a thought. `tools` type the arguments.
+        """The end of `prompt` tells whether the reply starts inside a thought. `tools` give arguments types.
 
         A thought that is never closed leaves no content. A call that is malformed or cut off stays text.
         """
@@ -115,7 +115,7 @@ class ReplyParser:
         return "", reply
 
     def _parts(self, text: str) -> Iterator[tuple[str, str]]:
-        """The header and the body of each. A turn that has no headers is one part."""
+        """The header and the body of each part. A turn that has no headers is one part."""
         if not self.has_parts or not (_PART.match(text) or _HEADER_START.match(text)):
             yield "", text
             return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -21,11 +21,18 @@ TOKENIZATION_VERSION = 3
 TOKENS, TARGETS, WEIGHTS, RECORDS = "tokens.bin", "targets.bin", "weights.bin", "records.bin"
 
 
+class Origin(NamedTuple):
+    """What the validation split and the order of a split need to know about an example."""
+
+    source_row: int
+    prompt_hash: int
+    goes_last: bool
+
+
 def record_type(sequences: int, label_width: int) -> np.dtype:
     return np.dtype(
         [
             ("start", np.int64),
-            ("source_row", np.int64),
             ("source", np.int32),
             ("digest", np.uint64),
             ("lengths", np.int64, (sequences,)),
@@ -34,6 +41,9 @@ def record_type(sequences: int, label_width: int) -> np.dtype:
             ("label", np.float32, (label_width,)),
             ("continues_row", np.bool_),
             ("has_weights", np.bool_),
+            ("source_row", np.int64),
+            ("prompt_hash", np.uint64),
+            ("goes_last", np.bool_),
         ],
         align=True,
     )
@@ -49,9 +59,9 @@ class ExampleArrays:
     weights: NDArray[np.float32] | None  # It is None unless one of the examples has weights.
 
     @classmethod
-    def of(cls, examples: Sequence[Example], source_rows: Sequence[int], record: np.dtype) -> "ExampleArrays":
+    def of(cls, examples: Sequence[tuple[Example, Origin]], record: np.dtype) -> "ExampleArrays":
         records, start = [], 0
-        for example, source_row in zip(examples, source_rows, strict=True):
+        for example, origin in examples:
             lengths = [len(sequence) for sequence in example.sequences]
             counts = [np.count_nonzero(sequence.is_target) for sequence in example.sequences]
             digest = xxhash.xxh3_64(repr((lengths, example.prompt_length)).encode() + example.label.tobytes())
@@ -59,20 +69,11 @@ class ExampleArrays:
                 digest.update(sequence.tokens.tobytes() + sequence.is_target.tobytes())
             if (weights := example.sequences[0].weights) is not None:  # A pair never has any.
                 digest.update(weights.tobytes())
-            origin = start, source_row, 0  # `StoreWriter.finish` fills in the source.
-            sizes = lengths, counts, example.prompt_length
-            records.append(
-                (
-                    *origin,
-                    digest.intdigest(),
-                    *sizes,
-                    example.label,
-                    example.continues_row,
-                    weights is not None,
-                )
-            )
+            content = digest.intdigest(), lengths, counts, example.prompt_length, example.label
+            # The source stays 0 until `StoreWriter.write_split`.
+            records.append((start, 0, *content, example.continues_row, weights is not None, *origin))
             start += sum(lengths)
-        sequences = [sequence for example in examples for sequence in example.sequences]
+        sequences = [sequence for example, _ in examples for sequence in example.sequences]
         has_weights = any(sequence.weights is not None for sequence in sequences)
         return cls(
             np.concatenate([np.empty(0, np.int32), *(sequence.tokens for sequence in sequences)]),
@@ -83,7 +84,7 @@ class ExampleArrays:
 
 
 class StoreWriter:
-    """Appends examples to a folder, then names selections of their examples as splits."""
+    """Appends examples to a folder. Each split is then written as a selection of their records."""
 
     def __init__(self, folder: Path, record: np.dtype) -> None:
         folder.mkdir()
@@ -101,14 +102,15 @@ class StoreWriter:
             with open(self.folder / name, "ab") as file:
                 file.write(array.tobytes())
 
-    def finish(self, splits: dict[str, NDArray[np.int64]], source_starts: list[int]) -> None:
-        """Write each split, given as the numbers of its examples in the order of `append`."""
-        records = np.memmap(self.folder / RECORDS, self.record, "r")
-        for name, chosen in splits.items():
-            split = records[chosen]
-            split["source"] = np.searchsorted(source_starts, split["source_row"], "right") - 1
-            np.save(self.folder / f"{name}.npy", split)
+    def finish(self) -> NDArray[np.void]:
+        """The records of all examples, in the order of `append`."""
+        records = np.fromfile(self.folder / RECORDS, self.record)
         (self.folder / RECORDS).unlink()
+        return records
+
+    def write_split(self, name: str, records: NDArray[np.void], source_starts: list[int]) -> None:
+        records["source"] = np.searchsorted(source_starts, records["source_row"], "right") - 1
+        np.save(self.folder / f"{name}.npy", records)
 
 
 class Examples:

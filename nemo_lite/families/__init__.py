@@ -19,9 +19,9 @@ FAMILIES = {
     "glm4_moe": glm.GLM4_MOE,
     "gemma3": gemma.GEMMA3_WITH_VISION,
     "gemma3_text": gemma.GEMMA3,
-    "gemma4": gemma.GEMMA4_WITH_TOWERS,
+    "gemma4": gemma.GEMMA4_MULTIMODAL,
     "gemma4_text": gemma.GEMMA4,
-    "gemma4_unified": gemma.GEMMA4_WITH_TOWERS,
+    "gemma4_unified": gemma.GEMMA4_MULTIMODAL,
     "gemma4_unified_text": gemma.GEMMA4,
     "gpt_oss": gpt_oss.GPT_OSS,
 }

@@ -1,10 +1,13 @@
-"""A Hugging Face config, reduced to the numbers that change the maths. The rest is refused by name."""
+"""A Hugging Face config, reduced to the numbers that decide what the model computes."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
+
+import xxhash
 
 from nemo_lite.families import FAMILIES
 from nemo_lite.families.base import ROPE_TYPES, Family
@@ -15,13 +18,22 @@ from nemo_lite.families.tensors import norm
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
+# Checkpoints and adapters store fingerprints, so a model's must never change. The fingerprints of these
+# families were fixed before `_hashed_fields` existed, and therefore leave it out.
+_HASHED_BY_SIZES_ALONE = ("llama", "mistral", "qwen2", "qwen3")
+# RoPE and the attention's scale are hashed separately. The other fields do not tell two models apart.
+_NOT_HASHED = ("rope", "scores", "spelling", "context_length", "carried", "prefix")
+_HASHED_AS = {"is_multimodal": "has_towers"}  # A renamed field is hashed under its first name.
 
-class NoLayers(NemoLiteError):
-    """We have no layers of our own for the model's family, or for a field of its config."""
+
+class NoLayers(Exception):
+    """Our own layers cannot run the model. The message names the part of its config that they lack."""
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model that our own layers run. `AnyArchitecture` gives the same interface for all others."""
+
     model_type: str
     layers: tuple[Layer, ...]
     hidden_size: int
@@ -35,16 +47,18 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     has_balance_loss: bool = False  # Whether transformers has a load-balancing loss for the family.
-    # Tensors whose names start with one of these are not trained, and go to the export as they are.
+    # Tensors whose names start with one of these are never trained. The export copies them unchanged.
     carried: tuple[str, ...] = ()
-    spelling: int = 0  # Which of the family's spellings the files use.
+    spelling: int = 0  # The index in `Family.spellings` of the tensor names that the files use.
     prefix: str = "model."  # What the stored names of the text model's tensors start with.
-    has_towers: bool = False  # Whether the text model is a part of one that also sees or hears.
+    is_multimodal: bool = False  # Whether the model also has a vision or an audio encoder.
+    # Why the model needs transformers' layers, as a sentence. It is empty if ours can run the model.
+    fallback_reason: str = field(default="", compare=False)
 
     @classmethod
     def read(cls, source: Any) -> "Architecture":
         """`source` is a `ModelSource`."""
-        _refuse_unknown_kinds(source.name, source.config.get("model_type"), source.text_config)
+        _check_kinds(source.name, source.config.get("model_type"), source.text_config)
         from transformers import AutoConfig
 
         try:
@@ -52,7 +66,7 @@ class Architecture:
         except Exception as error:  # Its validators raise several unrelated types.
             raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
         family, config = FAMILIES[whole.model_type], whole.get_text_config()
-        _refuse_other_values(source.name, config.to_dict(), family)
+        _check_values(source.name, config.to_dict(), family)
         pad = config.pad_token_id
         return cls(
             model_type=whole.model_type,
@@ -65,23 +79,30 @@ class Architecture:
             tied=bool(source.config.get("tie_word_embeddings", config.tie_word_embeddings)),
             init_std=config.initializer_range,
             prefix=family.prefixes[0],
-            has_towers=config is not whole,
+            is_multimodal=config is not whole,
             **family.model(config),
         )
 
     @property
-    def has_other_spellings(self) -> bool:
-        """Whether only the files can tell what the tensors are called."""
-        return bool(self.experts) or self.has_towers or len(FAMILIES[self.model_type].prefixes) > 1
+    def has_towers(self) -> bool:
+        return self.is_multimodal
+
+    has_other_spellings = True
 
     def as_stored(self, names: Collection[str]) -> "Architecture":
-        """The same model, in the spelling that most of the files' tensor names follow."""
+        return self.with_stored_names(type("Source", (), {"tensor_names": names}))
+
+    def with_stored_names(self, source: Any) -> "Architecture":
+        """The same model, with the tensor names that the files of the `ModelSource` use."""
         family = FAMILIES[self.model_type]
+        if not self.experts and not self.is_multimodal and len(family.prefixes) == 1:
+            return self  # There is only one set of names, so a hub model's weights need not be fetched.
+        names = source.tensor_names
         prefix = max(family.prefixes, key=lambda prefix: f"{prefix}embed_tokens.weight" in names)
         model = replace(self, prefix=prefix)
-        if self.has_towers:
-            towers = (name for name in names if not name.startswith((prefix, model.lm_head, SCORE)))
-            model = replace(model, carried=(*self.carried, *towers))
+        if self.is_multimodal:
+            encoders = (name for name in names if not name.startswith((prefix, model.lm_head, SCORE)))
+            model = replace(model, carried=(*self.carried, *encoders))
         # The spellings differ only in their experts.
         spellings = [
             replace(model, spelling=each) for each in range(len(family.spellings) if self.experts else 1)
@@ -100,7 +121,7 @@ class Architecture:
 
     @cached_property
     def experts(self) -> Experts | None:
-        """They are alike in every layer that has them."""
+        """The mixture of experts, which is the same in every layer that has one."""
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)), None)
 
     @property
@@ -121,13 +142,13 @@ class Architecture:
     def loaded_names(self) -> dict[str, str]:
         """For each tensor that transformers renames as it loads it, the parameter that it goes into."""
         in_modules = defaultdict(list)
-        for row in replace(self, spelling=-1).layer_tensors:  # A family's last spelling is its modules'.
+        for row in replace(self, spelling=-1).layer_tensors:  # The last spelling is that of the modules.
             in_modules[row.layer, row.parameter].append(row.name)
         names = {}
         for row in self.layer_tensors:
             left = in_modules[row.layer, row.parameter]
             names[row.name] = left.pop(0) if row.expert is None else left[0]
-        if self.has_towers:  # The class with the towers holds the text model here, however it is stored.
+        if self.is_multimodal:  # transformers keeps the text model at this path, however it is stored.
             names = {name: name for name in self.table(None)} | names
             names = {
                 name: loaded.replace(self.prefix, "model.language_model.") for name, loaded in names.items()
@@ -137,7 +158,7 @@ class Architecture:
 
     @cached_property
     def attentions(self) -> list[Attention]:
-        """Those of the layers that have one, and no delta net in its place."""
+        """The softmax attention of each layer. Layers with a Gated DeltaNet are left out."""
         return [layer.attention for layer in self.layers if isinstance(layer.attention, Attention)]
 
     @property
@@ -164,6 +185,29 @@ class Architecture:
     def check_layout(self, layout: Layout) -> None:
         check_layout(self.layers, layout)
 
+    def fingerprint(self, source: Any, weights: list[Any]) -> str:
+        """A hash of what the model computes. `weights` identifies the weights of the `ModelSource`."""
+        heads = [count for first in self.attentions[:1] for count in (first.heads, first.kv_heads)]
+        sizes = (*heads, self.norm_eps, self.tied, self.shapes(None))
+        # The frequencies are rounded, because the last bits of a power differ between processors.
+        ropes = dict.fromkeys(attention.rope for attention in self.attentions)
+        rope = [f"{value:.3g}" for each in ropes for value in (*each.frequencies, each.scale)]
+        scales = [attention.scores.scale for attention in self.attentions]
+        others = [] if self.model_type in _HASHED_BY_SIZES_ALONE else [_hashed_fields(self), scales]
+        parts = [sizes, rope, weights, *others, *source.new_token_ids]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _hashed_fields(value: Any) -> Any:
+    """Fields at their defaults are left out, so that a field which is added later changes no fingerprint."""
+    if not is_dataclass(value):
+        return list(map(_hashed_fields, value)) if isinstance(value, tuple) else value
+    return {
+        _HASHED_AS.get(each.name, each.name): _hashed_fields(getattr(value, each.name))
+        for each in fields(value)
+        if each.name not in _NOT_HASHED and getattr(value, each.name) != each.default
+    }
+
 
 def _ropes(config: dict[str, Any]) -> list[dict[str, Any]]:
     """A config has one RoPE, or one for each type of layer."""
@@ -171,22 +215,17 @@ def _ropes(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for each in rope.values() if isinstance(each, dict)] or [rope]
 
 
-def _refuse_unknown_kinds(name: str, model_type: str | None, config: dict[str, Any]) -> None:
+def _check_kinds(name: str, model_type: str | None, config: dict[str, Any]) -> None:
     """This reads config.json as it is, because transformers could not load some of these configs."""
-    rope_types = (rope.get("rope_type") or rope.get("type") or "default" for rope in _ropes(config))
-    for what, value, known in (
-        ("model_type", model_type, FAMILIES),
-        *(("the RoPE type", rope_type, ROPE_TYPES) for rope_type in rope_types),
-    ):
-        if value not in known:
-            raise NoLayers(
-                f"model.path: {name} has {what} {value!r}, which is not supported. These are: "
-                f"{', '.join(known)}."
-            )
+    if model_type not in FAMILIES:
+        raise NoLayers(f"{name} has model_type {model_type!r}")
+    for rope in _ropes(config):
+        if (kind := rope.get("rope_type") or rope.get("type") or "default") not in ROPE_TYPES:
+            raise NoLayers(f"{name} has the RoPE type {kind!r}")
 
 
-def _refuse_other_values(name: str, config: dict[str, Any], family: Family) -> None:
+def _check_values(name: str, config: dict[str, Any], family: Family) -> None:
     for key, only in {"is_causal": True, **family.only_values}.items():
         for value in (each.get(key) for each in (config, *_ropes(config))):
             if value not in (None, only):
-                raise NoLayers(f"model.path: {name}'s config has {key}={value!r}, which is not supported.")
+                raise NoLayers(f"{name}'s config has {key}={value!r}")

@@ -13,8 +13,9 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 # The config fields that would change the maths, each with the one value that our layers compute.
 USUAL_VALUES = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1}
 
-
-Spelling = Callable[[Layer, int], list[TensorRow]]  # It lists a layer's tensors, given the hidden size.
+# A spelling is one way in which files name and shape a layer's tensors. It takes the layer and the hidden
+# size, and lists those tensors.
+Spelling = Callable[[Layer, int], list[TensorRow]]
 # transformers writes most families' experts one by one, and also reads them stacked.
 USUAL_SPELLINGS = (usual_tensors, partial(usual_tensors, stacked=True))
 
@@ -22,12 +23,13 @@ USUAL_SPELLINGS = (usual_tensors, partial(usual_tensors, stacked=True))
 @dataclass(frozen=True)
 class Family:
     layer: Callable[[Any, int], Layer]  # It takes transformers' config and the layer's index.
-    spellings: Sequence[Spelling] = USUAL_SPELLINGS  # The published one comes first.
+    # The spelling of the published files comes first, and that of transformers' modules last.
+    spellings: Sequence[Spelling] = USUAL_SPELLINGS
     only_values: Mapping[str, Any] = field(default_factory=lambda: USUAL_VALUES)
     # It takes the config, and gives those fields of `Architecture` that differ from their defaults.
     model: Callable[[Any], dict[str, Any]] = lambda _: {}
     # What the names of the text model's tensors start with, the published form first. In a model with a
-    # vision or an audio tower, `layer` and `model` are given the config's text part.
+    # vision or an audio encoder, `layer` and `model` are given the config's text part.
     prefixes: Sequence[str] = ("model.",)
 
 
@@ -42,7 +44,7 @@ def attention_of(
 
 
 def window_of(config: Any, index: int, **traits: Any) -> Scores:
-    """Without `layer_types`, a window holds in every layer."""
+    """The layer's sliding window. If the config has no `layer_types`, every layer has that window."""
     types = getattr(config, "layer_types", None)
     slides = not types or types[index] == "sliding_attention"
     return Scores(window=config.sliding_window if slides else None, **traits)
@@ -54,8 +56,8 @@ def _rope(config: Any, head_dim: int, layer_type: str | None) -> Rope:
 
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if rope["rope_type"] == "default":
-        turning = int(head_dim * (rope.get("partial_rotary_factor") or 1))
-        exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
+        rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)

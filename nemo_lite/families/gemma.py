@@ -1,4 +1,4 @@
-"""Gemma 3 and 4 have four norms in a layer, GeGLU, and windows with their own RoPE in most layers.
+"""Gemma 3 and 4 have four norms in a layer, GeGLU, and sliding windows with their own RoPE.
 
 Gemma 4 may have experts beside each MLP. Its small models share keys between layers and have an embedding
 for each layer, so they run on transformers' layers.
@@ -72,7 +72,7 @@ GEMMA3 = Family(
 )
 GEMMA3_WITH_VISION = replace(
     GEMMA3,
-    # transformers' class with the tower passes over a cap on the logits, and the one without it does not.
+    # transformers' class with the vision encoder ignores a cap on the logits, unlike its text-only class.
     only_values={**GEMMA3.only_values, "final_logit_softcapping": None},
     prefixes=("language_model.model.", "model.language_model."),
 )
@@ -82,4 +82,4 @@ GEMMA4 = Family(
     only_values=_ONLY_VALUES | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
     model=_model,
 )
-GEMMA4_WITH_TOWERS = replace(GEMMA4, prefixes=("model.language_model.",))
+GEMMA4_MULTIMODAL = replace(GEMMA4, prefixes=("model.language_model.",))

@@ -6,14 +6,14 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Rope:
-    # There is one for each pair of values that turns. The rest of a head stays as it is.
+    # There is one frequency for each pair of rotary dimensions. The rest of a head is not rotated.
     frequencies: tuple[float, ...]
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Scores:
-    """How queries meet keys. With every field at its default, this is plain causal attention."""
+    """How attention scores are computed. With every field at its default, attention is plain and causal."""
 
     scale: float | None = None  # None means one over the root of the head size.
     window: int | None = None  # A query sees this many keys, its own included.
@@ -45,7 +45,7 @@ class Attention:
 
     @property
     def projections(self) -> dict[str, int]:
-        """The widths of those that read the layer's input."""
+        """The output width of each projection that reads the layer's input."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         widths = {"q": 2 * queries if self.is_gated else queries, "k": keys}
         return widths if self.keys_are_values else widths | {"v": keys}
@@ -57,7 +57,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """A gated delta net (arXiv 2412.06464): a short convolution, and then a recurrence over a matrix."""
+    """A Gated DeltaNet (arXiv 2412.06464): a short convolution, and then a linear-attention recurrence."""
 
     key_heads: int
     value_heads: int
@@ -110,7 +110,7 @@ class Routing:
     scores: Literal["softmax", "sigmoid"] = "softmax"
     renormalizes: bool = True  # Whether the chosen experts' weights are made to sum to one.
     scale: float = 1.0
-    has_selection_bias: bool = False  # A fixed bias that sways the choice, but not the weights.
+    has_selection_bias: bool = False  # A fixed bias changes which experts are chosen, but not their weights.
     # The experts lie in equal groups, and a token may choose only within its best groups.
     groups: int = 1
     chosen_groups: int = 1
@@ -119,16 +119,16 @@ class Routing:
 @dataclass(frozen=True)
 class Experts:
     count: int
-    chosen: int  # By each token.
+    chosen: int  # How many experts each token goes to, which configs call top-k.
     width: int
     routing: Routing = Routing()
-    shared: Mlp | None = None  # Every token goes through this one too.
+    shared: Mlp | None = None  # The shared expert, which every token goes through.
     shared_is_gated: bool = False
     activation: Activation = SWIGLU
-    has_biases: bool = False  # The router has one then, and so has each expert's projection.
+    has_biases: bool = False  # Whether the router and each expert's projections have a bias.
     is_transposed: bool = False  # Each weight is [inputs, outputs].
-    # The router, the experts and the shared one each normalize the residual for themselves, and the latter
-    # two their results as well. Each expert's weight also has a learned scale.
+    # In Gemma 4, the router, the routed experts and the shared expert each have a norm for their input. The
+    # two kinds of expert also have one for their output, and each routed expert has a learned scale.
     has_own_norms: bool = False
 
     @property

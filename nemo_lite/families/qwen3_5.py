@@ -1,4 +1,4 @@
-"""Qwen3.5, dense or with experts. Most layers are gated delta nets, and the others have gated attention."""
+"""Qwen3.5, dense or with experts. Most layers have a Gated DeltaNet, and the rest gated attention."""
 
 from dataclasses import replace
 from typing import Any

@@ -16,7 +16,7 @@ def check_layout(layers: Sequence[Layer], layout: Layout) -> None:
     for net in (part for part in parts if isinstance(part, DeltaNet)):
         if net.key_heads % (layout.tp * layout.cp):
             raise NemoLiteError(
-                f"In a delta net, CP splits the heads as TP does. So parallel.tp x parallel.cp, here "
+                f"In a Gated DeltaNet, CP splits the heads as TP does. So parallel.tp x parallel.cp, here "
                 f"{layout.tp * layout.cp}, must divide its {net.key_heads} key heads. With this TP, "
                 f"parallel.cp may be {divisors(net.key_heads // layout.tp)}."
             )
@@ -41,7 +41,7 @@ def _check_tp(parts: list[Attention | DeltaNet | Mlp | Experts], tp: int) -> Non
             sizes[f"{part.heads} heads"] = part.heads
             kv_heads[part.kv_heads] = part.projections["k"]
         elif isinstance(part, DeltaNet):
-            sizes[f"{part.key_heads} delta-net key heads"] = part.key_heads
+            sizes[f"{part.key_heads} Gated DeltaNet key heads"] = part.key_heads
         elif mlp := part if isinstance(part, Mlp) else part.shared:
             sizes[f"MLP width {mlp.width}"] = mlp.width
     common = math.gcd(*sizes.values(), *kv_heads.values())

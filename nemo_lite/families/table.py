@@ -35,7 +35,7 @@ class TensorRow:
     # in it one after another, in the table's order.
     parameter: str
     split: int | None = None  # TP splits this dimension. With None, each rank holds the whole tensor.
-    start: Literal["normal", "ones", "zeros", "lora_a"] = "normal"  # For a tensor that no file holds.
+    start: Literal["normal", "ones", "zeros", "lora_a"] = "normal"  # Its initializer, if no file holds it.
     target: str | None = None  # The name by which `peft.targets` adapts this weight.
     layer: int | None = None
     # The number of the expert that this tensor belongs to, or "all" if its first dimension counts them.
@@ -56,7 +56,7 @@ class TensorRow:
 
     @property
     def outputs_and_inputs(self) -> tuple[int, int]:
-        """Those of a linear layer's weight."""
+        """The `out_features` and `in_features` of a linear layer's weight."""
         return self.shape[self.dimension(OUTPUTS)], self.shape[self.dimension(INPUTS)]
 
     @property
@@ -65,7 +65,7 @@ class TensorRow:
 
     @property
     def is_projection(self) -> bool:
-        """Whether it is a linear weight of a block, and no router. These are what `model.quantize` packs."""
+        """Whether it is a linear weight of a block, and no router. `model.quantize` applies to these."""
         return self.target not in (None, ROUTER)
 
     @property

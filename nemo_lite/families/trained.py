@@ -10,22 +10,14 @@ from typing import Any
 
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.table import (
-    INPUTS,
-    OUTPUTS,
-    ROUTER,
-    SCORE,
-    Shapes,
-    Table,
-    TensorRow,
-)
+from nemo_lite.families.table import INPUTS, OUTPUTS, ROUTER, SCORE, Shapes, Table, TensorRow
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
-TokenRows = dict[str, set[int]]  # The ids of some rows in each of the tensors that are indexed by token.
+TokenRows = dict[str, set[int]]  # Token ids, by the name of the embedding or head whose rows they select.
 PER_LAYER_EMBEDDING = "embed_tokens_per_layer"  # The small Gemma models have this second table.
 LLAMA_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
-_AS_LLAMA_NAMES_THEM = {
+_LLAMA_NAMES = {
     "w1": {"gate_proj"},
     "w3": {"up_proj"},
     "w2": {"down_proj"},
@@ -71,13 +63,13 @@ class TrainedModel:
 
     @cached_property
     def updated(self) -> set[str]:
-        """Those of `trained` that the optimizer changes. A frozen weight's adapter stays as it starts."""
+        """The keys of `trained` that the optimizer updates. The adapter of a frozen weight is frozen too."""
         idle = {each.name for row in self.adapted if row.name in self.frozen for each in self.factors(row)}
         return self.trained.keys() - self.frozen - idle
 
     @cached_property
     def new_rows(self) -> dict[str, dict[str, range]]:
-        """The `token_rows` of tensors that are otherwise frozen. Each run of rows is a tensor of its own."""
+        """The trained rows of otherwise frozen tensors. Each consecutive range has a key of its own."""
         found = {}
         for name, row in self.base.items():
             ids = {id_ for id_ in self.token_rows.get(name, ()) if id_ < row.shape[0]}
@@ -172,7 +164,7 @@ class TrainedModel:
 
     @cached_property
     def saved_whole(self) -> set[str]:
-        """What LoRA trains beside the adapters. A tied weight is one tensor, under either name."""
+        """The tensors of `peft.modules_to_save`. A tied weight is one tensor, under either name."""
         tied, modules = self.architecture.tied, self.peft.modules_to_save
         embedding, lm_head = self.architecture.embedding, self.architecture.lm_head
         savable = {"embed_tokens": [embedding], "lm_head": [embedding if tied else lm_head], "score": [SCORE]}
@@ -220,13 +212,13 @@ def router_tensors(table: Table) -> list[str]:
 
 
 def _resolve_targets(asked: list[str], known: list[str]) -> set[str]:
-    """A projection answers to its family's name for it, and to Llama's."""
+    """`peft.targets` may name a projection as its family does, or as Llama does."""
     projections = set(known) - {ROUTER}
     targets, left = set(), set(asked)
     if "all-linear" in left or left >= LLAMA_PROJECTIONS:  # Llama's seven are the default, and mean all.
         targets, left = projections, left - LLAMA_PROJECTIONS - {"all-linear"}
     for own in known:
-        held = _AS_LLAMA_NAMES_THEM.get(own, {own})
+        held = _LLAMA_NAMES.get(own, {own})
         if own in asked or held <= set(asked):
             targets, left = targets | {own}, left - held - {own}
         elif own not in targets and not held.isdisjoint(asked):

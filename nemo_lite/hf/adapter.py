@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_lite.families.table import SCORE
 from nemo_lite.hf.adapter_notes import ADAPTER_NOTES, AdapterNotes
+from nemo_lite.hf.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from nemo_lite.support.errors import NemoLiteError
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ KEY_PREFIX = "base_model.model."
 # Under this key, the header of our ADAPTER_WEIGHTS lists the other files that the adapter needs.
 NEEDED_FILES = "nemo_lite_files"
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # Despite the name, these values replace their rows.
-# These are the modules' names in the various families.
+# The various families give their embedding and their head these names.
 _EMBEDDING, _HEAD = "embed_tokens|embed_in|wte|word_embeddings|tok_embeddings", "lm_head|embed_out"
 # PEFT's wrappers keep a module's own tensors under one of these. The first that is stored counts.
 _WRAPPERS = ("", "modules_to_save.", "base_layer.", "token_adapter.base_layer.")
@@ -37,7 +39,7 @@ _VARIANTS = {
     "lora_bias": "a bias in LoRA's B",
     "layer_replication": "replicated layers",
 }
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 CHANGED_BY_A_RUN = ("architectures", "id2label", "label2id", "problem_type", "pad_token_id", "eos_token_id")
 
 
@@ -68,7 +70,7 @@ def unwrapped(name: str) -> str:
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    name: str  # It is spelled as the user wrote it.
+    name: str  # The path or the hub id, as the user wrote it.
     folder: Path
     config: LoraConfig
     shapes: dict[str, tuple[int, ...]]  # The keys are without KEY_PREFIX.
@@ -150,7 +152,7 @@ class StoredAdapter:
         return self.shapes[key][0] if (key := self._key_in(modules)) else None
 
     def vocab_size(self, of_base: int) -> int | None:
-        """The base may have been resized before the adapter was trained. None means the base's own size."""
+        """The size that the base was resized to before the adapter was trained. None means its own size."""
         noted = (self.notes.config.get("text_config") or self.notes.config).get("vocab_size")
         ids = self.token_ids(key) if (key := self._key_in(_EMBEDDING, TOKEN_ROWS)) else []
         needed = max((id_ + 1 for id_ in ids if id_ >= of_base), default=None)
@@ -183,6 +185,20 @@ class StoredAdapter:
             config["architectures"] = [f"{family}ForSequenceClassification"]
         return config
 
+    def check_files(self, base_files: Collection[str]) -> None:
+        """If one of its files were missing, our adapter would silently get the base's tokens or weights."""
+        needed, card = self.needed_files, self.folder / "README.md"
+        if not needed and card.is_file() and b"nemo_lite wrote this card" in card.read_bytes():
+            # Version 0.1 listed no files, but always wrote these.
+            usual = ["tokenizer.json", TOKENIZER_CONFIG]
+            usual += [] if SCORE in self.shapes else [GENERATION_CONFIG]
+            needed = (ADAPTER_NOTES, *(name for name in usual if name in base_files))
+        if missing := [name for name in needed if not (self.folder / name).is_file()]:
+            raise NemoLiteError(
+                f"The adapter {self.name} lacks its {', '.join(missing)}, and would not be the model that "
+                "was trained. Copy its whole folder, or export its run again."
+            )
+
     def _refuse_variants(self) -> None:
         options = self.config.model_extra or {}
         if (kind := options.get("peft_type", "LORA")) != "LORA":
@@ -190,7 +206,7 @@ class StoredAdapter:
         for option, variant in _VARIANTS.items():
             if options.get(option):
                 raise self.refusal(f"uses {variant} ({option})")
-        if str(start := options.get("init_lora_weights")).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        if str(start := options.get("init_lora_weights")).lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
             raise self.refusal(f"was trained on a base that init_lora_weights={start} had changed")
 
 

@@ -1,30 +1,70 @@
-"""A run's LoRA factors, as the tensors and the config that PEFT loads."""
+"""Write a run's LoRA factors as a folder that PEFT loads."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import batched
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_lite.families.table import ROUTER, SCORE, TensorRow
 from nemo_lite.families.trained import TrainedModel, head_bias, router_tensors
-from nemo_lite.hf.adapter import unwrapped
+from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, NEEDED_FILES, unwrapped
+from nemo_lite.hf.adapter_notes import ADAPTER_NOTES, AdapterNotes, TrainingNotes
 from nemo_lite.hf.adapter_weights import AdapterWeights
+from nemo_lite.hf.export_folder import save_tensors
+from nemo_lite.hf.export_plan import ExportPlan
+from nemo_lite.hf.reference import REFERENCE_FILE
 from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.support import files
 
 
-class PeftAdapter(NamedTuple):
-    tensors: dict[str, Tensor]
-    config: dict[str, Any]
-    has_joined_ranks: bool  # `AdapterNotes` explains it.
+def write_adapter(
+    folder: Path, plan: ExportPlan, model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights
+) -> None:
+    tensors, targets, has_joined_ranks = _as_peft(model, trained, base)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if plan.head_size is None else "SEQ_CLS",
+        "base_model_name_or_path": None if plan.base.random_init else plan.base.path,
+        "revision": plan.base.revision,
+        "r": plan.peft.rank,
+        "lora_alpha": plan.peft.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        **targets,
+    }
+    # The tokenizer's files hold a head's pad token, new tokens and a new chat template.
+    side_files = {name: content for name, content in plan.files.items() if name != "config.json"}
+    files.write_files(folder, side_files)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+    notes = AdapterNotes(
+        config=json.loads(plan.files["config.json"]),
+        quantize=plan.base.quantize,
+        base_fingerprint=plan.base_fingerprint,
+        inherits_values=plan.earlier_adapter is not None,
+        has_joined_ranks=has_joined_ranks,
+        **plan.model_dump(include=set(TrainingNotes.model_fields)),
+    )
+    (folder / ADAPTER_NOTES).write_text(notes.model_dump_json(indent=2))
+    prefixed = {KEY_PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    needed = [ADAPTER_NOTES, *sorted(side_files.keys() - {REFERENCE_FILE})]
+    save_tensors(prefixed, folder / ADAPTER_WEIGHTS, {NEEDED_FILES: "\n".join(needed)})
 
 
-def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights) -> PeftAdapter:
-    """Experts that the base stores one by one keep their names where PEFT converts those, as vLLM wants."""
+def _as_peft(
+    model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights
+) -> tuple[dict[str, Tensor], dict[str, Any], bool]:
+    """The adapter's tensors, the entries of its config that name them, and `AdapterNotes.has_joined_ranks`.
+
+    vLLM wants each expert's factors under the name that the base's files give that expert. They keep that
+    name if PEFT can convert it, and are otherwise stacked as transformers' module stacks the experts.
+    """
     model, loaded_names = _with_all_of_an_expert(model), model.architecture.loaded_names
     keeps_single_experts = _peft_converts_single_experts(model.architecture.model_type)
     held = defaultdict(list)  # The adapted rows of each module or parameter that PEFT is to find.
@@ -37,14 +77,12 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
     )
 
     def factors(row: TensorRow) -> list[Tensor]:
-        return [
-            trained[each.name] if each.name in trained else _fresh(each, base) for each in model.factors(row)
-        ]
+        return [trained[one.name] if one.name in trained else base.draw(one) for one in model.factors(row)]
 
     tensors: dict[str, Tensor] = {}
     modules, parameters = [], []
     wrappers: Counter[str] = Counter()
-    projections: dict[str, int] = {}  # How many a parameter joins, where that is more than one.
+    projections: dict[str, int] = {}  # For each parameter that fuses several projections, their number.
     for name, rows in reversed(held.items()):
         row, module = rows[0], name.removesuffix(".weight")
         is_stack = row.expert is not None and has_stacks
@@ -64,10 +102,10 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
             parameters.append(_within_layer(name))
         else:
             # Beside stacked experts, PEFT would take a bare "up_proj" to mean them too, at twice the rank.
-            modules.append(_within_layer(module) if has_stacks else _last_word(module))
+            modules.append(_within_layer(module) if has_stacks else _target_name(module))
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
 
-    whole = {loaded_names.get(name, name): tensor for name, tensor in _whole(model, trained, base).items()}
+    whole = {loaded_names.get(name, name): each for name, each in _saved_whole(model, trained, base).items()}
     holders = dict.fromkeys(_within_layer(name.rpartition(".")[0]) for name in whole)
     saved = [each for each in holders if each.rpartition(".")[0] not in holders]  # PEFT cannot nest them.
     ranks = {name: count * model.peft.rank for name, count in projections.items()}
@@ -85,7 +123,7 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
         "target_parameters": list(dict.fromkeys(reversed(parameters))),
         "rank_pattern": ranks,
         "alpha_pattern": alphas,
-        "exclude_modules": _look_alikes(model, base.carried, kept),
+        "exclude_modules": _excluded_modules(model, base.carried, kept),
         # PEFT refuses this flag beside `target_parameters`, and sets it for a Conv1D itself if it must.
         "fan_in_fan_out": not parameters and any(row.is_transposed for row in model.adapted),
     }
@@ -100,7 +138,7 @@ def as_peft(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeight
             "task_type": None,
             "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"},
         }
-    return PeftAdapter(tensors | whole, config, bool(projections))
+    return tensors | whole, config, bool(projections)
 
 
 def _multimodal_class(model_type: str) -> str | None:
@@ -112,7 +150,7 @@ def _multimodal_class(model_type: str) -> str | None:
 
 
 def _peft_converts_single_experts(model_type: str) -> bool:
-    """PEFT decides by this table. In any other family it would drop their factors, with only a warning."""
+    """PEFT decides by this table. In other families it drops per-expert factors, with only a warning."""
     from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
 
     return _MODEL_TO_CONVERSION_PATTERN.get(model_type, model_type) in ("mixtral", "qwen2_moe")
@@ -121,12 +159,12 @@ def _peft_converts_single_experts(model_type: str) -> bool:
 def _stacked(factors: list[list[Tensor]], count: int) -> tuple[Tensor, Tensor]:
     """A and B as [experts, ...]. Each of an expert's `count` projections keeps ranks of its own."""
     experts = [list(zip(*each, strict=True)) for each in batched(factors, count)]
-    return torch.stack([torch.cat(a) for a, _ in experts]), torch.stack(
-        [torch.block_diag(*b) for _, b in experts]
-    )
+    all_a = torch.stack([torch.cat(a) for a, _ in experts])
+    return all_a, torch.stack([torch.block_diag(*b) for _, b in experts])
 
 
-def _whole(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights) -> dict[str, Tensor]:
+def _saved_whole(model: TrainedModel, trained: dict[str, Tensor], base: InitialWeights) -> dict[str, Tensor]:
+    """The tensors of PEFT's `modules_to_save`."""
     names = model.architecture
     whole = {name: tensor for name, tensor in trained.items() if name in model.base}
     if names.tied and names.embedding in whole and SCORE not in whole:
@@ -149,7 +187,7 @@ def _inherited(model: TrainedModel, earlier: AdapterWeights, base: InitialWeight
 
 
 def _with_all_of_an_expert(model: TrainedModel) -> TrainedModel:
-    """PEFT converts single experts' factors only if all projections have some. The rest get B = 0."""
+    """PEFT converts per-expert factors only if every projection has them. So the others get B = 0."""
     projections = {row.target for row in model.base.values() if isinstance(row.expert, int) and row.target}
     adapted = {row.target for row in model.adapted if isinstance(row.expert, int)}
     missing = sorted(projections - adapted) if adapted else []
@@ -157,11 +195,7 @@ def _with_all_of_an_expert(model: TrainedModel) -> TrainedModel:
     return replace(model, peft=peft) if missing else model
 
 
-def _fresh(factor: TensorRow, base: InitialWeights) -> Tensor:
-    return replace(base, table={factor.name: factor}).read(factor.name)
-
-
-def _look_alikes(model: TrainedModel, carried: Iterable[str], kept: list[str]) -> str | None:
+def _excluded_modules(model: TrainedModel, carried: Iterable[str], kept: list[str]) -> str | None:
     """A pattern for the model's other parts, such as a vision encoder, that use the targets' names too."""
 
     def part_of(name: str) -> str:
@@ -184,7 +218,7 @@ def _within_layer(name: str) -> str:
     return in_layer[1] if in_layer else name.rpartition(".")[2]
 
 
-def _last_word(module: str) -> str:
-    """A bare number, as in a `Sequential`, would name the layer of that number too."""
+def _target_name(module: str) -> str:
+    """The path's last part. If that is a number, as in a `Sequential`, it would also match a layer."""
     parent, leaf = ["", *module.split(".")][-2:]
     return f"{parent}.{leaf}" if leaf.isdigit() else leaf

@@ -1,4 +1,4 @@
-"""What we know of our own adapters, and PEFT's config has no place for."""
+"""A file beside our adapters, with the facts that PEFT's config has no place for."""
 
 import json
 from contextlib import suppress
@@ -14,7 +14,7 @@ ADAPTER_NOTES = "nemo_lite_adapter.json"
 
 
 class TrainingNotes(BaseModel):
-    """The part that a checkpoint keeps too."""
+    """The notes that a checkpoint stores too."""
 
     # The single rows that were trained in frozen tensors, as in "lm_head.weight[7:9]".
     trained_rows: tuple[str, ...] = ()
@@ -32,14 +32,14 @@ class AdapterNotes(TrainingNotes):
     config: dict[str, Any] = {}  # The merged model's config.json. It is empty for another tool's adapter.
     base_fingerprint: str | None = None
     quantize: Literal["nf4"] | None = None  # The format that the base's projections were rounded to.
-    # Whether the factors of stacked experts join those of single projections, each with a share of the ranks.
+    # Whether an expert's fused gate and up projection holds two separate adapters, each on half of the ranks.
     has_joined_ranks: bool = False
     # Whether it holds an earlier adapter's values that its own run did not train.
     inherits_values: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "AdapterNotes":
-        """What an earlier version left out is taken from its run, if the adapter still lies there."""
+        """Version 0.1 wrote fewer notes. The rest is taken from the run, if the adapter is still in it."""
         export = folder.parent
         is_in_run = folder.name == "adapter" and export.name == "hf" and (export / "config.json").is_file()
         if (folder / ADAPTER_NOTES).is_file():
@@ -56,7 +56,7 @@ class AdapterNotes(TrainingNotes):
                 return json.loads(manifest.read_bytes())["export"]["base_fingerprint"]
         with suppress(OSError, ValueError, LookupError):
             invariants = json.loads((run / "run.json").read_bytes())["maths"]
-            # Otherwise the run's model was more than the base.
+            # With an earlier adapter or new tokens, the run's fingerprint is not that of the base alone.
             if not self.continues_adapter and not invariants.get("model.new_tokens"):
                 return invariants["model.path"]
         return None

@@ -36,8 +36,8 @@ class _Update:
     keys: tuple[str, str]  # The keys of A and of B.
     rank: int
     scale: float
-    # PEFT keeps all experts' factors in one A and one B. Then these of B's rows are the weight's, and of
-    # each expert's `stacked_rank` ranks, those from `first_rank` on.
+    # PEFT stacks all experts' factors into one A and one B, with `stacked_rank` ranks for each expert. This
+    # weight then owns the rows `stacked_outputs` of B, and `rank` of those ranks from `first_rank` on.
     stacked_outputs: slice | None = None
     stacked_rank: int = 0
     first_rank: int = 0
@@ -46,7 +46,7 @@ class _Update:
 @dataclass(frozen=True)
 class AdapterWeights:
     adapter: StoredAdapter
-    model: Architecture  # It is in the spelling of the base's files.
+    model: Architecture  # It has the tensor names of the base's files.
     updates: dict[str, _Update]  # The keys are the weights' names without ".weight", as factors' names begin.
     whole: dict[str, str]  # For each tensor that replaces the base's, its stored key.
     rows: dict[str, str]  # The same for each tensor in which it replaces some tokens' rows.
@@ -55,7 +55,7 @@ class AdapterWeights:
 
     @classmethod
     def match(cls, adapter: StoredAdapter, model: Architecture) -> "AdapterWeights":
-        """Every stored tensor must find its place."""
+        """An adapter is refused if any of its tensors matches nothing in the model."""
         whole, rows, carried = {}, {}, {}
         for name in dict.fromkeys((*model.table(None), model.lm_head, SCORE, *model.carried)):
             if key := adapter.whole_key(name) or adapter.whole_key(model.loaded_names.get(name, name)):
@@ -103,9 +103,10 @@ class AdapterWeights:
         return {name for name, key in self.whole.items() if not self.adapter.trains_whole(key)}
 
     def continued(self, name: str, fresh: Tensor, peft: PeftSettings) -> Tensor:
-        """The factor `name` of a run that goes on from this adapter, which gives the same update.
+        """The initial value of the factor `name`, in a run that continues this adapter.
 
-        If the run's rank is higher, the further ranks start as in `fresh`. B makes up for another scale.
+        If the run has a higher rank, the added ranks keep their values from `fresh`. If it has another
+        scale, B is rescaled. So the run starts with the same update.
         """
         stem, _, letter = name.removesuffix(".weight").rpartition(".lora_")
         if update := self.updates.get(stem):

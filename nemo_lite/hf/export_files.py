@@ -1,7 +1,7 @@
 """The files of an export other than its weights.
 
 They are the source's own, edited only where the run changed something. Saving them through transformers 5
-would respell them, and transformers 4 would then lose `rope_theta` and fail on the tokenizer.
+would rename their keys, and transformers 4 would then lose `rope_theta` and fail on the tokenizer.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from nemo_lite.config.labels import LabelSpace
+from nemo_lite.hf.config_file import eos_ids
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
     PROCESSOR_TEMPLATE,
@@ -16,7 +17,7 @@ from nemo_lite.hf.side_files import (
     TOKENIZER_CONFIG,
     dump_json,
 )
-from nemo_lite.hf.source import ModelSource, eos_ids
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.template_defaults import with_template_defaults
 from nemo_lite.hf.tokenizer import TokenizerChanges
 

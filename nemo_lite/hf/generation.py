@@ -76,7 +76,7 @@ def load_language_model(
     module = _load_module(source, dtype, devices, cache)
     config = module.config.get_text_config(decoder=True)
     longest = fixed_rope_length(config)
-    if getattr(config, "attn_temperature_tuning", False):  # From there on, Llama 4 counts the padding too.
+    if getattr(config, "attn_temperature_tuning", False):  # Past this, Llama 4 counts padding as positions.
         longest = min(longest, config.floor_scale - 1)
     ropes = DynamicRopes(module)
     ignores_padding = source.config["model_type"] in FAMILIES or _ignores_padding(module)
@@ -97,9 +97,9 @@ def _load_module(
     config = read_config(source)
     # The kernels are those that `evaluate` uses, whichever config.json asks for.
     kernels = exact_kernels(source, dtype == torch.bfloat16 and devices[0].type == "cuda")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # Some have only a class with towers.
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # It has only a multimodal class.
         kind = auto_class(config)
-    if source.needs_conversion:  # Merged, rounded or unpacked weights exist only in memory.
+    if source.needs_conversion:  # Merged, rounded or dequantized weights exist only in memory.
         kind, folder = type(build_skeleton(source)), None  # type: ignore[assignment]
         placement["state_dict"] = dict(merged_tensors(source, dtype, cache))
     try:

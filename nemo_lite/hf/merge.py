@@ -34,7 +34,6 @@ class Update:
 def merged(
     weight: Tensor,
     update: Update | None,
-    *,
     rounds_to_nf4: bool = False,
     is_transposed: bool = False,
     dtype: torch.dtype = torch.float32,

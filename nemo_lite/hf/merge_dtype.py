@@ -1,4 +1,4 @@
-"""A small update is lost when it is merged into bf16 weights. A sample of the weights tells that in time."""
+"""Merging into bf16 weights can round a small LoRA update away. A sample of the weights predicts that."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from nemo_lite.families.table import TensorRow
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.support import console
 
-MOST_LOST = 0.25  # Rounding may make an error of this share of the update's norm.
+MOST_LOST = 0.25  # The largest accepted rounding error, as a share of the update's norm.
 _SAMPLED_WEIGHTS, _SAMPLED_ROWS = 256, 32
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 BLOCK = 64
 
 
-def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, two in each byte, and each block's largest magnitude. Both tensors are flat.
 
     bitsandbytes' CPU and GPU kernels round a few values differently. These torch operations give the same on
@@ -21,12 +21,12 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes[:, 0] << 4 | codes[:, 1], scales
 
 
-def unpack(packed: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def dequantize(codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     import bitsandbytes  # noqa: F401  # The import registers its operators.
 
-    rows = packed.numel() * 2 // shape[-1], shape[-1]
+    rows = codes.numel() * 2 // shape[-1], shape[-1]
     values = torch.ops.bitsandbytes.dequantize_4bit.default(
-        packed.view(-1, 1), scales, BLOCK, "nf4", rows, dtype
+        codes.view(-1, 1), scales, BLOCK, "nf4", rows, dtype
     )
     return values.view(shape)
 
@@ -35,7 +35,7 @@ def round_trip(weight: Tensor, is_transposed: bool = False) -> Tensor:
     """The fp32 values that a quantized weight stands for. A transposed one is [inputs, outputs]."""
     if is_transposed:
         return round_trip(weight.mT).mT.contiguous()
-    return unpack(*pack(weight), tuple(weight.shape), torch.float32)
+    return dequantize(*quantize(weight), tuple(weight.shape), torch.float32)
 
 
 @cache
@@ -44,3 +44,6 @@ def _midpoints(device: torch.device) -> Tensor:
 
     levels = get_4bit_type("nf4", device="cpu")
     return ((levels[:-1] + levels[1:]) / 2).to(device)
+
+
+pack, unpack = quantize, dequantize

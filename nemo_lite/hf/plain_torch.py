@@ -1,4 +1,4 @@
-"""transformers' modules with their own torch code in place of other packages' kernels."""
+"""Run transformers' Gated DeltaNet on its own torch code, and not on flash-linear-attention's kernels."""
 
 import inspect
 import sys

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from nemo_lite.support.errors import NemoLiteError
 
@@ -30,6 +30,15 @@ class Stored(NamedTuple):
     def read(self, box: tuple[slice, ...]) -> "Tensor":
         with safe_open(self.path, "pt") as file:
             return file.get_slice(self.name)[box]
+
+
+def read_header(path: Path) -> list[Stored]:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [Stored(name, path, tuple(it.get_shape()), it.get_dtype()) for name, it in slices.items()]
+    except SafetensorError as error:
+        raise NemoLiteError(f"{path} is damaged or cut short ({error}).") from None
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,38 @@
 """The Hugging Face folder that a run starts from."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
-
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import PER_LAYER_EMBEDDING
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter
 from nemo_lite.hf.adapter_notes import ADAPTER_NOTES
+from nemo_lite.hf.config_file import (
+    eos_ids,
+    full_text_config,
+    with_special_floats,  # noqa: F401
+    with_text_values,
+)
+from nemo_lite.hf.locate import (
+    WEIGHTS,  # noqa: F401
+    WEIGHTS_INDEX,
+    is_adapter,
+    locate,
+    locate_small_files,
+    locate_weights,
+)
 from nemo_lite.hf.new_tokens import add_special_tokens
-from nemo_lite.hf.quantized_files import QuantizedTensor, Stored, check_quantization, find_quantized
+from nemo_lite.hf.quantized_files import (
+    QuantizedTensor,
+    Stored,
+    check_quantization,
+    find_quantized,
+    read_header,
+)
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
     TEKKEN,
@@ -26,15 +42,12 @@ from nemo_lite.hf.side_files import (
     parse_json,
     read_json,
     read_side_files,
-    side_patterns,
     with_own_tokenizer,
 )
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.support.hub import plain_hub_errors
-from nemo_lite.support.quiet import NoHubBar
 
 TINY_MODEL = Path(__file__).parents[1] / "samples" / "tiny_model"
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+Headers = dict[str, tuple[Path, tuple[int, ...]]]  # Each tensor's file and shape, by its name.
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A folder without config.json is recognized by one of these files.
 _NOT_A_MODEL = {
@@ -46,16 +59,16 @@ _NOT_A_MODEL = {
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # It is spelled as the user wrote it.
+    name: str  # The path or the hub id, as the user wrote it.
     folder: Path
-    config: dict[str, Any]  # The content of config.json, in that file's own spelling.
-    # These are read at once, because the folder may move before the export.
+    config: dict[str, Any]  # The content of config.json, without transformers' defaults and renamings.
+    # The small files are read at once, because the folder may move before the export.
     side_files: dict[str, bytes] = field(repr=False)
     is_on_hub: bool
     is_random: bool
     trust_remote_code: bool
     is_edited: bool = False  # Whether `side_files` or `config` differ from the files in `folder`.
-    adapter: StoredAdapter | None = None  # With one, the name, the folder and the weights are its base's.
+    adapter: StoredAdapter | None = None  # If it is set, `name`, `folder` and the weights are the base's.
     base: "ModelSource | None" = None  # The adapter's base, as its own files have it.
     is_untied: bool = False  # Whether the adapter gives a tied base a head of its own.
     new_token_ids: tuple[int, ...] = ()  # The ids that `model.new_tokens` added.
@@ -66,12 +79,12 @@ class ModelSource:
 
     @classmethod
     def open(cls, model: ModelSettings, base_of_adapter: str | None = None) -> "ModelSource":
-        """Find the config and the tokenizer. A hub model's weights wait for `weight_files`.
+        """Find the config and the tokenizer. A hub model's weights are fetched later, by `weight_files`.
 
         `base_of_adapter` takes the place of the base model that an adapter names.
         """
         name = model.path or str(TINY_MODEL)
-        folder = _locate_small_files("model.path", name, model.revision, model)
+        folder = locate_small_files("model.path", name, model.revision, model)
         if is_adapter(folder):
             source = cls._open_adapter(name, folder, model, base_of_adapter)
         else:
@@ -100,10 +113,10 @@ class ModelSource:
                 f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to where it is now."
             )
         revision = None if Path(base_name).expanduser().is_dir() else revision
-        base_folder = _locate_small_files(f"The base of the adapter {name}", base_name, revision, model)
+        base_folder = locate_small_files(f"The base of the adapter {name}", base_name, revision, model)
         base = cls._open_model(base_name, base_folder, model)
         own = read_side_files(folder, model)
-        _check_files(adapter, base)
+        adapter.check_files(base.side_files)
         correct_tokenizer_class(own, folder)
         source = replace(
             base,
@@ -117,7 +130,7 @@ class ModelSource:
             source = source._resized(size, adapter.rows_in(PER_LAYER_EMBEDDING))
         if adapter.separates_head and base._is_tied:
             untied = {"tie_word_embeddings": False}
-            source = replace(source, config=_with_text_values(source.config, untied) | untied, is_untied=True)
+            source = replace(source, config=with_text_values(source.config, untied) | untied, is_untied=True)
         return source
 
     @classmethod
@@ -130,7 +143,6 @@ class ModelSource:
         quantization = config.pop("quantization_config", None) or nested or {}
         if quantization and not model.random_init:
             check_quantization(quantization, name)
-        is_edited = correct_tokenizer_class(side_files, folder)
         return cls(
             name=name,
             folder=folder,
@@ -140,7 +152,7 @@ class ModelSource:
             is_on_hub=not Path(name).expanduser().is_dir(),
             is_random=model.random_init or model.path is None,
             trust_remote_code=model.trust_remote_code,
-            is_edited=is_edited,
+            is_edited=correct_tokenizer_class(side_files, folder),
         )
 
     def with_new_tokens(self, tokens: list[str]) -> "ModelSource":
@@ -159,13 +171,13 @@ class ModelSource:
         return replace(source, side_files=files, is_edited=True, new_token_ids=ids)
 
     def _resized(self, size: int, per_layer_size: int | None = None) -> "ModelSource":
-        """Gemma's embedding for each layer follows the vocabulary, if it covers all of it."""
+        """Set the vocabulary's size. Gemma's per-layer embedding grows too, if it covered every token."""
         sizes, config = {"vocab_size": size}, self._full_text_config
         if getattr(config, "hidden_size_per_layer_input", None):
             old = config.vocab_size_per_layer_input
             if per_layer_size or self.vocab_size <= old < size:
                 sizes["vocab_size_per_layer_input"] = per_layer_size or size
-        return replace(self, config=_with_text_values(self.config, sizes))
+        return replace(self, config=with_text_values(self.config, sizes))
 
     @property
     def _is_tied(self) -> bool:
@@ -174,26 +186,11 @@ class ModelSource:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if self.is_random:
-            return []
-        index = self.folder / WEIGHTS_INDEX
-        # As in transformers, a single file wins over an index.
-        is_sharded = index.exists() and not (self.folder / WEIGHTS).exists()
-        names = sorted(set(read_json(index)["weight_map"].values())) if is_sharded else [WEIGHTS]
-        if self.is_on_hub and not all((self.folder / name).exists() for name in names):
-            # A snapshot's folder is named after its commit. The hub's locks let one rank of a node download.
-            locate("model.path", self.name, self.folder.name, names)
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise NemoLiteError(
-                    f"model.path: {self.name} has no {name}. Only safetensors weights are read; "
-                    "model.random_init=true starts from random ones."
-                )
-        return [self.folder / name for name in names]
+        return [] if self.is_random else locate_weights(self.name, self.folder, self.is_on_hub)
 
     @cached_property
-    def tensors(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
-        """Each tensor's file and shape, from the headers alone. A quantized one is listed as dequantized."""
+    def tensors(self) -> Headers:
+        """This reads only the files' headers. A quantized tensor is listed with its dequantized shape."""
         parts = {part.name for each in self.quantized.values() for part in (each.values, each.scales)}
         plain = {name: (each.path, each.shape) for name, each in self._stored.items() if name not in parts}
         return plain | {name: (each.values.path, each.shape) for name, each in self.quantized.items()}
@@ -204,16 +201,7 @@ class ModelSource:
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        found = {}
-        for path in self.weight_files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118 (the file is no mapping)
-                        header = file.get_slice(name)
-                        found[name] = Stored(name, path, tuple(header.get_shape()), header.get_dtype())
-            except SafetensorError as error:
-                raise NemoLiteError(f"{path} is damaged or cut short ({error}).") from None
-        return found
+        return {each.name: each for path in self.weight_files for each in read_header(path)}
 
     @property
     def tensor_names(self) -> Collection[str]:
@@ -252,7 +240,7 @@ class ModelSource:
 
     @property
     def context_is_binding(self) -> bool:
-        """RoPE reaches any position, so transformers' default context does not bind a model that has it."""
+        """Whether longer rows are refused. With RoPE they are not, unless config.json states a context."""
         rope = self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters") or {}
         if "dynamic" in (rope.get("rope_type"), rope.get("type")):  # It is made for rows beyond the context.
             return False
@@ -264,13 +252,7 @@ class ModelSource:
 
     @cached_property
     def _full_text_config(self) -> Any:
-        """It has the defaults that config.json leaves out, and needs the slow import of transformers."""
-        from transformers import CONFIG_MAPPING
-
-        if self.config.get("model_type") not in CONFIG_MAPPING:
-            return None
-        config = CONFIG_MAPPING[self.config["model_type"]].from_dict(with_special_floats(self.config))
-        return config.get_text_config(decoder=True)
+        return full_text_config(self.config)
 
     @property
     def stop_token_ids(self) -> set[int]:
@@ -288,66 +270,3 @@ class ModelSource:
         if self.adapter and SCORE in self.adapter.shapes:
             return self.adapter.shapes[SCORE][0]
         return self.tensors[SCORE][1][0] if SCORE in self.tensors else None
-
-
-def has_weights(folder: Path) -> bool:
-    return (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
-
-
-def is_adapter(folder: Path) -> bool:
-    """A folder that also has weights of its own is taken for the merged model."""
-    return (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder)
-
-
-def _locate_small_files(key: str, name: str, revision: str | None, model: ModelSettings) -> Path:
-    return locate(key, name, revision, ["config.json", ADAPTER_CONFIG, WEIGHTS_INDEX, *side_patterns(model)])
-
-
-def _check_files(adapter: StoredAdapter, base: ModelSource) -> None:
-    """Without one of its own files, our adapter would get the base's tokens or weights, and no error."""
-    needed, card = adapter.needed_files, adapter.folder / "README.md"
-    if not needed and card.is_file() and b"nemo_lite wrote this card" in card.read_bytes():
-        # Version 0.1 listed no files, but always wrote these.
-        usual = [
-            "tokenizer.json",
-            TOKENIZER_CONFIG,
-            *([] if SCORE in adapter.shapes else [GENERATION_CONFIG]),
-        ]
-        needed = (ADAPTER_NOTES, *(name for name in usual if name in base.side_files))
-    if missing := [name for name in needed if not (adapter.folder / name).is_file()]:
-        raise NemoLiteError(
-            f"The adapter {adapter.name} lacks its {', '.join(missing)}, and would not be the model that was "
-            "trained. Copy its whole folder, or export its run again."
-        )
-
-
-def _with_text_values(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    if config.get("text_config"):
-        return config | {"text_config": config["text_config"] | values}
-    return config | values
-
-
-def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
-    """The local folder `name`, or the hub's snapshot of it with `files` in it."""
-    local = Path(name).expanduser()
-    if local.is_dir():
-        if revision is not None:
-            raise NemoLiteError(f"model.revision has no effect on the local folder {name}.")
-        return local.resolve()
-    if local.exists():
-        raise NemoLiteError(f"{key}: {name} is a file. Name the folder that holds it.")
-    bar = None if any(file.endswith(".safetensors") for file in files) else NoHubBar
-    with plain_hub_errors(key, name):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
-
-
-def with_special_floats(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy for transformers' `from_dict`. JSON has no infinity, so config.json spells it as an object."""
-    return json.loads(
-        json.dumps(config), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
-    )
-
-
-def eos_ids(config: dict[str, Any]) -> list[int]:
-    value = config.get("eos_token_id")
-    return [] if value is None else value if isinstance(value, list) else [value]

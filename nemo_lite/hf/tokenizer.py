@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from nemo_lite.hf.locate import locate
 from nemo_lite.hf.side_files import (
     PROCESSOR_TEMPLATE,
     TEMPLATE_FILE,
@@ -19,7 +20,7 @@ from nemo_lite.hf.side_files import (
     matches_any,
     read_json,
 )
-from nemo_lite.hf.source import ModelSource, locate
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.files import write_files
 

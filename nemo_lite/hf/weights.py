@@ -1,8 +1,8 @@
-"""The weights that a run starts from, read one box of one tensor at a time."""
+"""The weights that a run starts from. A rank reads only its own slice of each tensor."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.splitting import check_blocks
-from nemo_lite.families.table import SCORE, Table
+from nemo_lite.families.table import SCORE, Table, TensorRow
 from nemo_lite.families.trained import token_tables
 from nemo_lite.hf import nf4
 from nemo_lite.hf.adapter import ADAPTER_WEIGHTS
@@ -22,7 +22,7 @@ from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.fingerprint import check_base
 from nemo_lite.hf.merge import merged
 from nemo_lite.hf.quantized_files import QuantizedTensor
-from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.source import Headers, ModelSource
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
@@ -35,14 +35,14 @@ class InitialWeights:
     init_std: float
     carried: tuple[str, ...]  # Stored tensors that are no part of the model that we train.
     quantized: dict[str, QuantizedTensor]
-    adapter: AdapterWeights | None = None
-    # With these settings the adapter's factors are the run's first ones. Without, it is merged into the base.
-    lora: PeftSettings | None = None
-    is_quantized: bool = False  # Whether the projections are read as the values that NF4 would hold.
-    new_token_ids: tuple[int, ...] = ()
-    resized: tuple[str, ...] = ()  # The tensors that have more rows in the table than in their files.
-    embedding_and_head: tuple[str, ...] = ()
-    aliases: dict[str, str] = field(default_factory=dict)  # A head that was tied is read from the embedding.
+    adapter: AdapterWeights | None
+    # The settings of a run that continues the adapter. If they are None, it is merged into the base.
+    lora: PeftSettings | None
+    rounds_to_nf4: bool  # Whether the projections are read as the values that NF4 would hold.
+    new_token_ids: tuple[int, ...]
+    resized: list[str]  # The tensors that have more rows in the table than in their files.
+    embedding_and_head: tuple[str, str]
+    aliases: dict[str, str]  # If an adapter unties the head, it is read from the embedding.
 
     @classmethod
     def find(
@@ -57,8 +57,7 @@ class InitialWeights:
     ) -> "InitialWeights":
         """Check the files' headers against the table, before any weight is read. `cache` keeps hashes."""
         check_base(source, cache)
-        shapes = {name: row.shape for name, row in table.items()}
-        model, stored, adapter = model.as_stored(source.tensors), dict(source.tensors), None
+        model, stored, adapter = model.with_stored_names(source), dict(source.tensors), None
         aliases = {model.lm_head: model.embedding} if source.is_untied else {}
         stored |= {name: stored[other] for name, other in aliases.items() if other in stored}
         if source.adapter is not None:
@@ -71,53 +70,28 @@ class InitialWeights:
             growable -= {model.embedding, model.lm_head} - adapter.rows.keys()
         if not keep_head:
             stored.pop(SCORE, None)
-        resized = []
-        for name, (path, shape) in stored.items():
-            if name in shapes and shape != shapes[name]:
-                if name not in growable or shape[0] > shapes[name][0] or shape[1:] != shapes[name][1:]:
-                    raise NemoLiteError(
-                        f"{path}: {name} has the shape {shape}, but the config gives {shapes[name]}."
-                    )
-                resized.append(name)
-            if (
-                name not in shapes
-                and name not in (model.lm_head, SCORE)
-                and not name.endswith("inv_freq")
-                and not name.startswith(model.carried)
-            ):
-                raise NemoLiteError(f"{path} holds {name}, which a model of this config does not have.")
-        missing = [name for name in shapes if name not in stored and name != SCORE and ".lora_" not in name]
-        if missing == [model.lm_head] and SCORE in source.tensors:
-            raise NemoLiteError(
-                f"model.path: {source.name} has a score head in place of the language head "
-                "that this task trains."
-            )
-        if missing and not source.is_random:
-            raise NemoLiteError(
-                f"model.path: {source.name} lacks {len(missing)} tensor(s), such as {missing[0]}."
-            )
-        carried = tuple(name for name in stored if name.startswith(model.carried))
-        files = {name: path for name, (path, _) in stored.items()}
-        # A run that continues such an adapter quantizes the base itself.
+        resized = _check_shapes(stored, table, model, growable)
+        _check_complete(stored, table, model, source)
+        # A run that continues a QLoRA adapter quantizes the base itself.
         was_quantized = bool(source.adapter and source.adapter.notes.quantize)
         weights = cls(
-            table,
-            files,
-            seed,
-            model.init_std,
-            carried,
-            source.quantized,
-            adapter,
-            lora,
-            is_quantized=source.rounds_to_nf4 or (was_quantized and not lora),
+            table=table,
+            files={name: path for name, (path, _) in stored.items()},
+            seed=seed,
+            init_std=model.init_std,
+            carried=tuple(name for name in stored if name.startswith(model.carried)),
+            quantized=source.quantized,
+            adapter=adapter,
+            lora=lora,
+            rounds_to_nf4=source.rounds_to_nf4 or (was_quantized and not lora),
             new_token_ids=source.new_token_ids,
-            resized=tuple(resized),
+            resized=resized,
             embedding_and_head=(model.embedding, model.lm_head),
             aliases=aliases,
         )
-        if weights.is_quantized:
+        if weights.rounds_to_nf4:
             check_blocks(table.values(), Layout(), nf4.BLOCK)
-        has_both = model.tied and model.lm_head in source.tensors and SCORE not in shapes
+        has_both = model.tied and model.lm_head in source.tensors and SCORE not in table
         has_both &= not (adapter and model.embedding in adapter.whole)
         if has_both and not torch.equal(*map(weights.read_stored, weights.embedding_and_head)):
             raise NemoLiteError(
@@ -131,16 +105,14 @@ class InitialWeights:
         """The tensor, to be sliced and sent to `device`. If it needs no edit, only the slices are read."""
         row, adapter = self.table.get(name), self.adapter
         with self._open_stored(name, device) as values:
-            rounds = self.is_quantized and row is not None and row.is_projection
-            # The run trains its own factors beside the base. It has none for a carried tensor.
+            rounds = self.rounds_to_nf4 and row is not None and row.is_projection
+            # A run that continues the adapter keeps it unmerged, except in the tensors that it only carries.
             update = adapter.update_of(name) if adapter and (not self.lora or row is None) else None
             if row is None and update:
                 weight = values[:]
                 values = merged(weight.flatten(1), update, dtype=weight.dtype).view_as(weight)
             elif row and (rounds or update):
-                values = merged(
-                    values[:], update, rounds_to_nf4=rounds, is_transposed=row.is_transposed, device=device
-                )
+                values = merged(values[:], update, rounds, row.is_transposed, device=device)
             if adapter and self.lora and ".lora_" in name:
                 values = adapter.continued(name, values, self.lora)
             if row and name in self.resized:
@@ -148,7 +120,7 @@ class InitialWeights:
             if adapter and name in adapter.rows:
                 values = adapter.with_trained_rows(name, values[:])
             if (ids := self.new_token_ids) and row and name in self.embedding_and_head:
-                # The spare rows that they take were never trained.
+                # New tokens may take spare rows, which were never trained. So they start at the mean too.
                 values = values[:].clone()
                 values[list(ids)] = _mean(values[: min(ids)])
             yield values
@@ -156,7 +128,7 @@ class InitialWeights:
     @contextmanager
     def _open_stored(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
         if name not in self.files:
-            yield self._draw(name, device)
+            yield self.draw(self.table[name], device)
         elif self.adapter and name in self.adapter.whole:
             yield self.adapter.adapter.read(self.adapter.whole[name])
         elif name in self.quantized:
@@ -174,9 +146,9 @@ class InitialWeights:
         with self._open_stored(name) as stored:
             return stored[box]
 
-    def _draw(self, name: str, device: torch.device | str) -> Tensor:
-        """The seed includes the tensor's name, so that every layout draws the same model."""
-        row, seed = self.table[name], xxhash.xxh32_intdigest(name.encode(), self.seed)
+    def draw(self, row: TensorRow, device: torch.device | str = "cpu") -> Tensor:
+        """Random values. The seed includes the tensor's name, so that every layout draws the same model."""
+        seed = xxhash.xxh32_intdigest(row.name.encode(), self.seed)
         if row.expert is not None and row.start == "normal":
             return _hashed_uniform(row.size, seed, device).view(row.shape).mul_(self.init_std * 3**0.5)
         generator, values = torch.Generator().manual_seed(seed), torch.empty(row.shape)
@@ -186,6 +158,32 @@ class InitialWeights:
         if row.start == "normal":
             return values.normal_(0, self.init_std, generator=generator)
         return values.fill_(row.start == "ones")
+
+
+def _check_shapes(stored: Headers, table: Table, model: Architecture, growable: set[str]) -> list[str]:
+    """This returns the tensors that must grow, as they have fewer rows in their files than in the table."""
+    resized = []
+    for name, (path, shape) in stored.items():
+        if name not in table:
+            is_unused = name in (model.lm_head, SCORE) or name.endswith("inv_freq")
+            if not is_unused and not name.startswith(model.carried):
+                raise NemoLiteError(f"{path} holds {name}, which a model of this config does not have.")
+        elif shape != (wanted := table[name].shape):
+            if name not in growable or shape[0] > wanted[0] or shape[1:] != wanted[1:]:
+                raise NemoLiteError(f"{path}: {name} has the shape {shape}, but the config gives {wanted}.")
+            resized.append(name)
+    return resized
+
+
+def _check_complete(stored: Headers, table: Table, model: Architecture, source: ModelSource) -> None:
+    missing = [name for name in table if name not in stored and name != SCORE and ".lora_" not in name]
+    if missing == [model.lm_head] and SCORE in source.tensors:
+        raise NemoLiteError(
+            f"model.path: {source.name} has a score head in place of the language head that this task trains."
+        )
+    if missing and not source.is_random:
+        count, example = len(missing), missing[0]
+        raise NemoLiteError(f"model.path: {source.name} lacks {count} tensor(s), such as {example}.")
 
 
 def with_mean_rows(rows: Tensor, count: int) -> Tensor:

@@ -309,7 +309,7 @@ def test_an_adapter_and_its_base_may_be_on_the_hub(tmp_path, monkeypatch):
             shutil.copy(file, snapshot)
         return snapshot
 
-    monkeypatch.setattr("nemo_lite.hf.source.snapshot_download", download)
+    monkeypatch.setattr("nemo_lite.hf.locate.snapshot_download", download)
     for name, override in {"lora": "peft=lora", "merged": "model.freeze=[*.q_proj.*]"}.items():
         assert train_on_ids(tmp_path / name, "someone/adapter", override).metrics["loss"] == loss_of(theirs)
     config = peft.PeftConfig.from_pretrained(tmp_path / "lora/adapter")

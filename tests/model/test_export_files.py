@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from nemo_lite.config.labels import LabelSpace
-from nemo_lite.data.prepare import TokenizerChanges
 from nemo_lite.hf.export_files import describe_export
+from nemo_lite.hf.tokenizer import TokenizerChanges
 from tests.data.tokens.helpers import EOS, IM_END, Project, assistant, edit_json, trl_template, user
 
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError
-from nemo_lite.hf import source
+from nemo_lite.hf import locate
 from tests.models import make_model, train
 from tests.parity import assert_matches, prepare, run_checks
 
@@ -155,7 +155,7 @@ def test_a_gated_model_gets_a_plain_message(tmp_path, monkeypatch):
             "403", response=httpx.Response(403, request=httpx.Request("GET", "http://localhost"))
         )
 
-    monkeypatch.setattr(source, "snapshot_download", gated)
+    monkeypatch.setattr(locate, "snapshot_download", gated)
     with pytest.raises(NemoLiteError, match=r"owner/model is gated.*hf auth login"):
         train(tmp_path, "model.path=owner/model")
 
@@ -171,7 +171,7 @@ def test_a_hub_models_weights_are_fetched_last_and_alone(tmp_path, monkeypatch):
             (snapshot / file.name).write_bytes(file.read_bytes())
         return snapshot
 
-    monkeypatch.setattr(source, "snapshot_download", download)
+    monkeypatch.setattr(locate, "snapshot_download", download)
     with pytest.raises(NemoLiteError, match=r"absent\.jsonl"):
         train(tmp_path / "run", "model.path=owner/model", "data.train=absent.jsonl")
     assert not list(snapshot.glob("*.safetensors"))

@@ -11,11 +11,10 @@ from nemo_lite.data.readers.reading import Reading, Records
 from nemo_lite.data.readers.tables import HEADER_WITHIN_LINES, QUOTING, Header, find_header, table_records
 from nemo_lite.support.errors import NemoLiteError
 
-DELIMITERS = ",;\t|"
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
 
 
-def read_csv(path: Path, name: str, reading: Reading, delimiters: str = DELIMITERS) -> Records:
+def read_csv(path: Path, name: str, reading: Reading, delimiters: str = ",;\t|") -> Records:
     previous_limit = csv.field_size_limit(reading.max_characters)
     try:
         top = list(islice(_lines(path, name, reading), HEADER_WITHIN_LINES))
@@ -35,10 +34,6 @@ def read_csv(path: Path, name: str, reading: Reading, delimiters: str = DELIMITE
         yield from table_records(_rows(reader, header, name, reading), header, name, "line", reading)
     finally:
         csv.field_size_limit(previous_limit)
-
-
-def read_tsv(path: Path, name: str, reading: Reading) -> Records:
-    return read_csv(path, name, reading, "\t,;|")
 
 
 def _lines(path: Path, name: str, reading: Reading) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """Which reader a file's name asks for."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePath
 
 from nemo_lite.data.readers.arrow_files import read_arrow, read_parquet
-from nemo_lite.data.readers.csv_files import read_csv, read_tsv
+from nemo_lite.data.readers.csv_files import read_csv
 from nemo_lite.data.readers.json_files import read_json
 from nemo_lite.data.readers.reading import COMPRESSIONS, Reading, Records
 from nemo_lite.data.readers.text_files import read_text
@@ -18,7 +19,7 @@ _TEXT: dict[str, Reader] = {
     ".ndjson": read_json,
     ".json": read_json,
     ".csv": read_csv,
-    ".tsv": read_tsv,
+    ".tsv": partial(read_csv, delimiters="\t,;|"),  # In a tie, the first delimiter wins.
     ".txt": read_text,
 }
 READERS: dict[str, Reader] = {

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, a row at a time. The content tells which it is, as names often do not."""
+"""JSON Lines and JSON arrays, a row at a time. The content decides which, as suffixes often mislead."""
 
 import math
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def _by_line(lines: Iterator[str], name: str, reading: Reading) -> Records:
 
 
 def _streamed(lines: Iterator[str], name: str, first_place: str, reading: Reading) -> Records:
-    """The rest of the file, in the memory of one row. It is slower, and knows no line numbers."""
+    """Stream the rest of the file, holding one row at a time. This is slower, and has no line numbers."""
     import json_stream
     from json_stream.select_tokenizer import default_tokenizer
 

@@ -34,7 +34,7 @@ class LocalPart:
 
     @cached_property
     def stamp(self) -> str:
-        """Changes with the content, and not when the source is only moved or touched."""
+        """A hash that changes with the content, and not when the source is only moved or touched."""
         try:
             self._versions = self._current_versions()
             # A name within a folder counts, because it can hold the value of a column.
@@ -68,14 +68,14 @@ class Source:
     key: str
     name: str
     parts: list[Part]
-    bounds: tuple[str | None, str | None] = (None, None)  # Those of a slice such as train[10%:500].
+    bounds: tuple[str | None, str | None] = (None, None)  # The ends of a slice such as train[10%:500].
 
     @property
     def stamp(self) -> list[tuple[str, str]]:
         return [(part.name, part.stamp) for part in self.parts]
 
     def rows_needed(self, cap: int | None) -> int | None:
-        """How many rows must be read, unless the slice depends on the number of all rows."""
+        """How many rows must be read. None means all, as when a slice depends on their number."""
         start, stop = self.bounds
         if not all(bound.isdigit() for bound in self.bounds if bound):
             return None
@@ -96,10 +96,9 @@ def find_sources(key: str, names: list[str]) -> list[Source]:
         raise NemoLiteError(f"{key} is empty. Name a file, a glob or a data set.")
     sources = []
     for name in names:
-        if (sliced := _SLICE.fullmatch(name)) and not os.path.exists(name):
-            sources.append(Source(key, name, _find(key, sliced[1]), (sliced[2], sliced[3])))
-        else:
-            sources.append(Source(key, name, _find(key, name)))
+        sliced = None if os.path.exists(name) else _SLICE.fullmatch(name)
+        whole, start, stop = sliced.groups() if sliced else (name, None, None)
+        sources.append(Source(key, name, _find(key, whole), (start, stop)))
     return sources
 
 

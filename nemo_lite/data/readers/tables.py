@@ -21,7 +21,7 @@ class Header:
 
 
 def find_header(lines: list[list[Header]], reading: Reading) -> Header | None:
-    """The first line that names a column we know. Each line comes in every way in which it can be split."""
+    """The first line that names a column we know. Each line is given once for each possible delimiter."""
 
     def known(header: Header) -> int:
         return sum(map(reading.is_known, header.cells))
@@ -47,7 +47,7 @@ def find_header(lines: list[list[Header]], reading: Reading) -> Header | None:
 def table_records(
     rows: Iterable[tuple[int, list[str]]], header: Header, name: str, unit: str, reading: Reading
 ) -> Records:
-    """`rows` are those below the header, with their numbers. `unit` is what those numbers count."""
+    """`rows` are the numbered rows below the header. Messages call them by `unit`: "line" or "row"."""
     names = _column_names(header, f"{name}, {unit} {header.line}")
     if header.title:
         reading.notes.append(f"{name}: the header is on {unit} {header.line}; skipped {show(header.title)}.")

@@ -71,7 +71,7 @@ def _rows(
     read = [index for index, column in enumerate(header.cells) if reading.is_known(column)]
     named = {index for index, column in enumerate(header.cells) if column}
     spans_from = _merged_ranges(values)
-    spans: list[tuple[Any, str]] = []  # The merged ranges that reach this row, each with its text.
+    spans: list[tuple[Any, str]] = []  # The merged ranges in this row, each with its first cell's text.
     numbered = enumerate(zip(values.rows, formulas.rows, strict=True), 1)
     for line, (row, written) in islice(numbered, header.line, None):
         for cell, source in [(row[index], written[index]) for index in read if index < len(row)]:
@@ -93,7 +93,7 @@ def _rows(
 
 
 def _merged_ranges(sheet: Any) -> defaultdict[int, list[Any]]:
-    """By their first row. Only their first cell has the value, and a streamed sheet does not list them."""
+    """The merged ranges, by their first row. openpyxl does not list them for a read-only sheet."""
     from openpyxl.worksheet.cell_range import CellRange
     from openpyxl.xml.functions import iterparse
 

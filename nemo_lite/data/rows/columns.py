@@ -1,4 +1,4 @@
-"""Which of a row's columns holds which of our fields."""
+"""Match a row's columns with our fields. `ours` is always a field's name, and `theirs` a column's."""
 
 import re
 from collections.abc import Iterable
@@ -83,7 +83,7 @@ def rename_advice(columns: Iterable[str]) -> str:
 
 class Columns:
     def __init__(self, entries: dict[str, str | None], present: Iterable[str] = ()) -> None:
-        """`entries` is `data.columns`. `present` are the columns of the whole source, once they are known."""
+        """`entries` is `data.columns`. `present` lists the source's columns, once all its rows are read."""
         if unknown := [ours for ours in entries if ours not in _NAMES]:
             raise NemoLiteError(
                 f"data.columns: {show(unknown[0])} is not a field. An entry is FIELD=YOUR_COLUMN, "
@@ -108,8 +108,8 @@ class Columns:
     def renames_column(self, column: str) -> bool:
         return folded(column) in self._renamed
 
-    def has_rival(self, columns: Iterable[str]) -> bool:
-        """Whether another form of the row competes with the renamed fields."""
+    def has_competing_form(self, columns: Iterable[str]) -> bool:
+        """Whether the row has other columns that a task could read in place of the renamed ones."""
         fields = {_OURS.get(folded(column)) for column in columns if not self.renames_column(column)}
         if self.renames.keys() & {"completion", "response"}:
             fields |= self.renames.keys() & {"messages", "chosen", "text"}
@@ -149,12 +149,11 @@ class Columns:
         return {ours: found[0] for ours, found in candidates.items()}
 
     def check_renames(self, key: str, name: str, columns: list[str], may_be_ours: bool) -> None:
-        """Refuse a rename of a column that is not there."""
+        """Refuse a rename of a missing column. With `may_be_ours`, a column under our own name will do."""
         present = set(map(folded, columns))
         for ours, theirs in self.renames.items():
-            if folded(theirs) not in present and not (
-                may_be_ours and ours in ("weight", *map(_OURS.get, present))
-            ):
+            has_our_name = may_be_ours and ours in ("weight", *map(_OURS.get, present))
+            if folded(theirs) not in present and not has_our_name:
                 raise NemoLiteError(
                     f"data.columns.{ours}: {name} ({key}) has no column {show(theirs)}. "
                     f"It has {listed(columns)}."

@@ -14,7 +14,7 @@ type Message = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-UNREAD = "unread"  # Under this key a message lists what we do not read of it, until the row collects that.
+UNREAD = "unread"  # A message lists its ignored keys here, until `FieldReader` moves them to the row.
 _CALL_ROLES = ("function_call", "tool_call")
 _OTHER_ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -50,7 +50,7 @@ def conversation(value: Any, field: str) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(value, 1):
         try:
-            read = [_message(each) for each in _with_results_apart(structure(item, "it"))]
+            read = [_message(each) for each in _split_tool_results(structure(item, "it"))]
         except RowFault as error:
             raise RowFault(f"{field}, message {number}: {error}") from None
         for message in read:
@@ -99,7 +99,7 @@ def _extend(turn: Message, message: Message) -> None:
         turn[key] = turn[key] + value if key in turn and key in ("content", "tool_calls", UNREAD) else value
 
 
-def _with_results_apart(item: Any) -> list[Any]:
+def _split_tool_results(item: Any) -> list[Any]:
     """In Anthropic's format, tools' results are the first parts of a user's message."""
     parts = item.get("content") if isinstance(item, dict) and item.get("role") == "user" else None
     if not isinstance(parts, list) or not (results := list(takewhile(_is_result, parts))):

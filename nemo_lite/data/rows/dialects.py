@@ -42,7 +42,7 @@ def is_built_from_query(values: Collection[str], renamed: Collection[str]) -> bo
 
 
 def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
-    """The parts of a prompt that this row has, but that have no place in its form."""
+    """The parts, such as `system` or `history`, that this row has but that its format does not use."""
     if is_built_from_query(values, renamed) or "preferred_output" in values or "chosen_messages" in values:
         return []
     turns = [values.get(field) for field in ("prompt", "completion", "chosen")]
@@ -54,7 +54,7 @@ def unused_parts(values: dict[str, Any], renamed: Collection[str]) -> list[str]:
 
 
 def drop_other_formats(values: dict[str, Any], named: Collection[str]) -> None:
-    """A field whose column the user `named` wins over those that a task would read before it."""
+    """A field that the user has `named` in `data.columns` wins over those that a task would read first."""
     if not values.keys().isdisjoint(SINGLE_ANSWERS.intersection(named)):
         _drop_own_answer(values, named)
         _parse_written_answer(values, named)
@@ -98,8 +98,8 @@ def _parse_written_answer(values: dict[str, Any], named: Collection[str]) -> Non
             values[name] = [_CHANNELS.parse(text)]
 
 
-def translate_foreign(values: dict[str, Any], named: Collection[str]) -> None:
-    """Give other trainers' columns our names, where the row has their form. What is read leaves `values`."""
+def read_other_trainers_columns(values: dict[str, Any], named: Collection[str]) -> None:
+    """Rename other trainers' columns to our fields. Those that do not fit the row's format stay unread."""
     if "preferred_output" in values and "chosen" not in values and "input" in values:  # OpenAI's pairs
         request = structure(values.pop("input"), "input")
         request = request if isinstance(request, dict) else {"messages": request}
@@ -130,7 +130,7 @@ def _move_conversations(values: dict[str, Any], **ours_by_theirs: str) -> None:
             values[ours] = conversation(values.pop(theirs), theirs)
 
 
-def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
+def join_parts(values: dict[str, Any], renamed: Collection[str]) -> None:
     """Join the parts, such as `query` and `system`, to the fields. Conversations must have our form."""
     if is_built_from_query(values, renamed):
         _build_messages(values)
@@ -150,11 +150,11 @@ def rebuild(values: dict[str, Any], renamed: Collection[str]) -> None:
                 values[field] = _answer(values[field], field)
 
     if values.get("system"):
-        for messages in _openings(values):
+        for messages in _conversations_from_start(values):
             _add_system(messages, _text(values, "system"))
 
 
-def _openings(values: dict[str, Any]) -> list[list[Message]]:
+def _conversations_from_start(values: dict[str, Any]) -> list[list[Message]]:
     """The row's conversations that start at the chat's beginning, where a system message belongs."""
     answers = [
         values[field] for field in ("completion", "chosen", "rejected") if is_conversation(values.get(field))

@@ -18,7 +18,8 @@ class Row:
     original: dict[str, Any]  # As the file has it.
     fields: dict[str, Any]  # Under our names, without nulls.
     unread: list[str] = field(default_factory=list)  # Phrases such as "the message key 'id'".
-    # The names in `data.columns` that the row fills, but for parts that have gone into one of its fields.
+    # The fields of `data.columns` that the row fills and that a task must still read. A part such as `query`
+    # is not among them once it has become a message.
     renamed: set[str] = field(default_factory=set)
     lacks_answer: bool = False  # The column that `data.columns` names as the answer holds a null.
 
@@ -43,8 +44,8 @@ class FieldReader:
         dialects.drop_other_formats(values, named)
         ignored = given.intersection(dialects.unused_parts(values, self.columns.renames)) if given else set()
         given &= values.keys()
-        dialects.translate_foreign(values, named)
-        dialects.rebuild(values, self.columns.renames)
+        dialects.read_other_trainers_columns(values, named)
+        dialects.join_parts(values, self.columns.renames)
         # These two are gone if they have become part of a conversation under another name.
         given -= {"completion", "messages"} - values.keys()
         leftovers: tuple[str, ...] = FOREIGN

@@ -34,7 +34,7 @@ _SCHEMA = pa.schema({"place": pa.string(), "record": pa.binary()})
 
 @dataclass
 class Survey:
-    """What one pass over a source found."""
+    """Facts about all rows of a file, which decide its columns' types and give the warnings about it."""
 
     name: str
     batch_sizes: list[int] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Survey:
     label_names: dict[str, str] = field(default_factory=dict)
     cell_kinds: dict[str, cells.CellKinds] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    has_cells: bool = False
+    has_cells: bool = False  # Whether the file is a table of untyped cells, as a CSV file is.
     is_json: bool = False
 
     def __len__(self) -> int:
@@ -105,27 +105,22 @@ def _records(part: Part, reading: Reading, limit: int | None) -> Records:
 
 
 def _write(name: str, found: Records, reading: Reading, columns: Columns, path: Path) -> Survey:
-    survey = Survey(name)
+    survey, size = Survey(name), 0
+    batch: list[tuple[str, bytes]] = []
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        for places, records in _batches(found, reading, columns, survey):
-            writer.write_batch(pa.record_batch([places, records], schema=_SCHEMA))
-            survey.batch_sizes.append(len(places))
+
+        def flush() -> None:
+            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA))
+            survey.batch_sizes.append(len(batch))
+
+        for place, record in found:
+            with at(place):
+                batch.append((place, encode(record, partial(reading.check_length, place=place))))
+                survey.add(place, record, columns, reading.delimiter)
+            if (size := size + len(batch[-1][1])) >= BATCH_BYTES:
+                flush()
+                batch, size = [], 0
+        if batch:
+            flush()
     survey.notes, survey.has_cells, survey.is_json = reading.notes, bool(reading.delimiter), reading.is_json
     return survey
-
-
-def _batches(
-    found: Records, reading: Reading, columns: Columns, survey: Survey
-) -> Iterator[tuple[list, list]]:
-    places, records, size = [], [], 0
-    for place, record in found:
-        with at(place):
-            records.append(encode(record, partial(reading.check_length, place=place)))
-            survey.add(place, record, columns, reading.delimiter)
-        places.append(place)
-        size += len(records[-1])
-        if size >= BATCH_BYTES:
-            yield places, records
-            places, records, size = [], [], 0
-    if places:
-        yield places, records

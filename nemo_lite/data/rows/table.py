@@ -100,7 +100,7 @@ def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Row
     if not surveys:
         raise NemoLiteError(f"{key}: there are no rows in {names}.")
 
-    # One rename serves all keys and sources, of which some may have our name already.
+    # One rename applies to every split and source, and some of those may use our name already.
     all_columns = list({column: None for survey in surveys for column in survey.columns})
     columns = Columns(data.columns)
     columns.check_renames(key, names, all_columns, may_be_ours=key != "data.train")

@@ -26,7 +26,7 @@ def read_token_row(values: dict[str, Any]) -> None:
 
 
 def is_packed(record: dict[str, Any]) -> bool:
-    """Whether other trainers' columns part the row into sequences. Ours would attend to each other."""
+    """Whether the row packs several sequences. We would let them attend to each other, so it is refused."""
     lengths, bounds, positions = (
         value if isinstance(value := record.get(name), list) else []
         for name in ("seq_lengths", "cu_seqlens", "position_ids")
@@ -52,7 +52,7 @@ def _integers(value: Any, name: str) -> list[int]:
 
 
 def _mask(value: Any, name: str, ids: list[int]) -> list[int]:
-    """Some trainers number the sequences of a packed row in its mask. Ours would attend to each other."""
+    """Some trainers number the sequences of a packed row in its mask. Such a row is refused."""
     if not set(mask := _one_for_each(value, name, ids)) <= {0, 1}:
         raise RowFault(f"{name} must hold only 0 and 1. If the row is packed, give each sequence its own row")
     return mask

@@ -10,7 +10,7 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
 
 
 class Arguments(dict[str, Any]):
-    """A call's arguments. Some templates want them as a string, and then get the row's own."""
+    """A call's arguments. A template that wants a string gets `text`, the JSON as the row wrote it."""
 
     text: str | None = None
 

@@ -1,7 +1,5 @@
 """Fill one cache folder: tokenize each split, and keep what the user must be told."""
 
-import datetime
-from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,9 +20,7 @@ from nemo_lite.data.tokens.length_limit import resolve_max_length
 from nemo_lite.data.tokens.report import REFUSED, Finding, Tally, thinking_advice
 from nemo_lite.data.tokens.sequences import SequenceBuilder
 from nemo_lite.data.tokens.split import hold_out
-from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.tokens.workers import encode_all
-from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges, has_tokenizer
 from nemo_lite.support.errors import NemoLiteError
 
@@ -39,13 +35,14 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     sources_left_out: list[LeftOut] = field(default_factory=list)
-    left_out: dict[int, str] = field(default_factory=dict)  # Why, by row of the split that was added last.
+    # The reason for each row that is left out, by its number in the split that was added last.
+    left_out: dict[int, str] = field(default_factory=dict)
     label_space: LabelSpace | None = None
     has_labels: bool = False
     changes: TokenizerChanges = field(default_factory=TokenizerChanges)
 
     def check(self, data: DataSettings, is_resumed: bool = False) -> None:
-        """Refuse rows that would not train what they say. A run that began on them may still finish."""
+        """Refuse rows that would be trained wrongly. A resumed run only warns, so that it can finish."""
         losses = [left_out.refusal(data) for left_out in self.sources_left_out]
         refusals = [*self.refusals, *filter(None, losses)]
         if refusals and not is_resumed:
@@ -53,51 +50,39 @@ class Summary:
         self.warnings += refusals
 
 
+@dataclass
 class Builder:
-    def __init__(
-        self,
-        folder: Path,
-        settings: Settings,
-        source: ModelSource,
-        template: str | None,
-        date: datetime.date,
-        conversations: type[ConversationTokenizer] = ConversationTokenizer,
-    ) -> None:
-        self._conversations = conversations
-        self.folder, self.settings, self.source, self.summary = folder, settings, source, Summary()
-        self._tokenizer = TextTokenizer(source)
-        self._template = ChatTemplate(self._tokenizer, template, settings.data.chat_template_kwargs, date)
-        self._stop_ids: set[int] = set()
-        self._last_ids: set[int] = set()
+    folder: Path
+    settings: Settings
+    template: ChatTemplate
+    conversation_tokenizer: type[ConversationTokenizer] = ConversationTokenizer
+    summary: Summary = field(default_factory=Summary)
+    _stop_ids: set[int] = field(default_factory=set)
+    _last_ids: set[int] = field(default_factory=set)
 
     def add(
         self, split: str, rows: Rows, task: TaskSpec, labels: LabelEncoder | None, val_fraction: float = 0
     ) -> None:
         key, data, summary = f"data.{split}", self.settings.data, self.summary
-        max_length = resolve_max_length(data, self.source)
-        conversations = self._conversations(
-            self._template, data.train_on == "last_turn", task.rows == "answer"
-        )
+        max_length = resolve_max_length(data, self.template.tokenizer.source)
+        last_turn, may_split = data.train_on == "last_turn", task.rows == "answer"
+        conversations = self.conversation_tokenizer(self.template, last_turn, may_split)
         sequencer = SequenceBuilder(conversations, not task.has_head)
         encoder = RowEncoder(Drafter(task, sequencer, labels), max_length, data.overlong)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
-        prompt_hashes, goes_last, starts_row, summary.left_out = array("Q"), array("B"), array("B"), {}
-        for encoded in encode_all(key, rows, encoder, data.num_workers):
-            writer.append(encoded.arrays)
-            tally.merge(encoded.tally)
-            summary.left_out |= encoded.left_out
-            prompt_hashes.extend(encoded.prompt_hashes)
-            goes_last.extend(encoded.goes_last)
-            starts_row.extend((~encoded.arrays.records["continues_row"]).tolist())
-            self._last_ids |= encoded.last_ids
-            if split == "train" and not task.has_head:
-                self._stop_ids |= encoded.stop_ids
-        if split != "train":  # Only training teaches.
+        for arrays, of_chunk in encode_all(key, rows, encoder, data.num_workers):
+            writer.append(arrays)
+            tally.merge(of_chunk)
+        summary.left_out = tally.left_out
+        self._last_ids |= tally.last_ids
+        if split == "train" and not task.has_head:
+            self._stop_ids = tally.stop_ids
+        if split != "train":  # An empty thought does harm only where it is trained.
             del tally.counts[Finding.EMPTY_THOUGHT]
-        is_of_thoughts = tally.counts.keys() & {Finding.EMPTY_THOUGHT, Finding.THINKING_IS_OFF}
-        advice = thinking_advice(self._template.thinking_option) if is_of_thoughts else {}
+        is_about_thinking = tally.counts.keys() & {Finding.EMPTY_THOUGHT, Finding.THINKING_IS_OFF}
+        advice = thinking_advice(self.template.thinking_option) if is_about_thinking else {}
         findings = tally.describe(len(rows), max_length=max_length, **advice)
-        if not goes_last:
+        if not writer.token_count:
             raise NemoLiteError(" ".join([f"{key} has no usable row.", *findings.values(), *rows.notes]))
         summary.warnings += rows.notes
         for finding, line in findings.items():
@@ -108,22 +93,24 @@ class Builder:
         if data.max_rows and (split == "train" or not isinstance(data.max_rows, list)):
             summary.notes.append(f"With data.max_rows={data.max_rows}, {key} has {len(rows):,} rows.")
 
-        order = np.argsort(goes_last, kind="stable")
+        records = writer.finish()
+        order = np.argsort(records["goes_last"], kind="stable")
         parts = {split: order}
         if val_fraction:
-            is_first = np.asarray(starts_row, np.bool_)
-            held_rows = hold_out(np.asarray(prompt_hashes)[is_first], val_fraction, self.settings.seed)
+            is_first = ~records["continues_row"]
+            held_rows = hold_out(records["prompt_hash"][is_first], val_fraction, self.settings.seed)
             held = held_rows[is_first.cumsum() - 1][order]
             parts = {split: order[~held], "val": order[held]}
             summary.notes.append(
                 f"{held_rows.sum():,} of the {len(held_rows):,} examples of {key} are held out "
                 "for validation."
             )
-        writer.finish(parts, rows.source_starts)
-        summary.splits |= {name: (f"{split}/{name}.npy", rows.source_names) for name in parts}
+        for name, chosen in parts.items():
+            writer.write_split(name, records[chosen], rows.source_starts)
+            summary.splits[name] = f"{split}/{name}.npy", rows.source_names
 
     def changes(self, has_head: bool) -> TokenizerChanges:
-        needs_pad = has_head and has_tokenizer(self.source)
-        pad, pad_id = self._tokenizer.pad_for_head(self._last_ids) if needs_pad else (None, None)
-        stop_ids = tuple(sorted(self._stop_ids))
-        return TokenizerChanges(self._template.text, stop_ids, pad, pad_id, self._template.options)
+        template, tokenizer = self.template, self.template.tokenizer
+        needs_pad = has_head and has_tokenizer(tokenizer.source)
+        pad, pad_id = tokenizer.pad_for_head(self._last_ids) if needs_pad else (None, None)
+        return TokenizerChanges(template.text, tuple(sorted(self._stop_ids)), pad, pad_id, template.options)

@@ -7,10 +7,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from nemo_lite.data.rows.conversations import Message
+from nemo_lite.config.schema import DataSettings
+from nemo_lite.data.rows.conversations import Message, is_conversation
 from nemo_lite.data.tokens.markers import TOOL_PROBE, Markers, Segment, find_markers
 from nemo_lite.data.tokens.tokenizer import TextTokenizer
 from nemo_lite.data.values import RowFault
+from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import read_chat_template
 from nemo_lite.support.errors import NemoLiteError
 
 Options = dict[str, Any]  # A row's tools and chat_template_kwargs.
@@ -27,13 +30,29 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: TextTokenizer, text: str | None, options: Options, date: datetime.date
     ) -> None:
+        """`text` replaces the tokenizer's own template, and `date` is the day that the template sees."""
         self.tokenizer, self.text, self.options, self.date = tokenizer, text, options, date
+
+    @classmethod
+    def of(cls, source: ModelSource, data: DataSettings, date: datetime.date) -> "ChatTemplate":
+        text = read_chat_template(data.chat_template) if data.chat_template else None
+        return cls(TextTokenizer(source), text, data.chat_template_kwargs, date)
+
+    def prompt_ids(self, prompt: Any, options: Options) -> list[int]:
+        """The tokens that a server would send for a text, a conversation or a list of ids."""
+        if is_conversation(prompt):
+            return self.tokenizer.encode(self.render(prompt, options, generation_prompt=True)).ids
+        return self.tokenizer.plain_ids(prompt) if isinstance(prompt, str) else prompt
 
     def render(self, messages: list[Message], options: Options, generation_prompt: bool = False) -> str:
         return self._apply(self._adapted(messages), options, generation_prompt)
 
-    def closing(self, messages: list[Message]) -> str:
-        """The marker that ends the last answer, if the template leaves it to the next turn."""
+    def render_closed(self, messages: list[Message], options: Options) -> str:
+        """The rendering in which the last answer has its end marker too."""
+        return self.render(messages, options) + self._missing_end(messages)
+
+    def _missing_end(self, messages: list[Message]) -> str:
+        """The marker that ends the last answer, if the template writes it only when another turn follows."""
         markers = self.markers
         if not markers.ends_open_next_turn or messages[-1]["role"] != "assistant":
             return ""
@@ -47,9 +66,9 @@ class ChatTemplate:
         trained: list[int],
         after: int | None = None,
     ) -> list[Segment]:
-        """Where the `trained` messages are in `text`, which is their rendering with its `closing`.
+        """Where the `trained` messages are in `text`, which comes from `render_closed`.
 
-        If they are known to be all that follows the place `after`, the other turns need not be found.
+        Give `after` if they are all that follows that position. The earlier turns then need not be matched.
         """
         markers = self.markers
         if not markers.ends or not markers.header:
@@ -61,7 +80,7 @@ class ChatTemplate:
         # rendering of the same length, in which such markers are masked.
         inputs = [self._adapted(messages), self.options | options]
         masked = markers.mask(inputs)
-        searched = text if masked == inputs else self._apply(*masked) + self.closing(messages)
+        searched = text if masked == inputs else self._apply(*masked) + self._missing_end(messages)
         segments = markers.segments_in(searched)
         if after is None:
             found = _trained_segments(segments, messages, set(trained), bool(markers.result_end))
@@ -170,7 +189,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             key = "data.chat_template" if self.text else "model.path"
             raise NemoLiteError(f"{key}: line {error.lineno} of the chat template: {error.message}") from None
-        except Exception:  # It compiles, and a real row may have what the greeting lacks.
+        except Exception:  # The template compiles, and may only need something that the greeting lacks.
             pass
         return {name: _with_date(template, self.date) for name, template in templates.items()}
 

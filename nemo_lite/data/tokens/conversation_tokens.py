@@ -14,10 +14,10 @@ from nemo_lite.data.tokens.thoughts import EMPTY_THOUGHT, answer_of, open_though
 from nemo_lite.data.tokens.turns import Turn, served_turn
 from nemo_lite.data.values import RowFault
 
-Span = tuple[int, int, float]  # Its start and stop, which count characters, and its weight.
-Marked = tuple[list[int], NDArray[Any]]  # Token ids and their weights. One that is no target has 0.
+Span = tuple[int, int, float]  # A start and a stop in characters, and the loss weight between them.
+Marked = tuple[list[int], NDArray[Any]]  # Token ids and their loss weights, which are 0 outside the targets.
 
-_NEARBY = 64  # Characters that are further from a place in a text do not change its tokens there.
+_NEARBY = 64  # Text that is more characters than this away from a position does not change its tokens.
 
 
 class ConversationTokenizer:
@@ -25,9 +25,8 @@ class ConversationTokenizer:
         """With `may_split`, a conversation can give several sequences. Only SFT's loss allows that."""
         self.template, self.tokenizer = template, template.tokenizer
         self.last_turn, self.may_split = last_turn, may_split
-        # The caller collects and clears these.
-        self.findings: set[Finding] = set()
-        self.stop_ids: set[int] = set()
+        self.findings: set[Finding] = set()  # The caller collects and clears these after each row.
+        self.stop_ids: set[int] = set()  # The tokens that have ended a trained turn.
 
     def whole(self, messages: list[Message], options: Options) -> Marked:
         """The whole rendered text with no targets, as a model with a head reads it."""
@@ -39,21 +38,22 @@ class ConversationTokenizer:
         return marked(self.tokenizer.encode(text), [])
 
     def with_targets(self, messages: list[Message], options: Options, start: int | None) -> list[Marked]:
-        """The assistant's turns from `start` on are trained. It is None for a row of `messages` alone."""
+        """Train the assistant's turns from `start` on. `start` is None if the row has no separate prompt."""
         if not (turns := self._trained_turns(messages, options, start or 0)):
             return [self.whole(messages, options)]
         last = max(turns)
         self.findings |= dropped_from_context(
             self.template, messages[:last], options, turns[last].prompt, True
         )
-        chains: list[list[Turn]] = []  # Each chain's turns stand in the text of its last one.
+        # Turns share a sequence, here called a chain, as long as each appears unchanged in the next prompt.
+        chains: list[list[Turn]] = []
         for turn in turns.values():
-            if chains and self._stands_in(chains[-1][-1], turn.prompt):
+            if chains and self._is_unchanged_in(chains[-1][-1], turn.prompt):
                 chains[-1].append(turn)
             else:
                 chains.append([turn])
         if len(chains) > 1 and not self.may_split:
-            chains = [self._in_place(messages, options, turns)]
+            chains = [self._as_one_chain(messages, options, turns)]
         return list(map(self._encode, chains))
 
     def _trained_turns(self, messages: list[Message], options: Options, start: int) -> dict[int, Turn]:
@@ -63,7 +63,7 @@ class ConversationTokenizer:
             if (message := messages[index]).get("weight", 1) == 0:
                 continue
             turn = served_turn(self.template, messages, index, options)
-            findings, is_left = dropped_from_turn(self.template, messages[: index + 1], options, turn)
+            findings, is_trainable = dropped_from_turn(self.template, messages[: index + 1], options, turn)
             self.findings |= findings
             if Finding.THINKING_IS_OFF in findings:  # A resumed run goes on without the reasoning.
                 plain = {key: value for key, value in message.items() if key != "reasoning_content"}
@@ -71,12 +71,12 @@ class ConversationTokenizer:
                 turn = served_turn(self.template, [*messages[:index], plain], index, options)
             if EMPTY_THOUGHT.match(turn.reply) and "</think>" not in message["content"]:
                 self.findings.add(Finding.EMPTY_THOUGHT)
-            if is_left:
+            if is_trainable:
                 turns[index] = replace(self._with_stop_token(turn), weight=message.get("weight", 1))
         return turns
 
     def _with_stop_token(self, turn: Turn) -> Turn:
-        """A server stops only at a token. So an EOS follows an end marker that is none."""
+        """A server stops only at a single token. So an EOS is added if the end marker is not one token."""
         added = self.tokenizer.added_tokens
         if turn.end in added:
             self.stop_ids.add(added[turn.end])
@@ -87,7 +87,7 @@ class ConversationTokenizer:
         self.stop_ids.add(self.tokenizer.pretrained.eos_token_id)
         return Turn(turn.prompt, reply, self.tokenizer.eos, turn.reply[len(reply) :])
 
-    def _stands_in(self, turn: Turn, later_prompt: str) -> bool:
+    def _is_unchanged_in(self, turn: Turn, later_prompt: str) -> bool:
         return later_prompt.startswith(turn.prompt + turn.reply) and self._keeps_prompt_tokens(turn)
 
     def _keeps_prompt_tokens(self, turn: Turn) -> bool:
@@ -96,10 +96,10 @@ class ConversationTokenizer:
         alone, joined = (self.tokenizer.encode(text).ids for text in (end, end + turn.reply[:_NEARBY]))
         return joined[: len(alone)] == alone
 
-    def _in_place(self, messages: list[Message], options: Options, turns: dict[int, Turn]) -> list[Turn]:
-        """A judged answer is one sequence. So its earlier turns are taken as its last prompt writes them."""
+    def _as_one_chain(self, messages: list[Message], options: Options, turns: dict[int, Turn]) -> list[Turn]:
+        """DPO and KTO need one sequence. So the earlier turns are trained as the last prompt writes them."""
         *earlier, (last, final) = turns.items()
-        history = self.template.render(messages[:last], options) + self.template.closing(messages[:last])
+        history = self.template.render_closed(messages[:last], options)
         chain = []
         for index, turn in earlier:
             stop = self.template.segments(messages[:last], options, history, [index])[-1].stop
@@ -123,7 +123,7 @@ class ConversationTokenizer:
 
 
 def marked(encoding: Any, spans: list[Span]) -> Marked:
-    """A token that straddles a span's edge counts as inside."""
+    """Give each token the weight of its span. One that straddles a span's edge counts as inside."""
     ids = encoding.ids
     weights = np.zeros(len(ids), np.float32)
     if spans:

@@ -1,4 +1,4 @@
-"""Which sequences a row gives for each task, whatever their length."""
+"""The sequences that a row gives for each task, before the length limit applies."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,7 @@ from nemo_lite.data.tokens.shapes import Part
 from nemo_lite.data.values import RowFault
 from nemo_lite.support.errors import NemoLiteError
 
-# Both tables are by the kind of row that a task reads.
+# The keys of both tables are the kinds of row that tasks read, which `TaskSpec.rows` names.
 _NEEDS = {
     "answer": "messages, prompt and completion, text, or input_ids",
     "pair": "chosen and rejected (with or without a prompt), or messages and rejected_response",
@@ -40,11 +40,11 @@ _UNREAD = {
 class Draft:
     """An example before its length is checked."""
 
-    sequences: list[TokenSequence]  # A pair's two, or those of an SFT conversation's turns, or else one.
+    sequences: list[TokenSequence]  # Two for a pair, and perhaps several for an SFT conversation.
     prompt_length: int
     label: list[float]
     prompt: Part  # The validation split keeps rows with equal prompts on one side.
-    parts: list[Part]  # All of the row that went into the sequences.
+    parts: list[Part]  # The row's values that went into the sequences.
     goes_last: bool = False  # When KTO splits pairs, the rejected halves follow all the chosen ones.
     is_document: bool = False  # All of it is trained, so `data.overlong=split` can cut it anywhere.
 
@@ -55,7 +55,7 @@ class Draft:
         return replace(self, sequences=weighted)
 
     def prompt_hash(self, row_index: int) -> int:
-        """A row with an empty prompt shares it with no other."""
+        """Rows with an empty prompt get different hashes, so the validation split may part them."""
         if self.prompt and shapes.is_ids(self.prompt):  # `repr` would take longer than all other work on ids.
             return xxhash.xxh3_64_intdigest(self.sequences[0].tokens[: len(self.prompt)].tobytes())
         return xxhash.xxh3_64_intdigest(repr(self.prompt or row_index).encode())
@@ -65,6 +65,7 @@ class Drafter:
     def __init__(self, task: TaskSpec, sequencer: SequenceBuilder, labels: LabelEncoder | None) -> None:
         """`labels` reads a classifier's labels, if the rows have them."""
         self.task, self.sequencer, self.labels = task, sequencer, labels
+        self.findings = sequencer.findings
 
     @property
     def label_width(self) -> int:
@@ -76,10 +77,10 @@ class Drafter:
         fields, task = row.fields, self.task
         options, rendered_before = shapes.template_options(fields), self.sequencer.rendered_count
         readers = {
-            "answer": self._single,
-            "pair": self._paired,
-            "judged": self._judged,
-            "labelled": self._classified,
+            "answer": self._answer_drafts,
+            "pair": self._pair_drafts,
+            "judged": self._kto_drafts,
+            "labelled": self._classifier_drafts,
         }
         if not (drafts := readers[task.rows](fields, options)):
             present = ", ".join(str(name) for name, value in row.original.items() if value is not None)
@@ -87,15 +88,16 @@ class Drafter:
         # A user who forgot task=kto would teach the bad answers too.
         if task.rows == "answer" and not task.has_head and "label" in fields and "input_ids" not in fields:
             is_false = str(fields["label"]).casefold() == "false" and not drafts[0].is_document
-            self.sequencer.findings.add(Finding.UNDESIRABLE if is_false else Finding.LABEL_UNREAD)
-        if Finding.NO_PROMPT in self.sequencer.findings and any(map(looks_like_a_question, row.original)):
-            self.sequencer.findings ^= {Finding.NO_PROMPT, Finding.PROMPT_UNREAD}
+            self.findings.add(Finding.UNDESIRABLE if is_false else Finding.LABEL_UNREAD)
+        if Finding.NO_PROMPT in self.findings and any(map(looks_like_a_question, row.original)):
+            self.findings.remove(Finding.NO_PROMPT)
+            self.findings.add(Finding.PROMPT_UNREAD)
         if "input_ids" in fields and is_packed(row.original):
-            self.sequencer.findings.add(Finding.PACKED)
+            self.findings.add(Finding.PACKED)
         if any(not _is_read(name, fields, drafts) for name in row.renamed):
-            self.sequencer.findings.add(Finding.RENAME_UNREAD)
+            self.findings.add(Finding.RENAME_UNREAD)
         if (options or self.sequencer.template.options) and self.sequencer.rendered_count == rendered_before:
-            self.sequencer.findings.add(Finding.NO_TEMPLATE)
+            self.findings.add(Finding.NO_TEMPLATE)
         if task.rows != "answer" and any(map(_has_weighted_turn, fields.values())):
             raise RowFault(f"a message's weight must be 0 or 1 for task={task.name}. Only SFT takes others")
         return [draft.times(fields["weight"]) for draft in drafts] if "weight" in fields else drafts
@@ -112,7 +114,7 @@ class Drafter:
             if name in fields and not only_repeats(fields[name], read)
         ]
 
-    def _single(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+    def _answer_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         last_turn = self.sequencer.conversations.last_turn
         if completion := shapes.read_completion(fields):
             return [self._answered(*completion, options, [])]
@@ -128,29 +130,29 @@ class Drafter:
         if "text" not in fields:
             return []
         if last_turn:
-            self.sequencer.findings.add(Finding.NO_TURNS)
+            self.findings.add(Finding.NO_TURNS)
         text = fields["text"]
         return [Draft([self.sequencer.text(text)], 0, [], text, [text], is_document=not self.task.has_head)]
 
-    def _paired(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+    def _pair_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         label = [fields.get("margin", 0.0)] if _reads_margin(self.task) else []
-        return [self._answered(*self._pair(fields), options, label)] if shapes.is_pair(fields) else []
+        return [self._answered(*self._read_pair(fields), options, label)] if shapes.is_pair(fields) else []
 
-    def _pair(self, fields: shapes.Fields) -> tuple[Part, list[Part]]:
+    def _read_pair(self, fields: shapes.Fields) -> tuple[Part, list[Part]]:
         prompt, answers = shapes.read_pair(fields)
         if shapes.lacks_prompt(fields, prompt, answers):
-            self.sequencer.findings.add(Finding.NO_PROMPT)
+            self.findings.add(Finding.NO_PROMPT)
         return prompt, answers
 
     def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> Draft:
         return Draft(*self.sequencer.answers(prompt, answers, options), label, prompt, [prompt, *answers])
 
-    def _judged(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+    def _kto_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         completion = shapes.read_completion(fields)
         if shapes.is_pair(fields) and not (completion and "label" in fields):
-            prompt, answers = self._pair(fields)
+            prompt, answers = self._read_pair(fields)
             if answers[0] == answers[1]:
-                self.sequencer.findings.add(Finding.IDENTICAL)
+                self.findings.add(Finding.IDENTICAL)
             chosen = self._answered(prompt, answers[:1], options, [1.0])
             rejected = self._answered(prompt, answers[1:], options, [0.0])
             return [chosen, replace(rejected, goes_last=True)]
@@ -161,16 +163,15 @@ class Drafter:
             completion = prompt, [answer]
         return [self._answered(*completion, options, [float(as_bool(fields["label"]))])]
 
-    def _classified(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+    def _classifier_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         part = fields.get("text", fields.get("messages", fields.get("input_ids")))
         if part is None:
             return []
         if is_conversation(part):
             [sequence] = self.sequencer.conversation(part, options)
-        elif isinstance(part, list):
-            sequence = self.sequencer.token_ids(part, None)
         else:
-            sequence = self.sequencer.classifier_text(part)
+            ids = self.sequencer.tokenizer.classifier_ids(part) if isinstance(part, str) else part
+            sequence = self.sequencer.token_ids(ids, None)
         label = self.labels.encode(fields.get("label")) if self.labels else []
         return [Draft([sequence], 0, label, part, [part])]
 

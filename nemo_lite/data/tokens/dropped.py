@@ -28,7 +28,7 @@ def dropped_from_context(
 def dropped_from_turn(
     template: ChatTemplate, messages: list[Message], options: Options, turn: Turn
 ) -> tuple[set[Finding], bool]:
-    """What the last message loses as `turn`, and whether that leaves it worth training."""
+    """What `turn` lacks of the last message, and whether enough of it is left to train on."""
     message, missing = messages[-1], []
     calls, reasoning = message.get("tool_calls", ()), reasoning_of(message)
     if calls:
@@ -63,7 +63,7 @@ class _Tags:
     def in_context(self, message: Message, text: str) -> Message:
         if message["role"] == "tool":
             return message | {"content": message["content"] + self.new(Finding.CALLS_DROPPED)}
-        # Most rows have nothing else to look for, and are spared a rendering if their system message is seen.
+        # A system message that is plainly there needs no tag, which spares most rows a second rendering.
         if message["role"] in SYSTEM_ROLES and message["content"].strip() not in text:
             return message | {"content": message["content"] + self.new(Finding.SYSTEM_DROPPED)}
         return self.in_calls(message) if "tool_calls" in message else message

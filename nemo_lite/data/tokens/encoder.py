@@ -1,28 +1,14 @@
 """Turn a range of rows into examples within the length limit, and count what is lost on the way."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.rows.table import Rows
-from nemo_lite.data.store import ExampleArrays, record_type
+from nemo_lite.data.store import ExampleArrays, Origin, record_type
 from nemo_lite.data.tokens.drafts import Draft, Drafter
 from nemo_lite.data.tokens.length_limit import pieces
 from nemo_lite.data.tokens.report import Finding, Tally
 from nemo_lite.data.values import RowFault, at
-
-
-@dataclass
-class EncodedRows:
-    arrays: ExampleArrays
-    # These two have one entry for each example.
-    prompt_hashes: list[int] = field(default_factory=list)
-    goes_last: list[bool] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
-    left_out: dict[int, str] = field(default_factory=dict)  # Why a row gave no example, by its number.
-    stop_ids: set[int] = field(default_factory=set)  # The tokens that ended a trained answer.
-    last_ids: set[int] = field(default_factory=set)  # The tokens that ended a sequence.
 
 
 class RowEncoder:
@@ -31,37 +17,33 @@ class RowEncoder:
         self.max_length, self.overlong = max_length, overlong
         self.record = record_type(2 if drafter.task.has_pairs else 1, drafter.label_width)
 
-    def encode(self, rows: Rows, start: int, stop: int) -> EncodedRows:
-        examples, source_rows = [], []
-        result = EncodedRows(ExampleArrays.of([], [], self.record))
-        findings = self.sequencer.findings
-        for index, row in enumerate(rows.slice(start, stop), start):
+    def encode(self, rows: Rows, chunk: range) -> tuple[ExampleArrays, Tally]:
+        examples, tally, findings = [], Tally(), self.sequencer.findings
+        for index, row in zip(chunk, rows.slice(chunk.start, chunk.stop), strict=True):
             with at(row.place):
                 drafts = [] if row.lacks_answer else self.drafter.drafts(row)
                 if row.lacks_answer:
                     findings.add(Finding.NO_ANSWER)
-                    result.left_out[index] = Finding.NO_ANSWER.value
+                    tally.left_out[index] = Finding.NO_ANSWER.value
                 for draft in drafts:
                     fitted, finding = self._fit(draft)
-                    _count_tokens(draft, fitted, finding, result.tally)
+                    tally.tokens += (whole := sum(map(len, draft.sequences)))
                     if finding:
                         findings.add(finding)
+                        kept = sum(len(sequence) for example in fitted for sequence in example.sequences)
+                        tally.lost_tokens[finding] += whole - kept
                     if finding and not fitted:
-                        result.left_out[index] = finding.value.format(max_length=self.max_length)
+                        tally.left_out[index] = finding.value.format(max_length=self.max_length)
                         continue
-                    examples += fitted
-                    source_rows += [index] * len(fitted)
-                    result.prompt_hashes += [draft.prompt_hash(index)] * len(fitted)
-                    result.goes_last += [draft.goes_last] * len(fitted)
-                    result.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
+                    origin = Origin(index, draft.prompt_hash(index), draft.goes_last)
+                    examples += [(example, origin) for example in fitted]
+                    tally.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
             for name in row.unread + (self.drafter.unread_fields(row.fields, drafts) if drafts else []):
-                result.tally.unread.setdefault(name, row.place)
+                tally.unread.setdefault(name, row.place)
             while findings:
-                result.tally.add(findings.pop(), [row.place])
-        result.arrays = ExampleArrays.of(examples, source_rows, self.record)
-        result.stop_ids = self.sequencer.stop_ids.copy()
-        self.sequencer.stop_ids.clear()
-        return result
+                tally.add(findings.pop(), [row.place])
+        tally.stop_ids |= self.sequencer.stop_ids
+        return ExampleArrays.of(examples, self.record), tally
 
     def _fit(self, draft: Draft) -> tuple[list[Example], Finding | None]:
         """The examples within the length limit, and why tokens or the whole row are left out."""
@@ -94,7 +76,7 @@ class RowEncoder:
                 identical = identical or Finding.IDENTICAL_WHEN_CUT
         if identical:
             self.sequencer.findings.add(identical)
-        # KTO joins this prompt to another row's answer, whose first token needs one before it.
+        # KTO joins this prompt to another row's answer, so it must have at least one token.
         prompt_length = max(draft.prompt_length, self.drafter.task.rows == "judged")
         label = np.array(draft.label, np.float32)
         groups = [tuple(sequences)] if is_pair else [(sequence,) for sequence in sequences]
@@ -102,14 +84,6 @@ class RowEncoder:
 
     def _lacks_targets(self, sequences: list[TokenSequence]) -> bool:
         return self.sequencer.needs_targets and not all(sequence.is_target.any() for sequence in sequences)
-
-
-def _count_tokens(draft: Draft, fitted: list[Example], finding: Finding | None, tally: Tally) -> None:
-    whole = sum(map(len, draft.sequences))
-    tally.tokens += whole
-    if finding:
-        kept = sum(len(sequence) for example in fitted for sequence in example.sequences)
-        tally.lost_tokens[finding] += whole - kept
 
 
 def _are_identical(sequences: list[TokenSequence]) -> bool:

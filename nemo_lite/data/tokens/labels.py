@@ -79,7 +79,7 @@ class _LabelFacts:
 
     @property
     def is_multi_hot(self) -> bool:
-        """Lists of one length that hold only 0 and 1 mark classes; they do not name them."""
+        """Lists of one length that hold only 0 and 1 are multi-hot vectors, and not lists of classes."""
         return (
             "a list" in self.forms
             and not self.fraction
@@ -95,7 +95,7 @@ class _LabelFacts:
 
 
 def infer_label_space(rows: Rows, asked: ProblemType | None, head: LabelSpace | None) -> LabelSpace:
-    """From the training rows. `head` is the one that the run keeps, if any."""
+    """Infer the problem and the classes from the training rows. `head` is the model's, if it is kept."""
     facts = _LabelFacts()
     for row in rows:
         with at(row.place):
@@ -153,7 +153,7 @@ class LabelEncoder:
         self.space = space
         self.width = 1 if space.problem_type == SINGLE else len(space.names)
         self._index_of = {name: index for index, name in enumerate(space.names)}
-        # A number may count the outputs of a kept head, but not names that we have just sorted.
+        # A numeric label may be an index into a kept head, but not into classes that we have just sorted.
         self._takes_indices = head is not None and head.names == space.names and not _has_number(space.names)
 
     def encode(self, label: Any) -> list[float]:

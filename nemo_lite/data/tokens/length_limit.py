@@ -1,10 +1,11 @@
 """`data.max_length`, and the options that say what happens to a longer row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.config.task_specs import TaskSpec
 from nemo_lite.data.example import TokenSequence
+from nemo_lite.data.store import Examples
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
@@ -18,6 +19,13 @@ def resolve_max_length(data: DataSettings, source: ModelSource) -> int:
             f"data.max_length={data.max_length} is more than the model's context of {context} tokens."
         )
     return data.max_length or context or NO_LIMIT
+
+
+def finite_max_length(max_length: int, splits: Iterable[Examples]) -> int:
+    """For a model with no limit, a length that holds any of these prompts with any of the answers."""
+    if max_length != NO_LIMIT:
+        return max_length
+    return max(int(split.prompt_lengths.max() + split.lengths.max()) for split in splits)
 
 
 def check_overlong(data: DataSettings, task: TaskSpec, max_length: int) -> None:

@@ -41,8 +41,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Markers:
-    header: str  # It is empty, as `ends` is, if only white space sets the turns apart.
-    ends: tuple[str, ...]  # The one that closes a conversation's last answer comes first.
+    header: str  # What opens an assistant's turn. It is empty if only white space sets the turns apart.
+    ends: tuple[str, ...]  # The markers that close a turn, starting with that of the last answer.
     no_reasoning: str = ""  # It follows the header in the generation prompt and in turns without reasoning.
     call_end: str = ""  # It closes a turn of tool calls, if that differs from other turns.
     # This end never stops a served model. gpt-oss, for one, also writes its <|end|> after reasoning.
@@ -73,12 +73,8 @@ class Markers:
             start = end.end()
         return segments
 
-    def stop_for(self, end: str) -> str:
-        """The marker at which a served model stops, in a turn that the template closed with `end`."""
-        return self.ends[0] if end == self.inner_end else end
-
     def mask(self, value: Any) -> Any:
-        """Overwrite the first character of the markers in every string of `value`."""
+        """Disguise the markers in every string of `value`, by overwriting their first character."""
         if isinstance(value, str):
             for marker in self._all:
                 value = value.replace(marker, "~" + marker[1:])
@@ -123,7 +119,7 @@ def find_markers(render: Render, tokenizer: TextTokenizer) -> Markers:
     bare, prompted = (render(_PROBE[:1], flag).rpartition("Probe0")[2] for flag in (False, True))
     header_closes_prompt = bare == prompted and bool(header_in(bare))
     if bare != prompted:
-        # The header is what the generation prompt adds, less what real turns lack, such as <think>.
+        # The header is what the generation prompt adds, without what finished turns lack, such as <think>.
         header = header_in(*(lead.removeprefix(bare) for lead in (prompted, before_first, before_last)))
     elif header_closes_prompt:
         header = header_in(bare, before_first, before_last)

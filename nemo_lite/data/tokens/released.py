@@ -24,7 +24,7 @@ class ReleasedConversationTokenizer(ConversationTokenizer):
         if not (trained := list(self._trained_turns(messages, options, start or 0))):
             return [self.whole(messages, options)]
         template, markers = self.template, self.template.markers
-        text = template.render(messages, options) + template.closing(messages)
+        text = template.render_closed(messages, options)
         last_end, end = max(((text.rfind(end), end) for end in markers.ends), default=(-1, ""))
         opens_next = last_end >= 0 and markers.header and text.rstrip().endswith(markers.header.rstrip())
         stop = last_end + len(end) if opens_next else len(text)
@@ -47,7 +47,7 @@ def can_be_made_again(rows: Iterable[Row], data: DataSettings, template: ChatTem
     columns, has_chats = Columns(data.columns), False
     for row in rows:
         # A row's own fields could win over a renamed one, and a merged cell counted in its first row only.
-        if row.lacks_answer or columns.has_rival(row.original) or ".xlsx" in row.place.lower():
+        if row.lacks_answer or columns.has_competing_form(row.original) or ".xlsx" in row.place.lower():
             return False
         if version == 1 and not _is_plain(row, template):
             return False

@@ -47,7 +47,7 @@ class Finding(Enum):
     NO_TEMPLATE = "with tools or chat_template_kwargs that are not used, as the row is no conversation"
     RENAME_UNREAD = (
         "with a column that data.columns names, but that has no place among the row's other fields "
-        "(remove that rename, or leave a rival unread as in +data.columns.messages=null)"
+        "(remove that rename, or leave the other column unread as in +data.columns.messages=null)"
     )
     REASONING_DROPPED = (
         "with reasoning that the chat template does not write "
@@ -86,7 +86,7 @@ class Finding(Enum):
     )
 
 
-# With one of these, the run would not train what the rows say.
+# These findings refuse the run, because it would train something other than what the rows hold.
 REFUSED = {
     *(Finding.UNDESIRABLE, Finding.RENAME_UNREAD, Finding.REASONING_DROPPED, Finding.THINKING_IS_OFF),
     *(Finding.SYSTEM_DROPPED, Finding.TOOLS_DROPPED, Finding.CALLS_DROPPED, Finding.TEXT_DROPPED),
@@ -108,14 +108,17 @@ def thinking_advice(option: str | None) -> dict[str, str]:
 
 @dataclass
 class Tally:
-    """How many rows have each finding, and where the first of them are."""
+    """What tokenizing has shown about some rows. The tallies of all chunks of a split are merged."""
 
     counts: Counter[Finding] = field(default_factory=Counter)
-    places: dict[Finding, list[str]] = field(default_factory=dict)
-    tokens: int = 0  # Those of all rows, at their full length.
+    places: dict[Finding, list[str]] = field(default_factory=dict)  # The first rows with each finding.
+    tokens: int = 0  # The tokens of all rows, before any is cut or left out.
     lost_tokens: Counter[Finding] = field(default_factory=Counter)
     # What the rows say and we do not read, each with the place where it was first seen.
     unread: dict[str, str] = field(default_factory=dict)
+    left_out: dict[int, str] = field(default_factory=dict)  # Why a row gave no example, by its number.
+    stop_ids: set[int] = field(default_factory=set)  # The tokens that ended a trained answer.
+    last_ids: set[int] = field(default_factory=set)  # The tokens that ended a sequence.
 
     def add(self, finding: Finding, places: list[str], count: int = 1) -> None:
         self.counts[finding] += count
@@ -126,6 +129,9 @@ class Tally:
             self.add(finding, other.places[finding], count)
         self.tokens += other.tokens
         self.lost_tokens += other.lost_tokens
+        self.left_out |= other.left_out
+        self.stop_ids |= other.stop_ids
+        self.last_ids |= other.last_ids
         for name, place in other.unread.items():
             self.unread.setdefault(name, place)
 

@@ -29,10 +29,6 @@ class SequenceBuilder:
         self.stop_ids.add(int(ids[-1]))
         return self._sequence(ids, np.ones(len(ids), np.bool_))
 
-    def classifier_text(self, text: str) -> TokenSequence:
-        ids = self.tokenizer.classifier_ids(text)
-        return self._sequence(ids, np.zeros(len(ids), np.bool_))
-
     def token_ids(self, ids: list[int], labels: Any) -> TokenSequence:
         """Without labels, every token is a target."""
         is_target = [True] * len(ids) if labels is None else targets_of(ids, labels)
@@ -43,13 +39,7 @@ class SequenceBuilder:
 
     def answers(self, prompt: Part, answers: list[Part], options: Options) -> tuple[list[TokenSequence], int]:
         """The prompt joined to each answer, and the number of tokens before the answers start."""
-        if isinstance(prompt, str):
-            prompt_ids = self.tokenizer.plain_ids(prompt)
-        elif is_conversation(prompt):
-            text = self.template.render(prompt, options, generation_prompt=True)
-            prompt_ids = self.tokenizer.encode(text).ids
-        else:
-            prompt_ids = prompt
+        prompt_ids = self.template.prompt_ids(prompt, options)
         joined = [each for answer in answers for each in self._join(prompt, prompt_ids, answer, options)]
         prompt_length = min(shared_length(prompt_ids, ids) for ids, _ in joined)
         sequences = []
@@ -61,7 +51,7 @@ class SequenceBuilder:
         return sequences, prompt_length
 
     def _join(self, prompt: Any, prompt_ids: list[int], answer: Any, options: Options) -> list[Marked]:
-        """The ids, and the tokens that are targets unless they turn out to be prompt."""
+        """The ids of prompt and answer together. The caller then takes the prompt out of the targets."""
         if is_conversation(answer):
             return self._conversation(prompt + answer, options, len(prompt))
         if is_ids(answer):

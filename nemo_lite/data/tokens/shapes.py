@@ -1,4 +1,4 @@
-"""The many shapes of a row, each read as one prompt and its answers."""
+"""Read each of the formats that a row may have as one prompt and its answers."""
 
 import unicodedata
 from itertools import takewhile
@@ -35,7 +35,7 @@ def read_pair(fields: Fields) -> tuple[Part, list[Part]]:
         return _join(prompt, [chosen, fields["rejected_response"]])
     answers = [fields["chosen"], fields["rejected"]]
     # Many data sets repeat the prompt: as a column of its own, and at the start of both conversations.
-    if not _hold_prompt(answers):
+    if not _include_prompt(answers):
         if "prompt" in fields:
             return _join(fields["prompt"], answers)
         if awaits_answer(fields):
@@ -92,7 +92,7 @@ def first_prompt(messages: list[Any], last_turn: bool) -> list[Any]:
 
 
 def lacks_prompt(fields: Fields, prompt: Part, answers: list[Part]) -> bool:
-    return not prompt and "prompt" not in fields and not _hold_prompt(answers)
+    return not prompt and "prompt" not in fields and not _include_prompt(answers)
 
 
 def _is_inside_word(character: str) -> bool:
@@ -104,7 +104,8 @@ def _system_of(messages: list[Any]) -> list[Any]:
     return [message for message in messages[:1] if message["role"] in SYSTEM_ROLES]
 
 
-def _hold_prompt(answers: list[Any]) -> bool:
+def _include_prompt(answers: list[Any]) -> bool:
+    """An answer that does not start with the assistant is a whole conversation, with its prompt."""
     return all(is_conversation(answer) and answer[0]["role"] != "assistant" for answer in answers)
 
 
@@ -113,15 +114,15 @@ def _join(prompt: Part, answers: list[Part]) -> tuple[Part, list[Part]]:
     if not any(map(is_conversation, [prompt, *answers])):
         return prompt, answers
     if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}] if prompt and not _hold_prompt(answers) else []
+        prompt = [{"role": "user", "content": prompt}] if prompt and not _include_prompt(answers) else []
     elif is_ids(prompt) and prompt:
         raise RowFault("a prompt of token ids cannot go with an answer that is a conversation.")
-    if prompt and not _system_of(prompt) and _hold_prompt(answers):
+    if prompt and not _system_of(prompt) and _include_prompt(answers):
         prompt = _system_of(list(answers[0])) + prompt
-    return prompt, [_after(prompt, answer) for answer in answers]
+    return prompt, [_without_prompt(prompt, answer) for answer in answers]
 
 
-def _after(prompt: list[Any], answer: Part) -> Part:
+def _without_prompt(prompt: list[Any], answer: Part) -> Part:
     """The answer without its repeat of the prompt, which may leave out the system message."""
     if isinstance(answer, str):
         return [{"role": "assistant", "content": answer}]

@@ -1,6 +1,7 @@
 """Text to token ids, with the model's tokenizer."""
 
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class TextTokenizer:
             raise RowFault("the text is not valid Unicode: it holds half of a surrogate pair.") from None
 
     def plain_ids(self, text: str) -> list[int]:
-        """With one BOS if the tokenizer adds one, and never with an EOS that it would add."""
+        """The ids of a text, with one BOS if the tokenizer adds one. An EOS is never added."""
         ids, bos = self.encode(text).ids, self._special_ids[0]
         return ids if ids[: len(bos)] == bos else bos + ids
 
@@ -97,12 +98,11 @@ class TextTokenizer:
         return head + eos if eos and not tail.strip() else text + self.eos
 
     def to_array(self, ids: list[int] | NDArray[np.int32]) -> NDArray[np.int32]:
-        try:
+        """This also refuses ids outside the model's vocabulary."""
+        with suppress(OverflowError):
             tokens = np.asarray(ids, np.int32)
             if tokens.view(np.uint32).max(initial=0) < self.size:  # A negative id wraps around.
                 return tokens
-        except OverflowError:
-            pass
         wrong = next(int(id_) for id_ in ids if not 0 <= id_ < self.size)
         loaded = "backend" in self.__dict__ and 0 <= wrong < 2**32
         token = self.backend.id_to_token(wrong) if loaded else None

@@ -15,7 +15,7 @@ from nemo_lite.data.values import RowFault
 @dataclass(frozen=True)
 class Turn:
     prompt: str
-    reply: str  # It runs through `end`.
+    reply: str  # It includes `end`.
     end: str  # The marker that ends the turn. It is empty if the template has none.
     rest: str = ""  # What the template writes after that, such as a newline.
     weight: float = 1
@@ -24,14 +24,15 @@ class Turn:
 def served_turn(template: ChatTemplate, messages: list[Message], index: int, options: Options) -> Turn:
     """The turn of `messages[index]`. Later messages have no part in it."""
     before, message = messages[:index], messages[index]
-    asked = [count for count, each in enumerate(before, 1) if each["role"] == "user"]
+    # Each of these is the number of messages up to and including one of the user's.
+    user_ends = [count for count, each in enumerate(before, 1) if each["role"] == "user"]
     try:
         prompt = template.render(before, options, generation_prompt=True)
-        whole = _finished(template, [*before, message], options)
+        whole = template.render_closed([*before, message], options)
     except RowFault:
-        if asked:
+        if user_ends:
             raise
-        return _greeting(template, messages, index, options)
+        return _greeting_turn(template, messages, index, options)
     markers = template.markers
     if whole.startswith(prompt):
         if not (markers.ends and markers.header):
@@ -39,23 +40,19 @@ def served_turn(template: ChatTemplate, messages: list[Message], index: int, opt
         last = template.segments([*before, message], options, whole, [index], after=len(prompt))[-1]
         reply = whole[len(prompt) : last.stop]
     else:
-        # Some templates weave a turn into the calls or answers before it, so it is rendered without them.
-        if asked and asked[-1] < index:
-            before = before[: asked[-1]]
-            whole = _finished(template, [*before, message], options)
+        # Some templates merge a turn with the calls or answers before it, so it is rendered without them.
+        if user_ends and user_ends[-1] < index:
+            before = before[: user_ends[-1]]
+            whole = template.render_closed([*before, message], options)
         segments = template.segments([*before, message], options, whole, [len(before)])
         last, opening = segments[-1], prompt.rpartition(markers.header)[2]
         reply = whole[segments[0].start : last.stop].removeprefix(opening)
         if closes_thought(prompt):
             reply = EMPTY_THOUGHT.sub("", reply)
-    return Turn(prompt, _closing_thought(prompt, reply, message), last.end, whole[last.stop :])
+    return Turn(prompt, _with_thought_closed(prompt, reply, message), last.end, whole[last.stop :])
 
 
-def _finished(template: ChatTemplate, messages: list[Message], options: Options) -> str:
-    return template.render(messages, options) + template.closing(messages)
-
-
-def _closing_thought(prompt: str, reply: str, message: Message) -> str:
+def _with_thought_closed(prompt: str, reply: str, message: Message) -> str:
     """A thought that the prompt opens gets the message's reasoning, if it has any, and is closed."""
     if (tags := open_thought(prompt)) is None:
         return reply
@@ -71,9 +68,10 @@ def _closing_thought(prompt: str, reply: str, message: Message) -> str:
     return reply if is_closed else closer + reply
 
 
-def _greeting(template: ChatTemplate, messages: list[Message], index: int, options: Options) -> Turn:
-    """The template has no prompt for a turn before the user's first, so that is taken where it stands."""
-    whole = _finished(template, messages, options)
+def _greeting_turn(template: ChatTemplate, messages: list[Message], index: int, options: Options) -> Turn:
+    """Some templates cannot prompt for a greeting. It is then cut out of the whole conversation."""
+    whole = template.render_closed(messages, options)
     segments = template.segments(messages, options, whole, [index])
     start, last = segments[0].start, segments[-1]
-    return Turn(whole[:start], whole[start : last.stop], template.markers.stop_for(last.end))
+    end = template.markers.ends[0] if last.end == template.markers.inner_end else last.end
+    return Turn(whole[:start], whole[start : last.stop], end)

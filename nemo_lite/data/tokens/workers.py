@@ -8,25 +8,26 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 
 from rich.progress import track
 
 from nemo_lite.data.rows.table import Rows
-from nemo_lite.data.tokens.encoder import EncodedRows, RowEncoder
+from nemo_lite.data.store import ExampleArrays
+from nemo_lite.data.tokens.encoder import RowEncoder
+from nemo_lite.data.tokens.report import Tally
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 CHUNK_ROWS = 256
 _CHUNKS_PER_WORKER, _MOST_WORKERS = 16, 16
 
-_worker_job: Callable[[range], EncodedRows]
+type Encoded = tuple[ExampleArrays, Tally]
+_worker_job: Callable[[range], Encoded]
 
 
-def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | None) -> Iterable[EncodedRows]:
-    def job(chunk: range) -> EncodedRows:
-        return encoder.encode(rows, chunk.start, chunk.stop)
-
-    chunks = rows.chunks(CHUNK_ROWS)
+def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | None) -> Iterable[Encoded]:
+    job, chunks = partial(encoder.encode, rows), rows.chunks(CHUNK_ROWS)
     default_workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(chunks) // _CHUNKS_PER_WORKER)
     workers = min(num_workers or default_workers, len(chunks) - 1)
     results = _forked(job, chunks, workers) if workers > 1 else map(job, chunks)
@@ -41,7 +42,7 @@ def encode_all(key: str, rows: Rows, encoder: RowEncoder, num_workers: int | Non
     )
 
 
-def _forked(job: Callable[[range], EncodedRows], chunks: list[range], workers: int) -> Iterator[EncodedRows]:
+def _forked(job: Callable[[range], Encoded], chunks: list[range], workers: int) -> Iterator[Encoded]:
     """Forked workers inherit the loaded tokenizer, and never import the caller's script again."""
     yield job(chunks[0])  # The first chunk runs here, so that the tokenizer is loaded before the fork.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
@@ -59,7 +60,7 @@ def _forked(job: Callable[[range], EncodedRows], chunks: list[range], workers: i
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(job: Callable[[range], EncodedRows]) -> None:
+def _start_worker(job: Callable[[range], Encoded]) -> None:
     global _worker_job
     _worker_job = job
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -75,5 +76,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _run_job(chunk: range) -> EncodedRows:
+def _run_job(chunk: range) -> Encoded:
     return _worker_job(chunk)

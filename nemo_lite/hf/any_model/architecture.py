@@ -1,4 +1,4 @@
-"""The table of a model that we have no layers for, read off transformers' module."""
+"""Describe a model that we have no layers for, by inspecting transformers' module."""
 
 import math
 import re
@@ -14,15 +14,18 @@ from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.layers import Experts
 from nemo_lite.families.table import OUTPUTS, ROUTER, SCORE, Table, TensorRow
 from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, language_head, text_tensors
-from nemo_lite.hf.any_model.stored_names import Stored, place, saved_shapes
+from nemo_lite.hf.any_model.stored_names import Stored, loading_rules, place, saved_shapes
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 # These families' fused kernels read `out_proj`'s weight themselves, so PEFT refuses an adapter on it.
 _MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 # Older versions of transformers saved these constants with the weights.
 _OLD_BUFFERS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
+# These fields of a config do not change what the model computes.
+CONFIG_METADATA = ("_name_or_path", "transformers_version", "use_cache")
 _NO_MATHS = r"_.*|.*token_id|.*label.*|architectures|dtype|problem_type|transformers_version|use_cache"
 
 
@@ -30,14 +33,18 @@ _NO_MATHS = r"_.*|.*token_id|.*label.*|architectures|dtype|problem_type|transfor
 class AnyArchitecture(Architecture):
     """It has no `layers`. A row's `parameter` is a path in transformers' module."""
 
-    reason: str = field(default="", compare=False)  # Why our own layers cannot run it.
-    config: str = ""  # All of it that may change the maths, so that two models can be compared.
+    config: str = ""  # All fields that may change the outputs, so that two models can be compared.
     rows: tuple[TensorRow, ...] = ()
-    head_rows: tuple[str, ...] = ()  # The rows that only the language head has.
-    embedding_name: str = ""
-    lm_head_name: str = ""
-    lm_head_path: str = ""
-    balanced_experts: Experts | None = None  # Set only if transformers has a balance loss for them.
+    head_rows: tuple[str, ...] = ()  # The names of the rows that only the language head has.
+    # `Architecture` works these out from its layers. Here they are read from the module.
+    embedding: str = ""
+    lm_head: str = ""
+    experts: Experts | None = None  # It is set only if transformers has a balance loss for them.
+    loaded_names: dict[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def reason(self) -> str:
+        return self.fallback_reason
 
     @classmethod
     def derive(cls, source: ModelSource, reason: str) -> "AnyArchitecture":
@@ -46,17 +53,17 @@ class AnyArchitecture(Architecture):
         head, own = language_head(model), text_tensors(model)
         stored = {name: shape for name, (_, shape) in source.tensors.items()}
         placed = place(model, stored)
-        # A missing parameter gets its usual name, under which it is then drawn or reported.
-        missing = [path for path, tensor in own.items() if tensor not in placed and _must_be_listed(tensor)]
+        parameters = {path: tensor for path, tensor in own.items() if isinstance(tensor, nn.Parameter)}
+        # A parameter that the files lack gets its usual name, under which it is then drawn or reported.
+        # A buffer that they lack keeps the values that transformers gives it.
+        missing = [path for path, tensor in parameters.items() if tensor not in placed]
         placed = place(model, saved_shapes(model, missing)) | placed
         rows = _rows(model, own, placed, stored)
 
         embedding = model.get_input_embeddings().weight
         head_path = next(path for path, module in model.named_modules() if module is head) + ".weight"
         body = set() if model.base_model is model else set(model.base_model.parameters())
-        outside = {
-            path for path, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in body
-        }
+        outside = {path for path, tensor in parameters.items() if tensor not in body}
         experts, is_tied = _balanced_experts(model, config), head.weight is embedding
         head_name = next(iter(saved_shapes(model, [head_path]))) if is_tied else placed[head.weight][0].name
         return cls(
@@ -71,41 +78,25 @@ class AnyArchitecture(Architecture):
             init_std=getattr(config, "initializer_range", None) or 0.02,
             has_balance_loss=experts is not None,
             carried=_carried(model, own, stored),
-            reason=reason,
+            fallback_reason=reason,
             config=str(
                 sorted(item for item in config.to_dict().items() if not re.fullmatch(_NO_MATHS, item[0]))
             ),
             rows=tuple(rows.values()),
             head_rows=tuple(row.name for row in rows.values() if row.parameter in outside),
-            embedding_name=placed[embedding][0].name,
-            lm_head_name=head_name,
-            lm_head_path=head_path,
-            balanced_experts=experts,
+            embedding=placed[embedding][0].name,
+            lm_head=head_name,
+            experts=experts,
+            loaded_names={head_name: head_path} | {name: row.parameter for name, row in rows.items()},
         )
 
     @property
     def depth(self) -> int:
         return 1 + max((row.layer or 0) for row in self.rows)
 
-    @property
-    def embedding(self) -> str:
-        return self.embedding_name
-
-    @property
-    def lm_head(self) -> str:
-        return self.lm_head_name
-
-    @cached_property
-    def experts(self) -> Experts | None:
-        return self.balanced_experts
-
     @cached_property
     def layer_tensors(self) -> list[TensorRow]:
         return [row for row in self.rows if row.layer is not None]
-
-    @cached_property
-    def loaded_names(self) -> dict[str, str]:
-        return {self.lm_head: self.lm_head_path} | {row.name: row.parameter for row in self.rows}
 
     def table(self, head_size: int | None) -> Table:
         if head_size is None:
@@ -113,21 +104,16 @@ class AnyArchitecture(Architecture):
         body = {row.name: row for row in self.rows if row.name not in self.head_rows}
         return body | {SCORE: TensorRow(SCORE, (head_size, self.hidden_size), SCORE)}
 
-    @property
-    def has_other_spellings(self) -> bool:
-        """The table was made from the files' own names."""
-        return False
-
-    def as_stored(self, names: Collection[str]) -> Architecture:
-        return self
+    def with_stored_names(self, source: ModelSource) -> Architecture:
+        return self  # The table was made from the files' own names.
 
     def check_layout(self, layout: Layout) -> None:
-        """Only DP is left, as the choice of this back end has refused the rest."""
+        """Every layout that gets here is pure DP, because `choose_layers` has refused all others."""
 
-
-def _must_be_listed(tensor: Tensor) -> bool:
-    """A buffer that the files lack keeps the values that transformers gives it."""
-    return isinstance(tensor, nn.Parameter)
+    def fingerprint(self, source: ModelSource, weights: list[Any]) -> str:
+        """Only transformers knows which fields change the outputs, so nearly all of the config is hashed."""
+        config = {key: value for key, value in source.config.items() if key not in CONFIG_METADATA}
+        return hash_of([config, weights, source.new_token_ids])
 
 
 def _rows(
@@ -140,7 +126,7 @@ def _rows(
         parts = placed.get(tensor, [])
         layer = next((index for prefix, index in layers.items() if path.startswith(prefix)), None)
         held = sum(math.prod(part.shape) for part in parts)
-        if held != tensor.numel() and (len(parts) > 1 or (not parts and _must_be_listed(tensor))):
+        if held != tensor.numel() and (len(parts) > 1 or (not parts and isinstance(tensor, nn.Parameter))):
             raise NemoLiteError(
                 f"model.path: the files hold {held:,} values of {path}, but the config gives it the shape "
                 f"{tuple(tensor.shape)}."
@@ -209,21 +195,14 @@ def _target(model: Any, path: str, part: Stored) -> str | None:
 
 
 def _carried(model: Any, own: dict[str, Tensor], stored: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
-    """The towers' tensors, and those that transformers passes over, such as a draft head's."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
+    """The tensors of vision and audio encoders, and those that transformers skips, such as a draft head's."""
     ours, tensors = set(own.values()), model.state_dict(keep_vars=True)
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
+    _, loaded_path = loading_rules(model)
     ignored = re.compile("|".join([*(model._keys_to_ignore_on_load_unexpected or ()), _OLD_BUFFERS]))
 
     def is_carried(name: str) -> bool:
-        path, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, tensors)
-        if (tensor := tensors.get(path, tensors.get(name))) is not None:
-            return tensor not in ours
-        return bool(ignored.search(name) or ignored.search(path))
+        path, _ = loaded_path(name)
+        return tensors[path] not in ours if path in tensors else any(map(ignored.search, (name, path)))
 
     return tuple(filter(is_carried, stored))
 

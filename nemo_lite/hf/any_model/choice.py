@@ -15,36 +15,27 @@ def describe_model(source: ModelSource) -> Architecture:
     try:
         return Architecture.read(source)
     except NoLayers as error:
-        return AnyArchitecture.derive(
-            source, f"{_what_we_lack(error)}, for which we have no layers of our own."
-        )
-
-
-def _what_we_lack(error: NoLayers) -> str:
-    return str(error).removeprefix("model.path: ").partition(", which is not supported")[0]
+        return AnyArchitecture.derive(source, f"{error}, for which we have no layers of our own.")
 
 
 def choose_layers(settings: Settings, source: ModelSource) -> tuple[Settings, Architecture]:
     """The model's description, and the settings with `model.backend=transformers` where that is needed."""
     architecture, asked = describe_model(source), settings.model.backend
-    why = ""
-    if isinstance(architecture, AnyArchitecture):
+    if reason := architecture.fallback_reason:
         if asked not in ("auto", "transformers"):
             raise NemoLiteError(
-                f"model.path: {architecture.reason} Without model.backend={asked}, transformers' layers "
-                "run it."
+                f"model.path: {reason} Without model.backend={asked}, transformers' layers run it."
             )
-        why = f"{architecture.reason} "
         model = settings.model.model_copy(update={"backend": "transformers"})
         settings = settings.model_copy(update={"model": model})
     if settings.model.backend == "transformers":
-        _refuse_what_needs_our_layers(settings, why)
+        _refuse_what_needs_our_layers(settings, reason)
         if settings.task.spec.has_head:
             _check_head_class(source)
     return settings, architecture
 
 
-def _refuse_what_needs_our_layers(settings: Settings, why: str) -> None:
+def _refuse_what_needs_our_layers(settings: Settings, reason: str) -> None:
     degrees = {
         axis: getattr(settings.parallel, axis) for axis in ("tp", "cp", "pp", "gtp", "ep", "expert_tp")
     }
@@ -54,10 +45,8 @@ def _refuse_what_needs_our_layers(settings: Settings, why: str) -> None:
     if settings.model.recompute == "selective":
         asked.append("model.recompute=selective")
     if asked:
-        raise NemoLiteError(
-            f"{why}The transformers back end does not have {' or '.join(asked)}. Our own layers do, for "
-            f"these families: {', '.join(FAMILIES)}."
-        )
+        problem = f"{reason} The transformers back end does not have {' or '.join(asked)}.".lstrip()
+        raise NemoLiteError(f"{problem} Our own layers do, for these families: {', '.join(FAMILIES)}.")
 
 
 def _check_head_class(source: ModelSource) -> None:

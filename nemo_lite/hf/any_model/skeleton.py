@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_lite.hf.source import ModelSource, with_special_floats
+from nemo_lite.hf.config_file import with_special_floats
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
 # Training scripts leave other values in config.json. They change the form of a model's outputs.
@@ -34,12 +35,8 @@ def read_config(source: ModelSource) -> Any:
         )
     try:
         if not is_known:
-            # New tokens or an adapter may have changed these.
-            edits = {
-                key: source.config[key]
-                for key in ("vocab_size", "tie_word_embeddings")
-                if key in source.config
-            }
+            may_be_edited = source.config.keys() & {"vocab_size", "tie_word_embeddings"}
+            edits = {key: source.config[key] for key in may_be_edited}  # New tokens or an adapter edit them.
             config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True, **edits)
         else:
             config = transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(source.config))
@@ -90,11 +87,11 @@ def build_skeleton(
 
 
 def exact_kernels(source: ModelSource, in_bf16_on_a_gpu: bool) -> dict[str, str]:
-    """The options of transformers' constructor that replace its default kernels, where those would not do."""
+    """Options for transformers' constructor that avoid its default kernels where those are wrong."""
     options = {}
     if getattr(read_config(source).get_text_config(decoder=True), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA drops the cap.
-    if not in_bf16_on_a_gpu:  # The grouped product is made for that case alone.
+    if not in_bf16_on_a_gpu:  # transformers' grouped matmul is made only for bf16 on a GPU.
         options["experts_implementation"] = "eager"
     return options
 

@@ -5,7 +5,7 @@ transformers renames tensors as it loads them, and stacks, joins or cuts some. T
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,26 +28,35 @@ class Stored:
     """A stored tensor, as a part of a parameter."""
 
     name: str
-    shape: tuple[int, ...]  # Of the part that the parameter holds.
+    shape: tuple[int, ...]  # The shape of the part that the parameter holds.
     expert: int | None = None
     first_row: int | None = None  # Where that part begins, if several parameters share the stored tensor.
     is_swapped: bool = False  # Whether transformers swaps its last two dimensions as it loads it.
 
 
-def place(model: Any, shapes: dict[str, tuple[int, ...]]) -> dict[Tensor, list[Stored]]:
-    """For each parameter or buffer, its parts in order. Names that the model does not have are left out."""
+def loading_rules(model: Any) -> tuple[list[Any], Callable[[str], tuple[str, Any]]]:
+    """The model's `WeightConverter`s, and a function from a stored name to its path and matching pattern."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, rename_source_key
 
     tensors, rules = model.state_dict(keep_vars=True), get_model_conversion_mapping(model)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+
+    def loaded_path(name: str) -> tuple[str, Any]:
+        path, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, tensors)
+        return (name, None) if path not in tensors and name in tensors else (path, pattern)
+
+    return converters, loaded_path
+
+
+def place(model: Any, shapes: dict[str, tuple[int, ...]]) -> dict[Tensor, list[Stored]]:
+    """For each parameter or buffer, its parts in order. Names that the model does not have are left out."""
+    tensors, (converters, loaded_path) = model.state_dict(keep_vars=True), loading_rules(model)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     found: dict[str, list[tuple[Any, Stored]]] = defaultdict(list)
     for name, shape in shapes.items():
-        path, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, tensors)
-        if path not in tensors and name in tensors:
-            path, pattern = name, None
+        path, pattern = loaded_path(name)
         if path not in tensors:
             continue
         steps = [] if pattern is None else _steps(by_pattern[pattern], shape == tensors[path].shape)

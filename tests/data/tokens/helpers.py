@@ -10,7 +10,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.prepare import prepare_data, prepare_prediction
+from nemo_lite.data.prediction import prepare_prediction
+from nemo_lite.data.prepare import prepare_data
 from nemo_lite.hf.source import TINY_MODEL, ModelSource
 from tests.settings import settings_for
 

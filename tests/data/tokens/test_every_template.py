@@ -73,7 +73,7 @@ def check(template, kind, messages):
         before_answer = re.split("FIRST|SECOND|GARDA", turn)[0]
         tags = re.findall(r"</?think>|<\|channel>|<channel\|>", before_answer)
         assert tags in ([], ["</think>"], ["<think>", "</think>"], ["<|channel>", "<channel|>"])
-        whole = template.render(messages[: index + 1], {}) + template.closing(messages[: index + 1])
+        whole = template.render_closed(messages[: index + 1], {})
         if whole.startswith(prompt) and whole.count("</think>") == (prompt + reply).count("</think>"):
             assert whole.startswith(prompt + reply)
 

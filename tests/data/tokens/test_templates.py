@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+from nemo_lite.hf.config_file import eos_ids
 from nemo_lite.hf.export_files import describe_export
-from nemo_lite.hf.source import GENERATION_CONFIG, eos_ids
+from nemo_lite.hf.side_files import GENERATION_CONFIG
 from nemo_lite.support.errors import NemoLiteError
 from tests.data.tokens.helpers import TRL_TEMPLATES, assistant, trl_template, user
 
