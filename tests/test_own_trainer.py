@@ -14,10 +14,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import nemo_lite
-from tests.models import metric_lines, train
+from tests.models import make_model, metric_lines, train, write_rows
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "tests/example_project"
@@ -140,6 +140,29 @@ def test_an_own_trainer_trains_exports_and_resumes(tmp_path, expected, own_train
     assert whole.losses == resumed.losses == written_losses(expected)
     for name in ("whole", "resumed"):
         torch.testing.assert_close(weights(tmp_path / name), weights(expected / "hf"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("refusal", ["loses 3 of its 5 rows", "look untrained"])
+def test_rows_that_a_new_run_refuses_still_resume(tmp_path, own_trainer, monkeypatch, refusal):
+    """Version 0.1 only warned of these rows, and `from_config` cannot know that a checkpoint will follow."""
+    model = make_model(tmp_path / "model")
+    tensors = weights(model)
+    tensors["model.embed_tokens.weight"][71] = 0
+    save_file(tensors, model / "model.safetensors")
+    rows = [{"input_ids": list(range(70, 70 + length))} for length in (4, 5, 20, 21, 22)]
+    overrides = [ON_CPU, f"model.path={model}", f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"]
+    overrides += ["data.max_length=10" if "loses" in refusal else "model.freeze=[*embed_tokens*]"]
+    config = nemo_lite.load_config(overrides)
+    with pytest.raises(nemo_lite.NemoLiteError, match=refusal):
+        own_trainer(config, enable_checkpointing=False)
+
+    saving = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=2, save_top_k=-1)
+    with monkeypatch.context() as old:
+        old.setattr(nemo_lite.GPTModule, "on_train_start", nemo_lite.GPTModule.score_reference)
+        own_trainer(config, callbacks=[saving]).export_hf(tmp_path / "whole")
+    resumed = own_trainer(config, tmp_path / "saved/step=2.ckpt", enable_checkpointing=False)
+    resumed.export_hf(tmp_path / "resumed")
+    torch.testing.assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_validation_takes_only_a_checkpoint_of_the_same_adapters_and_base(tmp_path, own_trainer):

@@ -11,9 +11,9 @@ _LOWER_IS_BETTER = {"loss", "perplexity", "ppl", "nll", "kl", "mse", "rmse", "ma
 
 def best_direction(monitor: str | None, mode: Any, task: TaskSpec) -> Direction:
     if monitor is None or mode != "auto":
-        return _first_releases_direction(monitor, mode)
+        return _direction_in_version_0_1(monitor, mode)
     is_an_error = _LOWER_IS_BETTER.intersection(re.findall("[a-z]+", monitor.lower()))
-    return task.direction(monitor) or ("min" if is_an_error else _first_releases_direction(monitor, mode))
+    return task.direction(monitor) or ("min" if is_an_error else _direction_in_version_0_1(monitor, mode))
 
 
 def check_mode(key: str, monitor: Any, mode: Any, task: TaskSpec) -> None:
@@ -25,11 +25,11 @@ def check_mode(key: str, monitor: Any, mode: Any, task: TaskSpec) -> None:
 
 def took_worst_for_best(state: dict[str, Any], monitor: str | None, mode: Any, task: TaskSpec) -> bool:
     """A stored run may have guessed the direction from the name, and for some metrics wrongly."""
-    taken = state.get("direction", _first_releases_direction(monitor, mode))
+    taken = state.get("direction", _direction_in_version_0_1(monitor, mode))
     return bool(state.get("best_step")) and taken != best_direction(monitor, mode, task)
 
 
-def _first_releases_direction(monitor: str | None, mode: Any) -> Direction:
+def _direction_in_version_0_1(monitor: str | None, mode: Any) -> Direction:
     if mode != "auto":
         return mode
     return "min" if str(monitor).endswith(("loss", "mse", "mae", "perplexity", "kl")) else "max"

@@ -18,12 +18,10 @@ _MEANING_OF_A_CHANGE = {
     "data.val": "other validation rows",
     "the labels": "other classes",
 }
-
-
-# This one may change. It holds `PreparedData.origins`, which tell corrected tokens from changed rows.
+# This entry may change. It holds hashes of the rows' files, which tell changed rows from corrected tokens.
 ORIGINS = "data.origins"
-# A correction of the tokens changes these.
-OF_THE_TOKENS = ("data.train", "data.val", "the sizes of the sources")
+# These change when a newer version tokenizes the same rows differently.
+DEPEND_ON_TOKENS = ("data.train", "data.val", "the sizes of the sources")
 
 
 def check_same_invariants(

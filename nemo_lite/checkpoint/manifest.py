@@ -1,4 +1,4 @@
-"""A checkpoint folder, as far as JSON describes it. docs/checkpoints.md gives the format."""
+"""A checkpoint's manifest, and the checks of its folder against it. docs/checkpoints.md gives the format."""
 
 import datetime
 import json
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from nemo_lite.checkpoint.index import read_index
 from nemo_lite.checkpoint.invariants import (
-    OF_THE_TOKENS,
+    DEPEND_ON_TOKENS,
     ORIGINS,
     ResumeInvariants,
     check_same_invariants,
@@ -91,7 +91,7 @@ class StoredCheckpoint:
         return stored
 
     def checked(self) -> "StoredCheckpoint":
-        """Read all the rest now, while another checkpoint can still be chosen."""
+        """Check the tensors' files too, while there is still time to choose another checkpoint."""
         with reading(self.folder):
             if self.manifest.file_checksums:
                 self._check_files(list(filter(_holds_tensors, self.manifest.file_checksums)))
@@ -119,12 +119,16 @@ class StoredCheckpoint:
         with reading(self.folder):
             return load_plain(self.folder / LIGHTNING_STATE)
 
+    def best_so_far(self) -> dict[str, Any]:
+        """The state of the `Checkpoints` callback, which has the best step by `checkpoint.monitor`."""
+        return self.lightning_state().get("callbacks", {}).get("Checkpoints", {})
+
     def check_resumable(self, invariants: dict[str, Any], data: PreparedData) -> list[str]:
         """This returns the data keys whose rows are the same, but whose tokens we have corrected since."""
         if not self.manifest.has_optimizer:
             raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
         before, version = self.manifest.resume_invariants, self.manifest.tokenization_version
-        check_same_invariants(before, invariants, self.folder, but=OF_THE_TOKENS)
+        check_same_invariants(before, invariants, self.folder, but=DEPEND_ON_TOKENS)
 
         def is_corrected(key: str) -> bool:
             if version >= TOKENIZATION_VERSION or not (before.get(key) and invariants[key]):

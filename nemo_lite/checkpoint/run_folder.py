@@ -1,4 +1,4 @@
-"""A run's `output_dir`: whose it is, how far the run got, and what is in it."""
+"""A run's `output_dir`: its files, its lock, and the record of how far the run got."""
 
 import datetime
 import itertools
@@ -48,6 +48,10 @@ class RunRecord(BaseModel):
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def holding(cls, checkpoint: Path) -> "RunFolder":
+        return cls(checkpoint.resolve().parent.parent)
 
     @property
     def hf(self) -> Path:

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from nemo_lite.config.conf_folder import CONF_DIR
+from nemo_lite.config.conf_folder import choices_of
 from nemo_lite.config.other_trainers import advice_for_key
 from nemo_lite.support.errors import NemoLiteError
 
@@ -114,7 +114,7 @@ def _epilog(command: str) -> str:
     if command == "train":
         lines += ["", "groups:"]
         for group in ("experiment", "task", "loss", "precision", "peft", "logger", "callbacks"):
-            choices = ", ".join(sorted(file.stem for file in CONF_DIR.glob(f"{group}/*.yaml")))
+            choices = ", ".join(choices_of(group))
             lines.append(textwrap.fill(f"  {group}={choices}", 100, subsequent_indent="      "))
         lines += ["", "`--cfg job` prints every key with its value, and docs/config.md explains them."]
     return "\n".join(["examples:", *lines])

@@ -7,15 +7,13 @@ from pathlib import Path
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.cli.hydra_app import HydraApp
 from nemo_lite.commands import supervisor
-from nemo_lite.commands.compare import compare_runs
-from nemo_lite.commands.results import metrics_of_model
+from nemo_lite.commands.results.compare import compare_runs
 from nemo_lite.commands.sweep import Sweep
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
 from nemo_lite.config.unread import check_for_chat
-from nemo_lite.hf.model_card import write_model_card
-from nemo_lite.support import console, lock
+from nemo_lite.support import lock
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -53,7 +51,7 @@ def chat(arguments: Namespace) -> int:
     config.model.path = escaped(str(run.hf) if run.hf.is_dir() else arguments.model)
     settings = parse(config)
     check_for_chat(settings)
-    from nemo_lite.commands.chat import chat
+    from nemo_lite.commands.inference.chat import chat
 
     chat(settings, arguments.system)
     return 0
@@ -81,26 +79,14 @@ def export(arguments: Namespace) -> int:
     out = arguments.out.expanduser().resolve()
     # Two exports could both find the folder empty, so this lock is held from the check to the last file.
     with lock.locked(out.with_name(f".{out.name}.export-lock"), str(arguments.out)):
-        return _export_to_unused(arguments, out)
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
+        from nemo_lite.commands.results.export import export_run
 
-
-def _export_to_unused(arguments: Namespace, out: Path) -> int:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise NemoLiteError(f"{arguments.out} exists already. Name a new or empty folder.")
-    from nemo_lite.commands.export import export_run
-
-    path, cache = arguments.checkpoint.expanduser(), parse(load_config()).cache_path
-    options = {"base_model": arguments.base_model, "dtype": arguments.dtype}
-    checkpoint = export_run(path, out, cache, best=arguments.best, **options)
-    if checkpoint is None:  # It was an adapter, whose merged model has its card already.
-        return 0
-    manifest, run = checkpoint.manifest, RunFolder(checkpoint.folder.resolve().parent.parent)
-    try:
-        metrics = metrics_of_model(run, manifest.step)
-    except NemoLiteError:  # The model is written already, and only its card needs the run's record.
-        console.warn(f"{run.path / 'run.json'} is damaged, so the model card has no metrics.")
-        metrics = {}
-    write_model_card(out, manifest.export.base.path, manifest.resume_invariants, manifest.step, metrics)
+        path, cache = arguments.checkpoint.expanduser(), parse(load_config()).cache_path
+        export_run(
+            path, out, cache, base_model=arguments.base_model, dtype=arguments.dtype, best=arguments.best
+        )
     return 0
 
 

@@ -12,7 +12,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_lite.config.compose import ConfigSources, plain_config_errors
+from nemo_lite.config.compose import ConfigSources
+from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.support.errors import NemoLiteError
 
 # Hydra writes before any check of ours has run, so it is told to write nothing. "." exists already.

@@ -9,8 +9,8 @@ from typing import Any
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.commands.plot import save_plot
-from nemo_lite.commands.results import write_card_of_run
+from nemo_lite.commands.results.plot import save_plot
+from nemo_lite.commands.results.summary import write_card_of_run
 from nemo_lite.config import unread
 from nemo_lite.config.parse import check_monitors, parse
 from nemo_lite.launch.placement import Placement
@@ -33,7 +33,9 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
         check_monitors(settings)
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
         RunFolder(Path(settings.output_dir).expanduser()).check_free_to_train(can_resume=True)
-    from nemo_lite.commands.train import launch  # torch is slow to import, so mistakes are reported first.
+    from nemo_lite.commands.train.run import (
+        launch,  # torch is slow to import, so mistakes are reported first.
+    )
 
     folder, metrics = launch(config, settings, list(callbacks))
     if console.is_first_rank():
@@ -53,7 +55,7 @@ def evaluate(config: DictConfig) -> None:
     config = copy.deepcopy(config)
     settings = parse(config)
     unread.check_for_evaluation(settings)
-    from nemo_lite.commands.evaluate import launch
+    from nemo_lite.commands.inference.evaluate import launch
 
     launch(config, settings)
 
@@ -63,13 +65,13 @@ def predict(config: DictConfig) -> None:
     config = copy.deepcopy(config)
     settings = parse(config)
     unread.check_for_prediction(settings)
-    from nemo_lite.commands import generate, predict
-    from nemo_lite.commands.trained_model import open_trained
+    from nemo_lite.commands.inference import generate, score
+    from nemo_lite.commands.inference.trained_model import open_trained
 
     settings, source = open_trained(settings)
     if source.head_size is not None or settings.task.spec.has_head or settings.data.columns.get("candidates"):
         unread.check_for_scoring(settings)
-        predict.launch(config, settings, source)
+        score.launch(config, settings, source)
     else:
         unread.check_for_generation(settings)
         generate.launch(config, settings, source)

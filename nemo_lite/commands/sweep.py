@@ -13,7 +13,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
-from nemo_lite.commands.plot import save_plot
+from nemo_lite.commands.results.plot import save_plot
 from nemo_lite.commands.supervisor import train
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse

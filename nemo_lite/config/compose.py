@@ -1,8 +1,7 @@
 """Compose a `DictConfig` with Hydra, from the packaged `conf/`, a user's files and the overrides."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,14 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS
+from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS, choices_of, packaged
+from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.one_file import RunFile
-from nemo_lite.config.other_trainers import advice_for
 from nemo_lite.config.task_specs import TASKS
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -44,9 +41,9 @@ def _mix_beta(members: Any) -> float | None:
 
 
 def _mix_smoothing(members: Any) -> float | None:
-    """In a mix, null gives these two losses no smoothing, because stored runs mean that by it."""
+    """These two losses need smoothing by default. Null cannot stand for that: stored runs mean 0 by it."""
     names = [name for name in ("robust", "udpo") if name in str(members)]
-    return OmegaConf.load(CONF_DIR / "loss" / f"{names[0]}.yaml").label_smoothing if names else None
+    return packaged(f"loss/{names[0]}")["label_smoothing"] if names else None
 
 
 for _resolver in (_default_lr, _mix_beta, _mix_smoothing):
@@ -128,7 +125,7 @@ class ConfigSources:
     run_file: RunFile | None = None
 
     def with_arguments(self, arguments: Sequence[str]) -> tuple["ConfigSources", list[str]]:
-        """Takes in the YAML file that the arguments or the flags name. Also returns the overrides."""
+        """Return these sources with the YAML file that the arguments name, and the remaining overrides."""
         named = [Path(each).expanduser() for each in map(str, arguments) if _is_yaml_file(each)]
         overrides = [quoted_if_needed(each) for each in map(str, arguments) if not _is_yaml_file(each)]
         if len(named) + (self.path is not None or self.name != "config") > 1:
@@ -208,7 +205,7 @@ def _check_choice(override: Override, choice: object) -> None:
         advice = mix if group == "loss" else ""
         raise NemoLiteError(f"{override.input_line} would keep only the last {group}.{advice}")
     if isinstance(choice, int | float | None):
-        choices = ", ".join(sorted(file.stem for file in (CONF_DIR / group).glob("*.yaml")))
+        choices = ", ".join(choices_of(group))
         raise NemoLiteError(f"{override.input_line} names no config. The choices are: {choices}.")
 
 
@@ -228,33 +225,3 @@ def _check_user_dir(folder: Path, earlier: list[Path]) -> None:
                 )
     if misnamed := sorted(folder.rglob("*.yml")):
         raise NemoLiteError(f"Hydra reads only .yaml files: rename {misnamed[0]}.")
-
-
-@contextmanager
-def plain_config_errors() -> Iterator[None]:
-    """Reword Hydra's and OmegaConf's errors, whose advice to add a `+` is mostly wrong here."""
-    try:
-        yield
-    except MissingConfigException as error:
-        choices = [name for name in error.options or [] if name != "default"]
-        advice = f" The choices are: {', '.join(choices)}." if choices else ""
-        group, _, name = str(error.missing_cfg_file).partition("/")
-        if key := {"model": "model.path", "data": "data.train"}.get(group):
-            advice = f" Did you mean {key}={name}?"
-        elif known_elsewhere := advice_for(f"{group}={name}"):
-            advice = f" {known_elsewhere}"
-        raise NemoLiteError(f"There is no config '{error.missing_cfg_file}'.{advice}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.end].splitlines()[-1].strip()
-        raise NemoLiteError(f"A config file is not UTF-8 text, at {line!r}. Save it as UTF-8.") from None
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise NemoLiteError(_reword(error)) from None
-
-
-def _reword(error: Exception) -> str:
-    from nemo_lite.config.parse import unknown_key_message
-
-    if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
-        return unknown_key_message(unknown[1])
-    text = str(error) or str(error.__cause__)
-    return " ".join(line.strip() for line in text.splitlines() if line and "_type=" not in line)

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nemo_lite.config.conf_folder import CONF_DIR
+from nemo_lite.config.conf_folder import choices_of, packaged
+from nemo_lite.config.messages import validation_message
 from nemo_lite.config.other_trainers import advice_for_key
-from nemo_lite.config.problems import bad_value_message
 from nemo_lite.config.schema import NonNegative, Number, Positive, Settings
 from nemo_lite.config.task_specs import DPO, TASKS, TaskSpec
 from nemo_lite.support.errors import NemoLiteError
@@ -39,8 +38,7 @@ class _OptionRanges(BaseModel):
 @cache
 def packaged_losses() -> Mapping[str, Mapping[str, Any]]:
     """Each loss's name, with its `_target_` and its options' defaults."""
-    files = [file for file in sorted(CONF_DIR.glob("loss/*.yaml")) if file.stem != "custom"]
-    losses: dict[str, Any] = {file.stem: OmegaConf.to_container(OmegaConf.load(file)) for file in files}
+    losses = {name: dict(packaged(f"loss/{name}")) for name in choices_of("loss") if name != "custom"}
     losses["mix"] |= {"beta": None, "label_smoothing": None}  # Their defaults follow the members.
     return losses
 
@@ -80,7 +78,7 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
     try:
         _OptionRanges.model_validate(given)
     except ValidationError as error:
-        raise NemoLiteError(bad_value_message(error, prefix="loss.")) from None
+        raise NemoLiteError(validation_message(error, prefix="loss.")) from None
 
     values, coefficient = {**defaults, **options}, "f_alpha_divergence_coef"
     if name == "exo_pair" and values["label_smoothing"] == 0:

@@ -5,10 +5,10 @@ Such a key has a default in the schema, which says what the product did before t
 
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 from pydantic_core import to_jsonable_python
 
-from nemo_lite.config.conf_folder import CONF_DIR
+from nemo_lite.config.conf_folder import packaged
 from nemo_lite.config.schema import Settings, config_keys
 
 
@@ -35,8 +35,8 @@ def add_missing_keys(config: DictConfig) -> None:
         section = config.get(group) if group else config
         if field.is_required() or not isinstance(section, DictConfig) or key in section:
             continue
-        # peft=none lacks LoRA's options, and the trainer lacks those of Lightning's that take a `+`.
-        packaged = CONF_DIR / group / f"{section.get('name', 'default')}.yaml"
-        if not packaged.is_file() or key in OmegaConf.load(packaged):
+        # A key that the packaged file omits stays out, such as LoRA's options under peft=none.
+        choice = packaged(f"{group}/{section.get('name', 'default')}") if group else None
+        if choice is None or key in choice:
             with open_dict(section):
                 section[key] = old_meaning(dotted_key)

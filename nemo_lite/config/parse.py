@@ -1,34 +1,16 @@
 """Turn a `DictConfig` into checked `Settings`. Nothing here imports torch, so a mistake is told at once."""
 
-import difflib
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
-from nemo_lite.config.compose import plain_config_errors
-from nemo_lite.config.conf_folder import CONF_DIR, ONE_CHOICE_GROUPS
-from nemo_lite.config.loss_options import check_loss, packaged_losses
+from nemo_lite.config.conf_folder import ONE_CHOICE_GROUPS, packaged
+from nemo_lite.config.loss_options import check_loss
+from nemo_lite.config.messages import plain_config_errors, unknown_key_message, validation_message
 from nemo_lite.config.migrate import old_meaning
-from nemo_lite.config.other_trainers import advice_for_key
-from nemo_lite.config.problems import bad_value_message
-from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings, config_keys
+from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings
 from nemo_lite.support.errors import NemoLiteError
-
-_OPEN_MAPS = ("data.columns.", "data.chat_template_kwargs.", "parallel.groups.", "callbacks.", "logger.")
-_REFUSED_TRAINER_ARGUMENTS = {
-    "gradient_clip_val": "set optim.clip_grad",
-    "gradient_clip_algorithm": "optim.clip_grad clips by norm",
-    "accumulate_grad_batches": "a step always covers data.global_batch_size rows",
-    "precision": "choose precision=fp32, bf16 or fp8",
-    "strategy": "the parallel.* keys set the layout",
-    "limit_train_batches": "set trainer.max_steps",
-    "fast_dev_run": "set trainer.max_steps=1",
-    "default_root_dir": "set output_dir",
-    "enable_checkpointing": "checkpoint.keep_last=0 turns checkpoints off",
-    "logger": "use the top-level key logger",
-    "callbacks": "use the top-level key callbacks",
-}
 
 
 def parse(config: DictConfig) -> Settings:
@@ -46,7 +28,7 @@ def parse(config: DictConfig) -> Settings:
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
-        raise NemoLiteError(_describe(error)) from None
+        raise NemoLiteError(validation_message(error)) from None
     _refuse_ignored_options(settings)
     _check_validation_keys(settings)
     _check_callbacks(settings)
@@ -58,58 +40,23 @@ def parse(config: DictConfig) -> Settings:
 
 
 def _mark_keys_not_given(config: DictConfig, settings: Settings) -> None:
-    """`Section.is_given` then tells the user's values from the defaults that conf/peft/lora.yaml explains."""
+    """Let `Section.is_given` tell which keys the user left alone. A stored adapter may fill those in."""
     written: Any = OmegaConf.to_container(config)
     for group in "model", "peft":
         keys = [key for key, value in written[group].items() if str(value).startswith("${oc.select:adapter.")]
         getattr(settings, group).model_fields_set.difference_update(keys)
 
 
-def unknown_key_message(key: str) -> str:
-    group, _, option = key.partition(".")
-    if key.startswith(_OPEN_MAPS):
-        return f"{key} is an entry of an open map: add it with +{key}=..."
-    if group == "trainer" and option in _REFUSED_TRAINER_ARGUMENTS:
-        return f"{key} is not supported: {_REFUSED_TRAINER_ARGUMENTS[option]}."
-    owners = [
-        file.stem for file in sorted(CONF_DIR.glob(f"{group}/*.yaml")) if option in OmegaConf.load(file)
-    ]
-    if owners and group in ("task", "loss", "precision", "peft"):
-        return f"{key} is not an option of the chosen {group}. It belongs to {group}={', '.join(owners)}."
-    if key in config_keys():
-        return f"{key} is not in the config yet: add it with +{key}=..."
-    if key in ("config", "config_file"):
-        return f"Unknown key {key}. Name a YAML file by its path alone, as in `nemo-lite train my.yaml`."
-    if advice := advice_for_key(key):
-        return f"Unknown key {key}. {advice}"
-    known = [*config_keys(), *(f"loss.{name}" for loss in packaged_losses().values() for name in loss)]
-    same_name = [each for each in known if each.endswith("." + key.rpartition(".")[2])]
-    close = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0.75)
-    hint = f"Did you mean {close[0]}?" if close else "docs/config.md lists the keys."
-    return f"Unknown key {key}. {hint}"
-
-
-def _describe(error: ValidationError) -> str:
-    first = error.errors()[0]
-    key = ".".join(str(part) for part in first["loc"][:2])
-    if first["type"] == "extra_forbidden":
-        return unknown_key_message(key)
-    if first["type"] == "missing":
-        return f"The config lacks {key}."
-    return bad_value_message(error)
-
-
 def _refuse_ignored_options(settings: Settings) -> None:
     for group in ("task", "precision", "peft"):
         section = getattr(settings, group)
-        options_of_choice = set(OmegaConf.load(CONF_DIR / group / f"{section.name}.yaml"))
-        if foreign := section.model_fields_set - options_of_choice:
+        if foreign := section.model_fields_set - set(packaged(f"{group}/{section.name}")):
             raise NemoLiteError(unknown_key_message(f"{group}.{min(foreign)}"))
 
     task, data, model, parallel = settings.task.name, settings.data, settings.model, settings.parallel
     checkpoint, trainer, optim = settings.checkpoint, settings.trainer, settings.optim
     spec = settings.task.spec
-    # Each message, with whether it applies.
+    # This maps each message to whether it applies.
     conflicts = {
         "resume=auto needs an explicit output_dir to look in.": (
             settings.resume == "auto" and settings.output_dir is None
@@ -180,7 +127,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
 
 
 def _asks_for_saves(checkpoint: CheckpointSettings) -> bool:
-    default_minutes = OmegaConf.load(CONF_DIR / "config.yaml").checkpoint.every_minutes
+    default_minutes = packaged("config")["checkpoint"]["every_minutes"]
     is_timed = checkpoint.every_minutes not in (None, default_minutes)
     is_counted = checkpoint.every_n_steps or checkpoint.every_n_epochs
     return bool(checkpoint.monitor or is_counted or is_timed or checkpoint.background)

@@ -1,6 +1,7 @@
 """The commands share one config, and each refuses the keys that it would not read."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from nemo_lite.config.compose import load_config
@@ -55,7 +56,7 @@ def check_for_evaluation(settings: Settings) -> None:
 
 
 def check_for_prediction(settings: Settings) -> None:
-    """For every model. `check_for_scoring` follows if it has a head, and else `check_for_generation`."""
+    """These checks hold for any model. `check_for_scoring` or `check_for_generation` must follow."""
     _need_model(settings)
     _refuse_delayed_scaling(settings)
     if settings.data.overlong == "split":
@@ -100,9 +101,7 @@ def _refuse_delayed_scaling(settings: Settings) -> None:
 
 
 def _refuse(settings: Settings, reason: str, unread: Sequence[str], allowed: str = "") -> None:
-    untouched = load_config([f"task={settings.task.name}"])
-    untouched.model.path = escaped(settings.model.path)  # The default optim.lr follows it.
-    defaults = dict(_by_key(parse(untouched)))
+    defaults = _defaults(settings.task.name, settings.model.path)
     changed = [
         key.removesuffix("._target_") if key.startswith("logger.") else key
         for key, value in _by_key(settings)
@@ -111,6 +110,13 @@ def _refuse(settings: Settings, reason: str, unread: Sequence[str], allowed: str
     ]
     if changed:
         raise NemoLiteError(f"{reason}, so it has no use for {', '.join(changed)}.")
+
+
+@cache
+def _defaults(task: str, model_path: str | None) -> dict[str, Any]:
+    untouched = load_config([f"task={task}"])
+    untouched.model.path = escaped(model_path)  # The default optim.lr depends on it.
+    return dict(_by_key(parse(untouched)))
 
 
 def _by_key(settings: Settings) -> Iterator[tuple[str, Any]]:

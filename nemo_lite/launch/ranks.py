@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 import tempfile
@@ -35,11 +36,16 @@ _HINTS = {
 
 
 def run_on_ranks[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta) -> T:
-    """The first rank's result; under a launcher, this rank's. When one rank fails, all end."""
+    """Return the first rank's result, or this rank's under a launcher. When one rank fails, all end."""
     if hardware.launched is None and hardware.layout.world_size > 1:
         return _supervise(work, hardware, timeout)
     with joined(hardware, timeout):
         return _work_quietly(work)
+
+
+def imported_on_the_rank(name: str, *arguments: Any) -> Callable[[], Any]:
+    """A call of "module:function". Lightning and Megatron are slow to import, and only a rank needs them."""
+    return lambda: pkgutil.resolve_name(name)(*arguments)
 
 
 def _work_quietly[T](work: Callable[[], T]) -> T:
@@ -56,8 +62,8 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
             f"A callback or loss cannot be sent to the ranks, as it does not pickle: {error}"
         ) from None
     context: Any = multiprocessing.get_context("spawn")
-    # One import then serves all ranks and all jobs. Where a GPU is visible, even a CPU run touches CUDA
-    # (Transformer Engine at import, Lightning for its seeds), which a forked process may not.
+    # A fork server imports the libraries once for all ranks and jobs. Where a GPU is visible, even a CPU run
+    # touches CUDA, in Transformer Engine's import and Lightning's seeding, and a forked process may not.
     if not torch.cuda.is_available():
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["nemo_lite.launch.preload"])
@@ -150,7 +156,7 @@ def _rank_main(
     work: bytes, pipe: Any, environment: dict[str, str], stdout: Any, stderr: Any,
     hardware: Hardware, place: Placement, meeting_place: str, timeout: timedelta,
 ) -> None:  # fmt: skip
-    # A forked rank has the surroundings of the first job, and the caller's may have changed since.
+    # The fork server has the environment and streams of the first job, and the caller's may have changed.
     os.environ.clear()
     os.environ.update(environment | hardware.rank_environment | place.as_env())
     os.dup2(stdout.detach(), 1)

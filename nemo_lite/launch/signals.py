@@ -12,7 +12,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopRequest:
-    """A signal handler. It only takes note while there is training to lose, and otherwise stops at once."""
+    """A signal handler. While `deferred`, it only notes the signal, so that the step can end and be saved."""
 
     def __init__(self) -> None:
         self.number, self.deferred = 0, False

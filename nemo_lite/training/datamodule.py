@@ -31,8 +31,8 @@ class StepLoader:
     order: RowOrder
     build: StepBuilder
     next_step: Callable[[], int] = lambda: 0
-    # (the step's number, its stored rows) -> the rows to train on. It may run the model, so it is called only
-    # once the last update is done.
+    # Given a step's number and its stored rows, this returns the rows to train on. It may run the model, so
+    # it is called only once the previous update is done.
     complete: Callable[[int, list[Example]], list[Example]] | None = None
     _latest: tuple[int, Step] | None = None
 
@@ -76,7 +76,7 @@ class DataModule(lightning.LightningDataModule):
 
     @classmethod
     def from_config(cls, config: DictConfig) -> "DataModule":
-        prepared = PreparedRun.prepare(parse(config), datetime.date.today())
+        prepared = PreparedRun.prepare(parse(config), datetime.date.today(), may_resume=True)
         prepared.report()
         return cls(prepared)
 
@@ -93,15 +93,7 @@ class DataModule(lightning.LightningDataModule):
         self._may_shrink = chooses_budget(prepared.settings, runtime) and groups.layout.world_size == 1
         if stage == "fit":
             _report_budget(prepared, runtime, packing)
-        if (
-            stage == "fit"
-            and prepared.has_pairs
-            and prepared.settings.data.share_prompt != packing.share_prompt
-        ):
-            reason = "parallel.cp splits each sequence" if packing.packed else "data.padding_free is false"
-            if prepared.settings.data.padding_free and not packing.packed:
-                reason = "this model's rows cannot be packed"
-            console.info(f"A pair's prompt is computed twice, because {reason}.")
+            _report_unshared_prompts(prepared, packing)
         self._build = StepBuilder(
             packing,
             groups.data_rank,
@@ -111,7 +103,7 @@ class DataModule(lightning.LightningDataModule):
         )
 
     def shrink_micro_batches(self) -> bool:
-        """Take a smaller budget, if that can be done. With several ranks the others are still waiting."""
+        """Only a lone rank can try again with a smaller budget, as other ranks would wait in a collective."""
         packing = self._build.packing
         if not self._may_shrink or packing.token_budget <= LEAST_TOKENS:
             return False
@@ -166,6 +158,14 @@ def _least_gpu_memory(strategy: Any) -> float | None:
         return None
     share = torch.cuda.get_device_properties(device).total_memory / strategy.parallel_devices.count(device)
     return min(gather_objects(share, strategy.groups.control))
+
+
+def _report_unshared_prompts(prepared: PreparedRun, packing: Packing) -> None:
+    data = prepared.settings.data
+    if prepared.has_pairs and data.share_prompt != packing.share_prompt:
+        unpacked = "this model's rows cannot be packed" if data.padding_free else "data.padding_free is false"
+        reason = "parallel.cp splits each sequence" if packing.packed else unpacked
+        console.info(f"A pair's prompt is computed twice, because {reason}.")
 
 
 def _report_budget(prepared: PreparedRun, runtime: Runtime, packing: Packing) -> None:

@@ -59,7 +59,7 @@ def averaging_options(callback: Any) -> dict[str, Any]:
     return {"device": callback._device, **callback._kwargs}
 
 
-def mend_state_loading(callback: Any) -> None:
+def fix_spike_detection_loading(callback: Any) -> None:
     """Lightning's SpikeDetection loads its state into an attribute that it does not have."""
     if isinstance(callback, SpikeDetection):
         vars(callback).setdefault("running", callback.running_mean)

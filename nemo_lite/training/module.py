@@ -22,7 +22,6 @@ from nemo_lite.checkpoint.direction import check_mode
 from nemo_lite.checkpoint.io import OUR_STATE
 from nemo_lite.checkpoint.manifest import Manifest
 from nemo_lite.config.parse import parse
-from nemo_lite.data.prepare import prepare_data
 from nemo_lite.engine.average import WeightAverage
 from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
@@ -36,6 +35,7 @@ from nemo_lite.tasks import Scored
 from nemo_lite.training import lightning_private, state
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.provenance import Provenance
 from nemo_lite.training.strategy import strategy_of
 
 _STEPS_TO_WARM_UP_FOR = 32
@@ -45,6 +45,7 @@ class GPTModule(lightning.LightningModule):
     """Megatron's GPT with a task. It needs a `MegatronStrategy` and a `DataModule` of the same config."""
 
     engine: Engine
+    provenance: Provenance
 
     def __init__(self, prepared: PreparedRun) -> None:
         super().__init__()
@@ -53,59 +54,54 @@ class GPTModule(lightning.LightningModule):
         self.average: WeightAverage | None = None  # A WeightAveraging callback sets this for its fit.
         self.evaluation_metrics: dict[str, float] = {}
         self.newly_logged: set[str] = set()  # The callback that writes metrics.jsonl empties this.
-        self.divergence: str | None = None  # What has shown that the last update ruined the model.
-        self._unchecked: Step | None = None  # The last update's rows, until the new weights have scored any.
+        self.divergence: str | None = None  # If the last update ruined the model, this says how it shows.
+        self._last_update: Step | None = None  # It is kept until the new weights prove to be finite.
         self._evaluated: list[Scored] = []
+        self._must_check_rows = prepared.may_resume
 
     @classmethod
     def from_config(cls, config: DictConfig) -> "GPTModule":
-        return cls(PreparedRun.prepare(parse(config), datetime.date.today()))
+        return cls(PreparedRun.prepare(parse(config), datetime.date.today(), may_resume=True))
 
-    def export_hf(self, folder: str | Path) -> None:
-        """Write the current weights as a Hugging Face folder. Every rank must call it."""
-        state.refuse_lost_edits(self.engine)
-        if self.has_diverged():
-            raise Diverged(self.global_step, self.divergence)
+    # One training step, in the order in which it runs
 
-        def write(trained: Iterator[tuple[str, Tensor]]) -> None:
-            plan = self.prepared.export_plan(self.engine.runtime)
-            write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
-            invariants = self.prepared.resume_invariants(self.engine.runtime)
-            write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
-
-        consume_on_first_rank(write, state.gather_weights(self.engine), self.engine.groups.control)
-
-    def has_diverged(self) -> bool:
-        """A step's loss comes before its update, so only a further pass can tell. Every rank must call it."""
-        step, self._unchecked = self._unchecked, None
-        if step is not None and not self.engine.score(step).isfinite().all():
-            self.divergence = "its outputs are not finite"
-        return self.divergence is not None
-
-    # The step
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        number = self.global_step + 1
+        super().optimizer_step(*args, **kwargs)  # Lightning calls `training_step`, and then the optimizer.
+        # The device is still busy with the update, so the host computes the task's metrics meanwhile.
+        self._step_metrics.update(self.task.metrics(self._step_scores))
+        self._log(self._step_metrics, number)
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
         started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
-        known = self._known_beforehand(step)
-        on_device, totals = self._on_device(known), known.totals
+
+        # Gather all that the loss needs besides the model's outputs, such as the reference's scores.
+        inputs = self._loss_inputs(step)
+        on_device, totals = self._on_device(inputs), inputs.totals
 
         def loss_of(outputs: Tensor, rows: Tensor) -> Tensor:
-            theirs = on_device.map(lambda field: field[rows])
-            return self.task.loss(replace(theirs, outputs=outputs), totals)
+            """A micro-batch's share of the loss. It is divided by the totals of the whole step."""
+            of_these_rows = on_device.map(lambda field: field[rows])
+            return self.task.loss(replace(of_these_rows, outputs=outputs), totals)
 
-        build_next_step = partial(self.trainer.train_dataloader.build_ahead, self.global_step + 1)  # type: ignore[union-attr]
+        # Run every micro-batch forward and backward. The host builds the next step while the device works.
+        loader: Any = self.trainer.train_dataloader
+        build_next_step = partial(loader.build_ahead, self.global_step + 1)
         result = self.engine.forward_backward(
             step, loss_of, self.task.token_gradient(totals), build_next_step
         )
         strategy_of(self.trainer).check_collectives()
+
+        # Check and clip the gradient. The optimizer applies it as soon as this method returns.
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             raise NemoLiteError(
                 f"Step {self.global_step + 1} has a loss of {result.loss} and a gradient norm of "
                 f"{result.grad_norm}, so the run stops before the update. Check the weights and optim.lr."
             )
         optimizer.clip(result.grad_norm)
-        self.divergence, self._unchecked = None, step
-        self._trained = replace(known, outputs=result.outputs).map(Tensor.cpu)
+
+        self.divergence, self._last_update = None, step
+        self._step_scores = replace(inputs, outputs=result.outputs).map(Tensor.cpu)
         self._step_metrics = {
             "loss": result.loss,
             "grad_norm": result.grad_norm,
@@ -115,23 +111,29 @@ class GPTModule(lightning.LightningModule):
         }
         return {"loss": torch.tensor(result.loss), "metrics": self._step_metrics}
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        """Runs `training_step` and the update. The host completes the metrics while the device updates."""
-        step = self.global_step + 1
-        super().optimizer_step(*args, **kwargs)
-        self._step_metrics.update(self.task.metrics(self._trained))
-        self._log(self._step_metrics, step)
-
-    def _known_beforehand(self, step: Step) -> Scored:
-        return self.task.prepare(step, self.engine.score, self.reference)  # type: ignore[arg-type]
-
     def backward(self, *_: Any, **__: Any) -> None:
         """Megatron's schedule has run it already, a micro-batch at a time."""
+
+    def _loss_inputs(self, step: Step) -> Scored:
+        return self.task.prepare(step, self.engine.score, self.reference)  # type: ignore[arg-type]
+
+    def _on_device(self, scored: Scored) -> Scored:
+        return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
+
+    def log(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """Note each name, as Lightning keeps a value for the epoch and does not tell which step logged it."""
+        super().log(name, *args, **kwargs)
+        self.newly_logged.add(name)
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        # Lightning leaves tensors on the host. All ranks hold the same values; "step" is the loggers' x axis.
+        values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
+        self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)
 
     # Validation, testing and prediction
 
     def _score(self, step: Step) -> Scored:
-        return replace(self._known_beforehand(step), outputs=self.engine.score(step))
+        return replace(self._loss_inputs(step), outputs=self.engine.score(step))
 
     def predict_step(self, step: Step, batch_idx: int) -> Scored:
         return self._score(step).map(Tensor.cpu)
@@ -173,18 +175,12 @@ class GPTModule(lightning.LightningModule):
         self.evaluation_metrics = self.evaluate(parts, prefix)
         self._log(self.evaluation_metrics, self.global_step)
         if prefix == "val":
-            loss, self._unchecked = self.evaluation_metrics["val_loss"], None
+            loss, self._last_update = self.evaluation_metrics["val_loss"], None
             self.divergence = None if math.isfinite(loss) else f"its val_loss is {loss}"
             if self.divergence and self.trainer.sanity_checking:
                 raise NemoLiteError(f"The model's val_loss is {loss} before any step. Check its weights.")
 
-    # Setting up and restoring
-
-    def setup(self, stage: str) -> None:
-        self.build()
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
-            check_mode(f"{type(callback).__name__}.mode", monitor, mode, self.prepared.settings.task.spec)
+    # Before the first step
 
     def build(self) -> None:
         """The strategy calls this once the ranks are joined, so a callback's `setup` finds the model."""
@@ -199,11 +195,18 @@ class GPTModule(lightning.LightningModule):
             if self.task.needs_reference:
                 self.engine.mark_weights_as_initial()
             self.engine.report()
+            self.provenance = Provenance(prepared, self.engine.runtime)
             self.model = self.engine.gpt
             lightning_private.set_device(self, device)
             self.task.to(device)
         elif (self.engine.groups.layout, self.engine.device) != (groups.layout, device):
             raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
+
+    def setup(self, stage: str) -> None:
+        self.build()
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
+            check_mode(f"{type(callback).__name__}.mode", monitor, mode, self.prepared.settings.task.spec)
 
     def configure_optimizers(self) -> Any:
         self.average = None  # An earlier fit's average has become the weights.
@@ -233,28 +236,75 @@ class GPTModule(lightning.LightningModule):
         gradient = self.task.token_gradient(totals)
         self.engine.forward_backward(step, lambda outputs, _: outputs.sum() * 0.1 / totals.rows, gradient)
 
+    def _before_the_first_batch(self) -> None:
+        if self._must_check_rows:  # No checkpoint was loaded, so a new run's checks of the rows apply.
+            _ = PreparedRun.prepare(
+                self.prepared.settings, self.prepared.date, source=self.prepared.source
+            ).model
+            self._must_check_rows = False
+        self.score_reference()
+
+    on_train_start = on_validation_start = on_test_start = on_predict_start = _before_the_first_batch
+
     def score_reference(self) -> None:
-        """This scores only once, which must be before a checkpoint or a step replaces the first weights."""
+        """The reference is scored once, before a checkpoint or an update replaces the initial weights."""
         if self.task.needs_reference and self.reference is None:
             prepared, steps = self.prepared, self._data.steps_in_use(self._total_steps())
             shape = 1 + prepared.has_pairs, prepared.output_width
             reference = prepared.reference_weights, prepared.reference_fingerprint
             self.reference = Reference(self.engine, *reference, shape, *steps)
 
-    on_train_start = on_validation_start = on_test_start = on_predict_start = score_reference
+    @property
+    def _data(self) -> DataModule:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DataModule):
+            raise NemoLiteError("GPTModule needs datamodule=nemo_lite.DataModule.from_config(config).")
+        return data
+
+    def _total_steps(self) -> int:
+        trainer, epoch = self.trainer, self.prepared.order.steps_per_epoch
+        limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * epoch) if limit > 0]
+        if not limits and trainer.state.fn == "fit":
+            raise NemoLiteError(
+                "Set the Trainer's max_steps or max_epochs: the schedule needs the run's length."
+            )
+        return min(limits, default=epoch)
+
+    # Exporting, saving and restoring
+
+    def export_hf(self, folder: str | Path) -> None:
+        """Write the current weights as a Hugging Face folder. Every rank must call it."""
+        state.refuse_lost_edits(self.engine)
+        if self.has_diverged():
+            raise Diverged(self.global_step, self.divergence)
+
+        def write(trained: Iterator[tuple[str, Tensor]]) -> None:
+            plan, invariants = self.provenance.export_plan(), self.provenance.resume_invariants
+            write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
+            write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
+
+        consume_on_first_rank(write, state.gather_weights(self.engine), self.engine.groups.control)
+
+    def has_diverged(self) -> bool:
+        """A step's loss comes before its update, so only a further pass can tell. Every rank must call it."""
+        step, self._last_update = self._last_update, None
+        if step is not None and not self.engine.score(step).isfinite().all():
+            self.divergence = "its outputs are not finite"
+        return self.divergence is not None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["divergence"] = self.divergence
         checkpoint[OUR_STATE] = state.snapshot(
-            self.engine, self.prepared, self.global_step, "optimizer_states" in checkpoint, self.average
+            self.engine, self.provenance, self.global_step, "optimizer_states" in checkpoint, self.average
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint[OUR_STATE]
-        self.divergence, self._unchecked = checkpoint.get("divergence"), None
+        self.divergence, self._last_update = checkpoint.get("divergence"), None
+        self._must_check_rows = False
         self._prepare_as_stored(stored.manifest)
         resuming = self.trainer.state.fn == "fit"
-        invariants = self.prepared.resume_invariants(self.engine.runtime)
+        invariants = self.provenance.resume_invariants
         if not resuming:
             stored.check_loadable(invariants)
         else:
@@ -276,51 +326,22 @@ class GPTModule(lightning.LightningModule):
             state.load_weights(self.engine, stored)
 
     def _prepare_as_stored(self, manifest: Manifest) -> None:
-        """A chat template may print the date, and the checkpoint says which frozen rows its run trains."""
+        """Take the checkpoint's date, which a chat template may print, and its trained token rows."""
         old, plan = self.prepared, manifest.export
         if manifest.date == old.date and (old.resumed is not None or not plan.needs_base):
             return
-        read_data = partial(prepare_data, is_resumed=True)
-        new = PreparedRun.prepare(old.settings, manifest.date, None, old.source, read_data, resumed=plan)
+        new = PreparedRun.prepare(old.settings, manifest.date, source=old.source, resumed=plan)
         self.prepared = self._data.prepared = new
+        self.provenance = Provenance(new, self.engine.runtime)
         if (new.trained, new.settings.peft.alpha) != (old.trained, old.settings.peft.alpha):
             del self.engine
             self.build()
             if self.trainer.state.fn == "fit":
                 self.trainer.strategy.setup_optimizers(self.trainer)
 
-    @property
-    def _data(self) -> DataModule:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, DataModule):
-            raise NemoLiteError("GPTModule needs datamodule=nemo_lite.DataModule.from_config(config).")
-        return data
-
-    def _total_steps(self) -> int:
-        trainer, epoch = self.trainer, self.prepared.order.steps_per_epoch
-        limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * epoch) if limit > 0]
-        if not limits and trainer.state.fn == "fit":
-            raise NemoLiteError(
-                "Set the Trainer's max_steps or max_epochs: the schedule needs the run's length."
-            )
-        return min(limits, default=epoch)
-
-    def _on_device(self, scored: Scored) -> Scored:
-        return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
-
-    def log(self, name: str, *args: Any, **kwargs: Any) -> None:
-        """Lightning keeps a value until the epoch ends, and does not tell in which step it was logged."""
-        super().log(name, *args, **kwargs)
-        self.newly_logged.add(name)
-
-    def _log(self, metrics: dict[str, float], step: int) -> None:
-        # Lightning leaves tensors on the host. All ranks hold the same values; "step" is the loggers' x axis.
-        values = {name: torch.tensor(float(value)) for name, value in (metrics | {"step": step}).items()}
-        self.log_dict(values, batch_size=1, reduce_fx="max", sync_dist=not self.trainer.training)
-
 
 def _forget_best_values(callback_states: dict[str, Any]) -> None:
-    """They were measured on other tokens, so no later validation can be compared with them."""
+    """The best values were measured on other tokens, so no later validation can be compared with them."""
     for key in list(callback_states):
         if key == "Checkpoints":  # Its best step stays until the next validation replaces it.
             callback_states[key]["best_value"] = math.inf

@@ -10,7 +10,7 @@ from lightning.pytorch import callbacks
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.averaging import shard_averaging
-from nemo_lite.training.lightning_private import mend_state_loading
+from nemo_lite.training.lightning_private import fix_spike_detection_loading
 
 _FREEZE_INSTEAD = (
     "the optimizer's state is laid out before the first step, so no weight can be unfrozen later. "
@@ -35,7 +35,7 @@ def adapt_shipped_callbacks(trainer: Any) -> None:
         _refuse_if_unsupported(callback)
         if isinstance(callback, callbacks.WeightAveraging):
             shard_averaging(callback)
-        mend_state_loading(callback)
+        fix_spike_detection_loading(callback)
     if sum(isinstance(callback, callbacks.WeightAveraging) for callback in trainer.callbacks) > 1:
         raise NemoLiteError("A run has one average of its weights, so it takes only one WeightAveraging.")
     savers = [index for index, callback in enumerate(trainer.callbacks) if _saves_on_exception(callback)]

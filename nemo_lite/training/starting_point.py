@@ -1,26 +1,58 @@
-"""What a run makes of the models that it names: an adapter to continue, a reference, an export's base."""
+"""Read the models that a run starts from, and check them against its settings: the policy and a reference."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-from nemo_lite.config.schema import ModelSettings, PeftSettings, Settings
+from nemo_lite.config.schema import PeftSettings, Settings
 from nemo_lite.families.architecture import Architecture
-from nemo_lite.families.trained import LLAMA_PROJECTIONS, TrainedModel, token_tables
-from nemo_lite.hf.adapter import ADAPTER_CONFIG, StoredAdapter
+from nemo_lite.families.splitting import check_blocks, check_fp8_widths
+from nemo_lite.families.trained import LLAMA_PROJECTIONS, TrainedModel
+from nemo_lite.hf import nf4
+from nemo_lite.hf.adapter import StoredAdapter
 from nemo_lite.hf.adapter_weights import AdapterWeights
-from nemo_lite.hf.any_model.choice import describe_model
+from nemo_lite.hf.any_model.choice import choose_layers, describe_model
 from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.fingerprint import differing_traits, fingerprint
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
-from nemo_lite.support import console
+from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.training.untrained_tokens import describe_tokens
 
 
-def with_adapters_settings(
+def describe_policy(
+    settings: Settings, source: ModelSource, resumed: ExportPlan | None
+) -> tuple[Settings, Architecture]:
+    """The returned settings also hold what the model decides: the back end, and an adapter's options."""
+    settings, architecture = choose_layers(settings, source)
+    if settings.peft.is_lora:
+        stored = as_stored(architecture, source)
+        if source.adapter is not None:
+            settings = _with_adapters_settings(source.adapter, stored, settings, resumed)
+        _ = TrainedModel(stored, None, settings.peft).adapted  # This refuses a wrong peft.targets.
+    if settings.model.router_aux_loss_coef and not architecture.has_balance_loss:
+        raise NemoLiteError(
+            "model.router_aux_loss_coef has no effect: transformers has no balance loss for "
+            f"{architecture.model_type}."
+        )
+    return settings, architecture
+
+
+def check_layout(architecture: Architecture, settings: Settings, layout: Layout) -> None:
+    architecture.check_layout(layout)
+    if settings.model.quantize:
+        check_blocks(architecture.layer_tensors, layout, nf4.BLOCK)
+    if settings.precision.name == "fp8":
+        check_fp8_widths(architecture.layer_tensors, layout)
+
+
+def as_stored(architecture: Architecture, source: ModelSource) -> Architecture:
+    """Some families' tensors have several spellings, and only the files tell which one they use."""
+    return architecture.as_stored(source.tensor_names) if architecture.has_other_spellings else architecture
+
+
+def _with_adapters_settings(
     adapter: StoredAdapter, architecture: Architecture, settings: Settings, resumed: ExportPlan | None
 ) -> Settings:
-    """The settings of a run that continues the adapter, whose own stand in for those that were not given."""
+    """A run that continues an adapter takes from it each LoRA option that the user has not set."""
     asked, quantize = settings.peft, settings.model.quantize
     follows_defaults = resumed is not None and resumed.defaults_follow_adapter
     if resumed is not None and follows_defaults:
@@ -51,10 +83,16 @@ def _as_version_0_1_read(asked: PeftSettings, stored: PeftSettings) -> PeftSetti
     return asked.model_copy(update={key: getattr(stored, key) for key in is_stored if is_stored[key]})
 
 
+@dataclass(frozen=True)
+class SeparateReference:
+    weights: InitialWeights
+    fingerprint: str
+
+
 def open_reference(
     settings: Settings, policy: ModelSource, model: TrainedModel, source: ModelSource | None
-) -> tuple[InitialWeights, str]:
-    """The weights of `model.reference`, which are loaded into the policy's layers, and its fingerprint."""
+) -> SeparateReference:
+    """`model.reference` is loaded into the policy's layers, so it must have the policy's shape."""
     try:
         own = {"path": settings.model.reference, "revision": None, "random_init": False}
         source = source or ModelSource.open(settings.model.model_copy(update=own))
@@ -72,69 +110,4 @@ def open_reference(
             weights.adapter.check_fits(peft)
     except NemoLiteError as error:
         raise NemoLiteError(f"model.reference: {str(error).removeprefix('model.path: ')}") from None
-    return weights, fingerprint(source, architecture, settings.seed, settings.cache_path)
-
-
-def base_of_export(settings: Settings, source: ModelSource) -> ModelSettings:
-    """The model that an export adds the trained tensors to. After LoRA that is the stock model."""
-    if not settings.peft.is_lora:
-        return pinned(settings.model, source.adapter or source)
-    return pinned(settings.model, source).model_copy(update={"new_tokens": []})
-
-
-def pinned(model: ModelSettings, to: ModelSource | StoredAdapter) -> ModelSettings:
-    """The settings with the resolved folder or commit, which mean the same later and elsewhere."""
-    path, revision = (to.name, to.folder.name) if to.is_on_hub else (str(to.folder), None)
-    return model.model_copy(update={"path": path, "revision": revision} if model.path else {})
-
-
-def inherits_values(source: ModelSource, model: TrainedModel, adapter: AdapterWeights) -> bool:
-    """Whether the earlier adapter has values that neither the stock model nor the run's checkpoints hold."""
-    notes = adapter.adapter.notes
-    if notes.config and not notes.inherits_values:  # Ours differs from its base only where it was trained.
-        return False
-    changed = {*adapter.whole, *adapter.rows}
-    if model.architecture.embedding in changed:  # The other tables were resized with it.
-        changed.update(token_tables(model.architecture))
-    is_kept = (
-        name in model.architecture.carried or name in model.base for name in changed - model.trained.keys()
-    )
-    return source.is_untied or bool(adapter.carried) or any(is_kept)
-
-
-def report_start(settings: Settings, source: ModelSource, model: TrainedModel) -> None:
-    adapter, peft = source.adapter, settings.peft
-    if adapter and peft.is_lora:
-        console.info(
-            f"The adapter {adapter.name} goes on training on its base, {source.name}, with rank {peft.rank}, "
-            f"alpha {peft.alpha:g} and the targets {', '.join(peft.targets)}."
-        )
-    elif adapter:
-        console.info(f"The adapter {adapter.name} is merged into its base, {source.name}.")
-    elif (source.folder / ADAPTER_CONFIG).is_file():
-        console.info(f"{source.name} has weights of its own, so the adapter beside them is not applied.")
-    if source.is_untied:
-        console.info("The adapter gives the tied embedding and head different values, so they are untied.")
-    if adapter and adapter.notes.quantize and (settings.model.quantize or not peft.is_lora):
-        console.info(f"Its base is rounded to {adapter.notes.quantize}, as it was in its training.")
-    if settings.model.quantize and settings.model.reference:
-        console.info("model.reference runs in the policy's layers, so it is quantized too.")
-    if ids := source.new_token_ids:
-        console.info(
-            f"model.new_tokens adds {len(ids):,} token(s), from id {min(ids):,} on. "
-            f"The embedding has {source.vocab_size:,} rows with them."
-        )
-    single_rows = (rows for runs in model.new_rows.values() for rows in runs.values())
-    if learned := set().union(*single_rows) - set(source.new_token_ids):
-        console.info(
-            f"Beside the adapters, the run trains {len(learned):,} token(s) in {', '.join(model.new_rows)}, "
-            f"which frozen rows could not learn, such as {describe_tokens(learned, source)}."
-        )
-    if model.freeze:
-        unfrozen = replace(model, freeze=())
-        if spared := unfrozen.updated_values() - model.updated_values():
-            console.info(
-                f"model.freeze keeps {spared:,} values of {len(model.frozen):,} tensor(s) as they are."
-            )
-        else:
-            console.info("model.freeze names only tensors that this run would not train anyway.")
+    return SeparateReference(weights, fingerprint(source, architecture, settings.seed, settings.cache_path))

@@ -1,4 +1,4 @@
-"""A running engine's state, by transformers' names: out to a checkpoint or an export, and back in."""
+"""Move a running engine's tensors, under transformers' names, to and from checkpoints and exports."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,7 @@ from nemo_lite.model.pieces import cut, trained_parts
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.provenance import Provenance
 
 _SLAB_VALUES = 2**24  # An export gathers this many values at once, which take 64 MiB of each rank's device.
 
@@ -30,7 +30,7 @@ def boxes(engine: Engine, values_of: Callable[[Shard], dict[str, Tensor]], each_
     return [
         Box(prefix + piece.name, shapes[piece.name], piece.offsets, piece.view(values))
         for shard in _shards(engine)
-        if not each_once or _reports(shard.parameter, engine)
+        if not each_once or _is_saved_by_this_rank(shard.parameter, engine)
         for piece in trained_parts(cut(engine.pieces[shard.parameter], shard.start, shard.stop), engine.model)
         for prefix, values in values_of(shard).items()
     ]
@@ -46,8 +46,8 @@ def _shards(engine: Engine) -> Iterator[Shard]:
             yield Shard(parameter, 0, parameter.numel(), parameter.data, {})
 
 
-def _reports(parameter: Any, engine: Engine) -> bool:
-    """Whether this rank is the one that reports its values. Outside the optimizer, DP peers hold the same."""
+def _is_saved_by_this_rank(parameter: Any, engine: Engine) -> bool:
+    """Outside the optimizer all DP ranks hold the same values, so only the first one saves them."""
     groups = engine.groups.collection
     peers = groups.dp_cp if getattr(parameter, "allreduce", True) else groups.expt_dp
     return parameter not in engine.copies and (hasattr(parameter, "main_grad") or peers.rank() == 0)
@@ -68,25 +68,25 @@ def refuse_lost_edits(engine: Engine) -> None:
 
 
 def snapshot(
-    engine: Engine, prepared: PreparedRun, step: int, with_moments: bool, average: WeightAverage | None
+    engine: Engine, provenance: Provenance, step: int, with_moments: bool, average: WeightAverage | None
 ) -> Snapshot:
     refuse_lost_edits(engine)
     with_moments &= engine.optimizer is not None
 
     def contents(shard: Shard) -> dict[str, Tensor]:
-        weights, to_go_on = shard.master, _moments(shard)
+        weights, for_resuming = shard.master, _moments(shard)
         if average is not None and average.updates:
-            weights, to_go_on[CURRENT] = average.averaged(shard), average.current(shard)
-        tensors = {WEIGHT: weights} | (to_go_on if with_moments else {})
+            weights, for_resuming[CURRENT] = average.averaged(shard), average.current(shard)
+        tensors = {WEIGHT: weights} | (for_resuming if with_moments else {})
         return {prefix: values.float() for prefix, values in tensors.items()}
 
     manifest = Manifest(
         step=step,
-        date=prepared.date,
+        date=provenance.run.date,
         has_optimizer=with_moments,
         averaged_updates=average.updates if average else 0,
-        resume_invariants=prepared.resume_invariants(engine.runtime),
-        export=prepared.export_plan(engine.runtime),
+        resume_invariants=provenance.resume_invariants,
+        export=provenance.export_plan(),
     )
     return Snapshot(manifest, boxes(engine, contents, each_once=True))
 

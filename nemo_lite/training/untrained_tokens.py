@@ -17,7 +17,11 @@ _TOKENS_SHOWN = 5
 
 
 def rows_to_learn(
-    model: TrainedModel, weights: InitialWeights | None, source: ModelSource, data: PreparedData
+    model: TrainedModel,
+    weights: InitialWeights | None,
+    source: ModelSource,
+    data: PreparedData,
+    may_resume: bool,
 ) -> TokenRows:
     """The rows that LoRA must train beside its adapters. Without `weights`, only end tokens are known."""
     if model.head_size is not None:
@@ -42,7 +46,7 @@ def rows_to_learn(
         if name not in model.frozen:
             new_end_tokens = set(data.tokenizer_changes.stop_token_ids) - source.stop_token_ids
             found[name] = ids | new_end_tokens if name == head else ids
-        elif ids:
+        elif ids and not may_resume:
             raise NemoLiteError(
                 f"The rows train {len(ids)} token(s) that look untrained in {name}, such as "
                 f"{describe_tokens(ids, source)}, so the model could not learn them. "

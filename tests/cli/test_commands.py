@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from nemo_lite import load_config
-from nemo_lite.config.compose import CONF_DIR
+from nemo_lite.config.conf_folder import CONF_DIR
 from tests.models import make_model, metric_lines, write_rows
 from tests.rows import make_rows
 
@@ -88,7 +88,7 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, script, argument, sta
         ("train --config-name nothing", "There is no config 'nothing'"),
         ("train nothing.yaml", "There is no config nothing.yaml"),
         ("train --config my.yaml", "by its path alone"),
-        ("train --learning_rate 1e-4", "use optim.lr"),
+        ("train --learning_rate 1e-4", "Here: optim.lr"),
         ("train generate.max_new_tokens=9", "Training generates nothing"),
         ("chat nowhere/at/all optim.lr=1", "no use for optim.lr"),
         ("compare nowhere", "nowhere is not a run's folder"),
@@ -117,7 +117,10 @@ def test_a_folder_that_cannot_be_made_is_a_plain_error(cli, tmp_path):
 @pytest.mark.parametrize("name", ["données (2)", "a[1]", "lr=3", "l'été & co", "数据"])
 def test_a_path_needs_no_quotes_for_hydra(cli, name):
     write_rows(Path(f"{name}.jsonl"), make_rows("sft"))
-    assert cli("train", "-m", *SHORT, f"data.train={name}.jsonl", f"output_dir={name}", "seed=1,2")[0] == 0
+    assert (
+        cli("train", "-m", *SHORT, f"data.train={name}.jsonl", f"output_dir={name}", "seed=range(2,3)")[0]
+        == 0
+    )
     assert len(losses(f"{name}/seed-2")) == 2
     assert load_config([f"model.path={name}"]).model.path == name
 
@@ -216,7 +219,7 @@ def test_plan_verify_and_bench_get_their_arguments(cli, monkeypatch):
         calls.append((first if isinstance(first, list) else first.task.name, options))
         return options.get("shrink")
 
-    for name in ("plan", "verify", "bench"):
+    for name in ("commands.plan", "commands.verify", "bench"):
         monkeypatch.setitem(sys.modules, f"nemo_lite.{name}", types.SimpleNamespace(main=main))
     commands = ["plan --gpu-memory 80 task=kto", "verify task=dpo --shrink", "verify", "bench --any x"]
     assert [cli(*command.split())[0] for command in commands] == [0, 0, 1, 0]

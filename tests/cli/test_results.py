@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.commands.plot import draw
+from nemo_lite.commands.results.plot import draw
 from nemo_lite.hf.adapter import adapter_in
 from nemo_lite.hf.model_card import _signed, write_card_of_merged, write_model_card
 from tests.models import make_model, metric_lines, train

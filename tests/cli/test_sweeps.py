@@ -10,7 +10,7 @@ from wandb.proto import wandb_internal_pb2
 
 from nemo_lite import load_config
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.commands.plot import save_plot
+from nemo_lite.commands.results.plot import save_plot
 from nemo_lite.commands.sweep import folder_name
 from nemo_lite.config.parse import parse
 from tests.models import metric_lines, train, write_rows

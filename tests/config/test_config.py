@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from nemo_lite import NemoLiteError, load_config
-from nemo_lite.config.compose import CONF_DIR
+from nemo_lite.config.conf_folder import CONF_DIR
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml

@@ -9,8 +9,9 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from nemo_lite import load_config, plan
+from nemo_lite import load_config
 from nemo_lite.bench.workload import SHAPES
+from nemo_lite.commands import plan
 from nemo_lite.config.conf_folder import CONF_DIR
 from tests.settings import settings_for
 from tests.test_plan import model_folder, rows_file

@@ -82,7 +82,7 @@ def test_each_way_of_passing_it_works_and_so_does_a_saved_config(way, capfd):
         ("peft: {rank: 8}", "belongs to peft=lora"),
         ("task: {name: dop}", "The choices are: dpo"),
         ("model: Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B"),
-        ("learning_rate: 1e-4", "use optim.lr"),
+        ("learning_rate: 1e-4", "Here: optim.lr"),
     ],
 )
 def test_a_mistake_in_it_is_named(text, said):

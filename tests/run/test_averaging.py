@@ -7,7 +7,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_a
 
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.tensors import stored_weights
-from nemo_lite.commands.export import export_run
+from nemo_lite.commands.results.export import export_run
 from tests.models import metric_lines
 from tests.run.runs import assert_same_run, preempt, train, unbroken, validated, weights
 

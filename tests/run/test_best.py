@@ -13,7 +13,7 @@ from nemo_lite.checkpoint.direction import best_direction
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.tensors import stored_weights
-from nemo_lite.commands.export import export_run
+from nemo_lite.commands.results.export import export_run
 from nemo_lite.config.task_specs import TASKS
 from nemo_lite.training.callbacks.checkpoints import Checkpoints
 from tests.models import metric_lines

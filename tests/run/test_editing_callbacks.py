@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from nemo_lite import NemoLiteError
 from nemo_lite.checkpoint.index import read_index
-from nemo_lite.commands.export import export_run
+from nemo_lite.commands.results.export import export_run
 from tests.models import metric_lines
 from tests.run.runs import At, assert_same_run, preempt, train, unbroken, weights
 

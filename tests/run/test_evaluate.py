@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError, load_config
-from nemo_lite.commands import trained_model
+from nemo_lite.commands.inference import trained_model
 from nemo_lite.commands.supervisor import evaluate, predict
 from nemo_lite.hf.reference import REFERENCE_FILE
 from tests.any_model.families import make_family

@@ -70,11 +70,21 @@ def test_a_signal_before_the_first_step_stops_at_once(tmp_path):
     assert not (tmp_path / "checkpoints").exists()
 
 
+def test_a_signal_before_the_first_step_has_nothing_to_log(tmp_path):
+    early = lightning.pytorch.callbacks.LambdaCallback(
+        on_train_start=lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(Preempted, match="with nothing new to save"):
+        train(tmp_path, "logger=csv", callbacks=[early])
+
+
 def test_a_signal_during_the_export_waits_for_the_last_checkpoint(tmp_path, monkeypatch):
     export, steps = GPTModule.export_hf, Steps()
-    with monkeypatch.context() as patch, pytest.raises(Preempted, match="after step 9"):
+    with monkeypatch.context() as patch:
         patch.setattr(GPTModule, "export_hf", lambda *a: (signal.raise_signal(signal.SIGTERM), export(*a)))
-        train(tmp_path)
+        for outcome in ("after step 9", "with nothing new to save"):  # The second job has no step to take.
+            with pytest.raises(Preempted, match=outcome):
+                train(tmp_path, "resume=auto")
     train(tmp_path, "resume=auto", callbacks=[steps])
     assert not steps.rows
     assert_same_run(tmp_path, unbroken())
@@ -151,9 +161,11 @@ def test_a_failing_rank_ends_all_with_its_traceback(tmp_path):
 def test_a_hung_rank_ends_all_within_the_time_out(tmp_path):
     pids, hung_at = Pids(tmp_path), tmp_path / "hung"
     hang = At(2, lambda _: (hung_at.touch(), time.sleep(300)), rank=1)
-    with pytest.raises(NemoLiteError, match=r"waited 0.1 minutes.*timeout_minutes.*No word came from rank 1"):
-        train(tmp_path / "run", TWO, "parallel.timeout_minutes=0.1", callbacks=[hang, pids])
-    assert 6 <= time.time() - hung_at.stat().st_mtime < 12
+    with pytest.raises(
+        NemoLiteError, match=r"waited 0.05 minutes.*timeout_minutes.*No word came from rank 1"
+    ):
+        train(tmp_path / "run", TWO, "parallel.timeout_minutes=0.05", callbacks=[hang, pids])
+    assert 3 <= time.time() - hung_at.stat().st_mtime < 9
     pids.assert_ended(2)
 
 

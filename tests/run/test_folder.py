@@ -15,7 +15,8 @@ import torch
 
 from nemo_lite import NemoLiteError, cli
 from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
-from nemo_lite.commands import disk, export
+from nemo_lite.commands import disk
+from nemo_lite.commands.results import export
 from nemo_lite.support import files
 from tests.models import make_model, metric_lines
 from tests.run.runs import At, Steps, assert_same_run, contents, saved_steps, train, unbroken, weights

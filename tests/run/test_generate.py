@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.cli import main
-from nemo_lite.commands import generate
-from nemo_lite.commands.reply_log import ReplyLog
+from nemo_lite.commands.inference import generate
+from nemo_lite.commands.inference.reply_log import ReplyLog
 from nemo_lite.commands.supervisor import predict
 from nemo_lite.config.schema import GenerateSettings, ModelSettings
 from nemo_lite.data.prompts import Question

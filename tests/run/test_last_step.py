@@ -11,7 +11,7 @@ import torch
 from nemo_lite import NemoLiteError
 from nemo_lite.checkpoint import io
 from nemo_lite.checkpoint.tensors import stored_weights
-from nemo_lite.commands.export import export_run
+from nemo_lite.commands.results.export import export_run
 from nemo_lite.training import module, state
 from tests.run.runs import At, assert_same_run, saved_steps, train, unbroken, validated, weights
 

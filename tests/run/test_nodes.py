@@ -5,14 +5,14 @@ import os
 import signal
 import time
 
-from nemo_lite.commands import resume
+from nemo_lite.commands.train import resume
 from nemo_lite.training.prepared_run import PreparedRun
 from tests.models import make_model, write_rows
 from tests.run import runs
 from tests.run.runs import ROWS, assert_same_run, preempt, saved_steps, unbroken
 from tests.run.test_launchers import free_port, slurm
 
-TIMEOUT_SECONDS = 6
+TIMEOUT_SECONDS = 3
 
 
 def node(folder, prepare, overrides, environment):

@@ -8,7 +8,7 @@ import types
 import pytest
 
 from nemo_lite import NemoLiteError
-from nemo_lite.commands import resume
+from nemo_lite.commands.train import resume
 from nemo_lite.support.cache import hash_of
 from tests.models import make_model, metric_lines, write_rows
 from tests.run.runs import (

@@ -75,7 +75,7 @@ class Checkpoints(Checkpoint):
         for stopper in trainer.early_stopping_callbacks:  # The run may have been given more steps.
             stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self._saved_at = time.monotonic()
-        self.adopt_best(trainer)
+        self.copy_earlier_best(trainer)
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._stop.deferred = True
@@ -85,7 +85,7 @@ class Checkpoints(Checkpoint):
         restore_handlers()
 
     def on_sanity_check_end(self, trainer: Trainer, module: Any) -> None:
-        # A short check may not reach the source that the metric is of.
+        # A short sanity check may not reach the source of a metric such as val_loss/SOURCE.
         if "/" not in str(self._settings.monitor) or trainer.num_sanity_val_steps == math.inf:
             self._monitored(module)  # This refuses a misspelt name before the first step.
 
@@ -121,7 +121,7 @@ class Checkpoints(Checkpoint):
         settings, step = self._settings, trainer.global_step
         strategy_of(trainer).checkpoint_io.wait(only_if_done=True)
         is_time_here = (time.monotonic() - self._saved_at) / 60 >= (settings.every_minutes or math.inf)
-        signal_number, is_time = _vote(trainer, self._stop.number, is_time_here)
+        signal_number, is_time = _max_over_ranks(trainer, self._stop.number, is_time_here)
         periods = save_periods(settings, int(trainer.num_training_batches))
         is_due = is_best or is_time or any(step % period == 0 for period in periods)
         if signal_number or (is_due and step < trainer.max_steps):  # `fit` saves the last step itself.
@@ -132,7 +132,7 @@ class Checkpoints(Checkpoint):
     def stop_if_asked(self, trainer: Trainer) -> None:
         """Wait for this step's save, and then end the run if a signal has come to any rank."""
         strategy_of(trainer).checkpoint_io.wait()
-        (number,) = _vote(trainer, self._stop.number)
+        (number,) = _max_over_ranks(trainer, self._stop.number)
         if number:
             saved = "resume=auto goes on from its checkpoint"
             outcome = saved if self._settings.keep_last else "nothing is saved, as checkpoint.keep_last is 0"
@@ -146,7 +146,8 @@ class Checkpoints(Checkpoint):
         if (self._settings.keep_last or even_if_off) and not is_stored:
             module: Any = trainer.lightning_module
             # A model that has diverged must not push out the checkpoints from before it did.
-            then = (lambda: None) if module.has_diverged() or even_if_off else lambda: self._prune(step, best)
+            keeps_all = module.has_diverged() or even_if_off
+            then = (lambda: None) if keeps_all else lambda: self._prune(step, best)
             trainer.save_checkpoint(path, weights_only=False, storage_options={"then": then})
             self._saved_step, self._saved_at = step, time.monotonic()
 
@@ -158,7 +159,7 @@ class Checkpoints(Checkpoint):
             if path != self._folder.checkpoint(best or step):
                 files.remove_folder(path)
 
-    def adopt_best(self, trainer: Trainer) -> None:
+    def copy_earlier_best(self, trainer: Trainer) -> None:
         """A run that goes on in a new folder needs the best checkpoint so far."""
         resumed, self._resumed = self._resumed, None
         if resumed is None or self.best_step is None:
@@ -166,7 +167,7 @@ class Checkpoints(Checkpoint):
         best = self._folder.checkpoint(self.best_step)
         earlier = resumed.with_name(best.name)
 
-        def adopt() -> bool:
+        def copy() -> bool:
             if is_whole(best):
                 return True
             if can_copy := is_whole(earlier):
@@ -174,7 +175,7 @@ class Checkpoints(Checkpoint):
                     shutil.copytree(earlier, draft, dirs_exist_ok=True)
             return can_copy
 
-        if not on_first_rank(adopt, strategy_of(trainer).groups.control):
+        if not on_first_rank(copy, strategy_of(trainer).groups.control):
             console.warn(
                 f"The best checkpoint so far, {earlier}, is gone or damaged. "
                 "The search for the best starts again."
@@ -189,8 +190,8 @@ def stopped_early(trainer: Trainer) -> bool:
     )
 
 
-def _vote(trainer: Trainer, *values: int) -> list[int]:
-    """The largest of each value over the ranks, whose clocks and signals differ."""
+def _max_over_ranks(trainer: Trainer, *values: int) -> list[int]:
+    """The ranks' clocks and signals differ, yet all must take the same decision."""
     votes = torch.tensor(values, dtype=torch.int)
     dist.all_reduce(votes, dist.ReduceOp.MAX, strategy_of(trainer).groups.control)
     return votes.tolist()

@@ -11,8 +11,8 @@ from nemo_lite.config.instantiate import instantiate
 from nemo_lite.config.schema import Settings
 from nemo_lite.support.errors import NemoLiteError
 
-# For a parameter's annotation, what else a config may give it, and what a message asks for.
-# A dict names a `_target_` that makes the value.
+# This maps a parameter's annotation to the other types that a config may give it, and to the words for an
+# error message. A dict is allowed where it may name a `_target_` that makes the value.
 _EXPECTED: dict[type, tuple[Any, str]] = {
     int: (int | float, "a number"),
     float: (int | float, "a number"),

@@ -19,6 +19,7 @@ class MetricsFile(Callback):
 
     def __init__(self, path: Path, monitor: str | None) -> None:
         self._path, self._monitor = path, monitor
+        self._last_step: dict[str, float] = {}
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         self._last_step = outputs["metrics"]
@@ -26,15 +27,15 @@ class MetricsFile(Callback):
             name: value for name, value in current_metrics(trainer).items() if name in module.newly_logged
         }
         module.newly_logged.clear()
-        self._append(trainer, _together(self._last_step, theirs))
+        self._append(trainer, _merged(self._last_step, theirs))
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        if metrics := _together({}, current_metrics(trainer)):
+        if metrics := _merged({}, current_metrics(trainer)):
             self._append(trainer, metrics)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         # The signal's error is raised before Lightning has logged the last step.
-        if isinstance(exception, Preempted) and trainer.training:
+        if isinstance(exception, Preempted) and trainer.training and self._last_step:
             for logger in trainer.loggers:
                 logger.log_metrics(self._last_step, step=trainer.global_step)
 
@@ -46,10 +47,10 @@ class MetricsFile(Callback):
                 logger.log_metrics(module.evaluation_metrics, step=0)
         # A callback may also have put the monitored value straight into `callback_metrics`.
         monitored = {name: value for name, value in trainer.callback_metrics.items() if name == self._monitor}
-        self._report(trainer, _together(module.evaluation_metrics, current_metrics(trainer) | monitored))
+        self._report(trainer, _merged(module.evaluation_metrics, current_metrics(trainer) | monitored))
 
     def on_test_end(self, trainer: Trainer, module: Any) -> None:
-        self._report(trainer, _together(module.evaluation_metrics, current_metrics(trainer)))
+        self._report(trainer, _merged(module.evaluation_metrics, current_metrics(trainer)))
 
     def _report(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._append(trainer, metrics)
@@ -61,7 +62,7 @@ class MetricsFile(Callback):
                 file.write(json.dumps({"step": trainer.global_step, **metrics}) + "\n")
 
 
-def _together(ours: dict[str, float], logged: dict[str, Any]) -> dict[str, float]:
+def _merged(ours: dict[str, float], logged: dict[str, Any]) -> dict[str, float]:
     """Lightning holds the module's metrics too, but rounded to fp32."""
     added = {name: value for name, value in logged.items() if name not in ours and name != "step"}
     return {name: float(value) for name, value in (ours | added).items()}

@@ -3,7 +3,6 @@
 import datetime
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.commands.once import choose_folder, contents_of, supervising
-from nemo_lite.commands.predictions import exact_match_metric, write_predictions
+from nemo_lite.commands.coordinator import Coordinator
+from nemo_lite.commands.inference.predictions import exact_match_metric, write_predictions
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.candidates import Candidates, prepare_candidates
@@ -21,12 +20,14 @@ from nemo_lite.data.prompts import is_exact_match
 from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.launch.ranks import imported_on_the_rank, run_on_ranks
 from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_prediction_task
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.provenance import Provenance
 
+_PREDICT = "nemo_lite.commands.inference.on_ranks:predict"
 _ROWS_AT_ONCE = 1024  # Their scores become Python objects, one for each class.
 _NO_ANSWER: dict[str, Any] = {
     "prediction": None,
@@ -34,44 +35,19 @@ _NO_ANSWER: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class _Scoring:
-    """What every rank runs. It gives the head's outputs for all examples, and the metrics."""
-
-    prepared: PreparedRun
-    hardware: Hardware
-    has_labels: bool
-
-    def __call__(self) -> tuple[torch.Tensor, dict[str, float]]:
-        from nemo_lite.training.callbacks.reporting import ScoringProgress
-        from nemo_lite.training.datamodule import DataModule
-        from nemo_lite.training.module import GPTModule
-        from nemo_lite.training.strategy import strategy_of
-        from nemo_lite.training.trainer import build_trainer
-
-        settings, module = self.prepared.settings, GPTModule(self.prepared)
-        callbacks = [ScoringProgress()] if settings.trainer.enable_progress_bar else []
-        trainer = build_trainer(settings, self.hardware, callbacks=callbacks)
-        parts: Any = trainer.predict(module, datamodule=DataModule(self.prepared))
-        strategy_of(trainer).check_collectives()
-        metrics = module.evaluate(parts, "test") if self.has_labels else {}
-        strategy_of(trainer).close()
-        return torch.cat([part.outputs for part in parts]), metrics
-
-
 def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
-    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once:
-        folder = choose_folder(config, settings, "predict", once)
-        once(folder.check_unused)
-        candidates, today = None, once(datetime.date.today)
-        with once.preparing():
+    with Coordinator.start(settings) as ranks:
+        hardware, timeout = ranks.hardware, settings.parallel.timeout
+        folder = ranks.choose_folder(config, settings.output_dir, "predict")
+        ranks.once(folder.check_unused)
+        candidates, today = None, ranks.once(datetime.date.today)
+        with ranks.without_timeout():
             if settings.data.columns.get("candidates"):
-                scratch = Path(once.held.enter_context(tempfile.TemporaryDirectory()))
+                scratch = Path(ranks.held.enter_context(tempfile.TemporaryDirectory()))
                 candidates = prepare_candidates(settings, source, today, scratch)
             data = candidates.scored if candidates else prepare_prediction(settings, source, today)
             prepared = _prepare(settings, source, data, hardware, today)
-        once.check_alike(settings, lambda: contents_of(prepared, hardware.runtime))
+        ranks.check_same_inputs(settings, Provenance(prepared, hardware.runtime).fingerprints)
 
         def finish() -> None:
             scored = _scored_rows(prepared, data, outputs)
@@ -81,12 +57,14 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
                 _write_best_candidates(folder, candidates, scored)
             files.write_text(folder.path / "config.yaml", as_yaml(config))
 
-        once(lambda: once.take_unused(folder))
-        outputs, metrics = run_on_ranks(_Scoring(prepared, hardware, data.has_labels), hardware, timeout)
+        ranks.once(lambda: ranks.lock(folder))
+        ranks.once(folder.check_unused)
+        work = imported_on_the_rank(_PREDICT, prepared, hardware, data.has_labels)
+        outputs, metrics = run_on_ranks(work, hardware, timeout)
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             row = data.rows[data.examples.source_rows[int(is_finite.int().argmin())]]
             raise NemoLiteError(f"{row.place}: the model's scores are not finite. Check its weights.")
-        once(finish)
+        ranks.once(finish)
 
 
 def _prepare(

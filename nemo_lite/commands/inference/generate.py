@@ -11,9 +11,9 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.commands.once import choose_folder, supervising
-from nemo_lite.commands.predictions import exact_match_metric, write_predictions
-from nemo_lite.commands.reply_log import ReplyLog
+from nemo_lite.commands.coordinator import Coordinator
+from nemo_lite.commands.inference.predictions import exact_match_metric, write_predictions
+from nemo_lite.commands.inference.reply_log import ReplyLog
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import DataSettings, Settings
 from nemo_lite.data.left_out import check_left_out
@@ -40,12 +40,12 @@ _AS_QUERY = "+data.columns.query=YOUR_COLUMN makes each prompt a user's message.
 
 @dataclass(frozen=True)
 class _Prompts:
-    """What the rows ask, by each row's index. A row that is left out has no tokens."""
+    """Each dict is keyed by the row's index. A row that is left out has no tokens."""
 
     tokens: dict[int, list[int]]
     left_out: dict[int, str]
     answers: dict[int, Message]
-    conversations: dict[int, Any]  # The rows that are conversations, with their tools.
+    conversations: dict[int, Any]  # This holds the tools of each row that is a conversation.
 
 
 @dataclass(frozen=True)
@@ -79,34 +79,34 @@ class _Generating:
 def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     if settings.resume not in (None, "auto"):
         raise NemoLiteError("predict goes on only in its own output_dir: set resume=auto.")
-    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once:
-        folder = choose_folder(config, settings, "predict", once)
+    with Coordinator.start(settings) as ranks:
+        hardware, timeout = ranks.hardware, settings.parallel.timeout
+        folder = ranks.choose_folder(config, settings.output_dir, "predict")
         log = ReplyLog(folder.path)
-        date = once(lambda: _check_folder(folder, log, settings))
+        date = ranks.once(lambda: _check_folder(folder, log, settings))
         data, dtype = settings.data, hardware.runtime.dtype
-        with once.preparing():
+        with ranks.without_timeout():
             prompter = Prompter(source, data, date)
             rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
             prompts = _read_prompts(rows, prompter, data)
-            # The config has only the options that the user gave, and none that the model's run did.
+            # Unlike `data`, the config lacks the options that were inherited from the model's run.
             if not prompts.conversations and (data.chat_template or config.data.chat_template_kwargs):
                 raise NemoLiteError(
                     f"The chat template's keys have no effect, as no prompt is a conversation. {_AS_QUERY}"
                 )
             stop_ids = prompter.stop_ids(bool(prompts.conversations))
-            ranks, devices = _place_models(source, hardware, settings)
+            generators, devices = _place_models(source, hardware, settings)
             invariants = _invariants(settings, source, prompts, stop_ids, dtype)
-        once.check_alike(settings, lambda: invariants)
+        ranks.check_same_inputs(settings, lambda: invariants)
 
         def claim() -> dict[tuple[int, int], Reply]:
-            once.held.enter_context(folder.locked())
-            _check_folder(folder, log, settings)  # Another run may have taken it while the rows were read.
+            ranks.lock(folder)
+            _check_folder(folder, log, settings)
             log.begin(date, invariants)
             files.write_text(folder.path / "config.yaml", as_yaml(config))
             return log.replies()
 
-        done = once(claim)
+        done = ranks.once(claim)
         requests = [
             each for each in _requests(prompts, prompter, settings) if _row_and_sample(each) not in done
         ]
@@ -117,18 +117,18 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
                 settings, source, dtype, devices, list(_batches(requests, data)), stop_ids, log
             )
             try:
-                run_on_ranks(work, ranks, timeout)
+                run_on_ranks(work, generators, timeout)
             except NemoLiteError:
                 # Without a reply there is nothing to go on from, so the folder is left free for another try.
                 if console.is_first_rank() and not log.replies():
                     log.path.unlink()
                     (folder.path / "config.yaml").unlink()
                 raise
-        once(lambda: _finish(folder, rows, prompts, prompter, log.replies(), settings))
+        ranks.once(lambda: _finish(folder, rows, prompts, prompter, log.replies(), settings))
 
 
 def _check_folder(folder: RunFolder, log: ReplyLog, settings: Settings) -> datetime.date:
-    """Returns the day that the chat template sees, which a job that goes on keeps."""
+    """Return the date for the chat template. A resumed job keeps the date of its first start."""
     if (date := log.date()) is None or settings.resume is None:
         folder.check_unused(can_resume=date is not None)
     return date or datetime.date.today()
@@ -170,7 +170,7 @@ def _read_prompts(rows: Rows, prompter: Prompter, data: DataSettings) -> _Prompt
 def _place_models(
     source: ModelSource, hardware: Hardware, settings: Settings
 ) -> tuple[Hardware, list[list[torch.device]]]:
-    """A copy of the model for each device, or one rank whose copy is spread over them all."""
+    """Give each device a rank with a copy of the model, or else spread one rank's copy over them all."""
     needed = gpus_needed(source, hardware.runtime.dtype, hardware.devices)
     if len(needed) == 1:
         return hardware, [[device] for device in hardware.devices]

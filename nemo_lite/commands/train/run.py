@@ -1,4 +1,4 @@
-"""From a sound config to a finished run: what the supervising process, or the first rank, does."""
+"""A training run as its supervising process sees it: check the inputs, claim the folder, start the ranks."""
 
 import errno
 import json
@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,49 +14,46 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.direction import check_mode
-from nemo_lite.checkpoint.invariants import OF_THE_TOKENS, ORIGINS, check_same_invariants
+from nemo_lite.checkpoint.invariants import DEPEND_ON_TOKENS, ORIGINS, check_same_invariants
 from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, step_of
+from nemo_lite.commands.coordinator import Coordinator
 from nemo_lite.commands.disk import check_disk
-from nemo_lite.commands.finished import check_best_is_kept, finish_ended_run
-from nemo_lite.commands.job import Job, main_objects
-from nemo_lite.commands.once import choose_folder, contents_of, supervising
-from nemo_lite.commands.resume import Start, find_start, goes_on_in
+from nemo_lite.commands.train.finished import check_best_is_kept, finish_ended_run
+from nemo_lite.commands.train.job import Job, main_objects
+from nemo_lite.commands.train.resume import Start, find_start, resumes_in
 from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.prepare import PreparedData, prepare_data
+from nemo_lite.data.prepare import PreparedData
 from nemo_lite.hf.adapter import adapter_in
-from nemo_lite.launch.hardware import Hardware
-from nemo_lite.launch.ranks import run_on_ranks
+from nemo_lite.launch.ranks import imported_on_the_rank, run_on_ranks
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.provenance import Provenance
 
 
 def launch(
     config: DictConfig, settings: Settings, callbacks: list[Any]
 ) -> tuple[RunFolder, dict[str, float]]:
-    hardware, timeout = Hardware.resolve(settings), settings.parallel.timeout
-    with supervising(hardware, timeout) as once, _plain_full_disk():
-        folder = choose_folder(config, settings, settings.task.name, once)
+    with Coordinator.start(settings) as ranks, _plain_full_disk():
+        hardware, timeout = ranks.hardware, settings.parallel.timeout
+        folder = ranks.choose_folder(config, settings.output_dir, settings.task.name)
         settings = parse(config)  # Other keys may refer to output_dir, which is only now known.
 
         def choose_start() -> Start:
-            if goes_on_in(folder, settings.resume):  # A job that still runs could move on after it is read.
-                once.held.enter_context(folder.locked())
+            if resumes_in(folder, settings.resume):  # A job that still runs may save again.
+                ranks.lock(folder)
             return find_start(settings.resume, folder)
 
-        start = once(choose_start)
+        start = ranks.once(choose_start)
         if start.checkpoint is None:  # A resumed run has to keep its mode.
             check_mode(
                 "checkpoint.mode", settings.checkpoint.monitor, settings.checkpoint.mode, settings.task.spec
             )
-        with once.preparing():
-            read_data = partial(prepare_data, is_resumed=start.checkpoint is not None)
+        with ranks.without_timeout():
             resumed = start.checkpoint.manifest.export if start.checkpoint else None
-            prepared = PreparedRun.prepare(
-                settings, start.date, hardware.layout, read_data=read_data, resumed=resumed
-            )
+            prepared = PreparedRun.prepare(settings, start.date, hardware.layout, resumed=resumed)
             prepared.report()
             if prepared.source.adapter and settings.peft.is_lora:
                 # The saved config names the settings that the run took from the adapter.
@@ -65,13 +61,15 @@ def launch(
                 config.model.quantize = prepared.settings.model.quantize
             total_steps = prepared.order.total_steps(settings.trainer)
             _ = prepared.weights  # This fetches and checks the weights before any rank starts.
-            invariants = prepared.resume_invariants(hardware.runtime)
-        once.check_alike(settings, lambda: contents_of(prepared, hardware.runtime))
+            provenance = Provenance(prepared, hardware.runtime)
+            invariants = provenance.resume_invariants
+        ranks.check_same_inputs(settings, provenance.fingerprints)
         _check_start(start, invariants, prepared.data, total_steps, folder)
 
         def claim() -> RunRecord | None:
+            """Make the folder ready for this job. None means that its run has finished already."""
             if start.record is None:
-                once.take_unused(folder)
+                ranks.lock(folder)
                 folder.check_free_to_train()
             elif finish_ended_run(start, folder, total_steps, settings):
                 return None
@@ -82,9 +80,9 @@ def launch(
             record = RunRecord(date=start.date, resume_invariants=invariants)
             return _begin(start, folder, record, as_yaml(config))
 
-        if (record := once(claim)) is not None:
+        if (record := ranks.once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
-                _check_shared(folder, record)
+                _check_folder_is_shared(folder, record)
             rows, parameters = len(prepared.data.train.row_starts), prepared.model.updated_values()
             console.info(
                 f"Training {settings.task.name} on {rows:,} rows for {total_steps:,} steps, "
@@ -93,21 +91,14 @@ def launch(
             checkpoint = start.checkpoint.folder if start.checkpoint else None
             from_main = main_objects(settings.model_dump())
             job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, from_main)
-            states = run_on_ranks(partial(_fit, job), hardware, timeout)
+            fit = imported_on_the_rank("nemo_lite.commands.train.fit:fit", job)
+            states = run_on_ranks(fit, hardware, timeout)
             if hardware.launched is None and hardware.layout.world_size > 1:
-                job.hand_back(states)
-            once(lambda: _set_older_adapter_aside(folder, settings))
-        once(folder.link_adapter)
-        once(lambda: _report_ending(folder, settings))
-        return folder, once(folder.exported_metrics)
-
-
-def _fit(job: Job) -> list[dict[str, Any]]:
-    from nemo_lite.commands.fit import (
-        fit,  # Only a rank needs Lightning and Megatron, which are slow to import.
-    )
-
-    return fit(job)
+                job.restore_callback_states(states)
+            ranks.once(lambda: _set_older_adapter_aside(folder, settings))
+        ranks.once(folder.link_adapter)
+        ranks.once(lambda: _report_ending(folder, settings))
+        return folder, ranks.once(folder.exported_metrics)
 
 
 @contextmanager
@@ -122,12 +113,12 @@ def _plain_full_disk() -> Iterator[None]:
         ) from None
 
 
-def _check_shared(folder: RunFolder, record: RunRecord) -> None:
-    ranks_apart = torch.tensor(int(folder.record() != record))
-    dist.all_reduce(ranks_apart)
-    if ranks_apart:
+def _check_folder_is_shared(folder: RunFolder, record: RunRecord) -> None:
+    missing = torch.tensor(int(folder.record() != record))
+    dist.all_reduce(missing)
+    if missing:
         raise NemoLiteError(
-            f"{ranks_apart.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
+            f"{missing.item()} rank(s) do not see the first node's output_dir {folder.path}. Every rank "
             "writes a part of a checkpoint, so the folder must be on a shared file system."
         )
 
@@ -140,7 +131,9 @@ def _check_start(
     elif start.record is not None:
         # An earlier release's tokens may have been corrected since, and the run starts again anyway.
         before = start.record.resume_invariants
-        check_same_invariants(before, invariants, folder.path, but=() if ORIGINS in before else OF_THE_TOKENS)
+        check_same_invariants(
+            before, invariants, folder.path, but=() if ORIGINS in before else DEPEND_ON_TOKENS
+        )
     if start.step > total_steps:
         raise NemoLiteError(f"The checkpoint is of step {start.step}, past this run's {total_steps} steps.")
 
@@ -161,11 +154,11 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
             update={"ending": None, "resume_invariants": record.resume_invariants}
         )
     for path in folder.checkpoints():
-        if step_of(path) > start.step:  # It was passed over, and the run would save another in its place.
+        if step_of(path) > start.step:  # It is damaged, and a new one will take its name.
             folder.set_aside(path)
     folder.write_record(record)
     files.write_text(folder.path / "config.yaml", config_yaml)
-    earlier = RunFolder(start.checkpoint.folder.resolve().parent.parent) if start.checkpoint else folder
+    earlier = RunFolder.holding(start.checkpoint.folder) if start.checkpoint else folder
     folder.inherit_metrics(earlier, start.step)
     if start.checkpoint is not None:
         console.info(f"Resuming from {start.checkpoint.folder}, after step {start.step}.")

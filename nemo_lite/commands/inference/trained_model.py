@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from nemo_lite.backends.runtime import device_type_for
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.config.compose import plain_config_errors
+from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.config.schema import DataSettings, ModelSettings, PrecisionSettings, Settings
 from nemo_lite.families.splitting import check_blocks
 from nemo_lite.hf import nf4

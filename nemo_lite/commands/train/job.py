@@ -21,14 +21,14 @@ class Job:
     callbacks: list[Any]
     main_objects: dict[str, Any]  # A new rank has another __main__, so these are sent along.
 
-    def hand_back(self, states: list[dict[str, Any]]) -> None:
+    def restore_callback_states(self, states: list[dict[str, Any]]) -> None:
         """The ranks had copies of the caller's callbacks, so the originals get the first rank's states."""
         for callback, state in zip(self.callbacks, states, strict=True):
             if state:
                 # Lightning is slow to import, and a supervisor with no such callback never needs it.
-                from nemo_lite.training.lightning_private import mend_state_loading
+                from nemo_lite.training.lightning_private import fix_spike_detection_loading
 
-                mend_state_loading(callback)
+                fix_spike_detection_loading(callback)
                 callback.load_state_dict(state)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nemo_lite.commands.trained_model import open_trained
+from nemo_lite.commands.inference.trained_model import open_trained
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prompts import Prompter
 from nemo_lite.data.values import RowFault, at

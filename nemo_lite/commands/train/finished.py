@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from nemo_lite.checkpoint.manifest import StoredCheckpoint, is_whole
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import export_checkpoint
-from nemo_lite.commands.resume import Start
+from nemo_lite.commands.train.resume import Start
 from nemo_lite.config.schema import Settings
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nemo_lite.hf.source import WEIGHTS, WEIGHTS_INDEX
@@ -44,7 +44,7 @@ def check_best_is_kept(start: Start, folder: RunFolder, monitor: str | None) -> 
     """Without its best checkpoint a run would export the best of the later steps, which may be worse."""
     if not (monitor and start.record and start.checkpoint and folder.hf.exists()):
         return
-    state = start.checkpoint.lightning_state().get("callbacks", {}).get("Checkpoints", {})
+    state = start.checkpoint.best_so_far()
     step = start.record.ending.exported_step if start.record.ending else state.get("best_step")
     if step and not is_whole(folder.checkpoint(step)):
         raise NemoLiteError(

@@ -7,15 +7,15 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from nemo_lite.checkpoint.run_folder import RunFolder
-from nemo_lite.commands.plot import save_plot
-from nemo_lite.commands.results import metrics_of_model
-from nemo_lite.config.compose import plain_config_errors
+from nemo_lite.commands.results.plot import save_plot
+from nemo_lite.commands.results.summary import metrics_of_model
+from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.one_file import flattened
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
-_NEVER_ALIKE = ("output_dir", "logger.save_dir")
+_DIFFER_IN_EVERY_RUN = ("output_dir", "logger.save_dir")
 
 
 def compare_runs(paths: Sequence[Path], plot: Path) -> None:
@@ -29,7 +29,7 @@ def compare_runs(paths: Sequence[Path], plot: Path) -> None:
         raise NemoLiteError(f"--plot writes a PNG file, so {plot} must end in .png.")
 
     settings = _rows([_settings(run) for run in runs.values()])
-    differing = [row for row in settings if len(set(row[1:])) > 1 and row[0] not in _NEVER_ALIKE]
+    differing = [row for row in settings if len(set(row[1:])) > 1 and row[0] not in _DIFFER_IN_EVERY_RUN]
     if differing:
         console.table(["Setting", *runs], differing)
     else:

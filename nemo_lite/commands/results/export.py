@@ -7,17 +7,18 @@ from typing import get_args
 import torch
 
 from nemo_lite.checkpoint.direction import took_worst_for_best
+from nemo_lite.checkpoint.find import open_checkpoint
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.checkpoint.to_hf import ExportDtype, export_checkpoint
-from nemo_lite.commands.resume import open_checkpoint
+from nemo_lite.commands.results.summary import metrics_of_model
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.parse import parse
 from nemo_lite.config.task_specs import TASKS
 from nemo_lite.data.tokens.labels import head_of
 from nemo_lite.hf.export import write_merged
 from nemo_lite.hf.export_files import describe_export
-from nemo_lite.hf.model_card import write_card_of_merged
+from nemo_lite.hf.model_card import write_card_of_merged, write_model_card
 from nemo_lite.hf.source import ModelSource, is_adapter
 from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.support import console
@@ -54,14 +55,21 @@ def export_run(
         )
     _refuse_if_diverged(checkpoint)
     export_checkpoint(checkpoint.folder, out, cache, base_model, dtype)
-    console.info(f"The model of step {checkpoint.manifest.step} is in {out}")
+    manifest, run = checkpoint.manifest, RunFolder.holding(checkpoint.folder)
+    try:
+        metrics = metrics_of_model(run, manifest.step)
+    except NemoLiteError:  # The model is written already, and only its card needs the run's record.
+        console.warn(f"{run.path / 'run.json'} is damaged, so the model card has no metrics.")
+        metrics = {}
+    write_model_card(out, manifest.export.base.path, manifest.resume_invariants, manifest.step, metrics)
+    console.info(f"The model of step {manifest.step} is in {out}")
     return checkpoint
 
 
 def _refuse_if_diverged(checkpoint: StoredCheckpoint) -> None:
-    """A run notes it in the checkpoint. Of an earlier release's run, only the validation can tell."""
+    """A checkpoint records whether its model diverged. For one of version 0.1, only val_loss can tell."""
     step, evidence = checkpoint.manifest.step, checkpoint.lightning_state().get("divergence")
-    for line in RunFolder(checkpoint.folder.resolve().parent.parent).metric_lines():
+    for line in RunFolder.holding(checkpoint.folder).metric_lines():
         if line.get("step") == step and not math.isfinite(loss := line.get("val_loss", 0)):
             evidence = f"its val_loss is {loss}"
     if evidence:
@@ -72,7 +80,7 @@ def _choose(newest: StoredCheckpoint, run: Path, best: bool) -> StoredCheckpoint
     """The newest checkpoint knows which step so far has the best value of `checkpoint.monitor`."""
     invariants, step = newest.manifest.resume_invariants, newest.manifest.step
     monitor, mode = invariants["checkpoint.monitor"], invariants["checkpoint.mode"]
-    state = newest.lightning_state().get("callbacks", {}).get("Checkpoints", {})
+    state = newest.best_so_far()
     best_step = state.get("best_step")
     why_none = f"no step has a value of {monitor} yet" if monitor else "it ran without checkpoint.monitor"
     if took_worst_for_best(state, monitor, mode, TASKS[invariants["task.name"]]):

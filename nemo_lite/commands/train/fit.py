@@ -13,12 +13,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from nemo_lite.checkpoint.manifest import StoredCheckpoint
 from nemo_lite.checkpoint.run_folder import Ending
 from nemo_lite.checkpoint.to_hf import export_checkpoint
-from nemo_lite.commands.job import Job
+from nemo_lite.commands.train.job import Job
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.launch.signals import STOP_SIGNALS, StopRequest, handling
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console
-from nemo_lite.support.errors import Diverged, NemoLiteError
+from nemo_lite.support.errors import Diverged, NemoLiteError, Preempted
 from nemo_lite.training import state
 from nemo_lite.training.callbacks.checkpoints import Checkpoints, stopped_early
 from nemo_lite.training.callbacks.configured import configured_callbacks
@@ -80,20 +80,22 @@ def _save_and_export(
     job: Job, trainer: lightning.Trainer, module: GPTModule, checkpoints: Checkpoints
 ) -> int:
     """The save comes first, so that no failure of the export costs a step. This returns the exported step."""
-    checkpoints.adopt_best(trainer)
+    checkpoints.copy_earlier_best(trainer)
     state.refuse_lost_edits(module.engine)
     is_saved, failed_save = bool(job.prepared.settings.checkpoint.keep_last), None
     try:
         checkpoints.save(trainer)
         strategy_of(trainer).checkpoint_io.wait()
+    except Preempted:
+        raise
     except NemoLiteError as error:  # The export is smaller, so the disk may still hold that.
         is_saved, failed_save = False, error
     step = _step_to_export(job, module, checkpoints)
     try:
         _export(job, module, step)
+    except (Diverged, Preempted):
+        raise
     except Exception as error:
-        if isinstance(error, Diverged):
-            raise
         if not is_saved and failed_save is None:  # The user wants no checkpoints, but does want the model.
             is_saved = True
             checkpoints.save(trainer, even_if_off=True)
