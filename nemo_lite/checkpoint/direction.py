@@ -24,7 +24,7 @@ def check_mode(key: str, monitor: Any, mode: Any, task: TaskSpec) -> None:
 
 
 def took_worst_for_best(state: dict[str, Any], monitor: str | None, mode: Any, task: TaskSpec) -> bool:
-    """A stored run may have guessed the direction from the name, and for some metrics wrongly."""
+    """Version 0.1 guessed the direction from a metric's name, and for some metrics it guessed wrong."""
     taken = state.get("direction", _direction_in_version_0_1(monitor, mode))
     return bool(state.get("best_step")) and taken != best_direction(monitor, mode, task)
 

@@ -36,7 +36,7 @@ def check_same_invariants(
 
 
 def describe_changes(before: dict[str, Any], now: dict[str, Any], keys: Iterable[str]) -> str:
-    """A key that a stored run lacks was added since, and stands for what the product did before it."""
+    """If a stored run lacks a key, that key was added later, and its schema default applies."""
     values = {key: (before.get(key, old_meaning(key)), now.get(key, old_meaning(key))) for key in keys}
     return "; ".join(
         f"{key} ({_MEANING_OF_A_CHANGE.get(key, f'{old} before, {new} now')})"

@@ -40,17 +40,17 @@ class DistributedCheckpointIO(CheckpointIO):
         self._saving: Future[None] | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        """`storage_options={"then": function}` runs it on the first rank, once the checkpoint is whole."""
+        """`storage_options={"when_saved": function}` runs it on the first rank after the save."""
         self.wait()
-        snapshot, then = checkpoint[OUR_STATE], (storage_options or {}).get("then")
+        snapshot, when_saved = checkpoint[OUR_STATE], (storage_options or {}).get("when_saved")
         lightning_state = _plain_data({key: value for key, value in checkpoint.items() if key != OUR_STATE})
-        # A caller without `then`, such as ModelCheckpoint, deletes the older checkpoint once this returns.
-        if not (self._background and then):
-            self._write(Path(path), snapshot, lightning_state, then)
+        # A caller without it, such as ModelCheckpoint, deletes the older checkpoint once this returns.
+        if not (self._background and when_saved):
+            self._write(Path(path), snapshot, lightning_state, when_saved)
             return
         copies = [replace(box, values=box.values.to("cpu", copy=True)) for box in snapshot.boxes]
         snapshot, writer = replace(snapshot, boxes=copies), ThreadPoolExecutor(1)
-        self._saving = writer.submit(self._write, Path(path), snapshot, lightning_state, then)
+        self._saving = writer.submit(self._write, Path(path), snapshot, lightning_state, when_saved)
         writer.shutdown(wait=False)
 
     def wait(self, only_if_done: bool = False) -> None:
@@ -63,7 +63,7 @@ class DistributedCheckpointIO(CheckpointIO):
         self.wait()
 
     def _write(
-        self, folder: Path, snapshot: Snapshot, lightning_state: bytes, then: Callable[[], None] | None
+        self, folder: Path, snapshot: Snapshot, lightning_state: bytes, when_saved: Callable[[], None] | None
     ) -> None:
         def start() -> Path:
             is_ours = all(path.name in _PARTS or path.suffix == ".distcp" for path in folder.glob("*"))
@@ -81,8 +81,8 @@ class DistributedCheckpointIO(CheckpointIO):
             (draft / "common.pt").write_bytes(_serialized({}))
             snapshot.manifest.write(draft, {saved.name: saved.checksum for saved in outcomes})
             files.publish_draft(folder)
-            if then is not None:
-                then()
+            if when_saved is not None:
+                when_saved()
 
         try:
             draft = on_first_rank(start, self.group)
@@ -107,7 +107,7 @@ class DistributedCheckpointIO(CheckpointIO):
 
 
 def _plain_data(checkpoint: dict[str, Any]) -> bytes:
-    """Loading runs no code. State that would need some is left out now, so that a resume does not fail."""
+    """Checkpoints load with `weights_only`. State that it refuses is left out, or a resume would fail."""
     for section in (checkpoint.get("callbacks", {}), checkpoint):
         for key in [key for key, value in section.items() if not _loads_safely(value)]:
             console.warn(

@@ -20,7 +20,7 @@ from nemo_lite.checkpoint.invariants import (
 from nemo_lite.checkpoint.reading import Damaged, load_plain, read_box, reading
 from nemo_lite.data.prepare import PreparedData
 from nemo_lite.data.store import TOKENIZATION_VERSION
-from nemo_lite.hf.export import ExportPlan
+from nemo_lite.hf.export_plan import ExportPlan
 from nemo_lite.support.cache import file_hash, hash_of
 from nemo_lite.support.errors import NemoLiteError
 

@@ -1,4 +1,4 @@
-"""Read a checkpoint's files without running code, and tell damage from the other failures."""
+"""Read a checkpoint's files without running any code in them. A corrupt file raises `Damaged`."""
 
 import io
 import os
@@ -42,7 +42,7 @@ def read_box(stored: StoredBox, folder: Path) -> Tensor:
     try:
         with (
             (folder / stored.file).open("rb", buffering=0) as file,
-            zipfile.ZipFile(_Window(file.fileno(), stored.position, stored.length)) as archive,
+            zipfile.ZipFile(_FileSlice(file.fileno(), stored.position, stored.length)) as archive,
         ):
             entry: Any = archive.open("archive/data/0")
             starts = range(0, len(content), _BYTES_AT_ONCE)
@@ -64,7 +64,7 @@ def load_plain(path: Path) -> Any:
         raise ValueError(f"{path.name} holds more than plain data") from None
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
     """`length` bytes of an open file, as a file of their own."""
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from nemo_lite.checkpoint.invariants import ResumeInvariants
+from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import CheckpointSettings
 from nemo_lite.support import console, files, lock
 from nemo_lite.support.errors import NemoLiteError
@@ -58,6 +60,10 @@ class RunFolder:
         return self.path / "hf"
 
     @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -84,7 +90,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise NemoLiteError(f"output_dir {self.path} is a file.")
         # A run that failed before its first step left nothing to lose.
-        if self.has_results() or ((self.path / "config.yaml").exists() and self.record() is None):
+        if self.has_results() or (self.config.exists() and self.record() is None):
             advice = ", or set resume=auto to go on with it" if can_resume else ""
             raise NemoLiteError(f"output_dir {self.path} holds another run. Choose another folder{advice}.")
 
@@ -118,6 +124,9 @@ class RunFolder:
                 f"{path} is damaged, or is not the record of a nemo_lite run. To train, choose another "
                 "output_dir. There, resume=PATH goes on from a checkpoint of this folder."
             ) from None
+
+    def write_config(self, config: DictConfig) -> None:
+        files.write_text(self.config, as_yaml(config))
 
     def write_record(self, record: RunRecord) -> None:
         files.write_text(self.path / "run.json", record.model_dump_json(indent=2, by_alias=True))

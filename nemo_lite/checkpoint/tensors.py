@@ -1,4 +1,4 @@
-"""Boxes of named tensors to and from Megatron's `torch_dist` format.
+"""Save and load boxes, which are rectangular parts of named tensors, in Megatron's `torch_dist` format.
 
 Each rank writes and reads only the boxes that it holds, and one at a time passes through host memory.
 Megatron's resharding optimizer format gathers a model shard's whole state on every DP rank instead, and

@@ -1,4 +1,4 @@
-"""The `nemo-lite` command. Nothing here imports torch before the arguments and the config are sound."""
+"""The `nemo-lite` command. Nothing here imports torch until the arguments and the config are checked."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        return _run(list(sys.argv[1:] if argv is None else argv)) or 0
     except (NemoLiteError, OSError) as error:
         console.error(str(error))
         return error.exit_status if isinstance(error, Preempted) else 1
@@ -33,9 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise
 
 
-def _run(argv: list[str]) -> int:
+def _run(argv: list[str]) -> int | None:
     if argv[:1] == ["bench"]:  # The benchmark reads its own arguments.
-        return commands.bench(argv[1:])
+        commands.bench(argv[1:])
+        return 0
     parser, parsers = build_parser()
     if not argv or argv[0] not in parsers:
         parser.parse_args(argv or ["--help"])  # This prints the help or the version, or names the mistake.

@@ -1,4 +1,4 @@
-"""One function for each command. It returns the exit status, and delays its slow imports."""
+"""One function for each command. Each delays its slow imports, and some return an exit status."""
 
 from argparse import Namespace
 from functools import partial
@@ -12,7 +12,7 @@ from nemo_lite.commands.sweep import Sweep
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
-from nemo_lite.config.unread import check_for_chat
+from nemo_lite.config.unused_keys import check_for_chat
 from nemo_lite.support import lock
 from nemo_lite.support.errors import NemoLiteError
 
@@ -30,17 +30,15 @@ def train(arguments: Namespace) -> int:
     return int(sweep.has_failures)
 
 
-def evaluate(arguments: Namespace) -> int:
+def evaluate(arguments: Namespace) -> None:
     HydraApp(arguments).run(supervisor.evaluate)
-    return 0
 
 
-def predict(arguments: Namespace) -> int:
+def predict(arguments: Namespace) -> None:
     HydraApp(arguments).run(supervisor.predict)
-    return 0
 
 
-def chat(arguments: Namespace) -> int:
+def chat(arguments: Namespace) -> None:
     config, run = load_config(arguments.overrides), RunFolder(Path(arguments.model).expanduser())
     if config.model.path is not None or arguments.model.startswith("model.path="):
         raise NemoLiteError("chat takes its model as the first argument, as in `nemo-lite chat runs/sft`.")
@@ -54,19 +52,16 @@ def chat(arguments: Namespace) -> int:
     from nemo_lite.commands.inference.chat import chat
 
     chat(settings, arguments.system)
-    return 0
 
 
-def compare(arguments: Namespace) -> int:
+def compare(arguments: Namespace) -> None:
     compare_runs(arguments.runs, arguments.plot.expanduser())
-    return 0
 
 
-def plan(arguments: Namespace) -> int:
+def plan(arguments: Namespace) -> None:
     from nemo_lite.commands.plan import main
 
     HydraApp(arguments).run(partial(main, gpu_memory=arguments.gpu_memory))
-    return 0
 
 
 def verify(arguments: Namespace) -> int:
@@ -75,7 +70,7 @@ def verify(arguments: Namespace) -> int:
     return int(HydraApp(arguments).run(partial(main, shrink=arguments.shrink)) is False)
 
 
-def export(arguments: Namespace) -> int:
+def export(arguments: Namespace) -> None:
     out = arguments.out.expanduser().resolve()
     # Two exports could both find the folder empty, so this lock is held from the check to the last file.
     with lock.locked(out.with_name(f".{out.name}.export-lock"), str(arguments.out)):
@@ -87,11 +82,9 @@ def export(arguments: Namespace) -> int:
         export_run(
             path, out, cache, base_model=arguments.base_model, dtype=arguments.dtype, best=arguments.best
         )
-    return 0
 
 
-def bench(argv: list[str]) -> int:
+def bench(argv: list[str]) -> None:
     from nemo_lite.bench import main
 
     main(argv)
-    return 0

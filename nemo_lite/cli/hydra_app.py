@@ -27,7 +27,7 @@ _NO_FILES = {
 }
 
 
-class _Escape(BaseException):
+class _JobError(BaseException):
     """Carries a job's error past Hydra, which would print it and go on with the next job."""
 
 
@@ -46,9 +46,11 @@ class HydraApp:
             if override.key_or_group in (*_NO_FILES, "hydra.sweep.dir"):
                 raise NemoLiteError(f"{override.key_or_group} is not used: a run writes only to output_dir.")
         self._hydra = Hydra("nemo-lite", self._sources.loader())
-        mode = self._hydra.get_mode(self._sources.name, self._overrides)
-        is_multirun = getattr(arguments, "multirun", False) or mode == RunMode.MULTIRUN
-        self.is_sweep = is_multirun and arguments.cfg is None
+        # A config may also ask for a sweep. Only composing it tells, which takes a moment.
+        self.is_sweep = arguments.cfg is None and (
+            getattr(arguments, "multirun", False)
+            or self._hydra.get_mode(self._sources.name, self._overrides) == RunMode.MULTIRUN
+        )
 
     def run[T](self, task: Callable[[DictConfig], T]) -> T | None:
         """The task's result, or None after `--cfg`, which only prints."""
@@ -82,7 +84,7 @@ class HydraApp:
                 self._sources.warn_if_unused(_job_overrides())
                 return task(config)
             except Exception as error:
-                raise _Escape(error) from None
+                raise _JobError(error) from None
 
         return job
 
@@ -97,6 +99,6 @@ def _errors() -> Iterator[None]:
     try:
         with plain_config_errors():
             yield
-    except _Escape as escape:
+    except _JobError as escape:
         error = escape.args[0]
         raise error from error.__cause__

@@ -1,8 +1,10 @@
 """Under torchrun or srun every rank runs the whole command. A `Coordinator` makes them act as one."""
 
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder, dated_folder
 from nemo_lite.config.instantiate import escaped
-from nemo_lite.config.one_file import flattened
+from nemo_lite.config.run_file import flattened
 from nemo_lite.config.schema import Settings
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.joining import joined
+from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.parallel.collectives import gather_objects, on_first_rank, without_timeout
 from nemo_lite.support.errors import NemoLiteError
 
@@ -29,6 +32,7 @@ _MAY_DIFFER = (
 @dataclass(frozen=True)
 class Coordinator:
     hardware: Hardware
+    timeout: timedelta
     group: Any  # Without a launcher this is None, and the command runs in this process alone.
     held: ExitStack  # It releases locks and temporary folders when the command ends.
 
@@ -40,11 +44,15 @@ class Coordinator:
             if hardware.launched is not None:
                 held.enter_context(joined(hardware, timeout))
                 group = dist.new_group(backend="gloo", timeout=timeout)
-            yield cls(hardware, group, held)
+            yield cls(hardware, timeout, group, held)
 
     def once[T](self, action: Callable[[], T]) -> T:
         """The first rank runs the action, and every rank gets its result or its error."""
         return action() if self.group is None else on_first_rank(action, self.group)
+
+    def run(self, name: str, *arguments: Any) -> Any:
+        """Call "module:function" on every rank. Only the ranks import it, as Lightning is slow to import."""
+        return run_on_ranks(lambda: pkgutil.resolve_name(name)(*arguments), self.hardware, self.timeout)
 
     def without_timeout(self) -> AbstractContextManager[None]:
         """Wrap what each rank does by itself, such as a download, which may take one node far longer."""

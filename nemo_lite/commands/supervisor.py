@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.commands.results.plot import save_plot
 from nemo_lite.commands.results.summary import write_card_of_run
-from nemo_lite.config import unread
+from nemo_lite.config import unused_keys
 from nemo_lite.config.parse import check_monitors, parse
 from nemo_lite.launch.placement import Placement
 from nemo_lite.support import console
@@ -28,7 +28,7 @@ def train(config: DictConfig, callbacks: Sequence[Any] = ()) -> RunResult:
     """Run a recipe. With several ranks, the callbacks get the first rank's `state_dict()` back."""
     config = copy.deepcopy(config)
     settings = parse(config)
-    unread.check_for_training(settings)
+    unused_keys.check_for_training(settings)
     if not callbacks:
         check_monitors(settings)
     if settings.resume is None and settings.output_dir is not None and Placement.from_launcher() is None:
@@ -54,7 +54,7 @@ def _needs_plot(folder: RunFolder) -> bool:
 def evaluate(config: DictConfig) -> None:
     config = copy.deepcopy(config)
     settings = parse(config)
-    unread.check_for_evaluation(settings)
+    unused_keys.check_for_evaluation(settings)
     from nemo_lite.commands.inference.evaluate import launch
 
     launch(config, settings)
@@ -64,14 +64,14 @@ def predict(config: DictConfig) -> None:
     """A model with a head scores the rows, and a language model replies to them."""
     config = copy.deepcopy(config)
     settings = parse(config)
-    unread.check_for_prediction(settings)
+    unused_keys.check_for_prediction(settings)
     from nemo_lite.commands.inference import generate, score
     from nemo_lite.commands.inference.trained_model import open_trained
 
     settings, source = open_trained(settings)
     if source.head_size is not None or settings.task.spec.has_head or settings.data.columns.get("candidates"):
-        unread.check_for_scoring(settings)
+        unused_keys.check_for_scoring(settings)
         score.launch(config, settings, source)
     else:
-        unread.check_for_generation(settings)
+        unused_keys.check_for_generation(settings)
         generate.launch(config, settings, source)

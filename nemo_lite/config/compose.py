@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS, choices_of, packaged
 from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
-from nemo_lite.config.one_file import RunFile
+from nemo_lite.config.run_file import RunFile
 from nemo_lite.config.task_specs import TASKS
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError

@@ -31,7 +31,6 @@ def parse(config: DictConfig) -> Settings:
         raise NemoLiteError(validation_message(error)) from None
     _refuse_ignored_options(settings)
     _check_validation_keys(settings)
-    _check_callbacks(settings)
     if not _has_own_callback(settings):
         _check_metric(settings, "sweep_metric", settings.sweep_metric)
     check_loss(settings)
@@ -149,13 +148,6 @@ def _check_validation_keys(settings: Settings) -> None:
             raise NemoLiteError(f"{key} needs validation rows: set data.val or data.val_fraction.")
         if value and trainer.limit_val_batches == 0:
             raise NemoLiteError(f"{key} has no effect, as trainer.limit_val_batches=0 turns validation off.")
-
-
-def _check_callbacks(settings: Settings) -> None:
-    """Lightning also refuses a monitor of the learning rate that has no logger, but with a traceback."""
-    for name, part in settings.callbacks.items():
-        if str((part or {}).get("_target_")).endswith(".LearningRateMonitor") and not settings.logger:
-            raise NemoLiteError(f"callbacks.{name} needs a logger.")
 
 
 def check_monitors(settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""The devices and ranks that `trainer.*` asks for, checked against those that there are."""
+"""The devices and ranks that `trainer.*` asks for, checked against the machine and the launcher."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A rank's entry into the default process group, and what it says when a peer is lost."""
+"""Join the default process group, and reword gloo's errors when another rank is lost."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class PeerLost(NemoLiteError):
 def joined(
     hardware: Hardware, timeout: timedelta, store: Any = None, place: Placement | None = None
 ) -> Iterator[None]:
-    """Be in a default process group, unless the caller is in one already."""
+    """Join the default process group for this block, unless the caller has joined one already."""
     if dist.is_initialized():
         yield
         return
@@ -55,7 +55,7 @@ def _join(hardware: Hardware, timeout: timedelta, store: Any, place: Placement) 
         if place.nodes == 1:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if store is None:
-        _name_meeting_place()
+        _set_master_address()
     if place.nodes > 1:
         # Nodes that compile into one folder of a shared home get "Stale file handle".
         cache = Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton", "cache", socket.gethostname())
@@ -77,7 +77,7 @@ def init_default_group(device: torch.device, **where: Any) -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl", **where)
 
 
-def _name_meeting_place() -> None:
+def _set_master_address() -> None:
     env = os.environ
     if nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST"):
         # Making an instance would refuse a job that was started with --ntasks.

@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks, whoever started them."""
+"""This process's rank and the world's size, as torchrun, srun or our own supervisor set them."""
 
 import math
 import os
@@ -89,6 +89,6 @@ def _has_terminal() -> bool:
 
 
 def schedule_for_gloo() -> None:
-    """gloo's socket thread spins if it pre-empts the thread that holds its lock. This policy never does."""
+    """gloo's socket thread spins if it pre-empts the holder of its lock, which SCHED_BATCH prevents."""
     with suppress(OSError):  # Some sandboxes forbid this, and it only adds speed.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import pkgutil
 import signal
 import sys
 import tempfile
@@ -43,11 +42,6 @@ def run_on_ranks[T](work: Callable[[], T], hardware: Hardware, timeout: timedelt
         return _work_quietly(work)
 
 
-def imported_on_the_rank(name: str, *arguments: Any) -> Callable[[], Any]:
-    """A call of "module:function". Lightning and Megatron are slow to import, and only a rank needs them."""
-    return lambda: pkgutil.resolve_name(name)(*arguments)
-
-
 def _work_quietly[T](work: Callable[[], T]) -> T:
     import_megatron()
     with quiet_libraries():
@@ -78,12 +72,12 @@ def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta)
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, number)
 
-    with tempfile.TemporaryDirectory() as meeting_place, handling(STOP_SIGNALS, forward):
+    with tempfile.TemporaryDirectory() as rendezvous, handling(STOP_SIGNALS, forward):
         try:
             for rank in range(count):
                 ours, theirs = context.Pipe(duplex=False)
                 inherited = dict(os.environ), _Stream(1), _Stream(2)
-                where = hardware, Placement(rank, rank, count, count), f"{meeting_place}/store", timeout
+                where = hardware, Placement(rank, rank, count, count), f"{rendezvous}/store", timeout
                 process = context.Process(
                     target=_rank_main, args=(pickled, theirs, *inherited, *where), name=str(rank)
                 )
@@ -154,7 +148,7 @@ def _outcome(pipe: Any, process: Any, signals: list[int]) -> tuple[Any, Exceptio
 
 def _rank_main(
     work: bytes, pipe: Any, environment: dict[str, str], stdout: Any, stderr: Any,
-    hardware: Hardware, place: Placement, meeting_place: str, timeout: timedelta,
+    hardware: Hardware, place: Placement, rendezvous: str, timeout: timedelta,
 ) -> None:  # fmt: skip
     # The fork server has the environment and streams of the first job, and the caller's may have changed.
     os.environ.clear()
@@ -169,7 +163,7 @@ def _rank_main(
     torch.set_num_threads(int(environment.get("OMP_NUM_THREADS") or max(cores // place.local_size, 1)))
     outcome: tuple[Any, Exception | None]
     try:
-        with joined(hardware, timeout, dist.FileStore(meeting_place, place.world_size), place):
+        with joined(hardware, timeout, dist.FileStore(rendezvous, place.world_size), place):
             result = _work_quietly(lambda: cloudpickle.loads(work)())
             dist.all_reduce(torch.zeros(1))  # This is a barrier over gloo. NCCL's would build a communicator.
         outcome = (result if place.rank == 0 else None), None

@@ -1,4 +1,4 @@
-"""Writes that a kill at any moment leaves whole or absent."""
+"""Atomic writes. Files and folders start as hidden drafts, so a kill never leaves half of one."""
 
 import os
 import shutil

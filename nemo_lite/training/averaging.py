@@ -12,7 +12,7 @@ from nemo_lite.training.lightning_private import averaging_options
 
 
 def shard_averaging(callback: WeightAveraging) -> None:
-    """Put our hooks just above Lightning's in the callback's class, so that a subclass keeps all its own."""
+    """Replace Lightning's hooks in the callback's class. A user's subclass keeps those that it overrides."""
     options = averaging_options(callback)
     if unknown := options.keys() - {"device", "avg_fn", "multi_avg_fn"}:
         raise NemoLiteError(f"{type(callback).__name__} has no argument {', '.join(sorted(unknown))}.")
@@ -44,9 +44,6 @@ class _ShardedAveraging(WeightAveraging):
         if ends_epoch and self.should_update(epoch_idx=trainer.current_epoch):
             module.average.update()
 
-    def on_train_epoch_end(self, *_: Any) -> None:
-        pass
-
     def on_validation_epoch_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.state.fn == "fit":
             module.average.use(True)
@@ -66,7 +63,6 @@ class _ShardedAveraging(WeightAveraging):
             )
 
     def on_save_checkpoint(self, *_: Any) -> None:
-        pass
+        """Lightning's versions of these three hooks use its copy of the model."""
 
-    def on_load_checkpoint(self, *_: Any) -> None:
-        pass
+    on_load_checkpoint = on_train_epoch_end = on_save_checkpoint

@@ -18,7 +18,7 @@ from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel, head_bias, token_tables
 from nemo_lite.hf.adapter_weights import AdapterWeights
-from nemo_lite.hf.export import ExportPlan
+from nemo_lite.hf.export_plan import ExportPlan
 from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
@@ -31,7 +31,6 @@ from nemo_lite.tasks import Task, build_task
 from nemo_lite.training.start_report import report_start
 from nemo_lite.training.starting_point import (
     SeparateReference,
-    as_stored,
     check_layout,
     describe_policy,
     open_reference,
@@ -117,7 +116,10 @@ class PreparedRun:
 
     @cached_property
     def _model_without_rows(self) -> TrainedModel:
-        architecture, freeze = as_stored(self.architecture, self.source), tuple(self.settings.model.freeze)
+        architecture, freeze = (
+            self.architecture.with_stored_names(self.source),
+            tuple(self.settings.model.freeze),
+        )
         return TrainedModel(architecture, self.head_size, self.settings.peft, freeze)
 
     def _with_token_rows(self, model: TrainedModel) -> TrainedModel:

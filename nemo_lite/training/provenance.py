@@ -10,8 +10,8 @@ from nemo_lite.config.schema import ModelSettings
 from nemo_lite.families.trained import token_tables
 from nemo_lite.hf.adapter import StoredAdapter
 from nemo_lite.hf.any_model.choice import describe_model
-from nemo_lite.hf.export import ExportPlan
 from nemo_lite.hf.export_files import describe_export
+from nemo_lite.hf.export_plan import ExportPlan
 from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.reference import reference_file
 from nemo_lite.hf.source import ModelSource

@@ -6,7 +6,6 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PreparedData
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.adapter import ADAPTER_CONFIG
-from nemo_lite.hf.any_model.architecture import AnyArchitecture
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support import console
 from nemo_lite.training.untrained_tokens import describe_tokens
@@ -15,9 +14,9 @@ from nemo_lite.training.untrained_tokens import describe_tokens
 def report_start(settings: Settings, source: ModelSource, model: TrainedModel, data: PreparedData) -> None:
     _report_adapter(settings, source)
     _report_trained_values(source, model)
-    if isinstance(model.architecture, AnyArchitecture):
+    if reason := model.architecture.fallback_reason:
         console.info(
-            f"{model.architecture.reason} So it runs on transformers' layers, which are slower than "
+            f"{reason} So it runs on transformers' layers, which are slower than "
             "ours and have no TP, CP, PP, GTP, EP or FP8."
         )
     if source.is_random:

@@ -10,7 +10,7 @@ from nemo_lite.hf import nf4
 from nemo_lite.hf.adapter import StoredAdapter
 from nemo_lite.hf.adapter_weights import AdapterWeights
 from nemo_lite.hf.any_model.choice import choose_layers, describe_model
-from nemo_lite.hf.export import ExportPlan
+from nemo_lite.hf.export_plan import ExportPlan
 from nemo_lite.hf.fingerprint import differing_traits, fingerprint
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
@@ -24,7 +24,7 @@ def describe_policy(
     """The returned settings also hold what the model decides: the back end, and an adapter's options."""
     settings, architecture = choose_layers(settings, source)
     if settings.peft.is_lora:
-        stored = as_stored(architecture, source)
+        stored = architecture.with_stored_names(source)
         if source.adapter is not None:
             settings = _with_adapters_settings(source.adapter, stored, settings, resumed)
         _ = TrainedModel(stored, None, settings.peft).adapted  # This refuses a wrong peft.targets.
@@ -42,11 +42,6 @@ def check_layout(architecture: Architecture, settings: Settings, layout: Layout)
         check_blocks(architecture.layer_tensors, layout, nf4.BLOCK)
     if settings.precision.name == "fp8":
         check_fp8_widths(architecture.layer_tensors, layout)
-
-
-def as_stored(architecture: Architecture, source: ModelSource) -> Architecture:
-    """Some families' tensors have several spellings, and only the files tell which one they use."""
-    return architecture.as_stored(source.tensor_names) if architecture.has_other_spellings else architecture
 
 
 def _with_adapters_settings(

@@ -62,9 +62,10 @@ def describe_tokens(ids: set[int], source: ModelSource) -> str:
 
 
 def _untrained(matrix: Tensor, ids: set[int], source: ModelSource) -> set[int]:
-    """Such a row is near zero, or near the mean that it was set to, or near another added token's.
+    """A token looks untrained if its row is near zero, near the mean row, or near another added token's.
 
-    The last happens because all tokens that never occur get the same gradient.
+    New rows are often initialised to zero or to the mean. Tokens that never occur in pre-training all get
+    the same gradient, so their rows end up close together.
     """
     sample = matrix[:: max(len(matrix) // _ROWS_AT_ONCE, 1)].float()
     mean = sample.mean(0)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from nemo_lite.checkpoint import tensors
 from nemo_lite.checkpoint.index import read_index
-from nemo_lite.hf import export
+from nemo_lite.hf import export_folder
 from nemo_lite.training import state
 from tests.checkpoint.test_layouts import DP, PP, TP, hop
 from tests.models import FAMILIES, make_model
@@ -75,7 +75,7 @@ class Watch(lightning.Callback):
                 yield name, tensor
 
         module.engine.network.load(SimpleNamespace(open=lambda name, _: nullcontext(Counted(name))))
-        tensors.read_box, state.gather_weights, export.SHARD_BYTES = counted_box, counted_gather, 2**16
+        tensors.read_box, state.gather_weights, export_folder.SHARD_BYTES = counted_box, counted_gather, 2**16
 
     def on_test_end(self, trainer, _):
         """The test follows the export."""

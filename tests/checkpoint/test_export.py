@@ -9,7 +9,7 @@ import transformers
 
 from nemo_lite import NemoLiteError
 from nemo_lite.checkpoint.to_hf import export_checkpoint
-from nemo_lite.hf import export
+from nemo_lite.hf import export_folder
 from tests.models import make_model
 from tests.run.runs import ROWS, At, train, unbroken, weights
 
@@ -21,7 +21,7 @@ def files_of(folder):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_it_has_the_bytes_of_the_runs_export_in_shards_too(tmp_path, monkeypatch, precision):
-    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export_folder, "SHARD_BYTES", 100_000)
     hf = train(tmp_path / "run", "trainer.max_steps=1", f"precision={precision}").hf_dir
     export_checkpoint(tmp_path / "run/checkpoints/step-000001", tmp_path / "hf", tmp_path / "cache")
     assert files_of(tmp_path / "hf") == files_of(hf)
@@ -44,7 +44,7 @@ def test_a_folder_of_something_else_is_never_replaced(tmp_path):
 def test_an_export_replaces_a_models_own_files_and_keeps_the_others(tmp_path, monkeypatch):
     checkpoint, folder = unbroken() / "checkpoints/step-000009", tmp_path / "model"
     with monkeypatch.context() as patch:
-        patch.setattr(export, "SHARD_BYTES", 100_000)
+        patch.setattr(export_folder, "SHARD_BYTES", 100_000)
         export_checkpoint(checkpoint, folder, tmp_path / "cache")
     (folder / "README.md").write_text("card")
     (folder / "special_tokens_map.json").write_text("of another tokenizer")
@@ -64,7 +64,7 @@ def test_the_tokenizer_is_exported_though_the_source_moves_during_the_run(tmp_pa
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
-def test_case_15_tied_embeddings_under_a_pipeline(tmp_path, stages):
+def test_tied_embeddings_under_a_pipeline(tmp_path, stages):
     source = make_model(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=4)
     overrides = [f"model.path={source}", "trainer.max_steps=1", "data.shuffle=false", "optim.clip_grad=null"]
     hf = train(tmp_path / "run", *overrides, f"trainer.devices={stages}", f"parallel.pp={stages}").hf_dir

@@ -175,11 +175,3 @@ def test_loading_runs_no_code(tmp_path, name):
         with pytest.raises(NemoLiteError, match=message):
             export_checkpoint(checkpoint, tmp_path / "hf", tmp_path / "cache")
     assert not marker.path.exists() and not (tmp_path / "hf").exists()
-
-
-@pytest.mark.parametrize("name", [".metadata", "__0_0.distcp", "lightning.pt"])
-def test_a_file_of_zeros_gets_a_plain_message(tmp_path, name):
-    checkpoint = shutil.copytree(unbroken() / "checkpoints/step-000009", tmp_path / "checkpoint")
-    (checkpoint / name).write_bytes(bytes((checkpoint / name).stat().st_size))
-    with pytest.raises(NemoLiteError, match="Could not read the checkpoint"):
-        train(tmp_path / "run", f"resume={checkpoint}")

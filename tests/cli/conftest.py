@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from nemo_lite.cli import main
+from nemo_lite.commands import supervisor
 
 
 @pytest.fixture
@@ -10,6 +11,8 @@ def cli(tmp_path, monkeypatch, capfd):
     """Runs a command in this process, in an empty folder, and returns its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    # Drawing a run's plot is slow, so only the tests that look at one draw it.
+    monkeypatch.setattr(supervisor, "save_plot", lambda path, _: path.write_bytes(b""))
 
     def run(*arguments):
         capfd.readouterr()

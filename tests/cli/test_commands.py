@@ -10,13 +10,15 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from nemo_lite import load_config
+from nemo_lite.commands import supervisor
+from nemo_lite.commands.results.plot import save_plot
 from nemo_lite.config.conf_folder import CONF_DIR
 from tests.models import make_model, metric_lines, write_rows
 from tests.rows import make_rows
 
 ROOT = Path(__file__).parents[2]
 EXPERIMENTS = sorted(CONF_DIR.glob("experiment/*.yaml"))
-SHORT = ("trainer.accelerator=cpu", "trainer.max_steps=2", "data.global_batch_size=4")
+SHORT = ("trainer.accelerator=cpu", "trainer.max_steps=2", "data.global_batch_size=4", "logger=none")
 
 
 def losses(folder):
@@ -28,7 +30,10 @@ def same_weights(one, other):
     return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
 
 
-def test_with_no_arguments_the_loss_falls_and_only_the_runs_folder_appears(cli, tmp_path, recwarn):
+def test_with_no_arguments_the_loss_falls_and_only_the_runs_folder_appears(
+    cli, tmp_path, recwarn, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "save_plot", save_plot)
     status, out, err = cli("train", "trainer.accelerator=cpu")
     (folder,) = tmp_path.glob("runs/sft-*")
     assert (status, err, [str(warning.message) for warning in recwarn]) == (0, "", [])
@@ -115,27 +120,21 @@ def test_a_folder_that_cannot_be_made_is_a_plain_error(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["données (2)", "a[1]", "lr=3", "l'été & co", "数据"])
-def test_a_path_needs_no_quotes_for_hydra(cli, name):
-    write_rows(Path(f"{name}.jsonl"), make_rows("sft"))
-    assert (
-        cli("train", "-m", *SHORT, f"data.train={name}.jsonl", f"output_dir={name}", "seed=range(2,3)")[0]
-        == 0
-    )
-    assert len(losses(f"{name}/seed-2")) == 2
+def test_a_path_needs_no_quotes_for_hydra(name):
     assert load_config([f"model.path={name}"]).model.path == name
+
+
+def test_nor_does_it_in_a_sweep(cli):
+    name = "données (2) a[1] lr=3 l'été & co 数据"
+    write_rows(Path(f"{name}.jsonl"), make_rows("sft"))
+    assert cli("train", "-m", *SHORT, f"data.train={name}.jsonl", f"output_dir={name}", "seed=1,2")[0] == 0
+    assert len(losses(f"{name}/seed-2")) == 2
 
 
 @pytest.mark.parametrize("override", ["max_time=5", "profiler=fast"])
 def test_a_value_that_lightning_refuses_is_a_plain_error(cli, override):
     status, _, err = cli("train", *SHORT, f"+trainer.{override}")
     assert status == 1 and err.startswith("Error: Lightning refuses") and err.count("\n") == 1
-
-
-def test_the_wrong_part_of_a_run_is_pointed_out(cli):
-    assert cli("train", *SHORT, "output_dir=run")[0] == 0
-    assert "the model is its hf/" in cli("train", "model.path=run")[2]
-    assert "nemo-lite export" in cli("train", "model.path=run/checkpoints/step-000002")[2]
-    assert "holds another run" in cli("train", "run/config.yaml")[2]
 
 
 def test_cfg_prints_the_config_and_runs_nothing(cli, tmp_path):
@@ -198,6 +197,11 @@ def test_export_equals_the_runs_own_and_overwrites_nothing(cli):
     assert "exists already" in cli("export", "run", "deep/first")[2]
     assert "--base-model is for LoRA" in cli("export", "run", "other", "--base-model", "last")[2]
     assert not same_weights("deep/first", "run/hf") and not Path("other").exists()
+
+    # Naming the wrong part of a run gets advice.
+    assert "the model is its hf/" in cli("train", "model.path=run")[2]
+    assert "nemo-lite export" in cli("train", "model.path=run/checkpoints/step-000002")[2]
+    assert "holds another run" in cli("train", "run/config.yaml")[2]
 
 
 def test_export_finds_a_moved_base_model(cli, tmp_path):

@@ -16,7 +16,14 @@ from nemo_lite.config.parse import parse
 from tests.models import metric_lines, train, write_rows
 from tests.rows import TASKS, make_rows
 
-SWEEP = ("train", "-m", "trainer.accelerator=cpu", "trainer.max_steps=2", "data.global_batch_size=4")
+SWEEP = (
+    "train",
+    "-m",
+    "trainer.accelerator=cpu",
+    "trainer.max_steps=2",
+    "data.global_batch_size=4",
+    "logger=none",
+)
 RATE = "+callbacks.rate={_target_:tests.cli.parts.WriteRate,folder:${output_dir}}"
 
 
@@ -33,7 +40,7 @@ def returned(monkeypatch):
 
 
 def test_every_rank_of_a_job_has_its_values_and_the_ranks_may_change(cli, tmp_path, returned):
-    status, out, err = cli(*SWEEP, "optim.lr=1e-5,2e-5", "trainer.devices=2,1", RATE)
+    status, out, err = cli(*SWEEP, "optim.lr=1e-5,2e-5", "trainer.devices=2,1", "logger=tensorboard", RATE)
     (root,) = tmp_path.glob("runs/sweep-*")
     assert (status, err) == (0, "")
     jobs = [(rate, ranks) for rate in ("1e-05", "2e-05") for ranks in (2, 1)]

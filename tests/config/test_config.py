@@ -89,7 +89,6 @@ def test_unknown_keys_are_refused(plus, key, said):
         ("trainer.max_time=00:01:00:00", r"add it with \+trainer.max_time"),
         ("callbacks=early_stopping data.train=a", "needs validation rows"),
         ("callbacks=early_stopping +trainer.limit_val_batches=0", "monitor=val_loss has no effect"),
-        ("callbacks=[early_stopping,lr_monitor] logger=none", "lr_monitor needs a logger"),
         ("optim.lr=true", "should be a number"),
         ("optim.betas=[0.9]", r"optim.betas cannot be \[0.9\]: it should be a list of two numbers"),
         ("optim.betas=[0.9,1.5]", "optim.betas cannot be 1.5: it should be less than 1"),

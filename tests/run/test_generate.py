@@ -1,5 +1,6 @@
 """`predict` and `chat` with a language model, against transformers' generation of each row alone."""
 
+import functools
 import io
 import json
 import math
@@ -40,13 +41,18 @@ def model(tmp_path_factory):
     return folder
 
 
+@functools.cache
+def tokenizer_of(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 def stop_ids(folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = tokenizer_of(folder)
     return [*range(0, 256, 10), tokenizer.eos_token_id]
 
 
 def alone(folder, prompt, **options):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = tokenizer_of(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     if isinstance(prompt, str):
         batch = tokenizer(prompt, return_tensors="pt")

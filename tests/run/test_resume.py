@@ -29,7 +29,7 @@ def steps_with(folder, name):
     return [line["step"] for line in metric_lines(folder, name)]
 
 
-def test_case_13_rows_and_losses_are_those_of_the_unbroken_run(tmp_path):
+def test_rows_and_losses_are_those_of_the_unbroken_run(tmp_path):
     whole, parts = Steps(), Steps()
     train(tmp_path / "whole", callbacks=[whole])
     preempt(tmp_path / "run", 2, callbacks=[parts])
@@ -66,20 +66,20 @@ def test_rates_validations_and_the_test_stand_once_across_resumes(tmp_path, sche
     assert_same_run(tmp_path, unbroken(*overrides))
 
 
-@pytest.mark.parametrize("keep_cache", [True, False])
-def test_case_14_the_reference_is_still_the_first_model(tmp_path, keep_cache, capsys):
-    cache = f"cache_dir={tmp_path / 'cache'}"
+def test_the_reference_is_still_the_first_model(tmp_path, capsys):
+    # The caches are private, as another test's layout would leave other rounding in the shared one.
+    whole, cache = unbroken(f"cache_dir={tmp_path / 'other'}", task="dpo"), f"cache_dir={tmp_path / 'cache'}"
+    preempt(tmp_path / "run", 2, cache, task="dpo")
     preempt(tmp_path / "run", 4, cache, task="dpo")
-    if not keep_cache:
-        shutil.rmtree(tmp_path / "cache" / "reference")
+    assert capsys.readouterr().out.count("came from the cache") == 1
+    shutil.rmtree(tmp_path / "cache" / "reference")
     train(tmp_path / "run", "resume=auto", cache, task="dpo")
-    assert ("came from the cache" in capsys.readouterr().out) == keep_cache
-    assert metric_lines(tmp_path / "run")[4]["loss"] < 0.68  # against itself a model has a loss of ln 2
-    # A cache of its own, as another test's layout would have left other rounding in the shared one.
-    assert_same_run(tmp_path / "run", unbroken(f"cache_dir={tmp_path / 'other'}", task="dpo"))
+    assert "came from the cache" not in capsys.readouterr().out
+    assert metric_lines(tmp_path / "run")[4]["loss"] < 0.68  # Against itself a model has a loss of ln 2.
+    assert_same_run(tmp_path / "run", whole)
 
 
-def test_case_19_a_template_keeps_the_first_days_date(tmp_path, monkeypatch):
+def test_a_template_keeps_the_first_days_date(tmp_path, monkeypatch):
     template = tmp_path / "dated.jinja"
     template.write_text(
         "{{ strftime_now('%d %b') }}{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"

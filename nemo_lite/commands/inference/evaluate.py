@@ -9,12 +9,10 @@ from omegaconf import DictConfig
 from nemo_lite.commands.coordinator import Coordinator
 from nemo_lite.commands.inference.predictions import write_metrics
 from nemo_lite.commands.inference.trained_model import open_reference_of, open_trained
-from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import prepare_evaluation
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.launch.ranks import imported_on_the_rank, run_on_ranks
-from nemo_lite.support import console, files
+from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.provenance import Provenance
@@ -26,10 +24,9 @@ def launch(config: DictConfig, settings: Settings) -> None:
     settings, source = open_trained(settings)
     _check_head(settings, source)
     with Coordinator.start(settings) as ranks:
-        hardware, timeout = ranks.hardware, settings.parallel.timeout
         folder = ranks.choose_folder(config, settings.output_dir, "evaluate")
         ranks.once(folder.check_unused)
-        today = ranks.once(datetime.date.today)
+        hardware, today = ranks.hardware, ranks.once(datetime.date.today)
         with ranks.without_timeout():
             prepared = PreparedRun.prepare(settings, today, hardware.layout, source, prepare_evaluation)
             if prepared.task.needs_reference:
@@ -38,22 +35,18 @@ def launch(config: DictConfig, settings: Settings) -> None:
             # The weights are fetched once a node, and checked, before any rank starts.
             _ = prepared.weights, prepared.reference_weights
         ranks.check_same_inputs(settings, Provenance(prepared, hardware.runtime).fingerprints)
-
-        def finish() -> None:
-            write_metrics(folder, metrics)
-            files.write_text(folder.path / "config.yaml", as_yaml(config))
-            console.info(f"The metrics are in {folder.metrics}")
-
         ranks.once(lambda: ranks.lock(folder))
         ranks.once(folder.check_unused)
-        work = imported_on_the_rank("nemo_lite.commands.inference.on_ranks:test", prepared, hardware)
-        metrics = run_on_ranks(work, hardware, timeout)
+
+        metrics = ranks.run("nemo_lite.commands.inference.on_ranks:test", prepared, hardware)
         if not math.isfinite(metrics["test_loss"]):
             models = "the model and of its reference" if prepared.task.needs_reference else "the model"
             raise NemoLiteError(
                 f"The loss is not finite, so there are no metrics. Check the weights of {models}."
             )
-        ranks.once(finish)
+        ranks.once(lambda: write_metrics(folder, metrics))
+        ranks.once(lambda: folder.write_config(config))
+        console.info(f"The metrics are in {folder.metrics}")
 
 
 def _check_head(settings: Settings, source: ModelSource) -> None:

@@ -14,7 +14,6 @@ from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.commands.coordinator import Coordinator
 from nemo_lite.commands.inference.predictions import exact_match_metric, write_predictions
 from nemo_lite.commands.inference.reply_log import ReplyLog
-from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import DataSettings, Settings
 from nemo_lite.data.left_out import check_left_out
 from nemo_lite.data.prompts import Prompter, Question, is_exact_match
@@ -29,7 +28,7 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.support import console, files
+from nemo_lite.support import console
 from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
 
@@ -49,7 +48,7 @@ class _Prompts:
 
 
 @dataclass(frozen=True)
-class _Generating:
+class _GenerateOnRank:
     """What every rank runs. Each takes one batch of a round, and the first logs the round's replies."""
 
     settings: Settings
@@ -80,11 +79,10 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     if settings.resume not in (None, "auto"):
         raise NemoLiteError("predict goes on only in its own output_dir: set resume=auto.")
     with Coordinator.start(settings) as ranks:
-        hardware, timeout = ranks.hardware, settings.parallel.timeout
         folder = ranks.choose_folder(config, settings.output_dir, "predict")
         log = ReplyLog(folder.path)
         date = ranks.once(lambda: _check_folder(folder, log, settings))
-        data, dtype = settings.data, hardware.runtime.dtype
+        data, dtype = settings.data, ranks.hardware.runtime.dtype
         with ranks.without_timeout():
             prompter = Prompter(source, data, date)
             rows = read_rows(find_sources("data.test", data.test or []), data, settings.cache_path)
@@ -95,7 +93,7 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
                     f"The chat template's keys have no effect, as no prompt is a conversation. {_AS_QUERY}"
                 )
             stop_ids = prompter.stop_ids(bool(prompts.conversations))
-            generators, devices = _place_models(source, hardware, settings)
+            generators, devices = _place_models(source, ranks.hardware, settings)
             invariants = _invariants(settings, source, prompts, stop_ids, dtype)
         ranks.check_same_inputs(settings, lambda: invariants)
 
@@ -103,7 +101,7 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
             ranks.lock(folder)
             _check_folder(folder, log, settings)
             log.begin(date, invariants)
-            files.write_text(folder.path / "config.yaml", as_yaml(config))
+            folder.write_config(config)
             return log.replies()
 
         done = ranks.once(claim)
@@ -113,16 +111,16 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
         if done:
             console.info(f"{len(done):,} replies are there already, and {len(requests):,} remain.")
         if requests:
-            work = _Generating(
+            work = _GenerateOnRank(
                 settings, source, dtype, devices, list(_batches(requests, data)), stop_ids, log
             )
             try:
-                run_on_ranks(work, generators, timeout)
+                run_on_ranks(work, generators, ranks.timeout)
             except NemoLiteError:
                 # Without a reply there is nothing to go on from, so the folder is left free for another try.
                 if console.is_first_rank() and not log.replies():
                     log.path.unlink()
-                    (folder.path / "config.yaml").unlink()
+                    folder.config.unlink()
                 raise
         ranks.once(lambda: _finish(folder, rows, prompts, prompter, log.replies(), settings))
 

@@ -12,23 +12,22 @@ from omegaconf import DictConfig
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.commands.coordinator import Coordinator
 from nemo_lite.commands.inference.predictions import exact_match_metric, write_predictions
-from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.candidates import Candidates, prepare_candidates
-from nemo_lite.data.prepare import PredictionData, PreparedData, TokenizerChanges, prepare_prediction
+from nemo_lite.data.prediction import PredictionData, prepare_prediction
+from nemo_lite.data.prepare import PreparedData
 from nemo_lite.data.prompts import is_exact_match
 from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.launch.hardware import Hardware
-from nemo_lite.launch.ranks import imported_on_the_rank, run_on_ranks
-from nemo_lite.support import files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import build_prediction_task
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.provenance import Provenance
 
 _PREDICT = "nemo_lite.commands.inference.on_ranks:predict"
-_ROWS_AT_ONCE = 1024  # Their scores become Python objects, one for each class.
+_ROWS_AT_ONCE = 1024  # This bounds the memory, as each score of each class becomes a Python object.
 _NO_ANSWER: dict[str, Any] = {
     "prediction": None,
     "left_out": "left out for having no candidate with an answer",
@@ -37,10 +36,9 @@ _NO_ANSWER: dict[str, Any] = {
 
 def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
     with Coordinator.start(settings) as ranks:
-        hardware, timeout = ranks.hardware, settings.parallel.timeout
         folder = ranks.choose_folder(config, settings.output_dir, "predict")
         ranks.once(folder.check_unused)
-        candidates, today = None, ranks.once(datetime.date.today)
+        candidates, hardware, today = None, ranks.hardware, ranks.once(datetime.date.today)
         with ranks.without_timeout():
             if settings.data.columns.get("candidates"):
                 scratch = Path(ranks.held.enter_context(tempfile.TemporaryDirectory()))
@@ -48,23 +46,19 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
             data = candidates.scored if candidates else prepare_prediction(settings, source, today)
             prepared = _prepare(settings, source, data, hardware, today)
         ranks.check_same_inputs(settings, Provenance(prepared, hardware.runtime).fingerprints)
-
-        def finish() -> None:
-            scored = _scored_rows(prepared, data, outputs)
-            if candidates is None:
-                write_predictions(folder, data.rows, scored, metrics)
-            else:
-                _write_best_candidates(folder, candidates, scored)
-            files.write_text(folder.path / "config.yaml", as_yaml(config))
-
         ranks.once(lambda: ranks.lock(folder))
         ranks.once(folder.check_unused)
-        work = imported_on_the_rank(_PREDICT, prepared, hardware, data.has_labels)
-        outputs, metrics = run_on_ranks(work, hardware, timeout)
+
+        outputs, metrics = ranks.run(_PREDICT, prepared, hardware, data.has_labels)
         if not (is_finite := outputs.flatten(1).isfinite().all(1)).all():
             row = data.rows[data.examples.source_rows[int(is_finite.int().argmin())]]
             raise NemoLiteError(f"{row.place}: the model's scores are not finite. Check its weights.")
-        ranks.once(finish)
+        scored = _scored_rows(prepared, data, outputs)
+        if candidates is None:
+            ranks.once(lambda: write_predictions(folder, data.rows, scored, metrics))
+        else:
+            ranks.once(lambda: _write_best_candidates(folder, candidates, scored))
+        ranks.once(lambda: folder.write_config(config))
 
 
 def _prepare(

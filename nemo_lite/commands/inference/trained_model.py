@@ -1,4 +1,4 @@
-"""The model that `evaluate`, `predict` and `chat` load, with what its training run gave it."""
+"""Open a trained model, with the template options and the reference model of the run that trained it."""
 
 from dataclasses import replace
 from pathlib import Path

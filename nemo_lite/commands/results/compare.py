@@ -11,7 +11,7 @@ from nemo_lite.commands.results.plot import save_plot
 from nemo_lite.commands.results.summary import metrics_of_model
 from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
-from nemo_lite.config.one_file import flattened
+from nemo_lite.config.run_file import flattened
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -21,7 +21,7 @@ _DIFFER_IN_EVERY_RUN = ("output_dir", "logger.save_dir")
 def compare_runs(paths: Sequence[Path], plot: Path) -> None:
     runs = {str(path): RunFolder(path.expanduser()) for path in paths}
     for name, run in runs.items():
-        if not (run.path / "config.yaml").is_file():
+        if not run.config.is_file():
             holds_runs = any(run.path.glob("*/config.yaml"))
             advice = f" To compare the runs inside it, name {name}/*/" if holds_runs else ""
             raise NemoLiteError(f"{name} is not a run's folder: it has no config.yaml.{advice}")
@@ -45,7 +45,7 @@ def compare_runs(paths: Sequence[Path], plot: Path) -> None:
 
 def _settings(run: RunFolder) -> dict[str, str]:
     with plain_config_errors():
-        config: Any = OmegaConf.load(run.path / "config.yaml")
+        config: Any = OmegaConf.load(run.config)
         add_missing_keys(config)
         values: Any = OmegaConf.to_container(config)
     return {key: "null" if value is None else str(value) for key, value in flattened(values) if value != {}}

@@ -18,8 +18,9 @@ from nemo_lite.config.task_specs import TASKS
 from nemo_lite.data.tokens.labels import head_of
 from nemo_lite.hf.export import write_merged
 from nemo_lite.hf.export_files import describe_export
+from nemo_lite.hf.locate import is_adapter
 from nemo_lite.hf.model_card import write_card_of_merged, write_model_card
-from nemo_lite.hf.source import ModelSource, is_adapter
+from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import TokenizerChanges
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError

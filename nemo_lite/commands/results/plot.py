@@ -19,7 +19,7 @@ def save_plot(path: Path, runs: Mapping[str, RunFolder]) -> None:
 
 
 def draw(runs: Mapping[str, RunFolder]) -> Any:
-    """`runs` are given by their labels. A lone run gets no legend."""
+    """The keys of `runs` are the legend's labels. A single run gets no legend."""
     from matplotlib.figure import Figure  # pyplot has global state, and wants a display.
 
     lines = {label: run.metric_lines() for label, run in runs.items()}

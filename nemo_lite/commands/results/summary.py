@@ -1,4 +1,4 @@
-"""What a run's folder says about one of its models: for `compare` and the model card."""
+"""The metrics of one step's model, for `compare` and for the model card."""
 
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.hf.model_card import write_model_card

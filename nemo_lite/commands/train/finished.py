@@ -1,4 +1,4 @@
-"""Whether the run in a folder is over, and its export whole."""
+"""Resuming a run that has ended: leave it alone, or write its export again if that is damaged."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.commands.train.resume import Start
 from nemo_lite.config.schema import Settings
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from nemo_lite.hf.source import WEIGHTS, WEIGHTS_INDEX
+from nemo_lite.hf.locate import WEIGHTS, WEIGHTS_INDEX
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 

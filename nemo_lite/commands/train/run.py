@@ -22,11 +22,9 @@ from nemo_lite.commands.train.finished import check_best_is_kept, finish_ended_r
 from nemo_lite.commands.train.job import Job, main_objects
 from nemo_lite.commands.train.resume import Start, find_start, resumes_in
 from nemo_lite.config.parse import parse
-from nemo_lite.config.saved import as_yaml
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PreparedData
 from nemo_lite.hf.adapter import adapter_in
-from nemo_lite.launch.ranks import imported_on_the_rank, run_on_ranks
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
@@ -37,7 +35,7 @@ def launch(
     config: DictConfig, settings: Settings, callbacks: list[Any]
 ) -> tuple[RunFolder, dict[str, float]]:
     with Coordinator.start(settings) as ranks, _plain_full_disk():
-        hardware, timeout = ranks.hardware, settings.parallel.timeout
+        hardware = ranks.hardware
         folder = ranks.choose_folder(config, settings.output_dir, settings.task.name)
         settings = parse(config)  # Other keys may refer to output_dir, which is only now known.
 
@@ -78,7 +76,7 @@ def launch(
             files.discard_draft(folder.hf)
             check_disk(prepared, hardware.runtime, folder, total_steps - start.step)
             record = RunRecord(date=start.date, resume_invariants=invariants)
-            return _begin(start, folder, record, as_yaml(config))
+            return _begin(start, folder, record, config)
 
         if (record := ranks.once(claim)) is not None:
             if hardware.launched is not None and settings.checkpoint.keep_last:
@@ -91,8 +89,7 @@ def launch(
             checkpoint = start.checkpoint.folder if start.checkpoint else None
             from_main = main_objects(settings.model_dump())
             job = Job(prepared, hardware, folder, record, total_steps, checkpoint, callbacks, from_main)
-            fit = imported_on_the_rank("nemo_lite.commands.train.fit:fit", job)
-            states = run_on_ranks(fit, hardware, timeout)
+            states = ranks.run("nemo_lite.commands.train.fit:fit", job)
             if hardware.launched is None and hardware.layout.world_size > 1:
                 job.restore_callback_states(states)
             ranks.once(lambda: _set_older_adapter_aside(folder, settings))
@@ -148,7 +145,7 @@ def _set_older_adapter_aside(folder: RunFolder, settings: Settings) -> None:
         folder.set_aside(folder.adapter)
 
 
-def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str) -> RunRecord:
+def _begin(start: Start, folder: RunFolder, record: RunRecord, config: DictConfig) -> RunRecord:
     if start.record is not None:
         record = start.record.model_copy(
             update={"ending": None, "resume_invariants": record.resume_invariants}
@@ -157,7 +154,7 @@ def _begin(start: Start, folder: RunFolder, record: RunRecord, config_yaml: str)
         if step_of(path) > start.step:  # It is damaged, and a new one will take its name.
             folder.set_aside(path)
     folder.write_record(record)
-    files.write_text(folder.path / "config.yaml", config_yaml)
+    folder.write_config(config)
     earlier = RunFolder.holding(start.checkpoint.folder) if start.checkpoint else folder
     folder.inherit_metrics(earlier, start.step)
     if start.checkpoint is not None:

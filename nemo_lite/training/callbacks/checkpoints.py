@@ -147,8 +147,8 @@ class Checkpoints(Checkpoint):
             module: Any = trainer.lightning_module
             # A model that has diverged must not push out the checkpoints from before it did.
             keeps_all = module.has_diverged() or even_if_off
-            then = (lambda: None) if keeps_all else lambda: self._prune(step, best)
-            trainer.save_checkpoint(path, weights_only=False, storage_options={"then": then})
+            prune = (lambda: None) if keeps_all else lambda: self._prune(step, best)
+            trainer.save_checkpoint(path, weights_only=False, storage_options={"when_saved": prune})
             self._saved_step, self._saved_at = step, time.monotonic()
 
     def _prune(self, step: int, best: int | None) -> None:

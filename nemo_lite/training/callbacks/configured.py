@@ -21,7 +21,7 @@ _EXPECTED: dict[type, tuple[Any, str]] = {
 }
 
 
-def build_part(key: str, options: dict[str, Any], kind: type) -> Any:
+def build_checked(key: str, options: dict[str, Any], kind: type) -> Any:
     """Lightning's classes store most arguments unchecked, and would fail on a bad one only in mid-run."""
     built = instantiate(key, options, kind)
     if type(built).__module__.startswith("lightning."):
@@ -41,7 +41,7 @@ def configured_callbacks(settings: Settings) -> list[Callback]:
     callbacks = []
     for name, options in settings.callbacks.items():
         if options:
-            callbacks.append(callback := build_part(f"callbacks.{name}", options, Callback))
+            callbacks.append(callback := build_checked(f"callbacks.{name}", options, Callback))
             monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
             check_mode(f"callbacks.{name}.mode", monitor, mode, settings.task.spec)
     return callbacks

@@ -14,7 +14,7 @@ from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.schema import Settings
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
-from nemo_lite.training.callbacks.configured import build_part
+from nemo_lite.training.callbacks.configured import build_checked
 from nemo_lite.training.lightning_private import omit_wandb_anonymous
 
 _WRITING_METHODS = (
@@ -32,12 +32,12 @@ def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
     if not settings.logger:
         yield False
         return
-    logger, values = build_part("logger", settings.logger, Logger), settings.model_dump(mode="json")
+    logger, values = build_checked("logger", settings.logger, Logger), settings.model_dump(mode="json")
     try:
         if dist.get_rank() > 0:  # Lightning silences these ranks' loggers only once it has a Trainer.
             yield logger
             return
-        guard = _Guard()
+        guard = _FailureGuard()
         with guard.watching_threads(), ExitStack() as running:
             with _plain_start_errors():
                 if isinstance(logger, WandbLogger):
@@ -69,7 +69,7 @@ def _plain_start_errors() -> Iterator[None]:
         ) from None
 
 
-class _Guard:
+class _FailureGuard:
     """Turns a logger's first failure into a warning, and leaves the logger alone from then on."""
 
     def __init__(self) -> None:
@@ -112,7 +112,9 @@ class _Guard:
 
 
 @contextmanager
-def _wandb_run(options: dict[str, Any], defaults: dict[str, str], guard: _Guard) -> Iterator[WandbLogger]:
+def _wandb_run(
+    options: dict[str, Any], defaults: dict[str, str], guard: _FailureGuard
+) -> Iterator[WandbLogger]:
     """Lightning never finishes a W&B run, so a sweep's next job would log into it."""
     import wandb
 
@@ -122,7 +124,7 @@ def _wandb_run(options: dict[str, Any], defaults: dict[str, str], guard: _Guard)
     if (options.get("mode") or os.environ.get("WANDB_MODE")) in ("offline", "dryrun"):
         # Offline, wandb warns of `resume`. Its sync joins the parts by their id.
         options.setdefault("resume", None)
-    logger = build_part("logger", options, WandbLogger)
+    logger = build_checked("logger", options, WandbLogger)
     if options.get("anonymous") is None:
         omit_wandb_anonymous(logger)
     if wandb.run is not None:  # The caller started this run, and so also finishes it.

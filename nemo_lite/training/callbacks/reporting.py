@@ -23,11 +23,11 @@ class MetricsFile(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         self._last_step = outputs["metrics"]
-        theirs = {
+        of_callbacks = {
             name: value for name, value in current_metrics(trainer).items() if name in module.newly_logged
         }
         module.newly_logged.clear()
-        self._append(trainer, _merged(self._last_step, theirs))
+        self._append(trainer, _merged(self._last_step, of_callbacks))
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if metrics := _merged({}, current_metrics(trainer)):
@@ -121,8 +121,7 @@ class ScoringProgress(Callback):
     def on_predict_batch_end(self, *_: Any) -> None:
         next(self._ticks, None)
 
-    def on_test_batch_end(self, *_: Any) -> None:
-        next(self._ticks, None)
+    on_test_batch_end = on_predict_batch_end
 
     def _start(self, total: int) -> None:
         self._ticks = iter(console.track(range(total), total, "Scoring"))

@@ -50,8 +50,8 @@ def check_for_evaluation(settings: Settings) -> None:
     if not settings.data.test:
         raise NemoLiteError("Set data.test to the rows to evaluate on.")
     _refuse_delayed_scaling(settings)
-    unread = [key for key in _ONLY_FOR_TRAINING if key != "trainer.limit_test_batches"]
-    _refuse(settings, "evaluate only scores the rows", [*unread, "resume", "generate"])
+    unused = [key for key in _ONLY_FOR_TRAINING if key != "trainer.limit_test_batches"]
+    _refuse(settings, "evaluate only scores the rows", [*unused, "resume", "generate"])
     _need_model(settings)
 
 
@@ -100,12 +100,12 @@ def _refuse_delayed_scaling(settings: Settings) -> None:
         raise NemoLiteError("precision.scaling=delayed takes its scales from training steps: use current.")
 
 
-def _refuse(settings: Settings, reason: str, unread: Sequence[str], allowed: str = "") -> None:
+def _refuse(settings: Settings, reason: str, unused: Sequence[str], allowed: str = "") -> None:
     defaults = _defaults(settings.task.name, settings.model.path)
     changed = [
         key.removesuffix("._target_") if key.startswith("logger.") else key
         for key, value in _by_key(settings)
-        if key in unread or key.partition(".")[0] in unread
+        if key in unused or key.partition(".")[0] in unused
         if key != allowed and value != defaults.get(key)
     ]
     if changed:
