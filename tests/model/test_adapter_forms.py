@@ -14,7 +14,7 @@ from nemo_lite.hf import merge, nf4
 from nemo_lite.hf.any_model.skeleton import build_skeleton, read_config
 from nemo_lite.hf.export import merged_tensors
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.provenance import Provenance
 from tests.model.test_adapters import IDS, load, loss_of, pefts_adapter, train_on_ids
 from tests.models import FAMILIES, WITH_TOWERS, make_model, train, write_rows
 from tests.run import runs
@@ -166,12 +166,12 @@ def test_a_run_of_version_0_1_resumes_with_the_rows_and_the_alpha_that_it_had(tm
     pefts_adapter(tmp_path / "adapter", bases[False])
     overrides = f"model.path={tmp_path / 'adapter'}", "peft=lora", "trainer.max_steps=2"
     saves = "checkpoint.every_n_steps=1", "checkpoint.keep_last=2"
-    export_plan = PreparedRun.export_plan
+    export_plan = Provenance.export_plan
     with monkeypatch.context() as old:
         old.setattr("nemo_lite.training.prepared_run.rows_to_learn", lambda *_: {})
         old_rule = {"defaults_follow_adapter": True}
         old.setattr(
-            PreparedRun, "export_plan", lambda *given: export_plan(*given).model_copy(update=old_rule)
+            Provenance, "export_plan", lambda *given: export_plan(*given).model_copy(update=old_rule)
         )
         whole = train(tmp_path / "whole", *overrides, *saves)
     resume = f"resume={whole.output_dir}/checkpoints/step-000001"
