@@ -30,7 +30,7 @@ def is_quantized(parameter: Any) -> bool:
 
 
 def write_quantized(parameter: Any, start: int, values: Tensor) -> None:
-    """`start` counts values, not bytes. Experts are quantized one by one, to keep the scratch memory small."""
+    """`start` counts values, not bytes. Experts are quantized one by one, to save scratch memory."""
     for matrix in values if values.dim() == 3 else [values]:
         matrix = matrix.to(parameter.device)
         quantized, scales = nf4.pack(matrix.mT if parameter.is_transposed else matrix)
