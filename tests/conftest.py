@@ -11,7 +11,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 QUICK = re.compile(
     r"tests/(losses|tasks|config|data/rows|data/test_|data/tokens/test_(chat|rows|labels)|test_public_api"
     r"|test_structure|checkpoint/test_(format|resharding)|model/test_(pieces|log_probs)|parallel/test_layout"
-    r"|test_layouts.*\[(1-.*packed|2-dpo (sp|cp|pp|gtp|qwen2_moe ep) packed))"
+    r"|test_layouts.*\[(1-.*packed|2-dpo (sp|cp|pp|gtp|qwen2_moe ep) pa))"
 )
 
 

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from unittest import mock
 
 import torch
 import transformers
 
 import nemo_lite
+from nemo_lite.commands import supervisor
 from nemo_lite.hf.source import TINY_MODEL
+from tests.settings import config_for
 
 transformers.utils.logging.disable_progress_bar()
 
@@ -85,7 +88,7 @@ FAMILIES["gemma4_moe"] = FAMILIES["gemma4_text"] | {
 _VISION = {"hidden_size": 16, "intermediate_size": 16}
 _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
 _GEMMA_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
-# The published forms, in which the text model has a vision tower beside it.
+# The published forms, in which the text model has a vision encoder beside it.
 WITH_TOWERS = {
     name: FAMILIES[f"{name}_text"] | {"wrapper": {"model_type": name, "vision_config": vision}}
     for name, vision in {
@@ -149,7 +152,9 @@ def write_rows(path, rows):
 def train(output_dir, *overrides, callbacks=()):
     """On the CPU unless an override says otherwise."""
     defaults = ["trainer.accelerator=cpu", "logger=none", f"output_dir={output_dir}"]
-    return nemo_lite.train(nemo_lite.load_config([*defaults, *overrides]), callbacks=callbacks)
+    # The plot is a quarter of a tiny run's time, and tests/cli checks it.
+    with mock.patch.object(supervisor, "save_plot", lambda path, _: path.write_bytes(b"")):
+        return nemo_lite.train(config_for(*defaults, *overrides), callbacks=callbacks)
 
 
 def metric_lines(output_dir, having="loss"):

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 import nemo_lite
 from nemo_lite import losses, plugins
 from nemo_lite.cli.arguments import build_parser
-from nemo_lite.config.compose import CONF_DIR
+from nemo_lite.config.conf_folder import CONF_DIR
 from nemo_lite.config.schema import Settings
 
 # These classes also have Lightning's hooks and our own plumbing, which are not public.

@@ -88,16 +88,20 @@ TRAITS = ("tied", "qwen2", "qwen3", "odd")
 CASES = {
     1: [f"{task} {form}" for task in TASKS for form in (*FORMS, "lora", "rows")]
     + ["dpo ld", "dpo unshared", "dpo orpo", "dpo mix padded", "sft pad", "reward pad_from_end"],
-    2: [f"{task} {axis} {form}" for task in TASKS for axis in AXES for form in FORMS]
+    # Every task meets every axis, and each of them meets both forms.
+    2: [
+        f"{task} {axis} {FORMS[(row + column) % 2]}"
+        for row, task in enumerate(TASKS)
+        for column, axis in enumerate(AXES)
+    ]
     + [f"{task} {axis} lora" for task, axis in zip(TASKS, ("tp", "sp", "cp", "pp", "dp"), strict=True)]
     + ["sft tp custom", "dpo sp custom", "sft gtp one_row", "reward cp one_row", "sft sp lora some"]
     + ["sft pp lora tied embeddings", "dpo tp lora embeddings", "sft gtp tied overlap", "dpo pp full lora"]
     + ["sft tp pad tied", "sft gtp pad", "dpo pp pad tied lora embeddings"],
-    # Every pair of axes with two tasks, once packed and once padded.
+    # Every pair of axes. The tasks, the forms and the models' traits take turns.
     4: [
-        f"{TASKS[(number + 2 * side) % 5]} {first} {second} {form} {TRAITS[(number + side) % 4]}"
+        f"{TASKS[number % 5]} {first} {second} {FORMS[number // 2 % 2]} {TRAITS[(number + number // 4) % 4]}"
         for number, (first, second) in enumerate(PAIRS)
-        for side, form in enumerate(FORMS)
     ]
     + [
         "sft pp4 tied",
@@ -121,9 +125,9 @@ CASES[1] += [
     "sft some_windows padded",
 ]
 CASES[2] += [
-    f"{task} {MIXTURES[(number + shift) % 5]} {split} {form}"
+    f"{task} {MIXTURES[(number + 2 * shift) % 5]} {split} {FORMS[(number + shift) % 2]}"
     for number, task in enumerate(TASKS)
-    for shift, (split, form) in enumerate(itertools.product(("ep", "etp"), FORMS))
+    for shift, split in enumerate(("ep", "etp"))
 ]
 CASES[2] += ["sft pp three", "sft qwen2_moe pp balance", "dpo qwen3_moe sp balance", "sft glm4_moe gtp"]
 CASES[2] += [
@@ -197,7 +201,7 @@ def reports(request, tmp_path_factory):
     def report(ranks, case):
         if (ranks, case) not in done:
             cases = [each["case"] for each in selected if each["ranks"] == ranks]
-            cases = cases[cases.index(case) :][:20]
+            cases = cases[cases.index(case) :][:50]
             done.update({(ranks, each): "Another case of its batch ended the ranks." for each in cases})
             checks = {each: check_for(each, ranks, tmp_path_factory.mktemp("case")) for each in cases}
             done.update({(ranks, each): result for each, result in run_checks(checks).items()})

@@ -143,7 +143,7 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
         asked.extend(allow_patterns)
         return tmp_path / "hub"
 
-    monkeypatch.setattr(source, "snapshot_download", download)
+    monkeypatch.setattr("nemo_lite.hf.locate.snapshot_download", download)
     rows = rows_file(tmp_path, [{"text": "ab", "label": "no"}, {"text": "cd", "label": "yes"}])
     text = shown("task=seq_cls", "model.path=someone/classifier", rows)
     assert "maybe" in text and "Row 1, label 'no'" in text and "SCORED | 'b'" in text

@@ -29,8 +29,9 @@ from nemo_lite.commands.verify.check import Check
 from nemo_lite.config.parse import parse
 from nemo_lite.hf.any_model.skeleton import auto_class
 from nemo_lite.hf.any_model.small_config import small_config
+from nemo_lite.hf.config_file import with_special_floats
 from nemo_lite.hf.plain_torch import plain_delta_rules
-from nemo_lite.hf.source import TINY_MODEL, with_special_floats
+from nemo_lite.hf.source import TINY_MODEL
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
 

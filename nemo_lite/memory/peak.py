@@ -53,7 +53,7 @@ def peak_of(
     """With these rows as one micro-batch. CP ranks hold as many tokens, but not as many targets."""
     layout, numbers = packing.layout, list(range(len(rows)))
     batches = (build_micro_batch(rows, numbers, packing, rank, terms) for rank in range(layout.cp))
-    sizes = (MicroBatchSizes.of(batch, model.head_size is not None) for batch in batches)
+    sizes = {MicroBatchSizes.of(batch, model.head_size is not None) for batch in batches}
     return max(
         (_worst_stage(model, settings, runtime, layout, each) for each in sizes), key=lambda peak: peak.total
     )

@@ -33,7 +33,7 @@ def write_quantized(parameter: Any, start: int, values: Tensor) -> None:
     """`start` counts values, not bytes. Experts are quantized one by one, to save scratch memory."""
     for matrix in values if values.dim() == 3 else [values]:
         matrix = matrix.to(parameter.device)
-        quantized, scales = nf4.pack(matrix.mT if parameter.is_transposed else matrix)
+        quantized, scales = nf4.quantize(matrix.mT if parameter.is_transposed else matrix)
         parameter.data[start // 2 :][: len(quantized)] = quantized
         parameter.scales[start // nf4.BLOCK :][: len(scales)] = scales
         start += matrix.numel()
@@ -44,7 +44,7 @@ def dequantized(parameter: Any, dtype: torch.dtype) -> Tensor:
     if not is_quantized(parameter):
         return parameter
     if (gtp := getattr(parameter, "gtp_group", None)) is None:
-        return nf4.unpack(parameter.data, parameter.scales, parameter.dequantized_shape, dtype)
+        return nf4.dequantize(parameter.data, parameter.scales, parameter.dequantized_shape, dtype)
 
     def gathered(share: Tensor, length: int) -> Tensor:
         whole = share.new_empty(len(share) * gtp.size())
@@ -52,7 +52,7 @@ def dequantized(parameter: Any, dtype: torch.dtype) -> Tensor:
         return whole[:length]
 
     size = math.prod(shape := parameter.gathered_shape)
-    return nf4.unpack(
+    return nf4.dequantize(
         gathered(parameter.data, size // 2), gathered(parameter.scales, size // nf4.BLOCK), shape, dtype
     )
 

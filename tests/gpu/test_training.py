@@ -119,7 +119,7 @@ def test_nf4_is_the_same_on_the_gpu_and_is_bitsandbytes_own():
     weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert torch.equal(nf4.round_trip(weight.cuda()).cpu(), nf4.round_trip(weight))
     packed, state = functional.quantize_4bit(weight.cuda(), blocksize=64, quant_type="nf4")
-    ours, scales = nf4.pack(weight.cuda())
+    ours, scales = nf4.quantize(weight.cuda())
     assert torch.equal(scales, state.absmax) and (ours != packed.flatten()).float().mean() < 1e-5
 
 

@@ -170,9 +170,7 @@ def test_a_run_of_version_0_1_resumes_with_the_rows_and_the_alpha_that_it_had(tm
     with monkeypatch.context() as old:
         old.setattr("nemo_lite.training.prepared_run.rows_to_learn", lambda *_: {})
         old_rule = {"defaults_follow_adapter": True}
-        old.setattr(
-            Provenance, "export_plan", lambda *given: export_plan(*given).model_copy(update=old_rule)
-        )
+        old.setattr(Provenance, "export_plan", lambda *given: export_plan(*given).model_copy(update=old_rule))
         whole = train(tmp_path / "whole", *overrides, *saves)
     resume = f"resume={whole.output_dir}/checkpoints/step-000001"
     resumed = train(tmp_path / "resumed", *overrides, "peft.alpha=32", resume)

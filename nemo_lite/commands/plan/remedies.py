@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any
 
@@ -12,7 +13,7 @@ from omegaconf import OmegaConf
 
 from nemo_lite.commands.plan.machine import Machine
 from nemo_lite.commands.plan.run import PlannedRun
-from nemo_lite.config.compose import CONF_DIR
+from nemo_lite.config.conf_folder import CONF_DIR
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.memory.budget import LEAST_TOKENS
@@ -69,6 +70,8 @@ class Search:
             with suppress(NemoLiteError):  # a layout that the model or another key rules out
                 # No setting needs less than this, and it is far quicker to work out.
                 least = self._changed(start | {"model.recompute": "full"}, plans_budget=False)
+                if not self._machine.holds(least.resting_bytes):
+                    continue
                 if not self._machine.holds((least.at_max_length or least).peak_on([self._longest_row]).total):
                     continue
                 parse(OmegaConf.create(least.prepared.settings.model_dump(mode="json", exclude_unset=True)))
@@ -130,14 +133,19 @@ class Search:
         modes: list[Overrides] = [{}, *({"model.recompute": mode} for mode in stronger)]
         return [size | mode for sizes in (large, small) for mode in modes for size in sizes]
 
+    @cached_property
+    def _with_lora(self) -> PlannedRun:
+        """The runs with LoRA derive from this one, and so share its table of tensors."""
+        settings = self._settings.model_copy(update={"peft": self._lora})
+        return self._run.with_settings(settings, self._machine.devices, None)
+
     def _changed(self, overrides: Overrides, plans_budget: bool = True) -> PlannedRun:
-        settings, run = self._settings, self._run
+        settings, run = self._settings, self._with_lora if "peft" in overrides else self._run
         for key, value in overrides.items():
             group, _, name = key.partition(".")
             section = (
                 self._lora if key == "peft" else getattr(settings, group).model_copy(update={name: value})
             )
             settings = settings.model_copy(update={group: section})
-        return run.with_settings(
-            settings, overrides.get("trainer.devices", self._machine.devices), plans_budget
-        )
+        devices = overrides.get("trainer.devices", self._machine.devices)
+        return run.with_settings(settings, devices, self._machine.memory if plans_budget else None)

@@ -18,7 +18,8 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.memory.peak import NF4_BYTES, Peak
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.training.prepared_run import PreparedRun, check_layout
+from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.starting_point import check_layout
 
 
 class _WithoutWeights(ModelSource):
@@ -72,15 +73,15 @@ class PlannedRun:
         packing = prepared.packing(runtime, layout, machine.memory)
         return cls(prepared, runtime, grid, packing, machine.memory)
 
-    def with_settings(self, settings: Settings, devices: int, plans_budget: bool = True) -> "PlannedRun":
-        """For settings that give the same model and tokens."""
+    def with_settings(self, settings: Settings, devices: int, gpu_bytes: float | None) -> "PlannedRun":
+        """For settings that give the same model and tokens. Without `gpu_bytes` no budget is planned."""
         grid, layout = _lay_out(settings, devices)
         check_layout(self.prepared.architecture, settings, layout)
         prepared = replace(self.prepared, settings=settings)
         if settings.peft == self.prepared.settings.peft:  # A table of experts is slow to build again.
             vars(prepared)["model"] = self.prepared.model
-        packing = prepared.packing(self.runtime, layout, self.gpu_bytes if plans_budget else None)
-        return PlannedRun(prepared, self.runtime, grid, packing, self.gpu_bytes if plans_budget else None)
+        packing = prepared.packing(self.runtime, layout, gpu_bytes)
+        return PlannedRun(prepared, self.runtime, grid, packing, gpu_bytes)
 
     @cached_property
     def at_max_length(self) -> "PlannedRun | None":
@@ -129,9 +130,8 @@ class PlannedRun:
         weights = sum(row.size * (quantized if row.is_projection else size) for row in model.table.values())
         state = 8 if size == 4 else 12  # In fp32 the weights are their own masters.
         shards = layout.pp * max(layout.tp * layout.gtp, layout.expert_ranks)
-        return (
-            weights + model.updated_values() * 4
-        ) / shards + model.updated_values() * state / layout.world_size
+        trained = model.updated_values()
+        return (weights + 4 * trained) / shards + state * trained / layout.world_size
 
     @cached_property
     def peak(self) -> Peak:

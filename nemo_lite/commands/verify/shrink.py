@@ -28,7 +28,7 @@ _MOST = {
 def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
     source = ModelSource.open(settings.model.model_copy(update={"random_init": True}))
     _, model = choose_layers(settings, source)
-    config = _for_our_layers(source, model, layout) if model.layers else _for_any_layers(source)
+    config = _for_any_layers(source) if model.fallback_reason else _for_our_layers(source, model, layout)
     files.write_files(folder, source.side_files | {"config.json": json.dumps(config).encode()})
     small = settings.model.model_copy(update={"path": str(folder), "revision": None, "random_init": True})
     return settings.model_copy(update={"model": small})
@@ -56,6 +56,6 @@ def _for_our_layers(source: ModelSource, model: Architecture, layout: Layout) ->
     if full.model_type.startswith("gemma4"):  # Its layers without a window have their own heads.
         config.pop("per_layer_config", None)
         config |= {"global_head_dim": 64, "num_global_key_value_heads": model.attentions[-1].kv_heads}
-    if not model.has_towers:
+    if not model.is_multimodal:
         return config
     return _for_any_layers(source) | {"text_config": config}
