@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import lightning
 import pytest
@@ -16,7 +15,6 @@ import torch
 from safetensors.torch import load_file
 
 from nemo_lite import cli
-from nemo_lite.commands import supervisor
 from nemo_lite.support.errors import Preempted
 from tests import models
 
@@ -48,9 +46,7 @@ def validated():
 
 
 def train(folder, *overrides, task="sft", callbacks=()):
-    """Drawing the plot would take a third of the time, so it stays empty. tests/cli checks real ones."""
-    with mock.patch.object(supervisor, "save_plot", lambda path, _: path.write_bytes(b"")):
-        return models.train(folder, *options(task), *overrides, callbacks=callbacks)
+    return models.train(folder, *options(task), *overrides, callbacks=callbacks)
 
 
 @functools.cache

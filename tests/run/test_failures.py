@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from multiprocessing import forkserver
 
 import lightning
 import pytest
@@ -169,7 +170,9 @@ def test_a_hung_rank_ends_all_within_the_time_out(tmp_path):
     pids.assert_ended(2)
 
 
-def supervise_until_killed(folder):
+def supervise_until_killed(folder, address):
+    # The ranks come from the fork server that is running already, as a new one takes ten seconds to start.
+    forkserver._forkserver._forkserver_address, forkserver._forkserver.ensure_running = address, lambda: None
     hang = At(1, lambda _: time.sleep(300), rank=1)
     supervisor = os.getpid()
     killer = At(1, lambda _: os.kill(supervisor, signal.SIGKILL))
@@ -177,7 +180,11 @@ def supervise_until_killed(folder):
 
 
 def test_ranks_do_not_outlive_a_killed_supervisor(tmp_path):
-    assert runs.exit_status(runs.start_process(supervise_until_killed, tmp_path)) == -signal.SIGKILL
+    runs.exit_status(runs.start_process(int))  # This starts the fork server.
+    supervisor = runs.start_process(
+        supervise_until_killed, tmp_path, forkserver._forkserver._forkserver_address
+    )
+    assert runs.exit_status(supervisor) == -signal.SIGKILL
     Pids(tmp_path).assert_ended(2)
 
 

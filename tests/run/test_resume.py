@@ -49,7 +49,7 @@ def test_rows_and_losses_are_those_of_the_unbroken_run(tmp_path):
             [0, 5, 8],
         ),
         (
-            ["+trainer.check_val_every_n_epoch=2", "+trainer.min_epochs=3", "data.global_batch_size=5"],
+            ["+trainer.check_val_every_n_epoch=2", "+trainer.min_epochs=2", "data.global_batch_size=5"],
             [6],
             [0, 6, 8],
         ),
@@ -172,6 +172,13 @@ def test_auto_passes_over_a_half_written_checkpoint(finished, damage, capsys):
     assert "step-000009" in capsys.readouterr().err
     assert saved_steps(finished) == [8, 9] and (finished / "set_aside/step-000009/.metadata").exists()
     assert_same_run(finished, unbroken())
+
+
+def test_a_minimum_beyond_the_runs_length_is_refused_only_in_a_new_run(finished, tmp_path):
+    overrides = "trainer.max_steps=10", "+trainer.min_epochs=4"
+    with pytest.raises(NemoLiteError, match="asks for more than this run's 10 steps"):
+        train(tmp_path / "new", *overrides)
+    assert steps_of_auto(finished, *overrides) == [10]
 
 
 def test_auto_goes_on_for_more_steps(tmp_path):

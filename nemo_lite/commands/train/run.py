@@ -57,7 +57,9 @@ def launch(
                 # The saved config names the settings that the run took from the adapter.
                 config.peft.update(prepared.settings.peft.model_dump())
                 config.model.quantize = prepared.settings.model.quantize
-            total_steps = prepared.order.total_steps(settings.trainer)
+            # Version 0.1 accepted a minimum beyond the run's length, and such a run must still resume.
+            unchecked = {"min_steps": None, "min_epochs": None} if start.checkpoint else {}
+            total_steps = prepared.order.total_steps(settings.trainer.model_copy(update=unchecked))
             _ = prepared.weights  # This fetches and checks the weights before any rank starts.
             provenance = Provenance(prepared, hardware.runtime)
             invariants = provenance.resume_invariants
