@@ -7,11 +7,13 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-# `pytest -m quick` runs these: the parts that need no ranks, and a few gradients against transformers'.
+# `pytest -m quick` runs these, and CI runs them on the newest torch too. They are the parts that need no
+# ranks, those that use torch's and Triton's private names, and gradients under each axis.
 QUICK = re.compile(
-    r"tests/(losses|tasks|config|data/rows|data/test_|data/tokens/test_(chat|rows|labels)|test_public_api"
-    r"|test_structure|checkpoint/test_(format|resharding)|model/test_(pieces|log_probs)|parallel/test_layout"
-    r"|test_layouts.*\[(1-.*packed|2-dpo (sp|cp|pp|gtp|qwen2_moe ep) pa))"
+    r"tests/(losses|tasks|data/rows|data/test_|data/tokens/test_(chat|rows|labels)|test_public_api"
+    r"|checkpoint/test_(format|resharding)|model/test_(pieces|log_probs|rows_apart)"
+    r"|parallel/test_(layout|joining|all_reduce.*routed)|backends/test_kernels(\.py|_compile.*hopper)"
+    r"|test_layouts.*\[(1-(sft|dpo|reward) (packed|lora)|2-dpo (sp|cp|pp|gtp|\w+ ep) pa))"
 )
 
 
