@@ -44,7 +44,7 @@ def test_a_published_shape_is_planned_and_verified_from_its_config_alone(family,
     # A real vocabulary would make the test slow, and changes nothing else.
     config.get_text_config().update(changes | {"vocab_size": 320, "pad_token_id": 0})
     config.save_pretrained(tmp_path / "model")
-    assert main(["plan", model, "peft=lora", "trainer.devices=8"]) == 0
+    assert main(["plan", model, "peft=lora", "trainer.devices=8", "--gpu-memory=1000"]) == 0
     assert "Activations" in capsys.readouterr().out
     assert main(["verify", "--shrink", model, "trainer.accelerator=cpu", "data.global_batch_size=1"]) == 0
     assert "Back end: torch" in capsys.readouterr().out

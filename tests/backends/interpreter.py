@@ -114,6 +114,9 @@ class WithKernels(lightning.Callback):
     def on_fit_start(self, trainer, module):
         assert module.engine.backend.adam is kernels.adam.update
 
+    def on_train_end(self, trainer, module):
+        assert not module.has_diverged()  # The export would run this pass after the interpreter has gone.
+
     def teardown(self, *_, **__):
         self.stack.close()
 
