@@ -22,6 +22,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 _KEYS_THAT_SHAPE_ROWS = {"encoding", "sample_by", "max_rows", "columns"}
 _KEYS_THAT_SHAPE_TOKENS = {"max_length", "overlong", "chat_template_kwargs", "train_on"}
+_SUMMARY = TypeAdapter(Summary)
 
 
 def sources_by_split(data: DataSettings, names: dict[str, list[str] | None]) -> dict[str, list[Source]]:
@@ -58,6 +59,6 @@ def cached_examples(
         code_stamp(),
     ]
     entry = cached(settings.cache_path / "tokens", identity, fill)
-    summary = TypeAdapter(Summary).validate_python(entry.summary)
+    summary = _SUMMARY.validate_python(entry.summary)
     splits = {split: Examples(entry.folder / path, names) for split, (path, names) in summary.splits.items()}
     return splits, summary

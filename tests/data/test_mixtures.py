@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_lite import load_config, plan
+from nemo_lite import load_config
 from nemo_lite.batching.mixture import Mixture
 from nemo_lite.batching.order import RowOrder
+from nemo_lite.commands import plan
 from nemo_lite.support.errors import NemoLiteError
 from tests import models
 from tests.run import runs

@@ -13,12 +13,10 @@ from nemo_lite import NemoLiteError, cli
 from nemo_lite.hf import merge, nf4
 from nemo_lite.hf.any_model.skeleton import build_skeleton, read_config
 from nemo_lite.hf.export import merged_tensors
-from nemo_lite.hf.source import ModelSource
 from nemo_lite.training.provenance import Provenance
-from tests.model.test_adapters import IDS, load, loss_of, pefts_adapter, train_on_ids
+from tests.model.test_adapters import IDS, load, loss_of, pefts_adapter, source_of, train_on_ids
 from tests.models import FAMILIES, WITH_TOWERS, make_model, train, write_rows
 from tests.run import runs
-from tests.settings import settings_for
 
 EMBEDDING, HEAD, OLD = "model.embed_tokens.weight", "lm_head.weight", 261  # The tiny model's tokens.
 BOTH = ["embed_tokens", "lm_head"]
@@ -39,7 +37,7 @@ def resized(base, rows):
 
 
 def as_we_load(folder):
-    source = ModelSource.open(settings_for(f"model.path={folder}").model)
+    source = source_of(folder)
     tensors = dict(merged_tensors(source, torch.float32))
     return type(build_skeleton(source)).from_pretrained(None, config=read_config(source), state_dict=tensors)
 

@@ -12,8 +12,11 @@ import transformers
 from omegaconf import OmegaConf
 
 from nemo_lite import NemoLiteError, cli
+from nemo_lite.hf.export import merged_tensors
 from nemo_lite.hf.generation import load_language_model
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.training.prepared_run import PreparedRun
+from tests.data.tokens.helpers import DAY
 from tests.models import FAMILIES, make_model, metric_lines, train, write_rows
 from tests.run import runs
 from tests.settings import settings_for
@@ -45,6 +48,25 @@ def train_on_ids(folder, model, *overrides, steps=1):
     return train(
         folder, f"model.path={model}", f"data.train={rows}", f"trainer.max_steps={steps}", *FAST, *overrides
     )
+
+
+def first_loss(folder, model, *overrides):
+    return train_on_ids(folder, model, "checkpoint.keep_last=0", *overrides).metrics["loss"]
+
+
+def source_of(folder):
+    return ModelSource.open(settings_for(f"model.path={folder}").model)
+
+
+def as_a_run_continues(adapter):
+    """The base's weights, each plus the update of the factors that a LoRA run would start from."""
+    run = PreparedRun.prepare(settings_for(f"model.path={adapter}", "peft=lora"), DAY)
+    tensors, lora = {name: run.weights.read(name) for name in run.model.base}, run.settings.peft
+    for row in run.model.adapted:
+        a, b = (run.weights.read(factor.name) for factor in run.model.factors(row))
+        update = lora.alpha / lora.rank * b @ a
+        tensors[row.name] = tensors[row.name] + (update.mT if row.is_transposed else update)
+    return tensors
 
 
 def pefts_adapter(folder, base, **options):
@@ -83,18 +105,19 @@ MOE_CASES = [
 def test_an_adapter_of_experts_loads_in_peft_and_in_us(tmp_path, family, is_stacked, overrides):
     base = make_model(tmp_path / "base", **FAMILIES[family])
     base = stacked(base) if is_stacked else base
-    first = train_on_ids(tmp_path / "first", base, "peft=lora", "peft.rank=2", *overrides.split(), steps=2)
-    theirs = with_peft(base, first.hf_dir / "adapter")
-    assert_same_logits(theirs, load(first.hf_dir))
-    assert loss_of(theirs) != loss_of(load(base))
-    assert runs.weights(first.hf_dir).keys() == runs.weights(base).keys()
+    lora = "peft=lora", "peft.rank=2", "checkpoint.keep_last=0", *overrides.split()
+    hf = train_on_ids(tmp_path / "first", base, *lora, steps=2).hf_dir
+    theirs, exported = with_peft(base, hf / "adapter"), runs.weights(hf)
+    assert_same_logits(theirs, load(hf))
+    with theirs.disable_adapter():
+        loss_of_base = loss_of(theirs)
+    assert first_loss(tmp_path / "ours", hf / "adapter", "peft=lora") == loss_of(theirs) != loss_of_base
+    assert json.loads((tmp_path / "ours/adapter/adapter_config.json").read_text())["r"] == 2
+    assert exported.keys() == runs.weights(base).keys()
 
     theirs.save_pretrained(tmp_path / "resaved")  # PEFT stacks the experts' factors.
-    for name, adapter in {"ours": first.hf_dir / "adapter", "theirs": tmp_path / "resaved"}.items():
-        assert train_on_ids(tmp_path / name, adapter, "peft=lora").metrics["loss"] == loss_of(theirs)
-    assert json.loads((tmp_path / "ours/adapter/adapter_config.json").read_text())["r"] == 2
-    assert cli.main(["export", str(tmp_path / "resaved"), str(tmp_path / "merged")]) == 0
-    assert_same_logits(load(tmp_path / "merged"), theirs)
+    torch.testing.assert_close(as_a_run_continues(tmp_path / "resaved"), exported)
+    torch.testing.assert_close(dict(merged_tensors(source_of(tmp_path / "resaved"), torch.float32)), exported)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +135,7 @@ def test_an_adapter_of_experts_loads_in_peft_and_in_us(tmp_path, family, is_stac
 def test_pefts_adapter_is_merged_or_goes_on(tmp_path, options):
     base = make_model(tmp_path / "base", tie_word_embeddings=False)
     theirs = pefts_adapter(tmp_path / "adapter", base, **options)
-    source = ModelSource.open(settings_for(f"model.path={tmp_path / 'adapter'}").model)
+    source = source_of(tmp_path / "adapter")
     assert_same_logits(load_language_model(source, torch.float32, [torch.device("cpu")]).module, theirs)
     merged = train_on_ids(
         tmp_path / "merged", tmp_path / "adapter", "model.freeze=[*.v_proj.*]", "optim.lr=0"
@@ -213,9 +236,11 @@ def test_another_reference_model_gives_its_log_probabilities(tmp_path):
         )
         assert run.metrics["loss"] == pytest.approx(expected, rel=1e-5) != math.log(2)
     other = make_model(tmp_path / "other", num_hidden_layers=3)
+    on_other_layers = make_model(tmp_path / "olmo", model_type="olmo2")
     for folder, extra, message in [
         ("run", ["resume=auto"], r"model.reference \(another reference model\)"),
         ("new", [f"model.reference={other}"], "model.reference: .* differs in layers"),
+        ("new", [f"model.reference={on_other_layers}"], "model.reference: .* differs in model_type"),
         ("new", [f"model.reference={reference}", "loss=simpo"], "needs no reference model"),
     ]:
         with pytest.raises(NemoLiteError, match=message):
@@ -229,8 +254,8 @@ def rounded_by_bitsandbytes(folder):
     model = load(folder)
     for name, parameter in model.named_parameters():
         if "_proj" in name:
-            packed, state = quantize_4bit(parameter.data.flatten(0, -2), blocksize=64, quant_type="nf4")
-            parameter.data = dequantize_4bit(packed, state).view_as(parameter)
+            codes, state = quantize_4bit(parameter.data.flatten(0, -2), blocksize=64, quant_type="nf4")
+            parameter.data = dequantize_4bit(codes, state).view_as(parameter)
     return model
 
 
@@ -243,7 +268,7 @@ def test_a_quantized_run_exports_the_model_that_it_validated_and_its_adapter_get
     assert_same_logits(exported, peft.PeftModel.from_pretrained(rounded_by_bitsandbytes(base), adapter))
 
     for kind in "lora", "none":
-        assert train_on_ids(tmp_path / kind, adapter, f"peft={kind}").metrics["loss"] == loss_of(exported)
+        assert first_loss(tmp_path / kind, adapter, f"peft={kind}") == loss_of(exported)
     notes = json.loads((tmp_path / "lora/adapter/nemo_lite_adapter.json").read_text())
     assert notes["quantize"] == "nf4"
     for name, path in {"merged": adapter, "again": first.output_dir}.items():
@@ -311,7 +336,7 @@ def test_an_adapter_and_its_base_may_be_on_the_hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr("nemo_lite.hf.locate.snapshot_download", download)
     for name, override in {"lora": "peft=lora", "merged": "model.freeze=[*.q_proj.*]"}.items():
-        assert train_on_ids(tmp_path / name, "someone/adapter", override).metrics["loss"] == loss_of(theirs)
+        assert first_loss(tmp_path / name, "someone/adapter", override) == loss_of(theirs)
     config = peft.PeftConfig.from_pretrained(tmp_path / "lora/adapter")
     assert (config.base_model_name_or_path, config.revision) == ("someone/base", "commit-of-base")
     assert "base_model: someone/base" in (tmp_path / "lora/hf/README.md").read_text()

@@ -7,12 +7,10 @@ import transformers
 
 from nemo_lite import NemoLiteError, cli
 from nemo_lite.hf.export import merge_loses_update
-from nemo_lite.hf.source import ModelSource
-from tests.model.test_adapters import load, train_on_ids
+from tests.model.test_adapters import load, source_of, train_on_ids
 from tests.models import make_model, train, write_rows
 from tests.parity import GradientRecorder
 from tests.rows import make_rows
-from tests.settings import settings_for
 
 LORA = ("peft=lora", "peft.rank=4", "peft.alpha=6", "optim.lr=1e-2", "optim.schedule=constant")
 
@@ -79,8 +77,7 @@ def test_the_merged_model_keeps_a_small_update(tmp_path, rate, dtype):
     run = train_on_ids(tmp_path / "run", base, "peft=lora", "precision=bf16", f"optim.lr={rate}")
     exact = peft.PeftModel.from_pretrained(load(base).float(), run.hf_dir / "adapter").merge_and_unload()
     for folder in run.hf_dir, run.hf_dir / "adapter":
-        source = ModelSource.open(settings_for(f"model.path={folder}").model)
-        assert merge_loses_update(source, torch.bfloat16) == (dtype == torch.float32)
+        assert merge_loses_update(source_of(folder), torch.bfloat16) == (dtype == torch.float32)
     for name, path in {"of_run": run.output_dir, "of_adapter": run.hf_dir / "adapter"}.items():
         assert cli.main(["export", str(path), str(tmp_path / name)]) == 0
     for folder in run.hf_dir, tmp_path / "of_run", tmp_path / "of_adapter":

@@ -63,23 +63,23 @@ def test_any_slice_of_fp8_blocks_whose_last_ones_are_partial(tmp_path):
 
 
 def twins(folder, method, config=None):
-    """The folders `packed` and `plain` hold the same model. Returns the source of the first."""
+    """The folders `quantized` and `plain` hold the same model. Returns the source of the first."""
     if method == "mxfp4":
         config = models.FAMILIES["gpt_oss"] | {"intermediate_size": 32}
-    for name in "packed", "plain":
+    for name in "quantized", "plain":
         models.make_model(folder / name, **config or {})
-    packed, plain = (load_file(folder / "plain" / "model.safetensors") for _ in range(2))
+    quantized, plain = (load_file(folder / "plain" / "model.safetensors") for _ in range(2))
     for name, weight in list(plain.items()):
         if method == "fp8" and name.endswith(("down_proj.weight", "q_proj.weight")):
-            packed[name], packed[f"{name}_scale_inv"], plain[name] = fp8(weight.shape)
+            quantized[name], quantized[f"{name}_scale_inv"], plain[name] = fp8(weight.shape)
         elif method == "mxfp4" and ".experts." in name and name.endswith("_proj"):
-            experts, inputs, outputs = packed.pop(name).shape
+            experts, inputs, outputs = quantized.pop(name).shape
             blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
             scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
-            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            quantized |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
             plain[name] = convert_moe_packed_tensors(blocks, scales).float().contiguous()
     save_file(plain, folder / "plain" / "model.safetensors", metadata={"format": "pt"})
-    return publish(folder / "packed", packed, FP8 if method == "fp8" else {"quant_method": method})
+    return publish(folder / "quantized", quantized, FP8 if method == "fp8" else {"quant_method": method})
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def twins(folder, method, config=None):
 def test_a_quantized_model_trains_and_exports_as_its_plain_twin(tmp_path, method, options):
     assert twins(tmp_path, method).quantized
     exports = []
-    for name in "packed", "plain":
+    for name in "quantized", "plain":
         given = f"model.path={tmp_path / name}", options, "trainer.max_steps=1", "data.val_fraction=0"
         exports.append(models.train(tmp_path / f"{name}-run", *given, "data.global_batch_size=2").hf_dir)
     ours, expected = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in exports)

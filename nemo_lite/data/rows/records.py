@@ -70,6 +70,9 @@ class Survey:
                 self.cell_kinds.setdefault(ours, cells.CellKinds()).add(kind, value, place)
 
 
+_SURVEY = TypeAdapter(Survey)
+
+
 def read_batch(path: Path, index: int, start: int, stop: int) -> Iterator[tuple[str, dict[str, Any]]]:
     """The places and records of some rows of one batch."""
     # The file is mapped anew for each batch, so that pages which were read do not add up in the process.
@@ -92,7 +95,7 @@ def cache_records(part: Part, data: DataSettings, limit: int | None, cache_dir: 
 
     settings = [data.encoding, data.columns, data.sample_by, max_characters, limit]
     entry = cached(cache_dir / "rows", [code_stamp(), part.name, part.stamp, settings], build)
-    return entry.folder / _FILE, TypeAdapter(Survey).validate_python(entry.summary)
+    return entry.folder / _FILE, _SURVEY.validate_python(entry.summary)
 
 
 def _records(part: Part, reading: Reading, limit: int | None) -> Records:

@@ -1,14 +1,16 @@
 """Long texts: pieces, the share of tokens that is lost, and tokenizing in windows."""
 
+import json
 import random
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from nemo_lite.data.candidates import prepare_candidates
 from nemo_lite.data.tokens import tokenizer, windows
 from nemo_lite.support.errors import NemoLiteError
-from tests.data.tokens.helpers import BOS, EOS
+from tests.data.tokens.helpers import BOS, DAY, EOS
 
 
 def test_split_makes_every_token_but_the_first_a_target_once(project):
@@ -55,6 +57,21 @@ def test_warnings_give_the_share_of_tokens_and_a_remedy(project):
 def test_options_that_cannot_take_effect_are_refused(project, task, options, message):
     with pytest.raises(NemoLiteError, match=message):
         project.prepare([{"text": "a"}], task, **options)
+
+
+def test_candidates_refuse_such_options_too_and_get_a_finite_length(project):
+    def prepare(**options):
+        rows = [{"prompt": "Q", "samples": ["A", "BC"]}]
+        settings = project.settings(test=rows, columns={"candidates": "samples"}, **options)
+        return prepare_candidates(settings, project.source, DAY, project.folder)
+
+    config = {"model_type": "mamba", "vocab_size": 300, "architectures": ["MambaForSequenceClassification"]}
+    (project.model(head=["LABEL_0"]) / "config.json").write_text(json.dumps(config))
+    with pytest.raises(NemoLiteError, match="cuts the text rows of SFT"):
+        prepare(overlong="split")
+    with pytest.raises(NemoLiteError, match=r"no source is a \.txt file"):
+        prepare(sample_by="paragraph")
+    assert prepare().scored.max_length == 2 + 5  # The prompt with its BOS, and the longest sequence.
 
 
 @pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(split=False)])
