@@ -12,7 +12,6 @@ import xxhash
 
 from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import Settings
-from nemo_lite.data.prediction import PredictionData, prepare_prediction  # noqa: F401
 from nemo_lite.data.readers.sources import Source
 from nemo_lite.data.rows.table import read_rows
 from nemo_lite.data.store import Examples

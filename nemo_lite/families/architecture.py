@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -82,15 +81,6 @@ class Architecture:
             is_multimodal=config is not whole,
             **family.model(config),
         )
-
-    @property
-    def has_towers(self) -> bool:
-        return self.is_multimodal
-
-    has_other_spellings = True
-
-    def as_stored(self, names: Collection[str]) -> "Architecture":
-        return self.with_stored_names(type("Source", (), {"tensor_names": names}))
 
     def with_stored_names(self, source: Any) -> "Architecture":
         """The same model, with the tensor names that the files of the `ModelSource` use."""

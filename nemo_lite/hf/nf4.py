@@ -44,6 +44,3 @@ def _midpoints(device: torch.device) -> Tensor:
 
     levels = get_4bit_type("nf4", device="cpu")
     return ((levels[:-1] + levels[1:]) / 2).to(device)
-
-
-pack, unpack = quantize, dequantize

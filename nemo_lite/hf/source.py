@@ -9,30 +9,13 @@ from typing import Any
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.families.table import SCORE
 from nemo_lite.families.trained import PER_LAYER_EMBEDDING
+from nemo_lite.hf import quantized_files
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter
 from nemo_lite.hf.adapter_notes import ADAPTER_NOTES
-from nemo_lite.hf.config_file import (
-    eos_ids,
-    full_text_config,
-    with_special_floats,  # noqa: F401
-    with_text_values,
-)
-from nemo_lite.hf.locate import (
-    WEIGHTS,  # noqa: F401
-    WEIGHTS_INDEX,
-    is_adapter,
-    locate,
-    locate_small_files,
-    locate_weights,
-)
+from nemo_lite.hf.config_file import eos_ids, full_text_config, with_text_values
+from nemo_lite.hf.locate import WEIGHTS_INDEX, is_adapter, locate, locate_small_files, locate_weights
 from nemo_lite.hf.new_tokens import add_special_tokens
-from nemo_lite.hf.quantized_files import (
-    QuantizedTensor,
-    Stored,
-    check_quantization,
-    find_quantized,
-    read_header,
-)
+from nemo_lite.hf.quantized_files import QuantizedTensor, Stored
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
     TEKKEN,
@@ -142,7 +125,7 @@ class ModelSource:
         nested = (config.get("text_config") or {}).pop("quantization_config", None)
         quantization = config.pop("quantization_config", None) or nested or {}
         if quantization and not model.random_init:
-            check_quantization(quantization, name)
+            quantized_files.check_quantization(quantization, name)
         return cls(
             name=name,
             folder=folder,
@@ -197,11 +180,11 @@ class ModelSource:
 
     @cached_property
     def quantized(self) -> dict[str, QuantizedTensor]:
-        return find_quantized(self._stored, self.quantization)
+        return quantized_files.find_quantized(self._stored, self.quantization)
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        return {each.name: each for path in self.weight_files for each in read_header(path)}
+        return {each.name: each for path in self.weight_files for each in quantized_files.read_header(path)}
 
     @property
     def tensor_names(self) -> Collection[str]:

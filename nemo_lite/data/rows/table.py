@@ -1,6 +1,5 @@
 """The rows of all sources of one key, in order."""
 
-import operator
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
@@ -63,7 +62,7 @@ class Rows:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        index = range(len(self))[operator.index(index)]
+        index = range(len(self))[index]
         return next(self.slice(index, index + 1))
 
     def __iter__(self) -> Iterator[Row]:

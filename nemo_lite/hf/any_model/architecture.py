@@ -42,10 +42,6 @@ class AnyArchitecture(Architecture):
     experts: Experts | None = None  # It is set only if transformers has a balance loss for them.
     loaded_names: dict[str, str] = field(default_factory=dict, compare=False)
 
-    @property
-    def reason(self) -> str:
-        return self.fallback_reason
-
     @classmethod
     def derive(cls, source: ModelSource, reason: str) -> "AnyArchitecture":
         model = build_skeleton(source)
