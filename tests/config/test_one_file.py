@@ -7,8 +7,13 @@ from omegaconf import OmegaConf
 
 from nemo_lite import NemoLiteError, load_config
 from nemo_lite.cli import main
+from nemo_lite.config.parse import parse
 from nemo_lite.config.saved import as_yaml
-from tests.settings import settings_for
+
+
+def settings_for(*overrides):
+    """The shared helper caches by the overrides, and here one name stands for many files."""
+    return parse(load_config(overrides))
 
 
 @pytest.fixture(autouse=True)
