@@ -65,4 +65,8 @@ class _ShardedAveraging(WeightAveraging):
     def on_save_checkpoint(self, *_: Any) -> None:
         """Lightning's versions of these three hooks use its copy of the model."""
 
-    on_load_checkpoint = on_train_epoch_end = on_save_checkpoint
+    def on_load_checkpoint(self, *_: Any) -> None:
+        pass
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        pass

@@ -121,7 +121,8 @@ class ScoringProgress(Callback):
     def on_predict_batch_end(self, *_: Any) -> None:
         next(self._ticks, None)
 
-    on_test_batch_end = on_predict_batch_end
+    def on_test_batch_end(self, *_: Any) -> None:
+        next(self._ticks, None)
 
     def _start(self, total: int) -> None:
         self._ticks = iter(console.track(range(total), total, "Scoring"))
