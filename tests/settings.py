@@ -15,6 +15,8 @@ _composed = functools.cache(load_config)
 
 def config_for(*overrides):
     """As `load_config`, but each choice of groups is composed only once. Hydra takes 0.1 s for that."""
+    if any(each.endswith((".yaml", ".yml")) for each in overrides):  # A test may rewrite its file.
+        return load_config(overrides)
     config = copy.deepcopy(_composed(tuple(each for each in overrides if not _SETS_A_VALUE.match(each))))
     with plain_config_errors():
         values = [quoted_if_needed(each) for each in overrides if _SETS_A_VALUE.match(each)]

@@ -77,15 +77,22 @@ def consume_on_first_rank[T, Item](
 ) -> T:
     """`on_first_rank`, for an action that reads items which all ranks make together, one at a time."""
     outcome: list[Any] = [None]
+    failure: Exception | None = None
+    is_in_step = True
     with ExitStack() as waiting:
 
         def in_step() -> Iterator[Item]:
             """The ranks meet before each item, as the collectives that make it do have a timeout."""
+            nonlocal is_in_step
             waiting.close()
-            for item in items:
-                waiting.enter_context(without_timeout(group))
-                yield item
-                waiting.close()
+            try:
+                for item in items:
+                    waiting.enter_context(without_timeout(group))
+                    yield item
+                    waiting.close()
+            except Exception:
+                is_in_step = False  # The others are in a collective that this rank has left.
+                raise
             waiting.enter_context(without_timeout(group))
 
         waiting.enter_context(without_timeout(group))
@@ -93,11 +100,15 @@ def consume_on_first_rank[T, Item](
         if group.rank() == 0:
             try:
                 outcome[0] = consume(stream)
-            except (NemoLiteError, OSError) as error:
-                outcome[0] = error
+            except Exception as error:
+                if not is_in_step:
+                    raise
+                # Not every kind of error can be pickled, so the other ranks get only the words of the rest.
+                is_plain = isinstance(error, NemoLiteError | OSError)
+                failure, outcome[0] = error, error if is_plain else RuntimeError(repr(error))
         for _ in stream:  # The other ranks make every item, even if the first has stopped reading.
             pass
     dist.broadcast_object_list(outcome, group=group, group_src=0)
     if isinstance(outcome[0], Exception):
-        raise outcome[0]
+        raise failure or outcome[0]
     return outcome[0]

@@ -34,6 +34,16 @@ def test_any_failure_of_the_export_leaves_the_last_step_saved(tmp_path, monkeypa
     assert weights(again.hf_dir)
 
 
+def test_every_rank_saves_when_the_export_fails_on_the_first(tmp_path):
+    def break_export(_module):
+        module.write_export = failing(torch.OutOfMemoryError("12 GiB"))
+
+    layout = "trainer.devices=2", "parallel.tp=2", "trainer.max_steps=1", "checkpoint.keep_last=0"
+    with pytest.raises(NemoLiteError, match=r"OutOfMemoryError.*12 GiB.*The last step is saved"):
+        train(tmp_path, *layout, callbacks=[At(1, break_export)])
+    assert saved_steps(tmp_path) == [1]
+
+
 def test_a_failure_of_the_last_save_leaves_the_export(tmp_path, monkeypatch):
     monkeypatch.setattr(io, "write_index", failing(OSError("No space left")))
     with pytest.raises(NemoLiteError, match=r"Could not write the checkpoint.*The model is in"):

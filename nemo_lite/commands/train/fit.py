@@ -100,9 +100,6 @@ def _save_and_export(
             is_saved = True
             checkpoints.save(trainer, even_if_off=True)
             strategy_of(trainer).checkpoint_io.wait()
-        # Every rank gets these two kinds of error. Of any other, only the first rank knows the cause.
-        if not (trainer.is_global_zero or isinstance(error, NemoLiteError | OSError)):
-            raise
         is_plain = isinstance(error, NemoLiteError)
         cause = error if is_plain else f"The export failed ({type(error).__name__}: {error})."
         advice = "The last step is saved: resume=auto tries the export again." if is_saved else failed_save
