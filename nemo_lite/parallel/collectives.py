@@ -16,6 +16,10 @@ _FAILED, _WORKING, _DONE = range(3)  # The ranks vote for the least of their sta
 _SECONDS_BETWEEN_VOTES = 1
 
 
+class FirstRankFailed(RuntimeError):
+    """The other ranks get this in place of an error that might not pickle."""
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -103,9 +107,8 @@ def consume_on_first_rank[T, Item](
             except Exception as error:
                 if not is_in_step:
                     raise
-                # Not every kind of error can be pickled, so the other ranks get only the words of the rest.
                 is_plain = isinstance(error, NemoLiteError | OSError)
-                failure, outcome[0] = error, error if is_plain else RuntimeError(repr(error))
+                failure, outcome[0] = error, error if is_plain else FirstRankFailed(repr(error))
         for _ in stream:  # The other ranks make every item, even if the first has stopped reading.
             pass
     dist.broadcast_object_list(outcome, group=group, group_src=0)

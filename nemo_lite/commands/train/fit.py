@@ -16,7 +16,7 @@ from nemo_lite.checkpoint.to_hf import export_checkpoint
 from nemo_lite.commands.train.job import Job
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.launch.signals import STOP_SIGNALS, StopRequest, handling
-from nemo_lite.parallel.collectives import on_first_rank
+from nemo_lite.parallel.collectives import FirstRankFailed, on_first_rank
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError, Preempted
 from nemo_lite.training import state
@@ -100,6 +100,8 @@ def _save_and_export(
             is_saved = True
             checkpoints.save(trainer, even_if_off=True)
             strategy_of(trainer).checkpoint_io.wait()
+        if not (trainer.is_global_zero or isinstance(error, NemoLiteError | OSError | FirstRankFailed)):
+            raise  # This rank may only have lost the first, which has a message of its own.
         is_plain = isinstance(error, NemoLiteError)
         cause = error if is_plain else f"The export failed ({type(error).__name__}: {error})."
         advice = "The last step is saved: resume=auto tries the export again." if is_saved else failed_save
