@@ -74,6 +74,7 @@ def build_skeleton(
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
+    options = {"attn_implementation": None} | options  # config.json may name a kernel that is not installed.
     hook: Any = to_meta  # torch's annotation forgets that the hook may return a replacement.
     try:
         with nn.modules.module.register_module_parameter_registration_hook(hook), torch.random.fork_rng([]):
