@@ -28,6 +28,9 @@ generate:  # for predict and chat
   max_new_tokens: 256
   temperature: 0.0  # greedy
   top_p: 1.0
+  top_k: 0  # all
+  min_p: 0.0
+  stop: []
   samples: 1
 resume: null
 seed: 42

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_lite.support.errors import NemoLiteError, Preempted
 
 if TYPE_CHECKING:
-    from nemo_lite.commands.supervisor import RunResult, train
+    from nemo_lite.commands.supervisor import RunResult, evaluate, predict, train
     from nemo_lite.config.compose import load_config
     from nemo_lite.training.datamodule import DataModule
     from nemo_lite.training.module import GPTModule
@@ -19,7 +19,9 @@ __all__ = [
     "NemoLiteError",
     "Preempted",
     "RunResult",
+    "evaluate",
     "load_config",
+    "predict",
     "train",
 ]
 
@@ -27,6 +29,8 @@ __all__ = [
 _WITHOUT_MEGATRON = {
     "load_config": "config.compose",
     "train": "commands.supervisor",
+    "evaluate": "commands.supervisor",
+    "predict": "commands.supervisor",
     "RunResult": "commands.supervisor",
 }
 _WITH_MEGATRON = {

@@ -10,7 +10,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # `pytest -m quick` runs these, and CI runs them on the newest torch too. They are the parts that need no
 # ranks, those that use torch's and Triton's private names, and gradients under each axis.
 QUICK = re.compile(
-    r"tests/(losses|tasks|data/rows|data/test_|data/tokens/test_(chat|rows|labels)|test_public_api"
+    r"tests/(losses|tasks|data/rows|data/test_|data/tokens/test_(chat|rows|labels)|test_public_api|generation/test_kernels"
     r"|checkpoint/test_(format|resharding)|model/test_(pieces|log_probs|rows_apart)"
     r"|parallel/test_(layout|joining|all_reduce.*routed)|backends/test_kernels(\.py|_compile.*hopper)"
     r"|test_layouts.*\[(1-(sft|dpo|reward) (packed|lora)|2-dpo (sp|cp|pp|gtp|\w+ ep) pa))"

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import AttentionSpans
-from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.families.layers import Activation, Attention, DeltaNet
 from nemo_lite.support.errors import NemoLiteError
 
@@ -42,6 +41,26 @@ class HeadNorms(NamedTuple):
     key_gain: Tensor
     eps: float
     is_centred: bool = False  # Whether one is added to the gains.
+
+
+# A tile is some queries, and some keys of one segment. Its fields are the first query, the number of
+# queries (0 in an unused tile), the segment's seat and first position, where in the segment the keys start
+# and stop, and which of its queries' parts the result is.
+TILE_FIELDS = 7
+
+
+class PagedKeys(NamedTuple):
+    """Where one pass of generation finds the cached keys of one kind of attention."""
+
+    table: Tensor  # [seats, pages]
+    tiles: Tensor  # [tiles, TILE_FIELDS]
+    part_counts: Tensor  # [T]: how many tiles each query is in.
+    positions: Tensor
+    slots: Tensor  # [T]: where each token's own key and value go.
+    page: int
+    queries: int  # The most in a tile.
+    parts: int  # The most that a query can have.
+    shared: list[Any]  # A back end keeps here what it has worked out for all layers of the pass.
 
 
 class AttentionKernel(nn.Module):
@@ -91,7 +110,8 @@ class DeltaRule(NamedTuple):
 
     label: str
     # (queries, keys, values, log-decays [T, heads], writes [T, heads], sequences) -> [T, heads, d]
-    run: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, WholeSequences], Tensor]
+    # Given `states` [sequences, heads, key size, value size] as well, it starts from them and updates them.
+    run: Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -113,7 +133,7 @@ class Backend:
     # (qkv [T, all heads, d], key-value heads, cos, sin, spans, norms) -> query, key and value [T, heads, d].
     # A shared prompt's keys and values come out once for each answer.
     split_and_rotate: Callable[
-        [Tensor, int, Tensor, Tensor, AttentionSpans, HeadNorms | None], tuple[Tensor, Tensor, Tensor]
+        [Tensor, int, Tensor, Tensor, AttentionSpans | None, HeadNorms | None], tuple[Tensor, Tensor, Tensor]
     ]
     glu: Callable[[Tensor, Activation], Tensor]
 
@@ -138,6 +158,16 @@ class Backend:
     # (logits, real, log_sum_exp, target columns, gradients, cap) -> the logits' gradient, maybe in place
     logit_gradients: Callable[[Tensor, int, Tensor, Tensor, Tensor, float | None], Tensor]
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None]  # fp32 [V, H] += [T, V]ᵀ [T, H]
+
+    # Generation.
+    # (query, key, value, cache, paged, attention, sinks) -> [T, heads·d]. The keys and values join the cache.
+    attend_cached: Callable[[Tensor, Tensor, Tensor, Tensor, PagedKeys, Attention, Tensor | None], Tensor]
+    # (queries, keys, values, log-decays, writes, states, seats): the delta rule for one token of each seat.
+    delta_step: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    # (logits, floors, keys [2, T], counts, temperature) -> tokens and their log-probabilities. The best of
+    # logit / temperature + Gumbel noise wins, among the logits that reach the row's floor. The noise is a
+    # hash of the row's keys, its count and the token, so it is the same on any device and in any batch.
+    draw: Callable[[Tensor, Tensor | None, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
     adam: Callable[[list[AdamTensors], AdamStep], None]
 

@@ -9,6 +9,7 @@ import transformer_engine.pytorch as te
 import transformer_engine_torch as tex
 from megatron.core.extensions import transformer_engine as layers
 from torch import Tensor
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from nemo_lite.backends.base import AttentionKernel, Backend
 from nemo_lite.backends.kernels import activation
@@ -33,6 +34,8 @@ def _to_fp8(kind: Any, limit: float, values: Tensor, largest: Tensor) -> Tensor:
 
 
 def _fp8_glu(both: Tensor, kind: Activation) -> Tensor:
+    if not FP8GlobalStateManager.is_fp8_enabled():  # Generation runs in bf16.
+        return activation.glu(both, kind)
     forward = partial(_to_fp8, tex.DType.kFloat8E4M3, 448.0)
     backward = partial(_to_fp8, tex.DType.kFloat8E5M2, 57344.0)
     return activation.glu(both, kind, forward, backward)

@@ -31,7 +31,13 @@ def gated_norm(heads: Tensor, gates: Tensor, gain: Tensor, eps: float) -> Tensor
 
 
 def _delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decays: Tensor, writes: Tensor, sequences: WholeSequences
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decays: Tensor,
+    writes: Tensor,
+    sequences: WholeSequences,
+    states: Tensor | None = None,
 ) -> Tensor:
     """Within a chunk, what each token writes solves one triangular system (arXiv 2406.06484).
 
@@ -56,12 +62,14 @@ def _delta_rule(
 
     starts, written = [], []
     chunks = zip(from_values, from_state, (k * until_end).mT, since_start[:, :, -1:], strict=True)
-    for size in sequences.sizes:
-        state = v.new_zeros(v.shape[1], k.shape[3], v.shape[3])
+    for number, size in enumerate(sequences.sizes):
+        state = v.new_zeros(v.shape[1], k.shape[3], v.shape[3]) if states is None else states[number].clone()
         for _, (own, carried, keys, decay) in zip(range(0, size, CHUNK), chunks, strict=False):
             starts.append(state)
             written.append(own - carried @ state)
             state = state * decay + keys @ written[-1]
+        if states is not None:
+            states[number] = state
     result = (q * since_start) @ torch.stack(starts) + (q @ k.mT * between) @ torch.stack(written)
     return (result.transpose(1, 2).flatten(0, 1)[places] * key.shape[2] ** -0.5).to(value.dtype)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from nemo_lite.backends import torch_delta_net
+from nemo_lite.backends import torch_decoding, torch_delta_net
 from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend, HeadNorms
 from nemo_lite.backends.torch_attention import LARGEST_FLASH_HEAD, FlashAttention, PlainAttention
 from nemo_lite.batching.micro_batch import AttentionSpans
@@ -46,7 +46,12 @@ class ClosingNorm(RMSNorm):
 
 
 def split_and_rotate(
-    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans, norms: HeadNorms | None
+    qkv: Tensor,
+    kv_heads: int,
+    cos: Tensor,
+    sin: Tensor,
+    spans: AttentionSpans | None,
+    norms: HeadNorms | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     cos, sin, pairs = cos[:, None], sin[:, None], cos.shape[1]
 
@@ -61,7 +66,7 @@ def split_and_rotate(
             for x, gain in ((query, norms.query_gain), (key, norms.key_gain))
         )
     query, key, value = rotate(query), rotate(key), value.contiguous()
-    if spans.key_places is None:
+    if spans is None or spans.key_places is None:
         return query, key, value
     return query, key[spans.key_index], value[spans.key_index]
 
@@ -191,5 +196,8 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         log_sum_exp=log_sum_exp,
         logit_gradients=logit_gradients,
         add_weight_gradient=add_weight_gradient,
+        attend_cached=torch_decoding.attend_cached,
+        delta_step=torch_decoding.delta_step,
+        draw=torch_decoding.draw,
         adam=adam,
     )

@@ -1,6 +1,6 @@
 """A micro-batch as whole sequences, one after another, which is how a recurrence must see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,17 +24,23 @@ class WholeSequences:
 
     @classmethod
     def of(cls, spans: AttentionSpans, cp: int, device: torch.device) -> "WholeSequences":
-        def on_device(values: np.ndarray) -> Tensor:
-            return send(torch.from_numpy(values.astype(np.int64, order="C")), device)
-
         if cp == 1:
             sizes, sources, places = [keys for _, keys in spans.lengths], spans.key_index, spans.key_places
         else:
             sizes = [2 * cp * queries for queries, _ in spans.lengths[::2]]  # A slot has two spans on a rank.
             order = cp_order(sizes, cp)
-            sources, places = on_device(order.argsort()), on_device(order)
+            sources, places = _on_device(order.argsort(), device), _on_device(order, device)
+        return replace(cls.of_sizes(sizes, device), sources=sources, places=places)
+
+    @classmethod
+    def of_sizes(cls, sizes: list[int], device: torch.device) -> "WholeSequences":
         positions = np.concatenate([np.arange(size) for size in sizes])
         starts = np.flatnonzero(positions % CHUNK == 0)
         chunks = np.stack([(positions[starts] == 0).cumsum() - 1, positions[starts] // CHUNK], 1)
         bounds = np.cumsum([0, *sizes])
-        return cls(sizes, on_device(bounds), on_device(positions), on_device(chunks), sources, places)
+        bounds_there, positions_there = _on_device(bounds, device), _on_device(positions, device)
+        return cls(sizes, bounds_there, positions_there, _on_device(chunks, device), None, None)
+
+
+def _on_device(values: np.ndarray, device: torch.device) -> Tensor:
+    return send(torch.from_numpy(values.astype(np.int64, order="C")), device)

@@ -9,7 +9,7 @@ from nemo_lite.config.conf_folder import ONE_CHOICE_GROUPS, packaged
 from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.messages import plain_config_errors, unknown_key_message, validation_message
 from nemo_lite.config.migrate import old_meaning
-from nemo_lite.config.schema import CONFIG_VERSION, CheckpointSettings, Settings
+from nemo_lite.config.schema import CONFIG_VERSION, NEEDS_SAMPLING, CheckpointSettings, Settings
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -110,10 +110,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
         "checkpoint.keep_last=0 writes no checkpoint, so the other checkpoint.* keys have no effect.": (
             checkpoint.keep_last == 0 and _asks_for_saves(checkpoint)
         ),
-        "generate.top_p and generate.samples need sampling: set generate.temperature above 0.": (
-            settings.generate.temperature == 0
-            and (settings.generate.top_p < 1 or settings.generate.samples > 1)
-        ),
+        NEEDS_SAMPLING: settings.generate.has_idle_options,
         "checkpoint.mode needs checkpoint.monitor.": checkpoint.mode != "auto" and not checkpoint.monitor,
         "trainer.limit_test_batches needs data.test.": bool(trainer.limit_test_batches and not data.test),
         "Set trainer.val_check_interval or trainer.check_val_every_n_epoch, not both.": bool(

@@ -9,11 +9,20 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+)
 from pydantic.fields import FieldInfo
 
 from nemo_lite.config.labels import ProblemType
 from nemo_lite.config.task_specs import TASKS, TaskSpec
+from nemo_lite.support.errors import NemoLiteError
 
 CONFIG_VERSION = 1
 
@@ -227,11 +236,37 @@ class CheckpointSettings(Section):
     background: bool
 
 
+NEEDS_SAMPLING = (
+    "generate.top_p, .top_k, .min_p and .samples need sampling: set generate.temperature above 0."
+)
+
+
 class GenerateSettings(Section):
     max_new_tokens: Count = 256
     temperature: NonNegative = 0.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    min_p: Annotated[NonNegative, Field(le=1)] = 0.0
+    stop: list[Annotated[str, Field(min_length=1)]] = []
     samples: Count = 1
+
+    @property
+    def has_idle_options(self) -> bool:
+        return not self.temperature and (
+            self.top_p < 1 or self.top_k > 0 or self.min_p > 0 or self.samples > 1
+        )
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "GenerateSettings":
+        """For options that a caller passes in Python."""
+        try:
+            settings = cls(**options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise NemoLiteError(f"generate.{first['loc'][0]}: {first['msg']}.") from None
+        if settings.has_idle_options:
+            raise NemoLiteError(NEEDS_SAMPLING)
+        return settings
 
 
 class Settings(Section):

@@ -24,8 +24,8 @@ _ONLY_FOR_A_LOSS = [
     *("task.rpo_alpha", "task.problem_type", "loss"),
     *("model.random_init", "model.reference", "data.train_on"),
 ]
-_ONLY_FOR_MEGATRON = [
-    *("model.backend", "parallel", "data.shuffle", "data.num_workers"),
+_NOT_FOR_GENERATION = [
+    *("parallel.group_builder", "parallel.all_reduce", "data.shuffle", "data.num_workers"),
     *("data.padding_free", "data.share_prompt", "data.pad_seq_length_to_mult"),
 ]
 _ONLY_FOR_ROWS = [
@@ -38,7 +38,9 @@ _ONLY_FOR_ROWS = [
 
 def check_for_training(settings: Settings) -> None:
     if settings.generate != GenerateSettings():
-        raise NemoLiteError("The generate.* keys are for predict and chat. Training generates nothing.")
+        raise NemoLiteError(
+            "The generate.* keys are for predict and chat. Pass them to module.generate in a callback."
+        )
     if settings.model.path and settings.data.test and not settings.data.train:
         raise NemoLiteError(
             "data.train is not set, so the model would be trained on the bundled sample before data.test is "
@@ -74,20 +76,25 @@ def check_for_scoring(settings: Settings) -> None:
 
 def check_for_generation(settings: Settings) -> None:
     if settings.precision.name == "fp8":
-        raise NemoLiteError("transformers generates the replies, in precision=bf16 or fp32, and not in fp8.")
+        raise NemoLiteError("Replies are generated in precision=bf16 or fp32, and not in fp8.")
     if settings.task.name != "sft":  # The config says sft when no task is set.
         raise NemoLiteError(f"Replies do not depend on a task, so leave task={settings.task.name} out.")
     if settings.data.overlong == "truncate":
         raise NemoLiteError("Cutting a prompt would change its question. Use data.overlong=drop or error.")
     if settings.data.micro_batch_size:
         _refuse(settings, "data.micro_batch_size sets a batch of replies", ["data.global_batch_size"])
-    reason = "transformers generates the replies, on the devices of trainer.devices"
-    _refuse(settings, reason, _ONLY_FOR_MEGATRON, allowed="parallel.timeout_minutes")
+    _refuse(settings, "predict only generates", _NOT_FOR_GENERATION)
 
 
 def check_for_chat(settings: Settings) -> None:
-    _refuse(settings, "chat only talks", _ONLY_FOR_TRAINING + _ONLY_FOR_A_LOSS + _ONLY_FOR_ROWS)
+    unused = [*_ONLY_FOR_TRAINING, *_ONLY_FOR_A_LOSS, *_ONLY_FOR_ROWS, *_NOT_FOR_GENERATION, "parallel"]
+    _refuse(settings, "chat only talks", unused, allowed="parallel.timeout_minutes")
     check_for_generation(settings)
+
+
+def is_given(settings: Settings, key: str) -> bool:
+    """Whether the dotted key differs from its default."""
+    return dict(_by_key(settings))[key] != _defaults(settings.task.name, settings.model.path)[key]
 
 
 def _need_model(settings: Settings) -> None:

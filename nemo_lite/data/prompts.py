@@ -87,9 +87,8 @@ class Prompter:
         )
         return whole.removeprefix(opening) if whole.startswith(opening) else self.decode(reply)
 
-    def message(self, reply: list[int], prompt: list[int], tools: Any = None) -> Message:
+    def message(self, text: str, prompt: list[int], tools: Any = None) -> Message:
         """The reply to a conversation, without the template's markup."""
-        text = self.decode(reply)
         for end in self.template.markers.ends[:1]:  # A marker of several tokens does not stop a model.
             text = text.partition(end)[0]
         return self.parser.parse(text, self.decode(prompt[-_PROMPT_TAIL:]), tools)

@@ -84,7 +84,7 @@ class Engine:
         self.optimizer: MegatronOptimizer | None = None
         self._source = source
         self.network = _network(source, settings, model, self.runtime, groups, device, only_scores)
-        with self._megatron_running():
+        with self.megatron_running():
             self.network.build(weights)
         self.gpt = self._wrapped = self.network.module
         self.pieces, self.copies = self.network.pieces, self.network.copies
@@ -119,7 +119,7 @@ class Engine:
                 overlap_grad_reduce=settings.parallel.overlap_grad_reduce,
                 overlap_param_gather=settings.parallel.overlap_param_gather,
             )
-            with self._megatron_running():
+            with self.megatron_running():
                 self._wrapped = distributed.DistributedDataParallel(
                     config, options, self.gpt, pg_collection=groups
                 )
@@ -141,7 +141,7 @@ class Engine:
 
     def warm_up(self, steps: Iterable[Step]) -> None:
         """Have the kernels for these steps' sizes chosen and compiled now, as each would stall a step."""
-        with self._megatron_running():
+        with self.megatron_running():
             self.network.warm_up(
                 batch for step in steps for part in step.parts for batch in part.micro_batches
             )
@@ -168,7 +168,7 @@ class Engine:
     @contextmanager
     def holding(self, values: dict[Any, Tensor]) -> Iterator[None]:
         """Point some parameters at other memory for a while, with no copy."""
-        with self._megatron_running():
+        with self.megatron_running():
             ensure_params_ready(values)  # An overlapped gather would otherwise end in the wrong memory.
         own = {parameter: parameter.data for parameter in values}
         try:
@@ -181,7 +181,7 @@ class Engine:
 
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""
-        with self._megatron_running(), torch.no_grad():
+        with self.megatron_running(), torch.no_grad():
             outputs = self._run(step).outputs
             dist.all_reduce(outputs, group=self.groups.world)
             return outputs
@@ -198,7 +198,7 @@ class Engine:
         optimizer.check_frozen()
         if self.groups.layout.gtp > 1:
             choose_gtp_reduction(self.pieces)
-        with self._megatron_running():
+        with self.megatron_running():
             balance_loss, balance_gradient = self._balance(step)
             self._wrapped.zero_grad_buffer()
             shares = self._run(
@@ -281,7 +281,7 @@ class Engine:
         return shares
 
     @contextmanager
-    def _megatron_running(self) -> Iterator[None]:
+    def megatron_running(self) -> Iterator[None]:
         # Megatron reuses buffers between calls, which one made in Lightning's inference mode forbids.
         try:
             with self.patches.applied(), torch.inference_mode(False):

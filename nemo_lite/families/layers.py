@@ -3,6 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
+# The shapes of a layer's cached tensors on one rank, each with whether it is fp32 in any precision.
+CacheShapes = list[tuple[tuple[int, ...], bool]]
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -54,6 +57,9 @@ class Attention:
         """With more TP ranks than key-value heads, several ranks attend to the same one."""
         return max(self.kv_heads // tp, 1)
 
+    def cache_shapes(self, tokens: int, tp: int) -> CacheShapes:
+        return [((2, self.local_kv_heads(tp), tokens, self.head_dim), False)]
+
 
 @dataclass(frozen=True)
 class DeltaNet:
@@ -75,6 +81,11 @@ class DeltaNet:
         """z gates the output. b and a give each head's write strength and decay."""
         widths = self.qkv_widths
         return {"qkv": sum(widths), "z": widths[2], "b": self.value_heads, "a": self.value_heads}
+
+    def cache_shapes(self, sequences: int, tp: int) -> CacheShapes:
+        """The convolution's last inputs, and the recurrence's state."""
+        tails = sequences, self.conv_width - 1, sum(self.qkv_widths) // tp
+        return [(tails, False), ((sequences, self.value_heads // tp, self.key_dim, self.value_dim), True)]
 
 
 @dataclass(frozen=True)

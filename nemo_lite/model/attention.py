@@ -42,7 +42,8 @@ class SelfAttention(nn.Module):
         return self.out(mixed.unsqueeze(1))[0]
 
     def _attend(self, context: BatchContext, projected: Tensor) -> Tensor:
-        attention, config, spans = self.description, self.factory.config, context.batch.spans
+        attention, config, cache = self.description, self.factory.config, context.cache
+        spans = None if cache else context.batch.spans
         qkv, gates = self._heads_and_gates(projected)
         norms = None
         if attention.qk_norm:
@@ -53,8 +54,12 @@ class SelfAttention(nn.Module):
         )
         if attention.value_norm:
             value = F.rms_norm(value, [attention.head_dim], eps=config.layernorm_epsilon)
-        sinks = [] if self.sinks is None else [self.sinks]
-        mixed = self.kernels.choose(spans)(query, key, value, spans, *sinks)
+        if cache:
+            stored = cache.memory[self][0], cache.paged[attention]
+            mixed = self.factory.backend.attend_cached(query, key, value, *stored, attention, self.sinks)
+        else:
+            sinks = [] if self.sinks is None else [self.sinks]
+            mixed = self.kernels.choose(context.batch.spans)(query, key, value, spans, *sinks)
         return mixed if gates is None else mixed * gates.sigmoid().flatten(1)
 
     def _heads_and_gates(self, projected: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -12,6 +12,7 @@ from nemo_lite.backends.base import Backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.families.layers import Rope
+from nemo_lite.model.cache import CachedPass
 from nemo_lite.model.quantized import QuantizedLinear
 from nemo_lite.parallel.groups import ProcessGroups
 
@@ -29,6 +30,7 @@ class BatchContext(PackedSeqParams):
     # sum of each one's probabilities.
     routed: dict[int, Tensor] | None = None
     balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
+    cache: CachedPass | None = None  # In generation this takes the place of `batch`.
 
 
 @dataclass(frozen=True)

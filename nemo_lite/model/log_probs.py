@@ -3,12 +3,13 @@
 Shapes: N targets, H hidden size, V this TP rank's share of the padded vocabulary.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from megatron.core.tensor_parallel.gtp_api import is_gtp_param
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
@@ -41,6 +42,16 @@ class OutputLayer:
         """
         gradient = known_gradient if torch.is_grad_enabled() else None
         return _LogProbs.apply(hidden, weight, self.bias, targets, self, gradient)
+
+    def logits_function(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """For generation: hidden states [N, H] to the whole vocabulary's logits. GTP gathers only now."""
+        local = _LocalWeight(weight, self).weight
+
+        def logits(hidden: Tensor) -> Tensor:
+            whole = gather_from_tensor_model_parallel_region(hidden @ local.T, group=self.tp_group)
+            return capped(whole[:, : self.size].float(), self.cap) if self.cap else whole[:, : self.size]
+
+        return logits
 
 
 class _LogProbs(torch.autograd.Function):

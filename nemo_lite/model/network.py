@@ -1,11 +1,13 @@
 """What the engine asks of a model, and how the one made of our own layers answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import fp8_utils
 from torch import Tensor
 
@@ -17,9 +19,12 @@ from nemo_lite.batching.packing import Packing, last_layer_rows
 from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.config.schema import Settings
+from nemo_lite.families.layers import Rope
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.weights import InitialWeights
+from nemo_lite.model.across_tp import before_split_outputs
 from nemo_lite.model.build import build_gpt
+from nemo_lite.model.cache import CachedPass
 from nemo_lite.model.factory import BatchContext
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.model.pieces import Piece, Placement, load_weights
@@ -172,10 +177,60 @@ class OwnNetwork(Network):
             bool(model.experts),
             model.logit_scale,
         )
-        context = BatchContext(batch=batch, read=readout.kept)
-        for rope, frequencies in self._frequencies.items():
-            angles = batch.positions[:, None] * frequencies
-            context.rotations[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
+        context = BatchContext(batch=batch, read=readout.kept, rotations=self._rotations(batch.positions))
         if len(model.attentions) < len(model.layers):
             context.sequences = WholeSequences.of(batch.spans, self.groups.layout.cp, self.device)
         return readout, context
+
+    def _rotations(self, positions: Tensor) -> dict[Rope, tuple[Tensor, Tensor]]:
+        angles = {rope: positions[:, None] * frequencies for rope, frequencies in self._frequencies.items()}
+        return {rope: (each.cos() * rope.scale, each.sin() * rope.scale) for rope, each in angles.items()}
+
+    # Generation
+
+    def forward_cached(self, tokens: Tensor, positions: Tensor, cache: CachedPass) -> Tensor:
+        """This stage's layers, on tokens that go on from the cache. The result is before the final norm."""
+        gpt, layout, pp = self.module, self.groups.layout, self.groups.collection.pp
+        if gpt.pre_process:
+            hidden = gpt.embedding(input_ids=tokens[None], position_ids=None)
+        else:
+            shape = len(tokens) // (layout.tp if layout.sequence_parallel else 1), 1, gpt.config.hidden_size
+            hidden = torch.empty(shape, dtype=self.runtime.dtype, device=self.device)
+            dist.recv(hidden, group=pp, group_src=pp.rank() - 1)
+        context = BatchContext(cache=cache, rotations=self._rotations(positions))
+        for layer in gpt.decoder.layers:
+            hidden, _ = layer(hidden.detach(), packed_seq_params=context)
+        if not gpt.post_process:
+            dist.send(hidden.contiguous(), group=pp, group_dst=pp.rank() + 1)
+        return hidden
+
+    def logits_function(self) -> Callable[[Tensor], Tensor]:
+        """From `forward_cached`'s result on the last stage to the logits [tokens, vocabulary]."""
+        gpt, scale = self.module, self.model.architecture.logit_scale
+        is_tied = gpt.share_embeddings_and_output_weights
+        weight = gpt.shared_embedding_or_output_weight() if is_tied else gpt.output_layer.weight
+        output_layer = self._output_layer.logits_function(weight)
+
+        def logits(hidden: Tensor) -> Tensor:
+            hidden = gpt.decoder.final_layernorm(hidden).squeeze(1)
+            hidden = before_split_outputs(hidden, self.groups.collection.tp, gpt.config.sequence_parallel)
+            return output_layer(hidden if scale == 1 else hidden * scale)
+
+        return logits
+
+    @property
+    def never_waits(self) -> bool:
+        """Whether a step of generation waits for neither the host nor a peer, so that it can be a graph."""
+        layout, model = self.groups.layout, self.model.architecture
+        if not self.runtime.has_kernels or layout.tp * layout.pp * layout.gtp * layout.expert_ranks > 1:
+            return False
+        if model.experts is None:
+            return True
+        # Otherwise torch's grouped product is a loop on the host.
+        is_aligned = model.hidden_size % 8 == model.experts.width % 8 == 0
+        return is_aligned and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+
+    @cached_property
+    def capture_stream(self) -> Any:
+        """There is only one, as cuBLAS keeps a workspace for each stream."""
+        return torch.cuda.Stream(self.device)

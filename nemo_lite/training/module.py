@@ -4,9 +4,9 @@ import datetime
 import gc
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,14 @@ from nemo_lite.checkpoint.direction import check_mode
 from nemo_lite.checkpoint.io import OUR_STATE
 from nemo_lite.checkpoint.manifest import Manifest
 from nemo_lite.config.parse import parse
+from nemo_lite.config.schema import GenerateSettings
+from nemo_lite.data.prompts import Prompter
 from nemo_lite.engine.average import WeightAverage
 from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
 from nemo_lite.engine.schedule import Schedule
+from nemo_lite.generation.completions import complete
+from nemo_lite.generation.live import live_generator
 from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.parallel.collectives import consume_on_first_rank
@@ -179,6 +183,28 @@ class GPTModule(lightning.LightningModule):
             self.divergence = None if math.isfinite(loss) else f"its val_loss is {loss}"
             if self.divergence and self.trainer.sanity_checking:
                 raise NemoLiteError(f"The model's val_loss is {loss} before any step. Check its weights.")
+
+    # Generation
+
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer, with the run's new tokens."""
+        return self._prompter.tokenizer.pretrained
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self.prepared.source, self.prepared.settings.data, self.prepared.date)
+
+    def generate(self, prompts: Sequence[Any], **options: Any) -> list[Any]:
+        """A `Completion` for each prompt, or a list of them with `samples`. Every rank must call it alike."""
+        if self.task.has_head:
+            raise NemoLiteError("A model with a head gives scores, and cannot generate.")
+        if isinstance(prompts, str) or not all(isinstance(each, str | list) for each in prompts):
+            raise NemoLiteError("generate takes a list of prompts, each a conversation, a text or token ids.")
+        settings, seed = GenerateSettings.of(options), (self.prepared.settings.seed, self.global_step)
+        with live_generator(self.engine) as generator:
+            drawn = complete(generator, prompts, self._prompter, settings, seed)
+        return drawn if settings.samples > 1 else [only for (only,) in drawn]
 
     # Before the first step
 

@@ -26,6 +26,7 @@ from nemo_lite.backends.kernels import attention  # noqa: E402
 CALLED_BY_KERNELS = [
     (kernels.softmax, "_capped"),
     (kernels.delta_net, "_tile"),
+    (kernels.draw, "_mix"),
     *((kernels.rope, name) for name in ("_turn", "_read", "_write_copies", "_sum_copies")),
     *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "load_ragged")),
     (ragged_tma, "to_ragged_indices"),
@@ -37,7 +38,10 @@ def every_kernel():
         kernels.activation,
         kernels.adam,
         attention,
+        kernels.cached_attention,
         kernels.delta_net,
+        kernels.delta_step,
+        kernels.draw,
         kernels.experts,
         kernels.norm,
         kernels.rope,
@@ -85,7 +89,10 @@ def interpreted():
         for owner, name in every_kernel():
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn))
         # As plain functions these are much faster.
-        for owner, name in [*CALLED_BY_KERNELS, (tl, "max"), (tl, "sum"), (tl, "sigmoid")]:
+        for owner, name in [
+            *CALLED_BY_KERNELS,
+            *((tl, name) for name in ("max", "min", "sum", "sigmoid", "zeros")),
+        ]:
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn).rewrite())
         try:
             yield patch

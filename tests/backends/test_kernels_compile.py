@@ -7,8 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
-from nemo_lite.families.layers import SWIGLU, Activation
+from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, PagedKeys
+from nemo_lite.families.layers import SWIGLU, Activation, Attention
 from tests.backends.interpreter import CALLED_BY_KERNELS, attention, every_kernel, kernels
 
 # Each card's compute capability, and the KiB of shared memory that a program may use there.
@@ -69,6 +69,14 @@ def launch_all(tokens, card):
     logits, numbers = bf16(tokens, 128256), torch.zeros(tokens)
     kernels.softmax.log_sum_exp(logits, 128256)
     kernels.softmax.logit_gradients(logits, 128256, numbers, numbers.long(), numbers)
+    whole, kind = numbers.long(), Attention(16, 8, 128, None)
+    kernels.draw.draw(logits, numbers, torch.stack([whole, whole]), whole, 0.7)
+    qkv, tiles = [bf16(tokens, count, 128) for count in (16, 8, 8)], torch.zeros(tokens, 7, dtype=torch.int32)
+    for sizes in ((8, 32), (64, 2)):
+        paged = PagedKeys(tiles, tiles, whole, whole, whole, 64, *sizes, [])
+        kernels.cached_attention.attend_cached(*qkv, bf16(2, 8, tokens, 128), paged, kind, bf16(16))
+    per_head, states = torch.zeros(2, tokens, 8), torch.zeros(1, 8, 128, 128)
+    kernels.delta_step.delta_step(qkv[1], *qkv[1:], *per_head, states, whole)
     shard = AdamTensors(bf16(2**20), *torch.zeros(4, 2**20))
     kernels.adam.update([shard], AdamStep(tokens, 1 / tokens, (0.9, 0.999), 1e-8, 0, tokens))
 

@@ -10,14 +10,14 @@ import transformers
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from nemo_lite.hf.generation import Request, generate, load_language_model
+from nemo_lite import predict
+from nemo_lite.commands.inference.reply_log import ReplyLog
 from nemo_lite.hf.plain_torch import plain_delta_rules
-from nemo_lite.hf.source import ModelSource
 from tests.model.test_adapters import IDS, train_on_ids
 from tests.model.test_quantized_files import publish
 from tests.models import FAMILIES, WITH_TOWERS, make_model, write_rows
 from tests.run import runs
-from tests.settings import settings_for
+from tests.settings import config_for
 
 MODELS = WITH_TOWERS | {
     "gemma4": WITH_TOWERS["gemma4"] | FAMILIES["gemma4_moe"],
@@ -83,10 +83,16 @@ def test_peft_loads_the_adapter_and_so_do_we(tmp_path, family):
     for model in theirs:
         torch.testing.assert_close(logits_of(model), logits_of(merged), atol=1e-4, rtol=1e-4)
     assert train_on_ids(tmp_path / "again", adapter, "peft=lora").metrics["loss"] == loss_of(merged)
-    settings = settings_for(f"model.path={adapter}")
-    ours = load_language_model(ModelSource.open(settings.model), torch.float32, [torch.device("cpu")])
-    (reply,) = generate(ours, [Request(IDS[0].tolist(), 2, (0,))], settings.generate, [])
-    assert reply.tokens[0] == logits_of(merged)[-1].argmax()
+    rows = write_rows(tmp_path / "prompt.jsonl", [{"input_ids": IDS[0].tolist()}])
+    given = [
+        f"model.path={adapter}",
+        f"data.test={rows}",
+        "trainer.accelerator=cpu",
+        "generate.max_new_tokens=2",
+    ]
+    for backend in ("auto", "transformers"):
+        predict(config_for(*given, f"model.backend={backend}", f"output_dir={tmp_path / backend}"))
+        assert ReplyLog(tmp_path / backend).replies()[0, 0].tokens[0] == logits_of(merged)[-1].argmax()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gpt_oss"])

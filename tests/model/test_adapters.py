@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from nemo_lite import NemoLiteError, cli
 from nemo_lite.hf.export import merged_tensors
-from nemo_lite.hf.generation import load_language_model
+from nemo_lite.hf.language_model import load_language_model
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.training.prepared_run import PreparedRun
 from tests.data.tokens.helpers import DAY
@@ -136,7 +136,7 @@ def test_pefts_adapter_is_merged_or_goes_on(tmp_path, options):
     base = make_model(tmp_path / "base", tie_word_embeddings=False)
     theirs = pefts_adapter(tmp_path / "adapter", base, **options)
     source = source_of(tmp_path / "adapter")
-    assert_same_logits(load_language_model(source, torch.float32, [torch.device("cpu")]).module, theirs)
+    assert_same_logits(load_language_model(source, torch.float32, [torch.device("cpu")]), theirs)
     merged = train_on_ids(
         tmp_path / "merged", tmp_path / "adapter", "model.freeze=[*.v_proj.*]", "optim.lr=0"
     )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from nemo_lite.hf.generation import load_language_model
+from nemo_lite.hf.language_model import load_language_model
 from nemo_lite.hf.quantized_files import Stored
 from nemo_lite.hf.source import TINY_MODEL, ModelSource
 from nemo_lite.support.errors import NemoLiteError
@@ -99,7 +99,7 @@ def test_a_quantized_model_trains_and_exports_as_its_plain_twin(tmp_path, method
 
 @pytest.mark.parametrize(("method", "config"), [("fp8", models.WITH_TOWERS["qwen3_5"]), ("mxfp4", None)])
 def test_replies_come_from_the_weights_that_training_reads(tmp_path, method, config):
-    ours = load_language_model(twins(tmp_path, method, config), torch.float32, [torch.device("cpu")]).module
+    ours = load_language_model(twins(tmp_path, method, config), torch.float32, [torch.device("cpu")])
     expected = type(ours).from_pretrained(tmp_path / "plain", dtype=torch.float32)
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
 

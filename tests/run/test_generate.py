@@ -4,21 +4,22 @@ import functools
 import io
 import json
 import math
-from collections import Counter
+import re
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nemo_lite import NemoLiteError, load_config
+from nemo_lite import NemoLiteError, load_config, predict
 from nemo_lite.cli import main
-from nemo_lite.commands.inference import generate
+from nemo_lite.commands.inference import replier
 from nemo_lite.commands.inference.reply_log import ReplyLog
-from nemo_lite.commands.supervisor import predict
-from nemo_lite.config.schema import GenerateSettings, ModelSettings
+from nemo_lite.config.schema import ModelSettings
 from nemo_lite.data.prompts import Question
-from nemo_lite.hf import generation
+from nemo_lite.generation import on_transformers
+from nemo_lite.generation.requests import Reply
+from nemo_lite.hf import language_model
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.console import printable
 from tests.any_model.families import make_family
@@ -29,6 +30,7 @@ QUESTIONS = ["Hi", "What lies beside the red box?", "Why?", "Say two words, plea
 CHATS = [{"id": i, "messages": [{"role": "user", "content": text}]} for i, text in enumerate(QUESTIONS)]
 SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.9", "generate.samples=3")
 LIMIT = 12
+THEIRS = "model.backend=transformers"
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +83,10 @@ def test_greedy_replies_are_those_of_transformers_for_each_row_alone(tmp_path, m
     rows = [*CHATS, {"prompt": "Once upon"}, {"text": "A box"}]
     expected = [alone(model, row.get("messages") or row.get("prompt") or row["text"]) for row in rows]
     assert len(set(map(len, expected))) > 2
-    assert predicted(tmp_path / "out", model, rows) == [
-        row | {"prediction": text} for row, text in zip(rows, expected, strict=True)
-    ]
+    lines = predicted(tmp_path / "out", model, rows)
+    assert {line.pop("finish_reason") for line in lines} == {"stop"}
+    assert [line.pop("message")["content"].strip() for line in lines] == [text.strip() for text in expected]
+    assert lines == [row | {"prediction": text} for row, text in zip(rows, expected, strict=True)]
     assert not (tmp_path / "out/metrics.jsonl").exists()
 
 
@@ -121,15 +124,15 @@ def scripted(tmp_path, monkeypatch):
     transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     tokenizer, replies, prompts = transformers.AutoTokenizer.from_pretrained(folder), [], []
 
-    def write(_model, requests, _settings, _stop_ids, streamer):
+    def write(_model, requests, decoding):
         (request,) = requests
         prompts.append(tokenizer.decode(request.prompt))
         tokens = tokenizer.encode(replies.pop(0), add_special_tokens=False)
-        for token in tokens if streamer else ():
-            streamer.put(torch.tensor([token]))
-        return [generation.Reply(tokens, is_cut=False)]
+        if decoding.watch:
+            decoding.watch(tokens)
+        return [Reply(tokens, is_cut=False)]
 
-    monkeypatch.setattr(generation, "_generate_batch", write)
+    monkeypatch.setattr(on_transformers, "_generate_batch", write)
     return folder, replies, prompts
 
 
@@ -145,12 +148,13 @@ def test_exact_match_compares_answers_and_calls_without_their_markup(tmp_path, s
     replies += (written := [*written, calling % "sky", calling % "sea"])
     answers = 4 * [{"content": "blue"}] + 2 * [{"tool_calls": [call]}]
     rows = [{"messages": [*CHATS[0]["messages"], {"role": "assistant", **each}]} for each in answers]
-    lines = predicted(tmp_path / "out", folder, rows, "data.global_batch_size=1")
+    lines = predicted(tmp_path / "out", folder, rows, "data.global_batch_size=1", THEIRS)
+    assert lines[4]["message"]["tool_calls"][0]["function"] == call["function"]
     assert [line["prediction"] for line in lines] == written
     assert metrics(tmp_path / "out") == {"test_exact_match": 3 / 6}
 
     # The same prompts without their answers have no score.
-    predicted(tmp_path / "out", folder, 6 * CHATS[:1], "data.global_batch_size=1", "resume=auto")
+    predicted(tmp_path / "out", folder, 6 * CHATS[:1], "data.global_batch_size=1", "resume=auto", THEIRS)
     assert not (tmp_path / "out/metrics.jsonl").exists()
 
 
@@ -158,7 +162,7 @@ def test_chat_feeds_back_the_answer_without_its_markup(scripted, monkeypatch):
     folder, replies, prompts = scripted
     replies += [THOUGHT + FINAL + "green", THOUGHT + "<|channel|>fin", FINAL]
     monkeypatch.setattr("sys.stdin", io.StringIO("A\nB\nC\n"))
-    assert main(["chat", str(folder), "trainer.accelerator=cpu"]) == 0
+    assert main(["chat", str(folder), "trainer.accelerator=cpu", THEIRS]) == 0
     texts = ["A", "green", "B", "", "C"]
     history = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -237,32 +241,44 @@ def test_samples_repeat_with_the_seed_in_any_batches_and_on_any_devices(tmp_path
     first = predicted(tmp_path / "first", model, CHATS, *SAMPLED)
     split = ("trainer.devices=2", "data.global_batch_size=2")
     assert predicted(tmp_path / "split", model, CHATS, *SAMPLED, *split) == first
+    assert predicted(tmp_path / "tp", model, CHATS, *SAMPLED, "trainer.devices=2", "parallel.tp=2") == first
+    assert predicted(tmp_path / "theirs", model, CHATS, *SAMPLED, THEIRS) == first
     assert predicted(tmp_path / "other", model, CHATS, *SAMPLED, "seed=1") != first
     assert all(len(line["prediction"]) == 3 and len(set(line["prediction"])) > 1 for line in first)
 
 
-def test_tokens_are_drawn_by_their_tempered_probabilities_within_top_p():
-    requests = [generation.Request([1], 1, seed=(0, row)) for row in range(4000)]
-    sampler = generation._Sampler(GenerateSettings(temperature=2, top_p=0.8), requests)
-    logits = 2 * torch.tensor([0.3, 0.05, 0.55, 0.1]).log().expand(4000, -1)
-    counts = Counter(sampler(None, logits).argmax(-1).tolist())
-    assert counts.keys() == {0, 2}
-    assert counts[0] / 4000 == pytest.approx(0.3 / 0.85, abs=4 * math.sqrt(0.25 / 4000))
+def test_a_reply_ends_before_a_stop_string(tmp_path, monkeypatch, capfd):
+    rows = [{"messages": [*CHATS[0]["messages"], {"role": "assistant", "content": "one, two"}]}]
+    options = [f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "checkpoint.keep_last=0"]
+    trained = train(
+        tmp_path / "run", *options, "data.val_fraction=0", "trainer.max_steps=30", "optim.lr=0.01"
+    ).hf_dir
+    stop = "generate.stop=[next,', t']"  # The reply also begins the first of these.
+    (line,) = predicted(tmp_path / "out", trained, rows, stop)
+    assert (line["prediction"], line["finish_reason"]) == ("one", "stop")
+    assert len(ReplyLog(tmp_path / "out").replies()[0, 0].tokens) == len("one, t")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
+    capfd.readouterr()
+    assert main(["chat", str(trained), "trainer.accelerator=cpu", stop]) == 0
+    assert capfd.readouterr().out == "one\n"
 
 
 def test_a_killed_job_keeps_its_rows_and_goes_on(tmp_path, model, monkeypatch):
-    options, batches = (*SAMPLED, "data.global_batch_size=4"), []
+    options, logged, append = (*SAMPLED, "data.global_batch_size=4"), [], ReplyLog.append
     unbroken = predicted(tmp_path / "unbroken", model, CHATS, *options)
 
-    def dies_at_the_third_batch(model, requests, *others):
-        batches.append(len(requests))
-        if len(batches) == 3:
+    def dies_after_the_third_append(log, replies):
+        append(log, replies)
+        logged.append(len(replies))
+        if len(logged) == 3:
             raise KeyboardInterrupt
-        return generation.generate(model, requests, *others)
 
-    monkeypatch.setattr(generate, "generate", dies_at_the_third_batch)
+    monkeypatch.setattr(ReplyLog, "append", dies_after_the_third_append)
     with pytest.raises(KeyboardInterrupt):
         predicted(tmp_path / "out", model, CHATS, *options)
+    assert sum(logged) < 15
+    log = tmp_path / "out/replies.jsonl"  # Version 0.1 wrote the first line without these three keys.
+    log.write_text(re.sub(r'"generate.(top_k|min_p|stop)": null, ', "", log.read_text()))
     with (tmp_path / "out/replies.jsonl").open("a") as log:
         log.write('{"row": 0, "sam')
     with pytest.raises(NemoLiteError, match="set resume=auto"):
@@ -271,11 +287,11 @@ def test_a_killed_job_keeps_its_rows_and_goes_on(tmp_path, model, monkeypatch):
         predicted(tmp_path / "out", model, CHATS[1:], *options, "resume=auto", "seed=1")
     for _ in range(2):
         assert predicted(tmp_path / "out", model, CHATS, *options, "resume=auto") == unbroken
-    assert batches == [4, 4, 4, 4, 3]
+    assert sum(logged) == 15
     path = tmp_path / "out/replies.jsonl"  # A damaged line that is still JSON is generated again too.
     path.write_text(path.read_text().replace('"tokens": [', '"tokens": [70, ', 1))
     assert predicted(tmp_path / "out", model, CHATS, *options, "resume=auto") == unbroken
-    assert batches[5:] == [1]
+    assert sum(logged) == 16
 
 
 def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):
@@ -283,7 +299,9 @@ def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):
     lines = predicted(tmp_path / "out", model, [{"prompt": "a" * count} for count in (2, 12, 20)])
     assert lines[2]["prediction"] is None and "more than 15 tokens" in lines[2]["left_out"]
     replies = [json.loads(line) for line in (tmp_path / "out/replies.jsonl").read_text().splitlines()[1:]]
-    assert len(replies[0]["tokens"]) <= 4 < len(replies[1]["tokens"])
+    assert [line["finish_reason"] for line in lines] == ["length", "length", None]
+    lengths = {reply["row"]: len(reply["tokens"]) for reply in replies}
+    assert lengths[1] <= 4 < lengths[0]
     warnings = capfd.readouterr().err
     assert "1 of 3 rows left out" in warnings and "2 of 2 replies were cut off" in warnings
 
@@ -291,7 +309,8 @@ def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):
 @pytest.mark.parametrize(
     ("override", "said"),
     [
-        ("parallel.tp=2", "no use for parallel.tp"),
+        ("data.shuffle=false", "no use for data.shuffle"),
+        ("generate.top_k=2", "need sampling"),
         ("generate.samples=2", "need sampling"),
         ("task=dpo", "leave task=dpo out"),
         ("data.overlong=truncate", "would change its question"),
@@ -361,12 +380,19 @@ def test_a_model_that_is_too_large_for_one_gpu_is_spread(model, monkeypatch):
     size, gpus = (model / "model.safetensors").stat().st_size, [torch.device("cuda", i) for i in (0, 1)]
 
     def needed(room):
-        monkeypatch.setattr(generation, "_room_for_weights", lambda _: {0: room, 1: room})
-        return generation.gpus_needed(source, torch.float32, gpus)
+        monkeypatch.setattr(language_model, "_room_for_weights", lambda _: {0: room, 1: room})
+        return language_model.gpus_needed(source, torch.float32, gpus)
 
     assert (needed(size), needed(size * 0.6)) == (gpus[:1], gpus)
     with pytest.raises(NemoLiteError, match="more GPUs"):
         needed(size * 0.4)
+
+
+def test_predict_splits_such_a_model_into_stages(tmp_path, model, monkeypatch, capfd):
+    expected = predicted(tmp_path / "whole", model, CHATS)
+    monkeypatch.setattr(replier, "gpus_needed", lambda _source, _dtype, devices: devices)
+    assert predicted(tmp_path / "split", model, CHATS, "trainer.devices=2") == expected
+    assert "spread over 2" in capfd.readouterr().out
 
 
 @pytest.mark.gpu

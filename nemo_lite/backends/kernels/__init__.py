@@ -6,7 +6,18 @@
 from dataclasses import replace
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.kernels import activation, adam, delta_net, experts, norm, rope, softmax
+from nemo_lite.backends.kernels import (
+    activation,
+    adam,
+    cached_attention,
+    delta_net,
+    delta_step,
+    draw,
+    experts,
+    norm,
+    rope,
+    softmax,
+)
 
 
 def with_kernels(backend: Backend) -> Backend:
@@ -23,5 +34,8 @@ def with_kernels(backend: Backend) -> Backend:
         add_grouped_gradient=experts.add_grouped_gradient,
         log_sum_exp=softmax.log_sum_exp,
         logit_gradients=softmax.logit_gradients,
+        attend_cached=cached_attention.attend_cached,
+        delta_step=delta_step.delta_step,
+        draw=draw.draw,
         adam=adam.update,
     )

@@ -27,14 +27,27 @@ def library_refuses() -> bool:
 
 
 def _run(
-    query: Tensor, key: Tensor, value: Tensor, log_decays: Tensor, writes: Tensor, sequences: WholeSequences
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decays: Tensor,
+    writes: Tensor,
+    sequences: WholeSequences,
+    states: Tensor | None = None,
 ) -> Tensor:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     inputs = (each[None] for each in (query, key, value, log_decays, writes))
-    result, _ = chunk_gated_delta_rule(
-        *inputs, cu_seqlens=sequences.bounds, chunk_indices=sequences.chunks, chunk_size=CHUNK
+    result, last_states = chunk_gated_delta_rule(
+        *inputs,
+        cu_seqlens=sequences.bounds,
+        chunk_indices=sequences.chunks,
+        chunk_size=CHUNK,
+        initial_state=states,
+        output_final_state=states is not None,
     )
+    if states is not None:
+        states.copy_(last_states)
     if result.grad_fn is not None and library_refuses():
         # The refusal is lifted for this one backward step, and so goes on guarding other callers.
         result.grad_fn.register_prehook(lambda _: setattr(_kernels(), "TRITON_ABOVE_3_7_1", True))

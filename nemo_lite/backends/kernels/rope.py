@@ -159,8 +159,9 @@ class _SplitAndRotate(torch.autograd.Function):
         spans: Any,
     ) -> tuple[Tensor, ...]:
         tokens, heads, size = ctx.shape = qkv.shape
-        keys = tokens if spans.next_copies is None else len(spans.next_copies)
-        ctx.turning = cos, sin, spans.key_places, spans.next_copies, query_gain, key_gain
+        key_places, next_copies = (spans.key_places, spans.next_copies) if spans else (None, None)
+        keys = tokens if next_copies is None else len(next_copies)
+        ctx.turning = cos, sin, key_places, next_copies, query_gain, key_gain
         ctx.sizes = eps, int(is_centred), heads - 2 * groups, groups, size, cos.shape[1]
         ctx.warps = _warps(heads - 2 * groups, size, cos.shape[1])
         parts = [
@@ -184,7 +185,12 @@ class _SplitAndRotate(torch.autograd.Function):
 
 
 def split_and_rotate(
-    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, spans: AttentionSpans, norms: HeadNorms | None
+    qkv: Tensor,
+    kv_heads: int,
+    cos: Tensor,
+    sin: Tensor,
+    spans: AttentionSpans | None,
+    norms: HeadNorms | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _SplitAndRotate.apply(
         qkv.contiguous(), *(norms or (None, None, 0.0, False)), kv_heads, cos, sin, spans

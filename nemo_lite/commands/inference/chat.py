@@ -4,41 +4,44 @@ import datetime
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import torch
-
+from nemo_lite.commands.inference.replier import Replier
 from nemo_lite.commands.inference.trained_model import open_trained
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.prompts import Prompter
 from nemo_lite.data.values import RowFault, at
-from nemo_lite.hf.generation import Request, generate, gpus_needed, load_language_model
+from nemo_lite.generation.completions import requests_for
+from nemo_lite.generation.requests import Decoding, Generator, all_replies, before_stop
 from nemo_lite.launch.hardware import Hardware
+from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
 
 class _Printer:
-    """A streamer for transformers' `generate`. It prints a reply as it grows, without the end token."""
+    """It prints a reply as it grows, up to a stop string."""
 
-    def __init__(self, prompter: Prompter, stop_ids: list[int]) -> None:
-        self._prompter, self._stop_ids = prompter, stop_ids
-        self.tokens: list[int] = []
-        self._text = ""  # The part of the reply that has been printed.
+    def __init__(self, prompter: Prompter, stops: list[str]) -> None:
+        self._prompter, self._stops = prompter, stops
+        self._whole = self._shown = ""
 
-    def put(self, tokens: torch.Tensor) -> None:
-        if tokens.dim() == 1 and int(tokens) not in self._stop_ids:  # The prompt comes first, as a matrix.
-            self.tokens.append(int(tokens))
-            # A character may span several tokens, and decodes as U+FFFD until its last has come.
-            self._show(self._prompter.decode(self.tokens).rstrip("\ufffd"))
+    def watch(self, tokens: list[int]) -> None:
+        self._whole = before_stop(self._prompter.decode(tokens), self._stops)
+        # A character may span several tokens, and decodes as U+FFFD until its last has come.
+        text = self._whole.rstrip("\ufffd")
+        begun = (size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        self._show(text[: len(text) - max(begun, default=0)])
 
-    def end(self) -> None:
-        self._show(self._prompter.decode(self.tokens))
+    def end(self) -> str:
+        self._show(self._whole)
         print()
+        return self._whole
 
     def _show(self, text: str) -> None:
-        print(console.printable(text[len(self._text) :]), end="", flush=True)
-        self._text = text
+        print(console.printable(text[len(self._shown) :]), end="", flush=True)
+        self._shown = max(text, self._shown, key=len)
 
 
 def chat(settings: Settings, system: str | None) -> None:
@@ -49,11 +52,18 @@ def chat(settings: Settings, system: str | None) -> None:
     prompter = Prompter(source, settings.data, datetime.date.today())
     with at("The conversation"):
         stop_ids = prompter.stop_ids(has_conversations=True)
-    dtype, limit = hardware.runtime.dtype, settings.generate.max_new_tokens
-    model = load_language_model(
-        source, dtype, gpus_needed(source, dtype, hardware.devices), settings.cache_path
-    )
+    replier = Replier.place(settings, source, hardware, one_rank=True)
+    decoding = Decoding(settings.generate, stop_ids, prompter.decode)
 
+    def converse() -> None:
+        _converse(replier.load(), prompter, decoding, settings.seed, system)
+
+    run_on_ranks(converse, replier.hardware, settings.parallel.timeout)
+
+
+def _converse(
+    generator: Generator, prompter: Prompter, decoding: Decoding, seed: int, system: str | None
+) -> None:
     opening: list[Any] = [{"role": "system", "content": system}] if system else []
     messages = opening
     for turn, line in enumerate(_lines_of_user()):
@@ -66,15 +76,15 @@ def chat(settings: Settings, system: str | None) -> None:
         if len(prompt) >= prompter.context:
             console.warn(f"This is more than the model's {prompter.context:,} tokens. /clear starts anew.")
             continue
-        room = min(limit, prompter.context - len(prompt))
-        request = Request(prompt, room, seed=(settings.seed, turn))
-        printer = _Printer(prompter, stop_ids)
-        try:
-            if generate(model, [request], settings.generate, stop_ids, printer)[0].is_cut:
-                console.warn(f"The reply was cut off at {room} tokens (generate.max_new_tokens).")
-        except KeyboardInterrupt:  # It ends the reply, and the conversation goes on.
-            printer.end()
-        answered = [*asked, prompter.message(printer.tokens, prompt)]
+        (request,) = requests_for(prompt, prompter, decoding.settings, (seed, turn))
+        printer, is_cut = _Printer(prompter, decoding.settings.stop), False
+        with suppress(KeyboardInterrupt):  # It ends the reply, and the conversation goes on.
+            is_cut = all_replies(generator, [request], replace(decoding, watch=printer.watch))[0].is_cut
+        answered = [*asked, prompter.message(printer.end(), prompt)]
+        if is_cut:
+            console.warn(
+                f"The reply was cut off at {request.max_new_tokens} tokens (generate.max_new_tokens)."
+            )
         try:
             prompter.encode([*answered, asked[-1]], {})
             messages = answered

@@ -12,12 +12,17 @@ _OUR_COLUMNS = ("prediction", "scores", "left_out")
 
 
 def write_predictions(
-    folder: RunFolder, rows: Rows, added: Iterable[dict[str, Any]], metrics: dict[str, float]
+    folder: RunFolder,
+    rows: Rows,
+    added: Iterable[dict[str, Any]],
+    metrics: dict[str, float],
+    more_columns: tuple[str, ...] = (),
 ) -> None:
-    """`added` has each row's new columns, in the rows' order."""
+    """`added` has each row's new columns, in the rows' order. `more_columns` names those beside the usual."""
     path = folder.path / "predictions.jsonl"
     folder.metrics.unlink(missing_ok=True)  # A job that goes on may have other answers than before, or none.
-    files.write_lines(path, (json.dumps(line, ensure_ascii=False) + "\n" for line in _lines(rows, added)))
+    lines = _lines(rows, added, _OUR_COLUMNS + more_columns)
+    files.write_lines(path, (json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
     if metrics:
         write_metrics(folder, metrics)
     console.info(f"The predictions are in {path}")
@@ -38,13 +43,13 @@ def exact_match_metric(matches: list[float], row_count: int) -> dict[str, float]
     return {"test_exact_match": sum(matches) / len(matches)} if matches else {}
 
 
-def _lines(rows: Rows, added: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _lines(rows: Rows, added: Iterable[dict[str, Any]], taken: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     renamed: dict[str, str] = {}
     for row, ours in zip(rows, added, strict=True):
         line = {}
         for name, value in row.original.items():
             free = name
-            while free in _OUR_COLUMNS or (free != name and free in row.original):
+            while free in taken or (free != name and free in row.original):
                 free = renamed[name] = f"input_{free}"
             line[free] = value
         yield line | ours

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_lite.hf.generation import Reply
+from nemo_lite.generation.requests import Reply
 from nemo_lite.support import files
 from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
@@ -45,7 +45,7 @@ class ReplyLog:
     def append(self, replies: dict[tuple[int, int], Reply]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             for (row, sample), reply in replies.items():
-                values = {"row": row, "sample": sample, **vars(reply)}
+                values = {"row": row, "sample": sample, "tokens": reply.tokens, "is_cut": reply.is_cut}
                 file.write(json.dumps(values | {"checksum": hash_of(values)}) + "\n")
 
     def replies(self) -> dict[tuple[int, int], Reply]:

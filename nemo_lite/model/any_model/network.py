@@ -1,6 +1,7 @@
 """transformers' own module, with our loading, our output layer and, where it can, our attention."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,19 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
 
 from nemo_lite.backends.choose import choose_backend
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.families.table import SCORE
+from nemo_lite.hf.any_model.ropes import DynamicRopes
 from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, exact_kernels, language_head, text_model
 from nemo_lite.hf.plain_torch import has_delta_rules, plain_delta_rules
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.any_model import balance
+from nemo_lite.model.any_model.attention import use_attention
 from nemo_lite.model.any_model.body import Body
 from nemo_lite.model.any_model.logits import LogitRule
 from nemo_lite.model.any_model.lora import Adapter, add_adapter, convert_when_used, watch_linears
@@ -86,6 +90,7 @@ class TransformersNetwork(Network):
             convert_when_used(owner, attribute, runtime.dtype)
         fuse_norms(text_model(model))
         self._choose_delta_rule(model)
+        self._ropes, self._own_attention = DynamicRopes(model), text_model(model).config._attn_implementation
         with watch_linears(model) as called:
             self._probe(model)
 
@@ -205,6 +210,19 @@ class TransformersNetwork(Network):
                 f"model.router_aux_loss_coef has no effect: {self._source.name} gives out no routers' logits."
             )
         return numbers
+
+    @contextmanager
+    def generating(self) -> Iterator[tuple[Any, DynamicRopes]]:
+        """The model with transformers' own attention, and without the defaults of its generation config."""
+        model = self.module.model
+        ensure_params_ready(self.pieces)
+        before, model.generation_config = text_model(model).config._attn_implementation, GenerationConfig()
+        use_attention(text_model(model), self._own_attention)
+        try:
+            yield model, self._ropes
+        finally:
+            use_attention(text_model(model), before)
+            self._ropes.forget()
 
     def warm_up(self, batches: Iterable[MicroBatch]) -> None:
         """The largest micro-batch, which every run tries first, compiles all that runs here."""

@@ -1,0 +1,125 @@
+"""Attention over the paged cache: write the new keys, attend tile by tile, and merge each query's parts."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_lite.backends.base import TILE_FIELDS, PagedKeys
+from nemo_lite.families.layers import Attention
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_FIELDS = tl.constexpr(TILE_FIELDS)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _write(  # type: ignore[no-untyped-def]
+    key, value, cache, slots, capacity, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    head, inside = (column // SIZE).to(tl.int64), column < HEADS * SIZE
+    source, slot = token * HEADS * SIZE + column, tl.load(slots + token)
+    target = cache + (head * capacity + slot) * SIZE + column % SIZE
+    tl.store(target, tl.load(key + source, inside), inside)
+    tl.store(target + capacity.to(tl.int64) * HEADS * SIZE, tl.load(value + source, inside), inside)
+
+
+@triton.jit(
+    do_not_specialize=["capacity", "table_width"], do_not_specialize_on_alignment=["tiles", "positions"]
+)
+def _attend(  # type: ignore[no-untyped-def]
+    query, cache, table, tiles, positions, mixed, totals, capacity, table_width, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
+    PAGE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A row is one head of one query. The heads that share a key-value head read it together."""
+    tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
+    count = tl.load(tile + 1)
+    if count > 0:
+        row, column = tl.arange(0, ROWS), tl.arange(0, BLOCK)
+        token, head = tl.load(tile) + row // GROUP, kv_head * GROUP + row % GROUP
+        is_real, inside = row < count * GROUP, (column < SIZE)[None, :]
+        at = (token.to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * SIZE + column[None, :]
+        q = tl.load(query + at, is_real[:, None] & inside, 0.0)
+        # These count from the segment's first token, as the keys do.
+        own = tl.load(positions + token, is_real, -1).to(tl.int32) - tl.load(tile + 3)
+        low, high = tl.load(tile + 4), tl.minimum(tl.load(tile + 5), tl.max(own) + 1)
+        pages = table + tl.load(tile + 2) * table_width
+        keys = cache + kv_head.to(tl.int64) * capacity * SIZE
+        values = keys + capacity.to(tl.int64) * KV_HEADS * SIZE
+        top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+        result = tl.zeros([ROWS, BLOCK], tl.float32)
+        within = tl.arange(0, STEP)[:, None] * SIZE + column[None, :]
+        for first in range(low, high, STEP):
+            index = first + tl.arange(0, STEP)
+            slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
+            is_written = (index < high)[:, None] & inside  # The other slots may hold a NaN.
+            k = tl.load(keys + slot * SIZE + within, is_written, 0.0)
+            v = tl.load(values + slot * SIZE + within, is_written, 0.0)
+            distance = own[:, None] - index[None, :]
+            is_seen = (distance >= 0) & (index < high)[None, :]
+            if WINDOW:
+                is_seen &= distance < WINDOW
+            scores = tl.where(is_seen, tl.dot(q, tl.trans(k)) * (scale * _LOG2_E), -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            total, top = total * shrink + tl.sum(weights, 1), new_top
+            result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None])
+        total = tl.where(total == 0, 1.0, total)
+        place = (token.to(tl.int64) * KV_HEADS * GROUP + head) * PARTS + tl.load(tile + 6)
+        target = mixed + place[:, None] * SIZE + column[None, :]
+        tl.store(target, result / total[:, None], is_real[:, None] & inside)
+        tl.store(totals + place, top + tl.log2(total), is_real)
+
+
+@triton.jit(do_not_specialize_on_alignment=["part_counts"])
+def _merge(  # type: ignore[no-untyped-def]
+    mixed, totals, part_counts, sinks, merged,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    count, inside = tl.load(part_counts + row // HEADS).to(tl.int32), column < SIZE
+    logs = tl.load(totals + row * PARTS + tl.arange(0, PARTS), tl.arange(0, PARTS) < count, -1e30)
+    top, result = tl.max(logs), tl.zeros([BLOCK], tl.float32)
+    total = tl.sum(tl.exp2(logs - top))
+    for first in range(0, count, 4):  # Most queries have only a few parts.
+        part = first + tl.arange(0, 4)
+        weights = tl.exp2(tl.load(totals + row * PARTS + part, part < count, -float("inf")) - top)
+        at = (row * PARTS + part)[:, None] * SIZE + column[None, :]
+        parts = tl.load(mixed + at, (part < count)[:, None] & inside[None, :], 0.0)
+        result += tl.sum(parts * weights[:, None], 0)
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + row % HEADS).to(tl.float32) * _LOG2_E - top)
+    tl.store(merged + row * SIZE + column, result / total, inside)
+
+
+def attend_cached(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    paged: PagedKeys,
+    attention: Attention,
+    sinks: Tensor | None,
+) -> Tensor:
+    (tokens, heads, size), kv_heads, capacity = query.shape, key.shape[1], cache.shape[2]
+    _write[(tokens,)](
+        key, value, cache, paged.slots, capacity, kv_heads, size, triton.next_power_of_2(kv_heads * size)
+    )
+    mixed = query.new_empty(tokens, heads, paged.parts, size, dtype=torch.float32)
+    totals, merged = mixed.new_empty(mixed.shape[:3]), torch.empty_like(query)
+    group, block = heads // kv_heads, max(triton.next_power_of_2(size), 16)
+    rows, step = max(triton.next_power_of_2(paged.queries * group), 16), min(8192 // block, paged.page)
+    if len(paged.tiles):
+        _attend[(len(paged.tiles) * kv_heads,)](
+            query, cache, paged.table, paged.tiles, paged.positions, mixed, totals,
+            capacity, paged.table.shape[1], attention.scale,
+            kv_heads, group, size, attention.scores.window or 0, paged.page, paged.parts, rows, step, block,
+            num_warps=8 if rows * block >= 16_384 else 4, num_stages=3 if rows <= 64 else 2,
+        )  # fmt: skip
+    _merge[(tokens * heads,)](
+        mixed, totals, paged.part_counts, sinks, merged, heads, size, paged.parts, block, num_warps=1
+    )
+    return merged.flatten(1)

@@ -1,0 +1,195 @@
+"""Runs the scheduler's work on this rank's layers, with their cache. On one GPU, a step is a CUDA graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_lite.backends.base import PagedKeys
+from nemo_lite.batching.sequences import WholeSequences
+from nemo_lite.config.schema import GenerateSettings
+from nemo_lite.families.layers import Attention, DeltaNet
+from nemo_lite.generation.inputs import KEY, PARTS, POSITION, SEAT, START, TOKEN, Inputs, Tiling
+from nemo_lite.generation.pages import BLANK_SEAT, CacheSize, Pace
+from nemo_lite.generation.sampling import sample
+from nemo_lite.generation.scheduler import Work
+from nemo_lite.model.cache import CachedPass, Recurrence
+from nemo_lite.model.network import OwnNetwork
+from nemo_lite.support.numbers import round_up
+
+_ROOM_FOR_GRAPHS = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class _Graph:
+    inputs: Inputs
+    drawn: Tensor
+    graph: Any
+    step: Callable[[], Tensor]  # It keeps the other tensors alive that the graph reads.
+
+
+class Decoder:
+    def __init__(
+        self, network: OwnNetwork, size: CacheSize, pace: Pace, settings: GenerateSettings, samples: int
+    ) -> None:
+        """`samples` is the most that one prompt has."""
+        self._network, self._page, self._settings = network, pace.page, settings
+        self._groups, self._layout, self._device = (
+            network.groups.collection,
+            network.groups.layout,
+            network.device,
+        )
+        self._tilings = {
+            is_step: [Tiling.of(kind, self._layout.tp, samples if is_step else None) for kind in size.pages]
+            for is_step in (False, True)
+        }
+        self._memory = {
+            layer.attention: self._allocate(layer, size) for layer in network.module.decoder.layers
+        }
+        self._tables: dict[Attention, Tensor] = {}
+        mixers = (layer.attention for layer in network.model.architecture.layers)
+        self._tail = next((each.conv_width - 1 for each in mixers if isinstance(each, DeltaNet)), None)
+        self._logits = network.logits_function() if network.module.post_process else None
+        self._graphs: list[_Graph] | None = [] if network.never_waits else None
+        # Padding costs a dense model little, but has more of a mixture's experts read.
+        self._few_tokens = (1, 2, 4, 8, 16, 32) if network.model.architecture.experts else (1, 8, 32)
+        if self._graphs is not None:
+            if torch.cuda.mem_get_info(self._device)[0] < _ROOM_FOR_GRAPHS:
+                torch.cuda.empty_cache()  # A graph cannot use the blocks that the allocator keeps.
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def _allocate(self, layer: Any, size: CacheSize) -> list[Tensor]:
+        mixer, memory = layer.description.attention, []
+        is_paged = isinstance(mixer, Attention)
+        count = size.pages[mixer] * self._page if is_paged else size.seats
+        for shape, is_fp32 in mixer.cache_shapes(count, self._layout.tp):
+            dtype = torch.float32 if is_fp32 else self._network.runtime.dtype
+            memory.append(torch.empty(shape, dtype=dtype, device=self._device))
+            (memory[-1][:, :, : self._page] if is_paged else memory[-1][: BLANK_SEAT + 1]).zero_()
+        return memory
+
+    def run(self, work: Work, tables: dict[Attention, np.ndarray]) -> tuple[list[Any], list[Any]]:
+        """Each piece's new tokens and their log-probabilities. With no piece, it runs on padding."""
+        for kind, table in tables.items():
+            if kind not in self._tables:
+                self._tables[kind] = torch.empty(table.shape, dtype=torch.int32, device=self._device)
+            self._tables[kind].copy_(torch.from_numpy(table))
+        is_step, length = work.steps > 0, max(sum(piece.count for piece in work.pieces), 1)
+        if self._graphs is not None:  # Few sizes mean few graphs, and few searches for a product's kernel.
+            length = next((size for size in self._few_tokens if size >= length), round_up(length, 64))
+        length = round_up(length, self._layout.tp if self._layout.sequence_parallel else 1)
+        inputs = Inputs.of(work, self._tilings[is_step], self._page, length)
+        self._copy_states(inputs.state_copies)
+        if not is_step:
+            self._prepare(self._on_device(inputs), is_step=False)()
+            return [], []
+        drawn = torch.empty(2, length, work.steps, device=self._device)
+        step = self._stepper(inputs)
+        for number in range(work.steps):
+            drawn[:, :, number] = step()
+        tokens, log_probs = drawn[:, : len(work.pieces)].cpu()
+        return tokens.long().tolist(), log_probs.tolist()
+
+    def _on_device(self, inputs: Inputs, tiles: int | None = None) -> Inputs:
+        padded = torch.nn.functional.pad(
+            inputs.tiles, (0, 0, 0, tiles - inputs.tiles.shape[1] if tiles else 0)
+        )
+        return replace(inputs, per_token=inputs.per_token.to(self._device), tiles=padded.to(self._device))
+
+    def _copy_states(self, copies: list[tuple[int, int]]) -> None:
+        if self._tail is None or not copies:
+            return
+        sources, targets = torch.tensor(copies, device=self._device).T
+        for mixer, memory in self._memory.items():
+            for each in memory if isinstance(mixer.description, DeltaNet) else ():
+                each[targets] = each[sources]
+
+    def _stepper(self, inputs: Inputs) -> Callable[[], Tensor]:
+        """A function that takes one step at each call."""
+        if self._graphs is None:
+            return self._prepare(self._on_device(inputs), is_step=True)
+        needed = inputs.tiles.shape[1]
+        for known in self._graphs:
+            fits = needed <= known.inputs.tiles.shape[1] <= max(4 * needed, 128)
+            if fits and known.inputs.per_token.shape == inputs.per_token.shape:
+                known.inputs.per_token.copy_(inputs.per_token)
+                known.inputs.tiles.copy_(self._on_device(inputs, known.inputs.tiles.shape[1]).tiles)
+                return partial(_replay, known)
+        static = self._on_device(inputs, max(2 * needed, 64))
+        step, made = self._prepare(static, is_step=True), list[_Graph]()
+        if self._graphs:
+            return partial(_replay, self._capture(static, step))
+
+        def first_without_a_graph() -> Tensor:
+            """The very first step compiles the kernels, which a capture must not do."""
+            if made:
+                return _replay(made[0])
+            drawn = step()
+            made.append(self._capture(static, step))
+            return drawn
+
+        return first_without_a_graph
+
+    def _capture(self, inputs: Inputs, step: Callable[[], Tensor]) -> _Graph:
+        # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the capture.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._network.capture_stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # A save may run beside it.
+            try:
+                drawn = step()
+            finally:
+                graph.capture_end()
+        assert self._graphs is not None
+        self._graphs.append(_Graph(inputs, drawn, graph, step))
+        return self._graphs[-1]
+
+    def _prepare(self, inputs: Inputs, is_step: bool) -> Callable[[], Any]:
+        recurrence, seats = None, inputs.per_token[SEAT]
+        if self._tail is not None:
+            sizes, sequences = [1] * len(seats), None
+            if not is_step:
+                sizes, sequences = inputs.sizes, WholeSequences.of_sizes(inputs.sizes, self._device)
+                seats = seats[sequences.bounds[:-1]]
+            recurrence = Recurrence(seats, sequences, *Recurrence.indices(sizes, self._tail, self._device))
+        return partial(self._step if is_step else self._hidden, inputs, recurrence, self._tilings[is_step])
+
+    def _hidden(self, inputs: Inputs, recurrence: Recurrence | None, tilings: list[Tiling]) -> Tensor:
+        fields, paged = inputs.per_token, {}
+        indices = fields[POSITION] - fields[START]
+        for number, tiling in enumerate(tilings):
+            table = self._tables[tiling.kind]
+            slots = table[fields[SEAT], indices // self._page] * self._page + indices % self._page
+            sizes = self._page, tiling.queries, tiling.parts
+            paged[tiling.kind] = PagedKeys(
+                table, inputs.tiles[number], fields[PARTS + number], fields[POSITION], slots, *sizes, []
+            )
+        cache = CachedPass(self._memory, paged, recurrence)
+        return self._network.forward_cached(fields[TOKEN], fields[POSITION], cache)
+
+    def _step(self, inputs: Inputs, recurrence: Recurrence | None, tilings: list[Tiling]) -> Tensor:
+        """[2, tokens]: the tokens drawn and their log-probabilities. The inputs move on to the next step."""
+        fields, hidden = inputs.per_token, self._hidden(inputs, recurrence, tilings)
+        if self._logits is None:
+            drawn = torch.empty(2, fields.shape[1], device=self._device)
+        else:
+            counts, draw = fields[POSITION] - fields[START], self._network.backend.draw
+            drawn = torch.stack(sample(self._logits(hidden), fields[KEY], counts, self._settings, draw))
+        if self._layout.pp > 1:
+            dist.broadcast(drawn, group=self._groups.pp, group_src=self._layout.pp - 1)
+        fields[TOKEN] = drawn[0]
+        fields[POSITION] += 1
+        return drawn
+
+    def close(self) -> None:
+        """The graphs refer back to the decoder, so its memory would otherwise wait for the collector."""
+        self._graphs, self._memory, self._logits = None, {}, None
+
+
+def _replay(known: _Graph) -> Tensor:
+    known.graph.replay()
+    return known.drawn

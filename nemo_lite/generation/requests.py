@@ -1,0 +1,111 @@
+"""What a generator is asked, what it answers, and when a reply ends."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Protocol
+
+import torch.distributed as dist
+
+from nemo_lite.config.schema import GenerateSettings
+from nemo_lite.parallel.collectives import gather_objects
+from nemo_lite.support.errors import NemoLiteError
+
+
+@dataclass(frozen=True)
+class Request:
+    """Neighbouring requests with the same prompt share its work."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    # A sampled reply has a random stream of its own, so it does not depend on its batch or its device.
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]  # The end token is not among them, but those of a stop string are.
+    is_cut: bool  # It reached its limit before an end token or a stop string.
+    log_probs: list[float] = field(default_factory=list)  # One for each of the tokens.
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.is_cut else "stop"
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What all requests of one call have in common."""
+
+    settings: GenerateSettings
+    stop_ids: Sequence[int] = ()
+    # (a reply's last tokens, the tokens before them) -> their text. Only stop strings need it.
+    decode: Callable[[list[int], list[int]], str] | None = None
+    most_replies: int | None = None  # In flight on each copy of the model.
+    most_tokens: int | None = None  # Of the prompts and replies in flight.
+    watch: Callable[[list[int]], None] | None = None  # It is shown a reply each time that it grows.
+
+
+@dataclass
+class Draft:
+    """A reply as it grows."""
+
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+    def add(self, token: int, log_prob: float, decoding: Decoding) -> Reply | None:
+        """This returns the reply if the token ends it."""
+        if not math.isfinite(log_prob):
+            raise NemoLiteError("The model's outputs are not finite, so it cannot reply. Check its weights.")
+        if token in decoding.stop_ids:
+            return Reply(self.tokens, False, self.log_probs)
+        self.tokens.append(token)
+        self.log_probs.append(log_prob)
+        if decoding.watch is not None:
+            decoding.watch(self.tokens)
+        if decoding.settings.stop and self._has_stop_string(decoding):
+            return Reply(self.tokens, False, self.log_probs)
+        is_full = len(self.tokens) == self.request.max_new_tokens
+        return Reply(self.tokens, True, self.log_probs) if is_full else None
+
+    def _has_stop_string(self, decoding: Decoding) -> bool:
+        assert decoding.decode is not None
+        stops = decoding.settings.stop
+        reach = max(len(stop.encode()) for stop in stops)  # A token holds at least one byte.
+        before = self.tokens[-2 * reach : -reach] or self.request.prompt
+        text = decoding.decode(self.tokens[-reach:], before)
+        return any(stop in text for stop in stops)
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+class Generator(Protocol):
+    def __call__(self, requests: Sequence[Request], decoding: Decoding) -> Iterator[dict[int, Reply]]:
+        """Every rank calls it alike, and gets all replies as they finish, by their requests' indices."""
+
+
+def all_replies(generator: Generator, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
+    replies = {index: reply for some in generator(requests, decoding) for index, reply in some.items()}
+    return [replies[index] for index in range(len(requests))]
+
+
+def share_of(requests: Sequence[Request], copy: int, copies: int) -> dict[int, Request]:
+    """The requests of one copy of the model. A prompt's samples stay together if there are enough prompts."""
+    groups = [list(group) for _, group in groupby(enumerate(requests), lambda pair: pair[1].prompt)]
+    if len(groups) < copies:
+        groups = [[pair] for pair in enumerate(requests)]
+    return dict(pair for group in groups[copy::copies] for pair in group)
+
+
+def exchange(
+    replies: dict[int, Reply], is_done: bool, group: dist.ProcessGroup
+) -> tuple[dict[int, Reply], bool]:
+    """All ranks' new replies, and whether all ranks are done."""
+    if group.size() == 1:
+        return replies, is_done
+    reports = gather_objects((replies, is_done), group)
+    return {key: each for some, _ in reports for key, each in some.items()}, all(done for _, done in reports)
