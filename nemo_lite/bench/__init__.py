@@ -17,11 +17,15 @@ def main(argv: list[str]) -> None:
         from nemo_lite.bench import all_reduce
 
         return all_reduce.main(argv[1:])
+    if argv[:1] == ["generate"]:
+        from nemo_lite.bench import generation
+
+        return generation.main(argv[1:])
     from nemo_lite.bench.cases import CASES
 
     parser = argparse.ArgumentParser(
         "bench",
-        description="Train on one GPU and print tokens/s. `bench all-reduce --help` is the other mode.",
+        description="Train on one GPU and print tokens/s. The other modes are `generate` and `all-reduce`.",
     )
     parser.add_argument(
         "words", nargs="*", metavar="CASE|KEY=VALUE", help=f"all, or some of: {', '.join(CASES)}"

@@ -70,6 +70,35 @@ def steps(task: str) -> list[list[Row]]:
     return [everything[start : start + size] for start in range(0, len(everything), size)]
 
 
+Call = list[tuple[list[int], int]]  # Prompts, each with the number of tokens to generate.
+
+
+def _rollouts() -> list[Call]:
+    """32 prompts (median 384 tokens) with 8 samples each (median 512). One prompt's samples are alike."""
+    rng, calls = np.random.default_rng(0), list[Call]()
+    for _ in range(4):
+        calls.append([])
+        for _ in range(32):
+            size = int(np.clip(rng.lognormal(np.log(384), 0.6), 32, 2048))
+            lengths = rng.lognormal(rng.normal(np.log(512), 0.5), 0.4, 8).clip(16, 2048)
+            prompt = rng.integers(10, 49000, size).tolist()
+            calls[-1] += [(prompt, int(length)) for length in lengths]
+    return calls
+
+
+def _alike(count: int, size: int, length: int) -> list[Call]:
+    calls = np.random.default_rng(count).integers(10, 49000, (4, count, size)).tolist()
+    return [[(prompt, length) for prompt in call] for call in calls]
+
+
+GENERATION = {
+    "rollouts": _rollouts,
+    "uniform": lambda: _alike(256, 128, 512),
+    "single": lambda: _alike(1, 128, 256),
+    "long": lambda: _alike(16, 8000, 256),
+}
+
+
 def answers(task: str) -> list[str]:
     return ["chosen"] if task == "sft" else ["chosen", "rejected"]
 
