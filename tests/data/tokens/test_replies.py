@@ -62,14 +62,14 @@ def test_a_turn_is_parsed_into_its_message_and_any_start_of_it_goes_back_into_th
         text, expected = prompter.decode(reply), {"role": "assistant", "content": turn["content"]}
         expected |= {"reasoning_content": "THOUGHT"} if "THOUGHT" in text else {}
         expected |= {"tool_calls": [CALL] * text.count("Garda")} if "Garda" in text else {}
-        message = prompter.message(reply, prompt, TOOLS)
+        message = prompter.message(prompter.decode(reply), prompt, TOOLS)
         for found in message, ReplyParser().parse(text, tools=TOOLS):
             assert found | {"content": found["content"].strip()} == expected
         if turn["content"] or "Garda" in text:
             answer = prompter.answer(Question([user("ASK")], turn, options))
             assert is_exact_match(message, answer) and not is_exact_match(assistant("OTHER"), answer)
         for length in range(len(reply) if turn["content"] else 0):
-            cut = prompter.message(reply[:length], prompt)
+            cut = prompter.message(prompter.decode(reply[:length]), prompt)
             assert "ANSWER".startswith(cut["content"].strip()), prompter.decode(reply[:length])
 
 
