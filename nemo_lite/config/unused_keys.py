@@ -39,7 +39,8 @@ _ONLY_FOR_ROWS = [
 def check_for_training(settings: Settings) -> None:
     if settings.generate != GenerateSettings():
         raise NemoLiteError(
-            "The generate.* keys are for predict and chat. Pass them to module.generate in a callback."
+            "The generate.* keys are for predict and chat. Training generates nothing, but a callback may "
+            "pass them to module.generate."
         )
     if settings.model.path and settings.data.test and not settings.data.train:
         raise NemoLiteError(
