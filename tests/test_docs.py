@@ -155,7 +155,7 @@ def check_without_running(arguments):
     overrides = [word for word in arguments if "=" in word]
     if arguments[0] == "bench":
         names = [word for word in " ".join(arguments[1:]).split("--")[0].split() if "=" not in word]
-        assert set(names) <= {"all", "all-reduce", *CASES}
+        assert set(names) <= {"all", "all-reduce", "generate", *CASES}
         overrides = ["task=dpo"] * any(name.startswith("dpo") for name in names) + overrides
     parse(load_config(overrides))
 
