@@ -34,10 +34,7 @@ class _Graph:
 
 
 class Decoder:
-    def __init__(
-        self, network: OwnNetwork, size: CacheSize, pace: Pace, settings: GenerateSettings, samples: int
-    ) -> None:
-        """`samples` is the most that one prompt has."""
+    def __init__(self, network: OwnNetwork, size: CacheSize, pace: Pace, settings: GenerateSettings) -> None:
         self._network, self._page, self._settings = network, pace.page, settings
         self._groups, self._layout, self._device = (
             network.groups.collection,
@@ -45,7 +42,9 @@ class Decoder:
             network.device,
         )
         self._tilings = {
-            is_step: [Tiling.of(kind, self._layout.tp, samples if is_step else None) for kind in size.pages]
+            is_step: [
+                Tiling.of(kind, self._layout.tp, size.samples if is_step else None) for kind in size.pages
+            ]
             for is_step in (False, True)
         }
         self._memory = {

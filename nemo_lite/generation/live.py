@@ -18,5 +18,6 @@ def live_generator(engine: Engine) -> Iterator[Generator]:
         yield OwnGenerator(engine)
         return
     network: Any = engine.network
-    with engine.megatron_running(), torch.no_grad(), network.generating() as (model, ropes):
+    with engine.megatron_running(), torch.no_grad():
+        model, ropes = network.for_generation()
         yield TransformersGenerator(model, ropes, engine.groups.control)

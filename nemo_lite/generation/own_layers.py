@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 import torch.distributed as dist
@@ -46,12 +45,9 @@ class OwnGenerator:
         pace = self._pace((1 - _SHARE_FOR_THE_CACHE) * free.item(), decoding, in_lockstep)
         size = self._cache_size(list(ours.values()), pace, _SHARE_FOR_THE_CACHE * free.item(), decoding)
         scheduler = Scheduler(ours, decoding, size, pace)
-        samples = max(
-            (len(list(same)) for _, same in groupby(each.prompt for each in ours.values())), default=1
-        )
         with self._running():
             ensure_params_ready(engine.gpt.parameters())
-            decoder = Decoder(engine.network, size, pace, decoding.settings, samples)
+            decoder = Decoder(engine.network, size, pace, decoding.settings)
         is_reporting = groups.collection.tp.rank() == groups.collection.pp.rank() == 0
         with closing(decoder):
             is_done = False

@@ -57,6 +57,7 @@ class CacheSize:
     replies: int
     seats: int
     longest: int  # The most tokens in one segment.
+    samples: int  # The most that one prompt has.
 
     @classmethod
     def fit(
@@ -101,7 +102,8 @@ class CacheSize:
             )
         share = min((room - least_bytes) / max(wanted_bytes - least_bytes, 1), 1)
         pages = {kind: least[kind] + int(share * (wanted[kind] - least[kind])) for kind in kinds}
-        return cls(pages, replies, seats, int(max(prompts.max(initial=0), answers.max(initial=pace.burst))))
+        longest = int(max(prompts.max(initial=0), answers.max(initial=pace.burst)))
+        return cls(pages, replies, seats, longest, max((len(group) for _, group in runs), default=1))
 
 
 class Pages:

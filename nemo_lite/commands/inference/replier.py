@@ -42,22 +42,22 @@ class Replier:
         if settings.model.backend != "transformers":
             with suppress(NoLayers):  # transformers generates with some models that we cannot even describe.
                 architecture = Architecture.read(source)
-        is_own = architecture is not None
         needed = devices[0] if is_split else gpus_needed(source, hardware.runtime.dtype, hardware.devices)
         if len(needed) > 1:
             console.info(f"The model does not fit on one GPU, so it is spread over {len(needed)}.")
-            is_own &= not one_rank
-            if is_own:
+            if one_rank:  # Only transformers spreads one rank's model.
+                architecture = None
+            if architecture is not None:
                 layout = replace(layout, pp=len(needed), dp=layout.dp // len(needed))
             elif hardware.launched is not None:
                 raise NemoLiteError(
                     f"{source.name} does not fit on one GPU. Run predict without torchrun or srun, and it "
                     "spreads the model over a node's GPUs."
                 )
-        if one_rank or (len(needed) > 1 and not is_own):
+        if one_rank or (len(needed) > 1 and architecture is None):
             layout, devices = Layout(), [needed]
         hardware = replace(hardware, layout=layout, devices=[each[0] for each in devices])
-        if architecture is None or not is_own:
+        if architecture is None:
             return cls(settings, source, hardware, devices, None)
         architecture.check_layout(layout)
         model = TrainedModel(architecture.with_stored_names(source), None, settings.peft)

@@ -14,11 +14,11 @@ class _Reached(Exception):
 
 class Body:
     def __init__(self, model: Any, has_score_head: bool) -> None:
-        self.model, self._has_score_head, self._ropes = model, has_score_head, DynamicRopes(model)
+        self.model, self._has_score_head, self.ropes = model, has_score_head, DynamicRopes(model)
 
     def __call__(self, tokens: Tensor, **inputs: Any) -> Tensor:
         """[rows, length] -> [rows, length, hidden size]"""
-        self._ropes.forget()
+        self.ropes.forget()
         if self._has_score_head:
             return self.model.base_model(input_ids=tokens, use_cache=False, **inputs)[0]
 

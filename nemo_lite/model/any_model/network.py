@@ -1,7 +1,6 @@
 """transformers' own module, with our loading, our output layer and, where it can, our attention."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,6 @@ from nemo_lite.hf.plain_torch import has_delta_rules, plain_delta_rules
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.any_model import balance
-from nemo_lite.model.any_model.attention import use_attention
 from nemo_lite.model.any_model.body import Body
 from nemo_lite.model.any_model.logits import LogitRule
 from nemo_lite.model.any_model.lora import Adapter, add_adapter, convert_when_used, watch_linears
@@ -90,7 +88,6 @@ class TransformersNetwork(Network):
             convert_when_used(owner, attribute, runtime.dtype)
         fuse_norms(text_model(model))
         self._choose_delta_rule(model)
-        self._ropes, self._own_attention = DynamicRopes(model), text_model(model).config._attn_implementation
         with watch_linears(model) as called:
             self._probe(model)
 
@@ -126,7 +123,7 @@ class TransformersNetwork(Network):
     def _probe(self, model: Any) -> None:
         """Decide how rows are laid out, and how the logits are made."""
         body, may_pack = Body(model, self._has_head), self.settings.data.padding_free
-        before = checksums(self.pieces)
+        self._ropes, before = body.ropes, checksums(self.pieces)
         try:
             if not self._has_head:
                 self._choose_output_layer(model)
@@ -211,18 +208,12 @@ class TransformersNetwork(Network):
             )
         return numbers
 
-    @contextmanager
-    def generating(self) -> Iterator[tuple[Any, DynamicRopes]]:
+    def for_generation(self) -> tuple[Any, DynamicRopes]:
         """The model with transformers' own attention, and without the defaults of its generation config."""
-        model = self.module.model
         ensure_params_ready(self.pieces)
-        before, model.generation_config = text_model(model).config._attn_implementation, GenerationConfig()
-        use_attention(text_model(model), self._own_attention)
-        try:
-            yield model, self._ropes
-        finally:
-            use_attention(text_model(model), before)
-            self._ropes.forget()
+        self.rows.choose_attention(is_packed=False)
+        self.module.model.generation_config = GenerationConfig()
+        return self.module.model, self._ropes
 
     def warm_up(self, batches: Iterable[MicroBatch]) -> None:
         """The largest micro-batch, which every run tries first, compiles all that runs here."""

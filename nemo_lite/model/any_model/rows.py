@@ -52,11 +52,15 @@ class Rows:
             return packing.padded()
         return replace(packing, longest_packed=self._alone_above or math.inf)
 
+    def choose_attention(self, is_packed: bool) -> None:
+        """Ours for a pack, and otherwise the model's own."""
+        if is_packed != (self._model.config._attn_implementation == PACKED):
+            use_attention(self._model, PACKED if is_packed else self._own_attention)
+
     def hidden(self, batch: MicroBatch, **inputs: Any) -> tuple[Tensor, Tensor]:
         """The last hidden states, and the tokens' `uses` in the order in which they ran."""
         is_packed = batch.spans.padded_rows is None
-        if is_packed != (self._model.config._attn_implementation == PACKED):
-            use_attention(self._model, PACKED if is_packed else self._own_attention)
+        self.choose_attention(is_packed)
         if is_packed:
             self.places = slice(None)
             self._attention.spans = batch.spans
