@@ -12,6 +12,7 @@ defaults:
   - peft: none
   - trainer: default
   - callbacks: none
+  - rewards: none
   - logger: tensorboard
   - experiment: null
 
@@ -32,6 +33,7 @@ generate:  # for predict and chat
   min_p: 0.0
   stop: []
   samples: 1
+  min_reward: null
 resume: null
 seed: 42
 output_dir: null  # runs/<task>-<date-time>

@@ -10,6 +10,7 @@ max_rows: null  # of each source
 max_length: null  # the model's context
 overlong: drop
 max_left_out: 0.5  # a source that loses a larger share of its rows is an error
+bad_rows: error
 chat_template: null
 chat_template_kwargs: {}
 train_on: assistant

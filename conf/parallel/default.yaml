@@ -1,6 +1,7 @@
 tp: 1
 cp: 1
 pp: 1
+vpp: 1  # the chunks of layers on each pipeline stage
 gtp: 1
 ep: 1
 expert_tp: 1

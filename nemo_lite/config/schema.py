@@ -123,6 +123,7 @@ class DataSettings(Section):
     max_length: Count | None
     overlong: Literal["drop", "truncate", "error", "split"]
     max_left_out: Annotated[NonNegative, Field(le=1)] = 1.0
+    bad_rows: Literal["error", "skip"] = "error"
     sample_by: Literal["line", "paragraph", "document"] = "line"
     weights: list[NonNegative] | None = None
     max_rows: Count | list[Count | None] | None = None
@@ -154,6 +155,7 @@ class ParallelSettings(Section):
     cp: Count
     pp: Count
     gtp: Count
+    vpp: Count = 1
     ep: Count = 1
     expert_tp: Count = 1
     sequence_parallel: bool | None
@@ -249,6 +251,7 @@ class GenerateSettings(Section):
     min_p: Annotated[NonNegative, Field(le=1)] = 0.0
     stop: list[Annotated[str, Field(min_length=1)]] = []
     samples: Count = 1
+    min_reward: Number | None = None
 
     @property
     def has_idle_options(self) -> bool:
@@ -281,6 +284,7 @@ class Settings(Section):
     peft: PeftSettings
     trainer: TrainerSettings
     callbacks: dict[str, dict[str, Any] | None]
+    rewards: dict[str, str | dict[str, Any] | None] = {}
     logger: dict[str, Any] | None
     checkpoint: CheckpointSettings
     generate: GenerateSettings = GenerateSettings()
