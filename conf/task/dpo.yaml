@@ -1,2 +1,3 @@
 name: dpo
 rpo_alpha: null
+reward_timeout: 600  # seconds, for one call of a reward

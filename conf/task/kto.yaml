@@ -1,1 +1,2 @@
 name: kto
+reward_timeout: 600  # seconds, for one call of a reward

@@ -1,1 +1,2 @@
 name: sft
+reward_timeout: 600  # seconds, for one call of a reward

@@ -164,10 +164,11 @@ class Backend:
     attend_cached: Callable[[Tensor, Tensor, Tensor, Tensor, PagedKeys, Attention, Tensor | None], Tensor]
     # (queries, keys, values, log-decays, writes, states, seats): the delta rule for one token of each seat.
     delta_step: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-    # (logits, floors, keys [2, T], counts, temperature) -> tokens and their log-probabilities. The best of
-    # logit / temperature + Gumbel noise wins, among the logits that reach the row's floor. The noise is a
-    # hash of the row's keys, its count and the token, so it is the same on any device and in any batch.
-    draw: Callable[[Tensor, Tensor | None, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    # (logits, floors, keys [2, T], counts, temperature) -> tokens, their log-probabilities and the rows'
+    # entropies. The best of logit / temperature + Gumbel noise wins, among the logits that reach the row's
+    # floor. The noise is a hash of the row's keys, its count and the token, so it is the same on any device
+    # and in any batch.
+    draw: Callable[[Tensor, Tensor | None, Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
     adam: Callable[[list[AdamTensors], AdamStep], None]
 

@@ -103,7 +103,7 @@ def _mix(bits: Tensor) -> Tensor:
 
 def draw(
     logits: Tensor, floors: Tensor | None, keys: Tensor, counts: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     scores = scaled = logits.float() / (temperature or 1)
     if temperature:
         first = _mix(keys[0].int() + counts.int() * GOLDEN)[:, None]
@@ -115,5 +115,6 @@ def draw(
         scores = scaled - uniform.neg_().log1p_().neg_().log_()
     if floors is not None:
         scores = scores.masked_fill(logits < floors[:, None], -torch.inf)
-    chosen = scores.argmax(1)
-    return chosen, scaled.log_softmax(1).gather(1, chosen[:, None])[:, 0]
+    chosen, log_probs = scores.argmax(1), scaled.log_softmax(1)
+    entropies = -(log_probs.exp() * log_probs).nansum(1)
+    return chosen, log_probs.gather(1, chosen[:, None])[:, 0], entropies

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.targets import LOG_PROB_SUMS, Targets, TokenTerms
-from nemo_lite.data.example import Example
+from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.support.numbers import round_up
 
 _EMPTY: np.ndarray = np.zeros(0, np.int64)
@@ -63,6 +63,8 @@ class MicroBatch:
     spans: AttentionSpans
     targets: Targets
     last_tokens: Tensor  # The index of each sequence's last token, or -1 if another CP rank holds it.
+    routes: Tensor | None = None  # As in `TokenSequence`.
+    teacher: Any = None  # In distillation, the teacher's outputs for the targets. They are on the device.
 
     def to(self, device: torch.device) -> "MicroBatch":
         return _moved(self, device)
@@ -103,19 +105,23 @@ def build_micro_batch(
         positions[slot.start : slot.start + slot.size] = len(slot.prefix) + np.arange(slot.size)
 
     uses, origins = np.zeros(length, np.float32), np.full(length, -1)
-    firsts = np.cumsum([0, *(len(sequence) for example in examples for sequence in example.sequences)])
-    per_row = len(examples[0].sequences)
-    for number, place in enumerate(places):
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    firsts = np.cumsum([0, *map(len, sequences)])
+    per_row = len(examples[0].sequences) if examples else 1
+    numbers = [row * per_row + index for row in rows for index in range(per_row)]
+    for number, place in zip(numbers, places, strict=True):
         uses[place] += 1
-        origins[place] = firsts[rows[number // per_row] * per_row + number % per_row] + np.arange(len(place))
+        origins[place] = firsts[number] + np.arange(len(place))
 
     holdings = [_held_by(rank, slots, packing.layout.cp) for rank in range(packing.layout.cp)]
     held = holdings[cp_rank]
     local = np.full(length, -1)
     local[held] = np.arange(len(held))
+    first_targets = np.cumsum([0, *(np.count_nonzero(each.is_target) for each in sequences)])[numbers]
     targets = Targets.of(
-        [examples[row] for row in rows], [local[place] for place in places], terms.reads_prompt
+        [examples[row] for row in rows], [local[place] for place in places], first_targets.tolist(), terms
     )
+    routes = _routes([sequences[number] for number in numbers], places, length)
     return MicroBatch(
         rows=_long(rows),
         sequences_per_row=per_row,
@@ -127,15 +133,26 @@ def build_micro_batch(
         spans=_attention_spans(slots, holdings, cp_rank, packing),
         targets=targets if packing.layout.cp == 1 else targets[targets.sources >= 0],
         last_tokens=_long([local[place[-1]] for place in places]),
+        routes=None if routes is None else torch.from_numpy(routes[held]),
     )
+
+
+def _routes(sequences: list[TokenSequence], places: list[np.ndarray], length: int) -> np.ndarray | None:
+    if not sequences or sequences[0].routes is None:
+        return None
+    routes = np.full((length, *sequences[0].routes.shape[1:]), -1, np.int16)
+    for sequence, place in zip(sequences, places, strict=True):
+        routes[place] = sequence.routes
+    return routes
 
 
 def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], list[np.ndarray]]:
     """The slots, and for each sequence the place of each of its tokens."""
     longest = max((len(sequence) for example in examples for sequence in example.sequences), default=1)
-    slots, places, end = [], [], 0
+    slots, places, end, prefix, group = [], [], 0, _EMPTY, None
     for example in examples:
-        prefix = _EMPTY
+        if example.group is None or example.group != group:
+            prefix, group = _EMPTY, example.group
         for sequence in example.sequences:
             own = sequence.tokens[len(prefix) :]
             places.append(np.concatenate([prefix, end + np.arange(len(own))]))

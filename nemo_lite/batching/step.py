@@ -8,6 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from nemo_lite.batching.groups import deal_rows
 from nemo_lite.batching.micro_batch import MicroBatch, build_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.targets import TokenTerms
@@ -18,6 +19,7 @@ from nemo_lite.data.example import Example
 class Step:
     micro_batches: list[MicroBatch]
     # The fields below cover the global batch, and not only this rank's rows.
+    source_rows: list[int]  # See `Example.source_row`.
     keys: np.ndarray  # A hash of each row's tokens and targets, which finds its reference numbers.
     target_counts: Tensor  # [rows, sequences]
     labels: Tensor  # [rows, label width]
@@ -52,19 +54,18 @@ class StepBuilder:
         return build_micro_batch(examples, rows, packing, self.cp_rank, self.terms)
 
     def _build(self, examples: Sequence[Example]) -> Step:
-        lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
-        prompt_lengths = np.array([row.prompt_length for row in examples])
-        packing = self.packing.for_rows(examples)
-        mine = packing.deal(packing.row_tokens(lengths, prompt_lengths))[self.data_rank]
+        packing = self.packing.for_rows(examples) if examples else self.packing
+        mine = deal_rows(examples, packing)[self.data_rank]
         counts = [[int(sequence.is_target.sum()) for sequence in row.sequences] for row in examples]
         return Step(
             micro_batches=[self._micro_batch(examples, rows, packing) for rows in mine],
+            source_rows=[row.source_row for row in examples],
             keys=np.array([_key(row) for row in examples], dtype=np.uint64),
-            target_counts=torch.tensor(counts, dtype=torch.float32),
-            labels=torch.from_numpy(np.stack([row.label for row in examples])),
-            prompt_counts=torch.from_numpy(prompt_lengths - 1).clamp(min=0).float(),
+            target_counts=torch.tensor(counts, dtype=torch.float32) if examples else torch.zeros(0, 1),
+            labels=torch.from_numpy(np.array([row.label for row in examples], np.float32)),
+            prompt_counts=torch.tensor([max(row.prompt_length - 1.0, 0.0) for row in examples]),
             weights=torch.tensor([float(row.sequences[0].token_weights.sum()) for row in examples]),
-            tokens=int(lengths.sum()),
+            tokens=sum(len(sequence) for row in examples for sequence in row.sequences),
         )
 
 

@@ -25,6 +25,8 @@ class Targets:
     sequences: Tensor  # The number of its sequence, counted through the rows.
     parts: Tensor
     weights: Tensor
+    numbers: Tensor  # Its place among all the step's targets, sequence after sequence.
+    values: Tensor  # [targets, width], from `TokenSequence.values`
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -33,29 +35,34 @@ class Targets:
         return Targets(*(field[index] for field in vars(self).values()))
 
     @classmethod
-    def of(cls, examples: list[Example], places: list[np.ndarray], reads_prompt: bool) -> "Targets":
-        """`places` says, for each sequence of the examples, where each of its tokens lies."""
-        columns: list[list[np.ndarray]] = [[np.zeros(0, dtype)] for dtype in (*[np.int64] * 4, np.float32)]
+    def of(
+        cls, examples: list[Example], places: list[np.ndarray], firsts: list[int], terms: "TokenTerms"
+    ) -> "Targets":
+        """For each sequence, `places` says where its tokens lie, and `firsts` numbers its first target."""
+        columns = [[np.zeros(0, dtype)] for dtype in (*[np.int64] * 4, np.float32, np.int64)]
+        columns.append([np.zeros((0, terms.value_width), np.float32)])
         sequences = [(example, index) for example in examples for index in range(len(example.sequences))]
         for number, ((example, index), place) in enumerate(zip(sequences, places, strict=True)):
             sequence = example.sequences[index]
             shortest = min(np.count_nonzero(other.is_target) for other in example.sequences)
             predicted = np.flatnonzero(sequence.is_target)
             parts = np.where(np.arange(len(predicted)) < shortest, HEAD, TAIL)
-            if reads_prompt and index == 0:
+            if terms.reads_prompt and index == 0:
                 prompt = np.arange(1, example.prompt_length)
                 predicted = np.concatenate([prompt, predicted])
                 parts = np.concatenate([np.full_like(prompt, PROMPT), parts])
-            weights = sequence.token_weights[predicted].astype(np.float32)
-            values = (
+            no_values = np.zeros((len(parts), terms.value_width), np.float32)
+            fields = (
                 place[predicted - 1],
                 sequence.tokens[predicted],
                 np.full_like(parts, number),
                 parts,
-                weights,
+                sequence.token_weights[predicted].astype(np.float32),
+                firsts[number] + np.arange(len(parts)),
+                no_values if sequence.values is None else sequence.values,
             )
-            for column, value in zip(columns, values, strict=True):
-                column.append(value)
+            for column, field in zip(columns, fields, strict=True):
+                column.append(field)
         return cls(*(torch.from_numpy(np.concatenate(column)) for column in columns))
 
 
@@ -69,8 +76,12 @@ class TokenTerms:
 
     width: int
     # (log-probabilities [N], whether each target is the likeliest token [N], the targets) -> [N, width]
+    # With a teacher, the first two are the divergences, and whether the two models' likeliest tokens agree.
     of: Callable[[Tensor, Tensor, Targets], Tensor]
     reads_prompt: bool = False
+    temperature: float = 1.0  # It divides the logits.
+    value_width: int = 0  # That of `Targets.values`.
+    keeps_log_probs: bool = False  # Whether the task also gets each target's own log-probability.
 
 
 def log_prob_sums(reads_prompt: bool = False) -> TokenTerms:

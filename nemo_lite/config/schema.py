@@ -92,6 +92,7 @@ class TaskSettings(Section):
     name: TaskName
     rpo_alpha: NonNegative | None = None
     problem_type: ProblemType | None = None
+    reward_timeout: Positive = 600
 
     @property
     def spec(self) -> TaskSpec:

@@ -9,8 +9,8 @@ from typing import Literal
 
 Direction = Literal["min", "max"]
 # What a task reads from a row: answers to imitate, a chosen and a rejected answer, one answer that is
-# judged as good or bad, or a text with a label.
-RowKind = Literal["answer", "pair", "judged", "labelled"]
+# judged as good or bad, a text with a label, or a prompt that the model answers itself.
+RowKind = Literal["answer", "pair", "judged", "labelled", "prompt"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,10 @@ class TokenSequence:
     is_target: NDArray[np.bool_]
     # In SFT, each token's factor in the loss, and 0 for what is no target. It is None if all targets weigh 1.
     weights: NDArray[np.float32] | None = None
+    # [targets, width]: what the task's loss reads beside each target's log-probability, such as an advantage.
+    values: NDArray[np.float32] | None = None
+    # [tokens, layers, chosen]: the experts that the sampler chose. -1 leaves it to the router.
+    routes: NDArray[np.int16] | None = None
 
     @classmethod
     def weighted(cls, tokens: NDArray[np.int32], weights: NDArray[Any]) -> "TokenSequence":
@@ -46,3 +50,5 @@ class Example:
     label: NDArray[np.float32]
     # Whether it holds later turns of the same SFT conversation as the example before. They are one row.
     continues_row: bool = False
+    source_row: int = -1  # Its row among those of the split's sources, if it is a stored example.
+    group: int | None = None  # Neighbours in one group have the same first `prompt_length` tokens.

@@ -13,7 +13,7 @@ import xxhash
 from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.readers.sources import Source
-from nemo_lite.data.rows.table import read_rows
+from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.store import Examples
 from nemo_lite.data.token_cache import cached_examples, sources_by_split
 from nemo_lite.data.tokens import labels
@@ -47,6 +47,8 @@ class PreparedData:
     # Older checkpoints have no origins. This takes their tokenization version, a key and their fingerprint
     # for it, and says whether today's rows could have given that fingerprint.
     could_have_made: Callable[[int, str, str], bool] | None = None
+    # This reads the rows that a split's `source_rows` count. Generation needs more of a row than its tokens.
+    rows_of: Callable[[str], Rows] | None = None
 
 
 def prepare_data(
@@ -124,7 +126,7 @@ def _prepare(
         summary.changes = builder.changes(task.has_head)
 
     held_out = [val_fraction, settings.seed] if val_fraction else None
-    identity = [task.name, settings.task.problem_type, head and asdict(head), held_out]
+    identity = [task.name, task.rows, settings.task.problem_type, head and asdict(head), held_out]
     examples, summary = cached_examples(settings, template, sources, identity, build, conversations)
     summary.check(data, is_resumed)
     return PreparedData(
@@ -140,7 +142,12 @@ def _prepare(
             f"data.{split}": _origin(settings, template, sources.get(split, sources[first]), held_out)
             for split in examples.keys() - {"test"}
         },
+        rows_of=partial(_rows_of, {"train": sources[first], "val": sources[first]} | sources, settings),
     )
+
+
+def _rows_of(sources: dict[str, list[Source]], settings: Settings, split: str) -> Rows:
+    return read_rows(sources[split], settings.data, settings.cache_path)
 
 
 def _origin(settings: Settings, template: ChatTemplate, sources: list[Source], held_out: Any) -> str:

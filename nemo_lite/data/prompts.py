@@ -12,13 +12,14 @@ from typing import Any
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.replies import ReplyParser
 from nemo_lite.data.rows.conversations import Message, is_conversation
+from nemo_lite.data.rows.fields import Row
 from nemo_lite.data.rows.token_rows import IGNORED
 from nemo_lite.data.tokens import shapes
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
-from nemo_lite.data.tokens.length_limit import NO_LIMIT, resolve_max_length
+from nemo_lite.data.tokens.length_limit import context_of, resolve_max_length
 from nemo_lite.data.tokens.markers import TOOL_PROBE
 from nemo_lite.data.tokens.turns import served_turn
-from nemo_lite.data.values import RowFault
+from nemo_lite.data.values import RowFault, truth
 from nemo_lite.hf.source import ModelSource
 
 _TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
@@ -70,7 +71,7 @@ class Prompter:
         self.template = ChatTemplate.of(source, data, date)
         self.tokenizer = self.template.tokenizer
         self.max_length = resolve_max_length(data, source)
-        self.context = max(source.context_length or NO_LIMIT, self.max_length)
+        self.context = context_of(data, source)
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         return self.tokenizer.to_array(self.template.prompt_ids(prompt, options)).tolist()
@@ -97,7 +98,7 @@ class Prompter:
         """The held-out answer, in the form that a correct reply would be parsed into. None if it is empty."""
         answer = question.answer
         if isinstance(answer, list):
-            answer = self.decode(list(takewhile(lambda id_: id_ not in self.tokenizer.stop_ids, answer)))
+            answer = self._text_of(answer)
         text = answer["content"] if isinstance(answer, dict) else answer or ""
         message: Message = {"content": text.rstrip().removesuffix(self.tokenizer.pretrained.eos_token or "")}
         if isinstance(answer, dict):
@@ -110,6 +111,37 @@ class Prompter:
                     return parser.parse(written, tools=question.options.get("tools"))
                 message["tool_calls"] = calls
         return message if has_answer(message) else None
+
+    def reward_columns(self, row: Row, question: Question) -> dict[str, Any]:
+        """The row's columns, as a reward function gets them. `solution` is the answer that it holds out.
+
+        That is its text, or the whole message if it calls a tool.
+        """
+        solution = question.answer
+        if isinstance(solution, list):
+            solution = self._text_of(solution)
+        elif isinstance(solution, dict):
+            solution = self.answer(question) if solution.get("tool_calls") else solution["content"]
+        is_undesirable = "input_ids" not in row.fields and truth(row.fields.get("label")) is False
+        columns = {
+            name: value for name, value in row.original.items() if name not in ("prompt", "completion")
+        }
+        return {"solution": None if is_undesirable else solution} | columns
+
+    def for_rewards(self, tokens: list[int], message: Message | None, has_tools: bool) -> Any:
+        """A reply as TRL hands it to a reward function. `message` is its parsed form, if it is a chat's.
+
+        TRL parses only where tools or the tokenizer ask for it, so its users look for <think> in the content.
+        """
+        text = self.tokenizer.backend.decode(tokens, skip_special_tokens=True)
+        if message is None:
+            return text
+        has_grammar = self.parser.has_parts or getattr(self.tokenizer.pretrained, "response_template", None)
+        is_parsed = has_tools or has_grammar or "tool_calls" in message
+        return message if is_parsed else {"role": "assistant", "content": text}
+
+    def _text_of(self, answer: list[int]) -> str:
+        return self.decode(list(takewhile(lambda id_: id_ not in self.tokenizer.stop_ids, answer)))
 
     @cached_property
     def parser(self) -> ReplyParser:

@@ -143,7 +143,8 @@ class Examples:
             weights = self._weights[span].copy() if self._has_weights[index] else None
             sequences.append(TokenSequence(self._tokens[span].copy(), self._is_target[span].copy(), weights))
             start += length
-        return Example(tuple(sequences), int(self.prompt_lengths[index]), self.labels[index].copy())
+        prompt_length, label = int(self.prompt_lengths[index]), self.labels[index].copy()
+        return Example(tuple(sequences), prompt_length, label, source_row=int(self.source_rows[index]))
 
     @cached_property
     def _weights(self) -> NDArray[np.float32]:

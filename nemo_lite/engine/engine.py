@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,8 @@ from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.moe import balance
-from nemo_lite.model.network import Network, OwnNetwork, Pass
+from nemo_lite.model.network import Network, OwnNetwork
+from nemo_lite.model.passes import Pass
 from nemo_lite.model.pieces import checksums
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.support.errors import NemoLiteError
@@ -42,6 +43,7 @@ class StepResult:
     loss: float
     grad_norm: float
     outputs: Tensor  # [rows, sequences, width]
+    log_probs: Tensor  # Of all targets, if the task's terms keep them.
     metrics: dict[str, float]  # Of the routers, if the model has any.
 
 
@@ -54,6 +56,7 @@ class _Shares(NamedTuple):
 
     loss: Tensor
     outputs: Tensor
+    log_probs: Tensor
     routed: Tensor  # [layers, 2, experts], as in `balance`.
 
 
@@ -77,6 +80,8 @@ class Engine:
         only_scores: bool = False,
     ) -> None:
         """An engine that `only_scores` may live beside the one that trains."""
+        if not model.architecture.experts:  # Of a student and its teacher, only one may have any to split.
+            groups = replace(groups, layout=replace(groups.layout, ep=1, expert_tp=1))
         model.architecture.check_layout(groups.layout)
         self.settings, self.model, self.groups, self.device = settings, model, groups, device
         self.runtime = Runtime.resolve(settings, device.type, [device.index or 0])
@@ -181,10 +186,24 @@ class Engine:
 
     def score(self, step: Step) -> Tensor:
         """Every row's outputs, on the device, with no gradient."""
+        return self._scored(step, lambda shares: shares.outputs)
+
+    def score_tokens(self, step: Step) -> Tensor:
+        """Every target's log-probability, for a task whose terms keep them."""
+        return self._scored(step, lambda shares: shares.log_probs)
+
+    def _scored(self, step: Step, pick: Callable[[_Shares], Tensor]) -> Tensor:
         with self.megatron_running(), torch.no_grad():
-            outputs = self._run(step).outputs
-            dist.all_reduce(outputs, group=self.groups.world)
-            return outputs
+            values = pick(self._run(step))
+            dist.all_reduce(values, group=self.groups.world)
+            return values
+
+    def hidden_states(self, step: Step) -> list[Tensor]:
+        """Each micro-batch's inputs to the output layer, [targets, hidden size]. Earlier stages get none."""
+        hidden: list[Tensor] = []
+        with self.megatron_running(), torch.no_grad():
+            self._run(step, hidden=hidden)
+        return hidden
 
     def forward_backward(
         self,
@@ -210,16 +229,16 @@ class Engine:
         if meanwhile is not None:
             meanwhile()
         # This is the step's one wait for the device.
-        squared_norm, loss, outputs, routed = totals.cpu().split([1, *(share.numel() for share in shares)])
+        sizes = [1, *(share.numel() for share in shares)]
+        squared_norm, loss, outputs, log_probs, routed = totals.cpu().split(sizes)
         metrics = (
             {"expert_imbalance": balance.imbalance(routed.view_as(shares.routed))} if routed.any() else {}
         )
         if balance_loss is not None:
             metrics["router_aux_loss"] = balance_loss.item()
             loss += self.settings.model.router_aux_loss_coef * metrics["router_aux_loss"]
-        return StepResult(
-            loss.item(), squared_norm.sqrt().item(), outputs.float().view_as(shares.outputs), metrics
-        )
+        outputs = outputs.float().view_as(shares.outputs)
+        return StepResult(loss.item(), squared_norm.sqrt().item(), outputs, log_probs.float(), metrics)
 
     def _balance(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
         """The balance loss needs the whole global batch's choices first, which costs a forward pass."""
@@ -239,17 +258,22 @@ class Engine:
         token_gradient: TokenGradient | None = None,
         counts_routing: bool = False,
         balance_gradient: Tensor | None = None,
+        hidden: list[Tensor] | None = None,
     ) -> _Shares:
         """Run the step's micro-batches through Megatron's schedule. With `loss_of`, backward too."""
         groups, architecture = self.groups.collection, self.model.architecture
-        width = self.model.head_size or step.micro_batches[0].terms.width
+        terms = step.micro_batches[0].terms
+        width, targets = self.model.head_size or terms.width, int(step.target_counts.double().sum())
         experts = architecture.experts.count if architecture.experts else 0
         shares = _Shares(
             torch.zeros(1, dtype=torch.float64, device=self.device),
             torch.zeros(*step.target_counts.shape, width, device=self.device),
+            torch.zeros(targets if terms.keeps_log_probs else 0, device=self.device),
             torch.zeros(architecture.depth, 2, experts, dtype=torch.float64, device=self.device),
         )
-        this_pass = Pass(token_gradient, shares.routed if counts_routing else None, balance_gradient)
+        routed = shares.routed if counts_routing else None
+        log_probs = shares.log_probs if terms.keeps_log_probs else None
+        this_pass = Pass(token_gradient, routed, balance_gradient, log_probs, hidden)
         is_reporting_rank = groups.tp.rank() == groups.cp.rank() == 0  # Its peers hold the same outputs.
 
         def forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[..., Any]]:

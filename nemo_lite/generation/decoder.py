@@ -1,6 +1,6 @@
 """Runs the scheduler's work on this rank's layers, with their cache. On one GPU, a step is a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from nemo_lite.backends.base import PagedKeys
 from nemo_lite.batching.sequences import WholeSequences
-from nemo_lite.config.schema import GenerateSettings
 from nemo_lite.families.layers import Attention, DeltaNet
 from nemo_lite.generation.inputs import KEY, PARTS, POSITION, SEAT, START, TOKEN, Inputs, Tiling
 from nemo_lite.generation.pages import BLANK_SEAT, CacheSize, Pace
+from nemo_lite.generation.requests import Decoding
 from nemo_lite.generation.sampling import sample
-from nemo_lite.generation.scheduler import Work
+from nemo_lite.generation.scheduler import Result, Work
 from nemo_lite.model.cache import CachedPass, Recurrence
 from nemo_lite.model.network import OwnNetwork
 from nemo_lite.support.numbers import round_up
@@ -25,22 +25,27 @@ from nemo_lite.support.numbers import round_up
 _ROOM_FOR_GRAPHS = 4 * 2**30
 
 
+# [3, tokens]: the tokens drawn, their log-probabilities and the entropies. Then the routes, if they are kept.
+_Outputs = tuple[Tensor, Tensor | None]
+
+
 @dataclass(frozen=True)
 class _Graph:
     inputs: Inputs
-    drawn: Tensor
+    outputs: _Outputs
     graph: Any
-    step: Callable[[], Tensor]  # It keeps the other tensors alive that the graph reads.
+    step: Callable[[], _Outputs]  # It keeps the other tensors alive that the graph reads.
+
+    def replay(self) -> _Outputs:
+        self.graph.replay()
+        return self.outputs
 
 
 class Decoder:
-    def __init__(self, network: OwnNetwork, size: CacheSize, pace: Pace, settings: GenerateSettings) -> None:
-        self._network, self._page, self._settings = network, pace.page, settings
-        self._groups, self._layout, self._device = (
-            network.groups.collection,
-            network.groups.layout,
-            network.device,
-        )
+    def __init__(self, network: OwnNetwork, size: CacheSize, pace: Pace, decoding: Decoding) -> None:
+        self._network, self._page, self._settings = network, pace.page, decoding.settings
+        self._groups, self._layout = network.groups.collection, network.groups.layout
+        self._device, self._keeps_routes = network.device, decoding.keeps_routes
         self._tilings = {
             is_step: [
                 Tiling.of(kind, self._layout.tp, size.samples if is_step else None) for kind in size.pages
@@ -72,8 +77,8 @@ class Decoder:
             (memory[-1][:, :, : self._page] if is_paged else memory[-1][: BLANK_SEAT + 1]).zero_()
         return memory
 
-    def run(self, work: Work, tables: dict[Attention, np.ndarray]) -> tuple[list[Any], list[Any]]:
-        """Each piece's new tokens and their log-probabilities. With no piece, it runs on padding."""
+    def run(self, work: Work, tables: dict[Attention, np.ndarray]) -> Result:
+        """With no piece, it runs on padding."""
         for kind, table in tables.items():
             if kind not in self._tables:
                 self._tables[kind] = torch.empty(table.shape, dtype=torch.int32, device=self._device)
@@ -85,14 +90,24 @@ class Decoder:
         inputs = Inputs.of(work, self._tilings[is_step], self._page, length)
         self._copy_states(inputs.state_copies)
         if not is_step:
-            self._prepare(self._on_device(inputs), is_step=False)()
-            return [], []
-        drawn = torch.empty(2, length, work.steps, device=self._device)
-        step = self._stepper(inputs)
-        for number in range(work.steps):
-            drawn[:, :, number] = step()
-        tokens, log_probs = drawn[:, : len(work.pieces)].cpu()
-        return tokens.long().tolist(), log_probs.tolist()
+            _, routes = self._prepare(self._on_device(inputs), is_step=False)()
+            return Result([], self._of_all_ranks([routes]))
+        steps = [
+            [each if each is None else each.clone() for each in step] for step in self._steps(inputs, work)
+        ]
+        drawn, routes = zip(*steps, strict=True)
+        by_piece = torch.stack(drawn, 2)[:, : len(work.pieces)].transpose(0, 1)
+        return Result(by_piece.tolist(), self._of_all_ranks(routes))
+
+    def _of_all_ranks(self, steps: Sequence[Any]) -> np.ndarray | None:
+        """Each stage knows only its own layers' routes, and each TP rank only its own tokens'."""
+        if steps[0] is None:
+            return None
+        routes = torch.stack(list(steps), 1).int()
+        for group in self._groups.tp, self._groups.pp:
+            if group.size() > 1:
+                dist.all_reduce(routes, group=group)
+        return routes.short().cpu().numpy()
 
     def _on_device(self, inputs: Inputs, tiles: int | None = None) -> Inputs:
         padded = torch.nn.functional.pad(
@@ -108,46 +123,39 @@ class Decoder:
             for each in memory if isinstance(mixer.description, DeltaNet) else ():
                 each[targets] = each[sources]
 
-    def _stepper(self, inputs: Inputs) -> Callable[[], Tensor]:
-        """A function that takes one step at each call."""
+    def _steps(self, inputs: Inputs, work: Work) -> Iterator[_Outputs]:
+        """A step's outputs hold only until the next is taken."""
+        count, needed = work.steps, inputs.tiles.shape[1]
         if self._graphs is None:
-            return self._prepare(self._on_device(inputs), is_step=True)
-        needed = inputs.tiles.shape[1]
-        for known in self._graphs:
-            fits = needed <= known.inputs.tiles.shape[1] <= max(4 * needed, 128)
-            if fits and known.inputs.per_token.shape == inputs.per_token.shape:
-                known.inputs.per_token.copy_(inputs.per_token)
-                known.inputs.tiles.copy_(self._on_device(inputs, known.inputs.tiles.shape[1]).tiles)
-                return partial(_replay, known)
-        static = self._on_device(inputs, max(2 * needed, 64))
-        step, made = self._prepare(static, is_step=True), list[_Graph]()
-        if self._graphs:
-            return partial(_replay, self._capture(static, step))
+            step = self._prepare(self._on_device(inputs), is_step=True)
+        elif known := next((each for each in self._graphs if _fits(inputs, each.inputs)), None):
+            known.inputs.per_token.copy_(inputs.per_token)
+            known.inputs.tiles.copy_(self._on_device(inputs, known.inputs.tiles.shape[1]).tiles)
+            step = known.replay
+        else:
+            static = self._on_device(inputs, max(2 * needed, 64))
+            step = self._prepare(static, is_step=True)
+            if not self._graphs:  # The very first step compiles the kernels, which a capture must not do.
+                count -= 1
+                yield step()
+            step = self._capture(static, step).replay
+        for _ in range(count):
+            yield step()
 
-        def first_without_a_graph() -> Tensor:
-            """The very first step compiles the kernels, which a capture must not do."""
-            if made:
-                return _replay(made[0])
-            drawn = step()
-            made.append(self._capture(static, step))
-            return drawn
-
-        return first_without_a_graph
-
-    def _capture(self, inputs: Inputs, step: Callable[[], Tensor]) -> _Graph:
+    def _capture(self, inputs: Inputs, step: Callable[[], _Outputs]) -> _Graph:
         # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._network.capture_stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # A save may run beside it.
             try:
-                drawn = step()
+                outputs = step()
             finally:
                 graph.capture_end()
         assert self._graphs is not None
-        self._graphs.append(_Graph(inputs, drawn, graph, step))
+        self._graphs.append(_Graph(inputs, outputs, graph, step))
         return self._graphs[-1]
 
-    def _prepare(self, inputs: Inputs, is_step: bool) -> Callable[[], Any]:
+    def _prepare(self, inputs: Inputs, is_step: bool) -> Callable[[], _Outputs]:
         recurrence, seats = None, inputs.per_token[SEAT]
         if self._tail is not None:
             sizes, sequences = [1] * len(seats), None
@@ -157,7 +165,7 @@ class Decoder:
             recurrence = Recurrence(seats, sequences, *Recurrence.indices(sizes, self._tail, self._device))
         return partial(self._step if is_step else self._hidden, inputs, recurrence, self._tilings[is_step])
 
-    def _hidden(self, inputs: Inputs, recurrence: Recurrence | None, tilings: list[Tiling]) -> Tensor:
+    def _hidden(self, inputs: Inputs, recurrence: Recurrence | None, tilings: list[Tiling]) -> _Outputs:
         fields, paged = inputs.per_token, {}
         indices = fields[POSITION] - fields[START]
         for number, tiling in enumerate(tilings):
@@ -167,14 +175,25 @@ class Decoder:
             paged[tiling.kind] = PagedKeys(
                 table, inputs.tiles[number], fields[PARTS + number], fields[POSITION], slots, *sizes, []
             )
-        cache = CachedPass(self._memory, paged, recurrence)
-        return self._network.forward_cached(fields[TOKEN], fields[POSITION], cache)
+        cache = CachedPass(self._memory, paged, recurrence, {} if self._keeps_routes else None)
+        hidden = self._network.forward_cached(fields[TOKEN], fields[POSITION], cache)
+        return hidden, None if cache.chosen is None else self._routes(cache.chosen, fields.shape[1])
 
-    def _step(self, inputs: Inputs, recurrence: Recurrence | None, tilings: list[Tiling]) -> Tensor:
-        """[2, tokens]: the tokens drawn and their log-probabilities. The inputs move on to the next step."""
-        fields, hidden = inputs.per_token, self._hidden(inputs, recurrence, tilings)
+    def _routes(self, chosen: dict[int, Tensor], tokens: int) -> Tensor:
+        """[tokens, layers, K], with zeros for what other ranks have routed."""
+        model, tp = self._network.model.architecture, self._groups.tp
+        assert model.experts is not None
+        own = tokens // tp.size()
+        none = torch.zeros(own, model.experts.chosen, dtype=torch.long, device=self._device)
+        routes = torch.stack([chosen.get(layer, none) for layer in range(model.depth)], 1)
+        before = own * tp.rank()
+        return torch.nn.functional.pad(routes, (0, 0, 0, 0, before, tokens - own - before))
+
+    def _step(self, inputs: Inputs, recurrence: Recurrence | None, tilings: list[Tiling]) -> _Outputs:
+        """The inputs move on to the next step."""
+        fields, (hidden, routes) = inputs.per_token, self._hidden(inputs, recurrence, tilings)
         if self._logits is None:
-            drawn = torch.empty(2, fields.shape[1], device=self._device)
+            drawn = torch.empty(3, fields.shape[1], device=self._device)
         else:
             counts, draw = fields[POSITION] - fields[START], self._network.backend.draw
             drawn = torch.stack(sample(self._logits(hidden), fields[KEY], counts, self._settings, draw))
@@ -182,13 +201,15 @@ class Decoder:
             dist.broadcast(drawn, group=self._groups.pp, group_src=self._layout.pp - 1)
         fields[TOKEN] = drawn[0]
         fields[POSITION] += 1
-        return drawn
+        return drawn, routes
 
     def close(self) -> None:
         """The graphs refer back to the decoder, so its memory would otherwise wait for the collector."""
         self._graphs, self._memory, self._logits = None, {}, None
 
 
-def _replay(known: _Graph) -> Tensor:
-    known.graph.replay()
-    return known.drawn
+def _fits(inputs: Inputs, static: Inputs) -> bool:
+    """Unused tiles cost a little time, so a graph with far too many is not taken."""
+    needed = inputs.tiles.shape[1]
+    has_room = needed <= static.tiles.shape[1] <= max(4 * needed, 128)
+    return has_room and static.per_token.shape == inputs.per_token.shape

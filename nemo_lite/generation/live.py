@@ -19,5 +19,5 @@ def live_generator(engine: Engine) -> Iterator[Generator]:
         return
     network: Any = engine.network
     with engine.megatron_running(), torch.no_grad():
-        model, ropes = network.for_generation()
-        yield TransformersGenerator(model, ropes, engine.groups.control)
+        model, ropes, routers = network.for_generation()
+        yield TransformersGenerator(model, ropes, engine.groups.control, routers)

@@ -40,14 +40,14 @@ class OwnGenerator:
         ours = share_of(requests, groups.data_rank * layout.cp + groups.collection.cp.rank(), copies)
         # Under GTP and EP each layer is a collective, so all ranks take every pass, if only on padding.
         in_lockstep = layout.gtp * layout.expert_ranks > 1
-        free = torch.tensor(free_bytes(engine.device, layout.world_size))
+        free = torch.tensor(free_bytes(engine.device, layout.world_size // engine.settings.trainer.num_nodes))
         dist.all_reduce(free, dist.ReduceOp.MIN, groups.control)
         pace = self._pace((1 - _SHARE_FOR_THE_CACHE) * free.item(), decoding, in_lockstep)
         size = self._cache_size(list(ours.values()), pace, _SHARE_FOR_THE_CACHE * free.item(), decoding)
         scheduler = Scheduler(ours, decoding, size, pace)
         with self._running():
             ensure_params_ready(engine.gpt.parameters())
-            decoder = Decoder(engine.network, size, pace, decoding.settings)
+            decoder = Decoder(engine.network, size, pace, decoding)
         is_reporting = groups.collection.tp.rank() == groups.collection.pp.rank() == 0
         with closing(decoder):
             is_done = False
@@ -57,10 +57,13 @@ class OwnGenerator:
                     for _ in range(1 if in_lockstep or layout.world_size == 1 else _ROUNDS_BETWEEN_EXCHANGES):
                         if in_lockstep or not scheduler.is_done:
                             work = scheduler.next_work()
-                            ended |= scheduler.record(work, *decoder.run(work, scheduler.pages.tables))
+                            ended |= scheduler.record(work, decoder.run(work, scheduler.pages.tables))
                 ended, is_done = exchange(ended if is_reporting else {}, scheduler.is_done, groups.control)
                 if ended:
                     yield ended
+                if follow_ups := decoding.follow_ups(is_done):
+                    scheduler.add(follow_ups)
+                    is_done = False
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -102,7 +105,7 @@ class OwnGenerator:
 
 
 def free_bytes(device: torch.device, ranks: int) -> float:
-    """On a GPU that includes what training keeps for its next step's activations."""
+    """`ranks` share this node. On a GPU the result includes what training keeps for its next step."""
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3 / ranks
     kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

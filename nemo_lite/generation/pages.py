@@ -49,6 +49,14 @@ class Segment:
     seat: int | None = None  # Its row in the page tables, and among the recurrent states.
     cached: int = 0  # How many of its tokens the cache holds.
     pages: dict[Attention, list[int]] = field(default_factory=dict)
+    routes: list[np.ndarray] = field(default_factory=list)  # Its tokens' experts, in stretches.
+    routed: int = 0  # How many tokens those are.
+
+    def note_routes(self, routes: np.ndarray) -> None:
+        """They are those of the tokens after the cached ones. A token that is read again keeps its first."""
+        if len(new := routes[self.routed - self.cached :]):
+            self.routes.append(new)
+            self.routed += len(new)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Protocol
 
+import numpy as np
 import torch.distributed as dist
 
 from nemo_lite.config.schema import GenerateSettings
@@ -21,6 +22,8 @@ class Request:
     max_new_tokens: int
     # A sampled reply has a random stream of its own, so it does not depend on its batch or its device.
     seed: tuple[int, ...]
+    # A reply's earlier turns and their tools' results. They count toward `max_new_tokens`.
+    begun: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Reply:
     tokens: list[int]  # The end token is not among them, but those of a stop string are.
     is_cut: bool  # It reached its limit before an end token or a stop string.
     log_probs: list[float] = field(default_factory=list)  # One for each of the tokens.
+    end: tuple[int, float] | None = None  # The end token, and its log-probability.
+    entropy: float = 0.0  # The sum over all tokens that were drawn.
+    # [tokens, layers, K]: the experts of every token that the model has read, from the prompt's first on.
+    routes: np.ndarray | None = None
 
     @property
     def finish_reason(self) -> str:
@@ -45,6 +52,10 @@ class Decoding:
     most_replies: int | None = None  # In flight on each copy of the model.
     most_tokens: int | None = None  # Of the prompts and replies in flight.
     watch: Callable[[list[int]], None] | None = None  # It is shown a reply each time that it grows.
+    keeps_routes: bool = False
+    # For several turns. All ranks call it between rounds, and it gives requests that go on from replies that
+    # have ended, by their indices. If it is told that nothing else is left, it waits for some or gives none.
+    follow_ups: Callable[[bool], dict[int, Request]] = lambda _is_idle: {}
 
 
 @dataclass
@@ -54,27 +65,33 @@ class Draft:
     request: Request
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    entropy: float = 0.0
 
-    def add(self, token: int, log_prob: float, decoding: Decoding) -> Reply | None:
+    @property
+    def room(self) -> int:
+        return self.request.max_new_tokens - len(self.request.begun) - len(self.tokens)
+
+    def add(self, token: int, log_prob: float, entropy: float, decoding: Decoding) -> Reply | None:
         """This returns the reply if the token ends it."""
         if not math.isfinite(log_prob):
             raise NemoLiteError("The model's outputs are not finite, so it cannot reply. Check its weights.")
+        self.entropy += entropy
         if token in decoding.stop_ids:
-            return Reply(self.tokens, False, self.log_probs)
+            return Reply(self.tokens, False, self.log_probs, (token, log_prob), self.entropy)
         self.tokens.append(token)
         self.log_probs.append(log_prob)
         if decoding.watch is not None:
             decoding.watch(self.tokens)
-        if decoding.settings.stop and self._has_stop_string(decoding):
-            return Reply(self.tokens, False, self.log_probs)
-        is_full = len(self.tokens) == self.request.max_new_tokens
-        return Reply(self.tokens, True, self.log_probs) if is_full else None
+        has_stopped = bool(decoding.settings.stop) and self._has_stop_string(decoding)
+        if has_stopped or not self.room:
+            return Reply(self.tokens, not has_stopped, self.log_probs, None, self.entropy)
+        return None
 
     def _has_stop_string(self, decoding: Decoding) -> bool:
         assert decoding.decode is not None
         stops = decoding.settings.stop
         reach = max(len(stop.encode()) for stop in stops)  # A token holds at least one byte.
-        before = self.tokens[-2 * reach : -reach] or self.request.prompt
+        before = self.tokens[-2 * reach : -reach] or self.request.begun or self.request.prompt
         text = decoding.decode(self.tokens[-reach:], before)
         return any(stop in text for stop in stops)
 

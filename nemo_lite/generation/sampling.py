@@ -17,8 +17,8 @@ def stream_key(seed: tuple[int, ...]) -> list[int]:
 
 def sample(
     logits: Tensor, keys: Tensor, counts: Tensor, settings: GenerateSettings, draw: Callable[..., Any]
-) -> tuple[Tensor, Tensor]:
-    """Each row's token, and its log-probability at the temperature, before `top_p` and the like narrow it.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's token, its log-probability and the entropy, before `top_p` and the like narrow the choice.
 
     `keys` [2, rows] are the rows' `stream_key`s, `counts` their tokens so far, and `draw` the back end's.
     """

@@ -1,8 +1,10 @@
 """Continuous batching: which tokens go through the model next."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
+
+import numpy as np
 
 from nemo_lite.generation.pages import CacheSize, Pace, Pages, Segment
 from nemo_lite.generation.requests import Decoding, Draft, Reply, Request
@@ -33,6 +35,13 @@ class Work:
     steps: int  # With 0 the pieces only fill the cache. Otherwise each is one token, and this many follow.
 
 
+@dataclass(frozen=True)
+class Result:
+    # For each piece of a step: its tokens, their log-probabilities and the entropies.
+    drawn: list[list[list[float]]]
+    routes: np.ndarray | None = None  # [the work's tokens, steps, layers, K]
+
+
 class Scheduler:
     """Requests start in their order. If the cache runs out, the youngest wait and are then read in again."""
 
@@ -42,11 +51,17 @@ class Scheduler:
         self._waiting: deque[Sample] = deque()
         self._running: list[Sample] = []
         self._prompts: dict[Segment, None] = {}  # Those that hold a seat. A set's order would differ by rank.
-        prompt_piece, own_piece = (pace.piece(list(size.pages), is_prompt) for is_prompt in (True, False))
-        for tokens, group in groupby(requests.items(), lambda pair: pair[1].prompt):
-            prompt = Segment(tokens[:-1], 0, prompt_piece)
-            for index, request in group:
-                own = Segment(tokens[-1:], len(tokens) - 1, own_piece)
+        prompt_piece, self._own_piece = (pace.piece(list(size.pages), kind) for kind in (True, False))
+        self._prompt_of: dict[int, Segment] = {}
+        for tokens, group in groupby(requests, lambda index: requests[index].prompt):
+            self._prompt_of |= dict.fromkeys(group, Segment(tokens[:-1], 0, prompt_piece))
+        self.add(requests)
+
+    def add(self, requests: dict[int, Request]) -> None:
+        """Those that go on from another scheduler's replies are passed over."""
+        for index, request in requests.items():
+            if (prompt := self._prompt_of.get(index)) is not None:
+                own = Segment(request.prompt[-1:] + request.begun, len(prompt.tokens), self._own_piece)
                 self._waiting.append(Sample(index, prompt, own, Draft(request), stream_key(request.seed)))
 
     @property
@@ -57,24 +72,29 @@ class Scheduler:
         self._admit()
         if pieces := self._unread():
             return Work(pieces, 0)
-        left = (each.draft.request.max_new_tokens - len(each.draft.tokens) for each in self._running)
-        steps = min(max(left, default=0), self._pace.burst)
+        steps = min(max((each.draft.room for each in self._running), default=0), self._pace.burst)
         while not self.pages.reserve({each.own: each.own.cached + steps for each in self._running}):
             self._waiting.appendleft(youngest := self._running.pop())
             self._release([youngest])
         return Work([Piece(each.own, 1, each) for each in self._running], steps if self._running else 0)
 
-    def record(self, work: Work, tokens: list[list[int]], log_probs: list[list[float]]) -> dict[int, Reply]:
+    def record(self, work: Work, result: Result) -> dict[int, Reply]:
         """Take what each piece has drawn, and return the replies that this ends."""
         ended: dict[Sample, Reply] = {}
+        first = 0
         for row, piece in enumerate(work.pieces):
+            if result.routes is not None:
+                routes = result.routes[first : first + piece.count]
+                piece.segment.note_routes(routes.reshape(-1, *routes.shape[2:]))
+            first += piece.count
             piece.segment.cached += work.steps or piece.count
             if not work.steps or (sample := piece.sample) is None:
                 continue
-            sample.own.tokens += tokens[row]
-            for token, log_prob in zip(tokens[row], log_probs[row], strict=True):
-                if reply := sample.draft.add(token, log_prob, self._decoding):
-                    ended[sample] = reply
+            numbers, log_probs, entropies = result.drawn[row]
+            sample.own.tokens += (tokens := list(map(int, numbers)))
+            for drawn in zip(tokens, log_probs, entropies, strict=True):
+                if reply := sample.draft.add(*drawn, self._decoding):
+                    ended[sample] = reply if result.routes is None else _with_routes(reply, sample)
                     break
         if ended:
             self._running = [each for each in self._running if each not in ended]
@@ -112,3 +132,10 @@ class Scheduler:
         for prompt in [each for each in self._prompts if each not in needed]:
             self.pages.release(prompt)
             del self._prompts[prompt]
+
+
+def _with_routes(reply: Reply, sample: Sample) -> Reply:
+    """The device may have run past the reply's end, and the model never reads its last token."""
+    request = sample.draft.request
+    read = len(request.prompt) + len(request.begun) + len(reply.tokens) - (reply.end is None)
+    return replace(reply, routes=np.concatenate(sample.prompt.routes + sample.own.routes)[:read])

@@ -41,3 +41,6 @@ class CachedPass:
     memory: dict[Any, list[Tensor]]
     paged: dict[Attention, PagedKeys]
     recurrence: Recurrence | None
+    chosen: (
+        dict[int, Tensor] | None
+    )  # If this is set, each router notes its choices, under its layer's index.

@@ -30,6 +30,7 @@ class BatchContext(PackedSeqParams):
     # sum of each one's probabilities.
     routed: dict[int, Tensor] | None = None
     balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
+    routes: Tensor | None = None  # [tokens, layers, K]: the experts to take. -1 leaves it to the router.
     cache: CachedPass | None = None  # In generation this takes the place of `batch`.
 
 

@@ -29,9 +29,15 @@ class OutputLayer:
     chunk_logits: int
     cap: float | None = None  # If this is set, a logit x becomes cap · tanh(x / cap).
     bias: Any = None  # A parameter, for a model that neither TP nor GTP splits.
+    temperature: float = 1.0  # It divides the logits, after the cap.
 
     def log_probs(
-        self, hidden: Tensor, weight: Tensor, targets: Targets, known_gradient: TokenGradient | None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Targets,
+        known_gradient: TokenGradient | None,
+        teacher: Any = None,
     ) -> tuple[Tensor, Tensor]:
         """The targets' log-probabilities [N], and whether each target is the likeliest token.
 
@@ -39,13 +45,15 @@ class OutputLayer:
 
         Where a target's share of the loss depends on nothing but its own log-probability, `known_gradient`
         gives that gradient while the logits are at hand. Otherwise the backward pass computes them again.
+
+        A `teacher`, of `model/divergence.py`, puts its own measure in the place of the log-probabilities.
         """
         gradient = known_gradient if torch.is_grad_enabled() else None
-        return _LogProbs.apply(hidden, weight, self.bias, targets, self, gradient)
+        return _LogProbs.apply(hidden, weight, self.bias, targets, self, gradient, teacher)
 
     def logits_function(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         """For generation: hidden states [N, H] to the whole vocabulary's logits. GTP gathers only now."""
-        local = _LocalWeight(weight, self).weight
+        local = LocalWeight(weight, self).weight
 
         def logits(hidden: Tensor) -> Tensor:
             whole = gather_from_tensor_model_parallel_region(hidden @ local.T, group=self.tp_group)
@@ -64,44 +72,44 @@ class _LogProbs(torch.autograd.Function):
         targets: Targets,
         vocabulary: OutputLayer,
         gradient: TokenGradient | None,
+        teacher: Any,
     ) -> tuple[Tensor, Tensor]:
-        layer = _LocalWeight(weight, vocabulary)
-        columns = targets.tokens - layer.first_token
-        target_logits, totals, largest = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        ctx.weight, ctx.vocabulary = weight, vocabulary
+        layer = LocalWeight(weight, vocabulary)
+        measure = teacher or _Likelihood(targets.tokens - layer.first_token)
+        values, is_hit = hidden.new_empty(2, len(hidden), dtype=torch.float32)
+        ctx.weight, ctx.vocabulary, ctx.measure = weight, vocabulary, measure
         ctx.grads = None if gradient is None else _Gradients(layer, hidden)
         for chunk, logits in layer.chunks(hidden):
-            totals[chunk], largest[chunk], target_logits[chunk] = layer.normalize(logits, columns[chunk])
+            values[chunk], is_hit[chunk] = measure.values(layer, chunk, logits)
             if gradient is not None:
-                upstream = gradient(
-                    capped(target_logits[chunk], vocabulary.cap) - totals[chunk], targets[chunk]
-                ).contiguous()
-                ctx.grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream)
+                upstream = gradient(values[chunk].clone(), targets[chunk])
+                ctx.grads.add(layer, chunk, logits, hidden[chunk], measure, upstream)
         if gradient is None:
-            ctx.save_for_backward(hidden, totals, columns)
-        return capped(target_logits, vocabulary.cap) - totals, target_logits >= largest
+            ctx.save_for_backward(hidden)
+        return values, is_hit.bool()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         weight, grads = ctx.weight, ctx.grads
         ctx.grads = None
         if grads is None:
-            hidden, totals, columns = ctx.saved_tensors
-            layer = _LocalWeight(weight, ctx.vocabulary)
-            grads, upstream = _Gradients(layer, hidden), upstream.contiguous()
+            (hidden,), layer = ctx.saved_tensors, LocalWeight(weight, ctx.vocabulary)
+            grads = _Gradients(layer, hidden)
             for chunk, logits in layer.chunks(hidden):
-                grads.add(layer, chunk, logits, hidden[chunk], totals[chunk], columns[chunk], upstream[chunk])
+                grads.add(layer, chunk, logits, hidden[chunk], ctx.measure, upstream[chunk])
         if is_gtp_param(weight) and weight.requires_grad:
             # This runs once a micro-batch, also with no targets, or its peers would hang.
             weight.wgrad_reduce_scatter(grads.weight)
-            return grads.hidden, *[None] * 5
+            return grads.hidden, *[None] * 6
         bias = ctx.vocabulary.bias
-        return grads.hidden, already_added(weight), None if bias is None else already_added(bias), *[None] * 3
+        return grads.hidden, already_added(weight), None if bias is None else already_added(bias), *[None] * 4
 
 
-class _LocalWeight:
+class LocalWeight:
     def __init__(self, parameter: Any, vocabulary: OutputLayer) -> None:
-        self.cap, self.bias = vocabulary.cap, vocabulary.bias
+        # The product divides by the temperature, so the cap that follows it is divided too.
+        self.bias, self.scale = vocabulary.bias, 1 / vocabulary.temperature
+        self.cap = vocabulary.cap and vocabulary.cap * self.scale
         # The layer is never called, so the hook that would gather its parameters never runs.
         ensure_params_ready([parameter] if self.bias is None else [parameter, self.bias])
         self.parameter, self.backend, self.tp_group = parameter, vocabulary.backend, vocabulary.tp_group
@@ -119,24 +127,46 @@ class _LocalWeight:
         buffer = hidden.new_empty(min(size, len(hidden)), len(self.weight))
         for start in range(0, len(hidden), size):
             rows = hidden[start : start + size]
-            logits = torch.mm(rows, self.weight.T, out=buffer[: len(rows)])
-            yield slice(start, start + size), logits if self.bias is None else logits.add_(self.bias.data)
+            yield slice(start, start + size), self.logits(rows, buffer[: len(rows)])
 
-    def normalize(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-sum-exp over the whole vocabulary, and the largest and the targets' uncapped logits."""
-        is_here = (columns >= 0) & (columns < self.real)
-        target_logits = logits.gather(1, (columns * is_here)[:, None])[:, 0].float() * is_here
-        total, largest = self.backend.log_sum_exp(logits, self.real, self.cap)
+    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        out.addmm_(hidden, self.weight.T, beta=0, alpha=self.scale)
+        return out if self.bias is None else out.add_(self.bias.data, alpha=self.scale)
+
+    def of_all_ranks(self, values: Tensor) -> Tensor:
+        """Each TP rank's values, along a new first dimension."""
         if self.tp_group.size() == 1:
-            return total, largest, target_logits
-        shares = total.new_zeros(self.tp_group.size(), 3, len(total))
-        shares[self.tp_group.rank()] = torch.stack([total, largest, target_logits])
+            return values[None]
+        shares = values.new_zeros(self.tp_group.size(), *values.shape)
+        shares[self.tp_group.rank()] = values
         dist.all_reduce(shares, group=self.tp_group)
-        return shares[:, 0].logsumexp(0), shares[:, 1].amax(0), shares[:, 2].sum(0)
+        return shares
+
+
+class _Likelihood:
+    """A measure turns a chunk of logits into one value for each target, and knows that value's gradient."""
+
+    def __init__(self, columns: Tensor) -> None:
+        self._columns, self._totals = columns, torch.empty_like(columns, dtype=torch.float32)
+
+    def values(self, layer: LocalWeight, chunk: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
+        columns = self._columns[chunk]
+        is_here = (columns >= 0) & (columns < layer.real)
+        own = logits.gather(1, (columns * is_here)[:, None])[:, 0].float() * is_here
+        total, largest = layer.backend.log_sum_exp(logits, layer.real, layer.cap)
+        if layer.tp_group.size() > 1:
+            shares = layer.of_all_ranks(torch.stack([total, largest, own]))
+            total, largest, own = shares[:, 0].logsumexp(0), shares[:, 1].amax(0), shares[:, 2].sum(0)
+        self._totals[chunk] = total
+        return capped(own, layer.cap) - total, own >= largest
+
+    def logit_gradients(self, layer: LocalWeight, chunk: slice, logits: Tensor, upstream: Tensor) -> Tensor:
+        totals, columns = self._totals[chunk], self._columns[chunk]
+        return layer.backend.logit_gradients(logits, layer.real, totals, columns, upstream, layer.cap)
 
 
 class _Gradients:
-    def __init__(self, layer: _LocalWeight, hidden: Tensor) -> None:
+    def __init__(self, layer: LocalWeight, hidden: Tensor) -> None:
         self.hidden = torch.empty_like(hidden)
         self.weight: Tensor | None = None
         if layer.parameter.requires_grad and is_gtp_param(layer.parameter):
@@ -145,10 +175,9 @@ class _Gradients:
             self.weight = layer.parameter.main_grad
 
     def add(
-        self, layer: _LocalWeight, chunk: slice, logits: Tensor, hidden: Tensor, *per_target: Tensor
+        self, layer: LocalWeight, chunk: slice, logits: Tensor, hidden: Tensor, measure: Any, upstream: Tensor
     ) -> None:
-        totals, columns, gradients = per_target
-        logit_grads = layer.backend.logit_gradients(logits, layer.real, totals, columns, gradients, layer.cap)
+        logit_grads = measure.logit_gradients(layer, chunk, logits, upstream * layer.scale)
         if layer.bias is not None and layer.bias.requires_grad:
             layer.bias.main_grad += logit_grads.sum(0, dtype=torch.float32)
         torch.mm(logit_grads, layer.weight, out=self.hidden[chunk])

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +16,6 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing, last_layer_rows
 from nemo_lite.batching.sequences import WholeSequences
-from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.layers import Rope
 from nemo_lite.families.trained import TrainedModel
@@ -27,19 +25,11 @@ from nemo_lite.model.build import build_gpt
 from nemo_lite.model.cache import CachedPass
 from nemo_lite.model.factory import BatchContext
 from nemo_lite.model.log_probs import OutputLayer
+from nemo_lite.model.passes import Pass
 from nemo_lite.model.pieces import Piece, Placement, load_weights
 from nemo_lite.model.readout import Readout
 from nemo_lite.parallel.groups import ProcessGroups
 from nemo_lite.support import console
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What is the same for all micro-batches of one pass over a step."""
-
-    token_gradient: TokenGradient | None = None
-    routed: Tensor | None = None  # If this is set, the routers add their tallies to it, as in `balance`.
-    balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
 
 
 class Network(ABC):
@@ -49,6 +39,7 @@ class Network(ABC):
     backend: Backend
     pieces: dict[Any, list[Piece]]
     copies: set[Any]  # Parameters whose values another rank reports in our place.
+    output_layer: OutputLayer
 
     def __init__(
         self,
@@ -64,11 +55,16 @@ class Network(ABC):
 
     @abstractmethod
     def build(self, weights: InitialWeights) -> None:
-        """Set the four attributes above, and load the weights."""
+        """Set the attributes above, and load the weights."""
 
     @abstractmethod
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
         """Call `wrapped`, which is `module` or its DDP. The last stage gives [rows, sequences, width]."""
+
+    @property
+    @abstractmethod
+    def output_weight(self) -> Any:
+        """The language head's matrix, which only the last stage has. Elsewhere it is None."""
 
     @abstractmethod
     def report(self) -> None:
@@ -97,7 +93,7 @@ class OwnNetwork(Network):
         placement = Placement(self.module, self.model, groups)
         self.pieces, self.copies = placement.pieces, placement.copies
         self.load(weights)
-        self._output_layer = OutputLayer(
+        self.output_layer = OutputLayer(
             self.backend,
             architecture.vocab_size,
             groups.collection.tp,
@@ -108,7 +104,7 @@ class OwnNetwork(Network):
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=self.device) for rope in ropes}
 
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
-        readout, context = self._describe(batch, this_pass.token_gradient)
+        readout, context = self._describe(batch, this_pass)
         context.routed = None if this_pass.routed is None else {}
         context.balance_gradient = this_pass.balance_gradient
         result = wrapped(batch.tokens[None], None, None, packed_seq_params=context, output_processor=readout)
@@ -116,6 +112,14 @@ class OwnNetwork(Network):
             for layer, tally in (context.routed or {}).items():
                 this_pass.routed[layer] += tally
         return result
+
+    @property
+    def output_weight(self) -> Any:
+        gpt = self.module
+        if not gpt.post_process:
+            return None
+        is_tied = gpt.share_embeddings_and_output_weights
+        return gpt.shared_embedding_or_output_weight() if is_tied else gpt.output_layer.weight
 
     def report(self) -> None:
         runtime = self.runtime
@@ -140,7 +144,7 @@ class OwnNetwork(Network):
         layers, seen = self.module.decoder.layers, set()
         one_of_each_kind = {layer.description: layer for layer in reversed(layers)}.values()
         for batch in (batch.to(self.device) for batch in batches):
-            _, context = self._describe(batch, None)
+            _, context = self._describe(batch, Pass())
             tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
             attention = [(size - 1).bit_length() for size in batch.spans.sizes]
             read = 0 if context.read is None else last_layer_rows(len(context.read))
@@ -164,20 +168,14 @@ class OwnNetwork(Network):
             output, _ = layer(hidden, packed_seq_params=context)
         torch.autograd.grad(output, hidden, torch.zeros_like(output))
 
-    def _describe(
-        self, batch: MicroBatch, token_gradient: TokenGradient | None
-    ) -> tuple[Readout, BatchContext]:
+    def _describe(self, batch: MicroBatch, this_pass: Pass) -> tuple[Readout, BatchContext]:
         model, has_head = self.model.architecture, self.model.head_size is not None
         readout = Readout(
-            batch,
-            self.groups,
-            self._output_layer,
-            token_gradient,
-            has_head,
-            bool(model.experts),
-            model.logit_scale,
+            batch, self.groups, self.output_layer, this_pass, has_head, bool(model.experts), model.logit_scale
         )
-        context = BatchContext(batch=batch, read=readout.kept, rotations=self._rotations(batch.positions))
+        context = BatchContext(
+            batch=batch, read=readout.kept, rotations=self._rotations(batch.positions), routes=batch.routes
+        )
         if len(model.attentions) < len(model.layers):
             context.sequences = WholeSequences.of(batch.spans, self.groups.layout.cp, self.device)
         return readout, context
@@ -207,9 +205,7 @@ class OwnNetwork(Network):
     def logits_function(self) -> Callable[[Tensor], Tensor]:
         """From `forward_cached`'s result on the last stage to the logits [tokens, vocabulary]."""
         gpt, scale = self.module, self.model.architecture.logit_scale
-        is_tied = gpt.share_embeddings_and_output_weights
-        weight = gpt.shared_embedding_or_output_weight() if is_tied else gpt.output_layer.weight
-        output_layer = self._output_layer.logits_function(weight)
+        output_layer = self.output_layer.logits_function(self.output_weight)
 
         def logits(hidden: Tensor) -> Tensor:
             hidden = gpt.decoder.final_layernorm(hidden).squeeze(1)

@@ -3,7 +3,7 @@
 The result, [rows, sequences, width] in fp32, is the same on all TP and CP ranks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_lite.batching.micro_batch import MicroBatch
-from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.model.log_probs import OutputLayer
+from nemo_lite.model.passes import Pass
 from nemo_lite.parallel.collectives import sum_over
 from nemo_lite.parallel.groups import ProcessGroups
 
@@ -35,7 +35,7 @@ class Readout:
     batch: MicroBatch
     groups: ProcessGroups
     output_layer: OutputLayer
-    token_gradient: TokenGradient | None
+    this_pass: Pass
     has_head: bool
     has_experts: bool
     logit_scale: float
@@ -83,8 +83,15 @@ class Readout:
             sources = tensor_parallel.copy_to_tensor_model_parallel_region(sources, group=tp)
         if self.logit_scale != 1:  # The output layer is linear, so scaling its input scales the logits.
             sources = sources * self.logit_scale
-        log_probs, is_hit = self.output_layer.log_probs(sources, weight, targets, self.token_gradient)
-        terms = batch.terms.of(log_probs, is_hit, targets)
         # In float64 the order of a GPU's atomic additions leaves no trace.
-        sums = terms.new_zeros(len(batch.last_tokens), batch.terms.width, dtype=torch.float64)
-        return sums.index_add(0, targets.sequences, terms.double())
+        sums = sources.new_zeros(len(batch.last_tokens), batch.terms.width, dtype=torch.float64)
+        if self.this_pass.hidden is not None:
+            self.this_pass.hidden.append(sources)
+            return sums
+        layer = replace(self.output_layer, temperature=batch.terms.temperature)
+        log_probs, is_hit = layer.log_probs(
+            sources, weight, targets, self.this_pass.token_gradient, batch.teacher
+        )
+        if self.this_pass.log_probs is not None and tp.rank() == 0:
+            self.this_pass.log_probs.index_copy_(0, targets.numbers, log_probs.detach())
+        return sums.index_add(0, targets.sequences, batch.terms.of(log_probs, is_hit, targets).double())

@@ -10,7 +10,7 @@ from nemo_lite.config.schema import GenerateSettings
 from nemo_lite.families.layers import Attention, Rope, Scores
 from nemo_lite.generation.pages import CacheSize
 from nemo_lite.generation.requests import Decoding, Request
-from nemo_lite.generation.scheduler import Scheduler
+from nemo_lite.generation.scheduler import Result, Scheduler
 from tests.generation.checks import (
     SMALL,
     Generate,
@@ -32,8 +32,8 @@ def schedule(requests, room):
     while not scheduler.is_done:
         work = scheduler.next_work()
         read += 0 if work.steps else sum(piece.count for piece in work.pieces)
-        drawn = [[1] * work.steps] * len(work.pieces)
-        replies |= scheduler.record(work, drawn, drawn)
+        drawn = [[[1] * work.steps] * 3] * len(work.pieces)
+        replies |= scheduler.record(work, Result(drawn))
     return replies, read
 
 

@@ -12,7 +12,7 @@ from nemo_lite.families.layers import Attention, Rope, Scores
 from nemo_lite.generation.inputs import PARTS, POSITION, SEAT, START, Inputs, Tiling
 from nemo_lite.generation.pages import CacheSize, Pace
 from nemo_lite.generation.requests import Decoding, Request
-from nemo_lite.generation.scheduler import Scheduler
+from nemo_lite.generation.scheduler import Result, Scheduler
 from tests.backends.interpreter import interpreted, kernels
 
 
@@ -59,7 +59,7 @@ def test_attention_over_the_cache(device, heads, kv_heads, size, scores):
         found = kernels.cached_attention.attend_cached(*qkv, cache, paged, kind, sinks)
         expected = torch_decoding.attend_cached(*(x.float() for x in qkv), twin, paged, kind, sinks)
         torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
-        scheduler.record(work, [[1]] * count, [[0.0]] * count)
+        scheduler.record(work, Result([[[1], [0.0], [0.0]]] * count))
     torch.testing.assert_close(cache.float(), twin, atol=0, rtol=0, equal_nan=True)
 
 
@@ -80,7 +80,8 @@ def test_drawing_tokens(device, temperature, floor):
     logits[1, 3000] = torch.nan
     keys, counts = torch.randint(2**31, (2, rows), device=device), torch.arange(rows, device=device)
     inputs = logits, None if floor is None else logits.new_full((rows,), floor), keys, counts, temperature
-    (tokens, log_probs), twin = kernels.draw.draw(*inputs), torch_decoding.draw(*inputs)
+    (tokens, log_probs, entropies), twin = kernels.draw.draw(*inputs), torch_decoding.draw(*inputs)
     assert log_probs[1].isnan() and 0 <= tokens[1] < 5003
     assert torch.equal(tokens[counts != 1], twin[0][counts != 1])
     torch.testing.assert_close(log_probs, twin[1], atol=1e-5, rtol=0, equal_nan=True)
+    torch.testing.assert_close(entropies[counts != 1], twin[2][counts != 1], atol=2e-5, rtol=0)

@@ -31,15 +31,17 @@ def assert_drawn_by(tokens, probabilities):
 def test_tokens_are_drawn_by_their_narrowed_probabilities(options, warpers):
     keys = torch.tensor([stream_key((0, row)) for row in range(200)]).T.repeat_interleave(DRAWS // 200, 1)
     settings, narrowed = GenerateSettings(temperature=2, **options), LOGITS / 2
-    tokens, log_probs = sample(LOGITS.expand(DRAWS, -1), keys, torch.arange(DRAWS) % 200, settings, draw)
+    counts = torch.arange(DRAWS) % 200
+    tokens, log_probs, entropies = sample(LOGITS.expand(DRAWS, -1), keys, counts, settings, draw)
     for warper in warpers:
         narrowed = warper(None, narrowed)
     assert_drawn_by(tokens, narrowed[0].softmax(0))
     torch.testing.assert_close(log_probs, (LOGITS[0] / 2).log_softmax(0)[tokens])
+    torch.testing.assert_close(entropies[:1], torch.distributions.Categorical(logits=LOGITS / 2).entropy())
 
 
 def test_a_replys_tokens_are_drawn_independently():
     keys = torch.tensor(stream_key((7,)))[:, None].expand(2, DRAWS)
-    tokens, _ = draw(LOGITS.expand(DRAWS, -1), None, keys, torch.arange(DRAWS), 4.0)
+    tokens, *_ = draw(LOGITS.expand(DRAWS, -1), None, keys, torch.arange(DRAWS), 4.0)
     single = (LOGITS[0] / 4).softmax(0)
     assert_drawn_by(12 * tokens[::2] + tokens[1::2], single.outer(single).flatten())

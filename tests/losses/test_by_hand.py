@@ -117,7 +117,7 @@ def test_classification(label_space, outputs, labels, expected):
 def test_sft_takes_the_weighted_mean_over_tokens_not_rows(loss, term, slope):
     task, values, weights = task_for("sft", loss), [-4.0, -1.0, -0.5], [1.0, 2.0, 0.5]
     zeros, log_probs = torch.zeros(3, dtype=torch.long), torch.tensor(values)
-    targets = Targets(zeros, zeros, zeros, zeros, torch.tensor(weights))
+    targets = Targets(zeros, zeros, zeros, zeros, torch.tensor(weights), zeros, zeros)
     terms = task.terms.of(log_probs, zeros, targets)
     rows = scored(torch.stack([terms[:1].sum(0), terms[1:].sum(0)])[:, None], counts=[[1], [2]])
     rows.weights = torch.tensor([1.0, 2.5])

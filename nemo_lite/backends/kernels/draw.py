@@ -1,4 +1,4 @@
-"""Draw tokens and their log-probabilities in one read of the logits."""
+"""Draw tokens, with their log-probabilities and the entropies, in one read of the logits."""
 
 import torch
 import triton
@@ -24,7 +24,7 @@ def _best_of_block(  # type: ignore[no-untyped-def]
     logits, floors, first_keys, second_keys, counts, found, stride, size, temperature,
     SAMPLES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """It writes the best score, that score's token, and the block's log-sum-exp."""
+    """It writes the best score, that score's token, and the block's log-sum-exp and mean logit."""
     row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     raw = tl.load(logits + row * stride + token, token < size, -float("inf")).to(tl.float32)
     scaled = raw / temperature
@@ -39,46 +39,43 @@ def _best_of_block(  # type: ignore[no-untyped-def]
     if floors is not None:
         scores = tl.where(raw < tl.load(floors + row), -float("inf"), scores)
     top = tl.maximum(tl.max(scaled), -1e30)
-    best, target = tl.max(scores), found + (row * tl.num_programs(1) + tl.program_id(1)) * 3
+    best, target = tl.max(scores), found + (row * tl.num_programs(1) + tl.program_id(1)) * 4
     tl.store(target, best)
     tl.store(target + 1, tl.min(tl.where(scores == best, token, size - 1)).to(tl.float32))
-    tl.store(target + 2, top + tl.log(tl.sum(tl.exp(scaled - top))))
+    weights = tl.exp(scaled - top)
+    total = tl.sum(weights)
+    tl.store(target + 2, top + tl.log(total))
+    tl.store(target + 3, tl.sum(weights * tl.maximum(scaled, -1e30)) / tl.maximum(total, 1.0))
 
 
 @triton.jit
 def _best_of_row(  # type: ignore[no-untyped-def]
-    logits, found, tokens, log_probs, stride, size, blocks, temperature, BLOCKS: tl.constexpr
+    logits, found, tokens, log_probs, entropies, stride, size, blocks, temperature, BLOCKS: tl.constexpr
 ):
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
-    source, inside = found + (row * blocks + block) * 3, block < blocks
+    source, inside = found + (row * blocks + block) * 4, block < blocks
     scores, totals = tl.load(source, inside, -float("inf")), tl.load(source + 2, inside, -float("inf"))
     candidates = tl.load(source + 1, inside, 0.0).to(tl.int32)
     token = tl.min(tl.where(inside & (scores == tl.max(scores)), candidates, size - 1))
     top = tl.max(totals)
     scaled = tl.load(logits + row * stride + token).to(tl.float32) / temperature
     tl.store(tokens + row, token)
-    tl.store(log_probs + row, scaled - top - tl.log(tl.sum(tl.exp(totals - top))))
+    total = top + tl.log(tl.sum(tl.exp(totals - top)))
+    tl.store(log_probs + row, scaled - total)
+    tl.store(entropies + row, tl.sum(tl.exp(totals - total) * (total - tl.load(source + 3, inside, 0.0))))
 
 
 def draw(
     logits: Tensor, floors: Tensor | None, keys: Tensor, counts: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     (rows, size), divisor = logits.shape, float(temperature or 1)
     blocks = triton.cdiv(size, _BLOCK)
-    found = logits.new_empty(rows, blocks, 3, dtype=torch.float32)
-    tokens, log_probs = counts.new_empty(rows), found.new_empty(rows)
+    found = logits.new_empty(rows, blocks, 4, dtype=torch.float32)
+    drawn = counts.new_empty(rows), found.new_empty(rows), found.new_empty(rows)
     _best_of_block[rows, blocks](
         logits, floors, *keys, counts, found, logits.stride(0), size, divisor, temperature > 0, _BLOCK
     )
     _best_of_row[(rows,)](
-        logits,
-        found,
-        tokens,
-        log_probs,
-        logits.stride(0),
-        size,
-        blocks,
-        divisor,
-        triton.next_power_of_2(blocks),
+        logits, found, *drawn, logits.stride(0), size, blocks, divisor, triton.next_power_of_2(blocks)
     )
-    return tokens, log_probs
+    return drawn

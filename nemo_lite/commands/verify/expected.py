@@ -172,7 +172,7 @@ class _Model:
                     (place - 1, sequence.tokens[place], number, HEAD if count < shortest else TAIL, weight)
                 )
         *whole_numbers, weights = torch.tensor(lines, dtype=torch.float64, device=self.device).view(-1, 5).T
-        return Targets(*(column.long() for column in whole_numbers), weights=weights.float())  # type: ignore[misc]
+        return Targets(*(column.long() for column in whole_numbers), weights.float(), weights, weights)  # type: ignore[misc]
 
     def _run(self, part: Any, tokens: Tensor, **options: Any) -> Any:
         with plain_delta_rules(self.module):

@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_lite.commands.verify.any_routers import replay_in_transformers
-
 # For each precision: how far apart two experts may lie in a close call, in standard deviations of the token's
 # scores, and the share of choices that may differ by more. Errors add up over layers, so a few always do in
 # bf16.
@@ -42,7 +40,9 @@ class Replay:
         )
         self._counts: dict[Any, list[int]] = {}
         if engine.runtime.backend == "transformers":
-            replay_in_transformers(engine.network, expected, self.judge)
+            network, expected = engine.network, [each.to(engine.device) for each in expected]
+            if network.routers.count == len(expected) > 0 and not network.rows.runs_some_alone:
+                network.routers.steering["verify"] = partial(self._steer, network, expected)
             return
         layers = [
             index
@@ -58,9 +58,18 @@ class Replay:
         if context.routed is None:  # The pass scores other rows than the step's own.
             return ours
         key = router.layer, *context.batch.rows.tolist()
-        return self.judge(key, scores, ours, expected, router.mine(context.batch.origins))
+        return self._judge(key, scores, ours, expected, router.mine(context.batch.origins))
 
-    def judge(self, key: Any, scores: Tensor, ours: Tensor, expected: Tensor, origins: Tensor) -> Tensor:
+    def _steer(
+        self, network: Any, expected: list[Tensor], router: int, scores: Tensor, ours: Tensor
+    ) -> Tensor:
+        batch, this_pass = network.running
+        origins, theirs = batch.origins[network.rows.places], expected[router]
+        if this_pass.routed is None or ours.shape != (len(origins), theirs.shape[1]):
+            return ours
+        return self._judge((router, *batch.rows.tolist()), scores.float(), ours, theirs, origins)
+
+    def _judge(self, key: Any, scores: Tensor, ours: Tensor, expected: Tensor, origins: Tensor) -> Tensor:
         """Count the flips, once for each key however often it is recomputed. Give the expected choices."""
         is_real, theirs = origins >= 0, expected[origins]
         spread = scores.where(scores.isfinite(), scores.amax(1, keepdim=True)).std(1)

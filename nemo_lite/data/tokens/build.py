@@ -16,7 +16,7 @@ from nemo_lite.data.tokens.conversation_tokens import ConversationTokenizer
 from nemo_lite.data.tokens.drafts import Drafter
 from nemo_lite.data.tokens.encoder import RowEncoder
 from nemo_lite.data.tokens.labels import LabelEncoder
-from nemo_lite.data.tokens.length_limit import resolve_max_length
+from nemo_lite.data.tokens.length_limit import context_of, resolve_max_length
 from nemo_lite.data.tokens.report import REFUSED, Finding, Tally, thinking_advice
 from nemo_lite.data.tokens.sequences import SequenceBuilder
 from nemo_lite.data.tokens.split import hold_out
@@ -67,7 +67,9 @@ class Builder:
         max_length = resolve_max_length(data, self.template.tokenizer.source)
         last_turn, may_split = data.train_on == "last_turn", task.rows == "answer"
         conversations = self.conversation_tokenizer(self.template, last_turn, may_split)
-        sequencer = SequenceBuilder(conversations, not task.has_head)
+        sequencer = SequenceBuilder(conversations, not task.has_head and task.rows != "prompt")
+        if task.rows == "prompt":  # The context must hold a token of the reply too.
+            max_length = min(max_length, context_of(data, self.template.tokenizer.source) - 1)
         encoder = RowEncoder(Drafter(task, sequencer, labels), max_length, data.overlong)
         writer, tally = StoreWriter(self.folder / split, encoder.record), Tally()
         for arrays, of_chunk in encode_all(key, rows, encoder, data.num_workers):

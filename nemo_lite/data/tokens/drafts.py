@@ -8,6 +8,7 @@ import xxhash
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.config.task_specs import TASKS, TaskSpec
 from nemo_lite.data.example import TokenSequence
+from nemo_lite.data.prompts import Question
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_like_a_question
 from nemo_lite.data.rows.conversations import is_conversation, only_repeats
 from nemo_lite.data.rows.fields import Row, as_bool
@@ -27,12 +28,14 @@ _NEEDS = {
     "pair": "chosen and rejected (with or without a prompt), or messages and rejected_response",
     "judged": "prompt, completion and label; messages and label; or chosen and rejected",
     "labelled": "text or messages",
+    "prompt": "messages, prompt, query, text or input_ids",
 }
 _UNREAD = {
     "answer": {"chosen", "rejected", "rejected_response", "label"},
     "pair": {"text", "label", "input_ids"},
     "judged": {"text", "input_ids"},
     "labelled": {"prompt", "chosen", "rejected", "rejected_response"},
+    "prompt": set(),  # Rewards may read any column.
 }
 
 
@@ -81,6 +84,7 @@ class Drafter:
             "pair": self._pair_drafts,
             "judged": self._kto_drafts,
             "labelled": self._classifier_drafts,
+            "prompt": self._prompt_drafts,
         }
         if not (drafts := readers[task.rows](fields, options)):
             present = ", ".join(str(name) for name, value in row.original.items() if value is not None)
@@ -94,11 +98,11 @@ class Drafter:
             self.findings.add(Finding.PROMPT_UNREAD)
         if "input_ids" in fields and is_packed(row.original):
             self.findings.add(Finding.PACKED)
-        if any(not _is_read(name, fields, drafts) for name in row.renamed):
+        if task.rows != "prompt" and any(not _is_read(name, fields, drafts) for name in row.renamed):
             self.findings.add(Finding.RENAME_UNREAD)
         if (options or self.sequencer.template.options) and self.sequencer.rendered_count == rendered_before:
             self.findings.add(Finding.NO_TEMPLATE)
-        if task.rows != "answer" and any(map(_has_weighted_turn, fields.values())):
+        if task.rows not in ("answer", "prompt") and any(map(_has_weighted_turn, fields.values())):
             raise RowFault(f"a message's weight must be 0 or 1 for task={task.name}. Only SFT takes others")
         return [draft.times(fields["weight"]) for draft in drafts] if "weight" in fields else drafts
 
@@ -162,6 +166,11 @@ class Drafter:
             prompt, answer = shapes.split_last_turn(fields["messages"])
             completion = prompt, [answer]
         return [self._answered(*completion, options, [float(as_bool(fields["label"]))])]
+
+    def _prompt_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
+        prompt = Question.of(fields).prompt
+        sequence = self.sequencer.prompt(prompt, options)
+        return [Draft([sequence], len(sequence), [], prompt, list(fields.values()))]
 
     def _classifier_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         part = fields.get("text", fields.get("messages", fields.get("input_ids")))

@@ -21,6 +21,11 @@ def resolve_max_length(data: DataSettings, source: ModelSource) -> int:
     return data.max_length or context or NO_LIMIT
 
 
+def context_of(data: DataSettings, source: ModelSource) -> int:
+    """The most tokens in a prompt and its reply together."""
+    return max(source.context_length or NO_LIMIT, resolve_max_length(data, source))
+
+
 def finite_max_length(max_length: int, splits: Iterable[Examples]) -> int:
     """For a model with no limit, a length that holds any of these prompts with any of the answers."""
     if max_length != NO_LIMIT:
@@ -29,6 +34,8 @@ def finite_max_length(max_length: int, splits: Iterable[Examples]) -> int:
 
 
 def check_overlong(data: DataSettings, task: TaskSpec, max_length: int) -> None:
+    if task.rows == "prompt" and data.overlong not in ("drop", "error"):
+        raise NemoLiteError("Cutting a prompt would change its question. Use data.overlong=drop or error.")
     if data.overlong != "split":
         return
     if task.rows != "answer" or task.has_head:

@@ -15,7 +15,7 @@ from nemo_lite.data.tokens.shapes import Part, is_ids, shared_length
 
 
 class SequenceBuilder:
-    """Without `needs_targets` (a model with a head) no token is a target, and no turn is looked for."""
+    """Without `needs_targets` (for a head or a prompt) no token is a target, and no turn is looked for."""
 
     def __init__(self, conversations: ConversationTokenizer, needs_targets: bool) -> None:
         self.conversations, self.needs_targets = conversations, needs_targets
@@ -36,6 +36,14 @@ class SequenceBuilder:
 
     def conversation(self, messages: list[Message], options: Options) -> list[TokenSequence]:
         return [self._sequence(*each) for each in self._conversation(messages, options, None)]
+
+    def prompt(self, prompt: Part, options: Options) -> TokenSequence:
+        """No token is a target. The export must stop where its replies did."""
+        if is_conversation(prompt):
+            self.rendered_count += 1
+            self.stop_ids.update(self.template.stop_ids)
+        ids = self.template.prompt_ids(prompt, options)
+        return self._sequence(ids, np.zeros(len(ids), np.bool_))
 
     def answers(self, prompt: Part, answers: list[Part], options: Options) -> tuple[list[TokenSequence], int]:
         """The prompt joined to each answer, and the number of tokens before the answers start."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_lite.families.layers import Experts
-from nemo_lite.model.network import Pass
+from nemo_lite.model.passes import Pass
 
 ASKING = {"output_router_logits": True}
 

@@ -28,9 +28,11 @@ from nemo_lite.model.any_model.logits import LogitRule
 from nemo_lite.model.any_model.lora import Adapter, add_adapter, convert_when_used, watch_linears
 from nemo_lite.model.any_model.norms import fuse_norms
 from nemo_lite.model.any_model.parameters import allocate
+from nemo_lite.model.any_model.routers import Routers
 from nemo_lite.model.any_model.rows import Rows
 from nemo_lite.model.log_probs import OutputLayer
-from nemo_lite.model.network import Network, Pass
+from nemo_lite.model.network import Network
+from nemo_lite.model.passes import Pass
 from nemo_lite.model.pieces import Piece, checksums, load_weights
 from nemo_lite.model.readout import Readout, ScoreHead
 from nemo_lite.support import console
@@ -65,7 +67,7 @@ class _Stage(MegatronModule):
 class TransformersNetwork(Network):
     rows: Rows
     running: tuple[MicroBatch, Pass]  # `verify` reads which tokens the routers are choosing for.
-    _output_layer: Any = None  # A model with a score head has none.
+    output_layer: Any = None  # A model with a score head has none.
     _logit_scale = 1.0
 
     def __init__(self, source: ModelSource, *arguments: Any) -> None:
@@ -90,6 +92,7 @@ class TransformersNetwork(Network):
         self._choose_delta_rule(model)
         with watch_linears(model) as called:
             self._probe(model)
+        self.routers = Routers(model)
 
         added = self._add_adapters(owners, called) | self._add_score_head()
         load_weights(added, weights)
@@ -143,7 +146,7 @@ class TransformersNetwork(Network):
     def _choose_output_layer(self, model: Any) -> None:
         head, rule = language_head(model), LogitRule.measure(model, self.device)
         self._head, self._logit_scale = head, rule.scale
-        self._output_layer = OutputLayer(
+        self.output_layer = OutputLayer(
             self.backend,
             len(head.weight),
             self.groups.collection.tp,
@@ -175,12 +178,23 @@ class TransformersNetwork(Network):
         self.module.score = self._head = ScoreHead(inputs, outputs, self.runtime.dtype)
         return {self._head.weight: [Piece(SCORE, (0, 0), (outputs, inputs))]}
 
+    @property
+    def output_weight(self) -> Any:
+        return self._head.weight
+
     def fitted(self, packing: Packing) -> Packing:
         return self.rows.fitted(packing)
 
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
         self.running = batch, this_pass
+        self.routers.steering.pop("routes", None)
+        if batch.routes is not None:
+            self.routers.steering["routes"] = partial(self._replay, batch.routes)
         return wrapped(partial(self._run, batch, this_pass))
+
+    def _replay(self, routes: Tensor, router: int, _scores: Tensor, own: Tensor) -> Tensor:
+        given = routes[self.rows.places, router]
+        return own.where(given < 0, given)
 
     def _run(self, batch: MicroBatch, this_pass: Pass) -> Tensor:
         ensure_params_ready(self._outside_blocks)
@@ -191,8 +205,8 @@ class TransformersNetwork(Network):
         readout = Readout(
             batch,
             self.groups,
-            self._output_layer,
-            this_pass.token_gradient,
+            self.output_layer,
+            this_pass,
             self._has_head,
             False,
             self._logit_scale,
@@ -208,12 +222,16 @@ class TransformersNetwork(Network):
             )
         return numbers
 
-    def for_generation(self) -> tuple[Any, DynamicRopes]:
-        """The model with transformers' own attention, and without the defaults of its generation config."""
+    def for_generation(self) -> tuple[Any, DynamicRopes, Routers | None]:
+        """The model with transformers' own attention, and without the defaults of its generation config.
+
+        Rows that run alone cannot replay their routes, as a recomputed layer does not know which row it has.
+        """
         ensure_params_ready(self.pieces)
         self.rows.choose_attention(is_packed=False)
+        self.routers.steering.pop("routes", None)
         self.module.model.generation_config = GenerationConfig()
-        return self.module.model, self._ropes
+        return self.module.model, self._ropes, None if self.rows.runs_some_alone else self.routers
 
     def warm_up(self, batches: Iterable[MicroBatch]) -> None:
         """The largest micro-batch, which every run tries first, compiles all that runs here."""

@@ -32,6 +32,11 @@ class Router(nn.Module):
         logits = self._logits(hidden)
         scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
         choices = self.choose(self._selection_scores(logits.detach(), scores.detach()), context)
+        if context.routes is not None:
+            given = self.mine(context.routes[:, self.layer])
+            choices = choices.where(given < 0, given)
+        if context.cache is not None and context.cache.chosen is not None:
+            context.cache.chosen[self.layer] = choices
         if context.routed is not None and self.layer not in context.routed:  # A recomputation counts nothing.
             context.routed[self.layer] = _tally(choices, scores.detach(), self.mine(context.batch.uses))
         if context.balance_gradient is not None:
@@ -45,7 +50,7 @@ class Router(nn.Module):
 
     def mine(self, per_token: Tensor) -> Tensor:
         """The part of a micro-batch's tokens that SP gives this rank."""
-        return per_token.view(self.tp.size(), -1)[self.tp.rank()]
+        return per_token.chunk(self.tp.size())[self.tp.rank()]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self.experts.has_own_norms:
