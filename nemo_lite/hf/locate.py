@@ -20,12 +20,26 @@ def locate(key: str, name: str, revision: str | None, files: list[str]) -> Path:
     if local.is_dir():
         if revision is not None:
             raise NemoLiteError(f"model.revision has no effect on the local folder {name}.")
-        return local.resolve()
+        return _model_in(key, local.resolve())
     if local.exists():
         raise NemoLiteError(f"{key}: {name} is a file. Name the folder that holds it.")
     bar = None if any(file.endswith(".safetensors") for file in files) else NoHubBar
     with plain_hub_errors(key, name):
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar))
+
+
+def _model_in(key: str, folder: Path) -> Path:
+    """A run's folder stands for its export."""
+    if (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file():
+        return folder
+    if (folder / "hf").is_dir():
+        return folder / "hf"
+    if (folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir():
+        raise NemoLiteError(
+            f"{key}: the run in {folder} has not exported a model yet. Let it finish, or make a model of its "
+            "checkpoint with `nemo-lite export`."
+        )
+    return folder
 
 
 def locate_small_files(key: str, name: str, revision: str | None, model: ModelSettings) -> Path:

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nemo_lite import NemoLiteError, load_config
-from nemo_lite.commands.inference import trained_model
 from nemo_lite.commands.supervisor import evaluate, predict
+from nemo_lite.engine import trained_model
 from nemo_lite.hf.reference import REFERENCE_FILE
 from tests.any_model.families import make_family
 from tests.data.tokens.helpers import edit_json

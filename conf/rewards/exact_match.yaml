@@ -1,0 +1,2 @@
+exact_match:
+  weight: 1.0

@@ -1,0 +1,3 @@
+# Needs the extra math-verify.
+math:
+  weight: 1.0

@@ -1,0 +1,2 @@
+overlong:
+  weight: 1.0

@@ -1,0 +1,2 @@
+think_format:
+  weight: 1.0

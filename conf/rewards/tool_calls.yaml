@@ -1,0 +1,2 @@
+tool_calls:
+  weight: 1.0

@@ -1,0 +1,65 @@
+"""What the rewards are given, and what they give back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nemo_lite.data.rows.conversations import Message
+from nemo_lite.support.errors import NemoLiteError
+
+
+class RewardFailed(NemoLiteError):
+    """Every rank raises it, once the generation has ended."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """One prompt's completions. Each list has an item for each of them."""
+
+    prompt: Any  # A text or a conversation.
+    columns: dict[str, Any]  # The row's other columns, and `solution`.
+    completions: list[Any]  # Texts, or lists of messages for a conversation, as TRL gives them.
+    completion_ids: list[list[int]]  # With the end token, if there is one.
+    is_cut: list[bool]
+    environments: list[Any] | None = None  # Only the rank that scores the group needs them.
+    # The completions' messages, with reasoning and calls parsed. Built-in rewards and models read these.
+    parsed: list[list[Message]] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # The row's tools and chat_template_kwargs.
+
+    def turns(self, sample: int) -> list[Message]:
+        completion = (self.parsed or self.completions)[sample]
+        return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The same on every rank. The keys of `values` and `extras` are the groups' indices."""
+
+    weights: dict[str, float]  # By each reward's key, in the order of the values.
+    values: dict[int, np.ndarray]  # [samples, rewards], with NaN where a reward gave None.
+    metrics: dict[str, float]  # The means of what went to `log_metric`.
+    extras: dict[int, list[dict[str, Any]]]  # For each sample, what went to `log_extra`.
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.weights)
+
+    def totals(self, index: int) -> np.ndarray:
+        """Each sample's weighted sum. A None adds nothing, and a sample with only None gets NaN."""
+        values = self.values[index]
+        sums = np.nansum(values * np.array(list(self.weights.values())), axis=1)
+        return np.where(np.isnan(values).all(1), np.nan, sums)
+
+    def summary(self, prefix: str) -> dict[str, float]:
+        """The metrics of a validation, a test or a prediction. A mean leaves out what has no score."""
+        if not self.values or not self.weights:
+            return {}
+        values = np.concatenate(list(self.values.values()))
+        columns = {"reward": np.concatenate([self.totals(index) for index in self.values])}
+        columns |= {f"rewards/{name}": column for name, column in zip(self.weights, values.T, strict=True)}
+        firsts = [group[:, 0] for group in self.values.values()]
+        passed = [(first >= 1).any() for first in firsts if not np.isnan(first).all()]
+        columns["pass_at_k"] = np.array(passed, float)
+        means = {name: float(np.nanmean(each)) for name, each in columns.items() if not np.isnan(each).all()}
+        return {prefix + name: value for name, value in (self.metrics | means).items()}
