@@ -7,7 +7,7 @@ from typing import Any
 from nemo_lite.config.compose import load_config
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.parse import parse
-from nemo_lite.config.schema import GenerateSettings, Settings, TrainerSettings
+from nemo_lite.config.schema import Settings, TrainerSettings
 from nemo_lite.support.errors import NemoLiteError
 
 # An entry of these lists is a dotted key, or a whole section.
@@ -23,6 +23,7 @@ _ONLY_FOR_TRAINING = [
 _ONLY_FOR_A_LOSS = [
     *("task.rpo_alpha", "task.problem_type", "loss"),
     *("model.random_init", "model.reference", "data.train_on"),
+    *("model.teacher", "model.teacher_quantize", "generate.val_samples", "generate.val_temperature"),
 ]
 _NOT_FOR_GENERATION = [
     *("parallel.group_builder", "parallel.all_reduce", "data.shuffle", "data.num_workers"),
@@ -30,18 +31,14 @@ _NOT_FOR_GENERATION = [
 ]
 _ONLY_FOR_ROWS = [
     *("data.test", "data.encoding", "data.columns", "data.max_length", "data.overlong"),
-    *("data.sample_by", "data.max_rows", "data.max_left_out"),
+    *("data.sample_by", "data.max_rows", "data.max_left_out", "data.bad_rows"),
+    *("rewards", "task.reward_timeout", "generate.min_reward"),
     *("data.global_batch_size", "data.micro_batch_tokens", "data.micro_batch_size"),
     *("generate.samples", "resume", "output_dir", "trainer.num_nodes"),
 ]
 
 
 def check_for_training(settings: Settings) -> None:
-    if settings.generate != GenerateSettings():
-        raise NemoLiteError(
-            "The generate.* keys are for predict and chat. Training generates nothing, but a callback may "
-            "pass them to module.generate."
-        )
     if settings.model.path and settings.data.test and not settings.data.train:
         raise NemoLiteError(
             "data.train is not set, so the model would be trained on the bundled sample before data.test is "
@@ -54,7 +51,7 @@ def check_for_evaluation(settings: Settings) -> None:
         raise NemoLiteError("Set data.test to the rows to evaluate on.")
     _refuse_delayed_scaling(settings)
     unused = [key for key in _ONLY_FOR_TRAINING if key != "trainer.limit_test_batches"]
-    _refuse(settings, "evaluate only scores the rows", [*unused, "resume", "generate"])
+    _refuse(settings, "evaluate only scores the rows", [*unused, "resume", "generate.min_reward"])
     _need_model(settings)
 
 
@@ -72,7 +69,7 @@ def check_for_prediction(settings: Settings) -> None:
 
 
 def check_for_scoring(settings: Settings) -> None:
-    _refuse(settings, "A model with a head scores the rows in one pass", ["resume", "generate"])
+    _refuse(settings, "A model with a head scores the rows in one pass", ["resume", "generate", "rewards"])
 
 
 def check_for_generation(settings: Settings) -> None:

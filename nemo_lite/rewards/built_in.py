@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,7 @@ _OVERLONG_SHARE = 5  # DAPO (arXiv 2503.14476) fades the reward over the last fi
 
 def math(group: Group, sample: int) -> float | None:
     """1 if the final answer equals the solution's. None if the solution has no answer that can be read."""
-    solution = _solution(group)
+    solution = _solution(group) or _solution(group, "answer")
     return grade(solution["content"], _reply(group, sample)["content"]) if solution else None
 
 
@@ -81,9 +81,9 @@ def _reply(group: Group, sample: int) -> Message:
     return reply | _THOUGHTS.parse(reply["content"], group.prompt if isinstance(group.prompt, str) else "")
 
 
-def _solution(group: Group) -> Message | None:
+def _solution(group: Group, column: str = "solution") -> Message | None:
     """A column may hold a text, a number, a message, a conversation or calls."""
-    solution = group.columns.get("solution")
+    solution = group.columns.get(column)
     if solution is None or solution == "":
         return None
     if is_conversation(solution) and "role" in solution[0]:
@@ -140,9 +140,9 @@ class BuiltIn:
         except ValidationError as error:
             raise NemoLiteError(validation_message(error, f"rewards.{entry.key}.")) from None
 
-    @property
-    def needed_columns(self) -> list[str]:
-        return [] if self.label in ("think_format", "overlong") else ["solution"]
+    def missing_columns(self, columns: Collection[str]) -> list[str]:
+        has_solution = "solution" in columns or (self.label == "math" and "answer" in columns)
+        return [] if has_solution or self.label in ("think_format", "overlong") else ["solution"]
 
     def __call__(self, call: Call) -> list[float | None]:
         score = _FUNCTIONS[self.label]

@@ -100,10 +100,9 @@ class Function:
     def is_async(self) -> bool:
         return any(map(inspect.iscoroutinefunction, (self._bound[0], type(self._bound[0]).__call__)))
 
-    @property
-    def needed_columns(self) -> list[str]:
+    def missing_columns(self, columns: Collection[str]) -> list[str]:
         function, options = self._bound
-        return [name for name in _required(function) if name not in (*_KEYWORDS, *options)]
+        return [name for name in _required(function) if name not in (*_KEYWORDS, *options, *columns)]
 
     def __call__(self, call: Call) -> Any:
         function, options = self._bound
@@ -143,7 +142,7 @@ class Function:
             except Exception as error:  # The module's own code may raise anything.
                 raise self._refusal(
                     f"cannot be imported ({type(error).__name__}: {error}). It is module.function, where the "
-                    "module is installed or on PYTHONPATH"
+                    "module is installed, on PYTHONPATH or in the working directory"
                 ) from None
         if isinstance(function, nn.Module) and hasattr(function, "save_pretrained"):
             raise self._refusal(f"is a model. Name its folder: '+rewards.{self.key}={{model:FOLDER}}'")

@@ -58,24 +58,27 @@ class Rewards:
             ours.append(Function(_free_key(name_of(function), weights), function))
             weights[ours[-1].key] = 1.0
         for each in ours:
-            _ = each.needed_columns  # This imports the function, and checks its options.
+            each.missing_columns(())  # This imports the function, and checks its options.
         models = [RewardModel.of(entry, settings) for entry in entries if entry.model]
         return cls(weights, ours, models, settings.task.reward_timeout)
 
     def __bool__(self) -> bool:
         return bool(self.weights)
 
-    def for_columns(self, columns: Iterable[str], key: str) -> "Rewards":
-        """`columns` are those that some row of the data `key` has. Other rows then give None for them."""
-        columns = tuple(dict.fromkeys(columns))
+    def for_rows(self, key: str, rows: Iterable[dict[str, Any]]) -> "Rewards":
+        """Check the columns of each row of the data `key`. A row that lacks one then gives None for it."""
+        is_filled: dict[str, bool] = {}
+        for row in rows:
+            is_filled |= {name: is_filled.get(name) or value is not None for name, value in row.items()}
+        columns = [name for name in is_filled if is_filled[name]]
         for function in self.functions:
-            if missing := [name for name in function.needed_columns if name not in columns]:
+            if missing := function.missing_columns(columns):
                 what = "an answer, or a column named solution" if "solution" in missing else missing[0]
                 raise NemoLiteError(
                     f"rewards.{function.key} ({function.label}) needs {what}, which no row of {key} has. "
                     f"The rows have {', '.join(columns) or 'only a prompt'}."
                 )
-        return replace(self, columns=tuple(dict.fromkeys(self.columns + columns)))
+        return replace(self, columns=tuple(dict.fromkeys([*self.columns, *is_filled])))
 
     def score(
         self,

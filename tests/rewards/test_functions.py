@@ -39,7 +39,9 @@ def test_a_function_gets_trls_keywords_and_cannot_edit_anothers():
     rewards = rewards_for(
         f"+rewards.long={{function:{__name__}.length,weight:0.5,scale:10}}", functions=[vandal, witness]
     )
-    scores = scored(rewards.for_columns(["tags", "level"], "data.train"), [group(["a", "bc"], tags=["x"])])
+    scores = scored(
+        rewards.for_rows("data.train", [{"tags": []}, {"level": 1}]), [group(["a", "bc"], tags=["x"])]
+    )
     state, *_ = (seen[0].pop(name) for name in ("trainer_state", "log_metric", "log_extra"))
     assert (state.global_step, state.max_steps) == (3, 10)
     assert seen == [
@@ -54,7 +56,7 @@ def test_a_function_gets_trls_keywords_and_cannot_edit_anothers():
     np.testing.assert_equal(scores.values[0], [[10, 1, math.nan], [20, 2, 1]])
     assert scores.totals(0).tolist() == [6, 13]
     with pytest.raises(NemoLiteError, match=r"rewards.vandal .* needs tags, which no row of data.val has"):
-        rewards.for_columns(["level"], "data.val")
+        rewards.for_rows("data.val", [{"tags": None, "level": 1}])
 
 
 def test_trls_own_rewards_work():
@@ -153,7 +155,7 @@ def test_the_generations_error_is_passed_on():
         yield 0, group(["a"])
         raise NemoLiteError("not finite")
 
-    with pytest.raises(NemoLiteError, match="^not finite$"):
+    with pytest.raises(NemoLiteError, match=r"^not finite$"):
         scored(rewards_for(functions=[length]), generate())
 
 

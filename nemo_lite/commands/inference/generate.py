@@ -1,7 +1,7 @@
 """`predict` with a language model: a reply to each row of `data.test`."""
 
 import datetime
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +78,9 @@ class _GenerateOnRank:
             yield from ended
 
 
-def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
+def launch(
+    config: DictConfig, settings: Settings, source: ModelSource, functions: Sequence[Any] = ()
+) -> None:
     if settings.resume not in (None, "auto"):
         raise NemoLiteError("predict goes on only in its own output_dir: set resume=auto.")
     with Coordinator.start(settings) as ranks:
