@@ -25,17 +25,19 @@ checkpoint:
   monitor: null
   mode: auto
   background: false
-generate:  # for predict and chat
-  max_new_tokens: 256
-  temperature: 0.0  # greedy
+generate:  # The task decides three defaults: 256 tokens of one greedy reply, unless it trains on its own.
+  max_new_tokens: ${nemo_lite.default_generate:max_new_tokens,${task.name},${model.path}}
+  temperature: ${nemo_lite.default_generate:temperature,${task.name},${model.path}}
+  samples: ${nemo_lite.default_generate:samples,${task.name},${model.path}}
   top_p: 1.0
   top_k: 0  # all
   min_p: 0.0
   stop: []
-  samples: 1
   min_reward: null
+  val_samples: 1
+  val_temperature: 0.0
 resume: null
 seed: 42
 output_dir: null  # runs/<task>-<date-time>
 cache_dir: null  # $NEMO_LITE_CACHE, else ~/.cache/nemo_lite
-sweep_metric: null  # val_loss, or loss without validation
+sweep_metric: null  # val_loss, or loss without validation; for GRPO the reward

@@ -1,7 +1,6 @@
 """The reference model's numbers, and their cache."""
 
 import math
-from dataclasses import replace
 
 import lightning
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 import torch
 import transformers
 
-from nemo_lite import DataModule
 from nemo_lite.data.example import Example, TokenSequence
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.rows import make_rows
@@ -139,22 +137,3 @@ def test_the_reference_scores_new_rows_while_the_weights_train(run, tmp_path, ov
     expected = [[log_prob(row["prompt"], row[key]) for key in ("chosen", "rejected")] for row in scores.rows]
     assert np.allclose(scores.reference, expected, rtol=1e-5)
     assert not np.allclose(scores.policy, expected, rtol=1e-4)
-
-
-def test_rows_that_the_model_completes_are_made_after_the_last_update(run, monkeypatch):
-    loader_of, asked, seen = DataModule.train_dataloader, [], []
-
-    def completing(data):
-        def complete(number, examples):
-            asked.append((number, data.trainer.global_step))
-            return examples[:1]
-
-        return replace(loader_of(data), complete=complete)
-
-    class Rows(lightning.Callback):
-        def on_train_batch_start(self, trainer, module, step, *_):
-            seen.append(len(step.keys))
-
-    monkeypatch.setattr(DataModule, "train_dataloader", completing)
-    run("run", "trainer.max_steps=4", callbacks=[Rows()])
-    assert asked == [(step, step) for step in range(4)] and seen == [1] * 4

@@ -6,7 +6,9 @@ trust_remote_code: false
 backend: auto
 recompute: none
 quantize: ${oc.select:adapter.quantize,null}  # see peft/lora.yaml
-reference: null  # for DPO and KTO; model.path, as it starts
+reference: null  # for DPO, KTO and GRPO; model.path, as it starts
+teacher: null  # for task=distill
+teacher_quantize: null
 router_aux_loss_coef: 0.0
 freeze: []
 new_tokens: []

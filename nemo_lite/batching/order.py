@@ -10,6 +10,7 @@ import numpy as np
 from nemo_lite.batching.mixture import Mixture
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings, TrainerSettings
+from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.store import Examples
 from nemo_lite.support.errors import NemoLiteError
 
@@ -92,3 +93,11 @@ def largest_micro_batch(examples: Examples, order: RowOrder, steps: int, packing
     batches = [order.batch(int(step)) for step in suspects]
     micro_batches = [rows[part] for rows in batches for rank in packing.deal(tokens[rows]) for part in rank]
     return max(micro_batches, key=lambda rows: (packing.micro_batch_tokens(tokens[rows]), len(rows)))
+
+
+def fullest_micro_batch(length: int, rows: int, packing: Packing) -> list[Example]:
+    """Stand-ins for the most that one micro-batch can hold of so many rows of up to `length` tokens."""
+    whole, rest = (packing.row_budget, 0) if packing.row_budget else divmod(packing.token_budget, length)
+    lengths = [length] * max(whole, 1) + [rest] * bool(whole and rest > 1 and packing.packed)
+    sequences = (TokenSequence(np.zeros(size, np.int32), np.arange(size) > 0) for size in lengths[:rows])
+    return [Example((sequence,), 1, np.empty(0, np.float32)) for sequence in sequences]

@@ -25,6 +25,7 @@ class Step:
     labels: Tensor  # [rows, label width]
     prompt_counts: Tensor  # [rows]: the prompt's tokens that can be predicted
     weights: Tensor  # [rows]: the sum of the weights of the first sequence's targets
+    values: Tensor  # [targets, width], from `TokenSequence.values`
     tokens: int  # Padding does not count, and a pair's prompt counts once for each answer.
     extra: "Step | None" = None  # Rows that the task derives from these, and has scored with no gradient.
 
@@ -57,6 +58,8 @@ class StepBuilder:
         packing = self.packing.for_rows(examples) if examples else self.packing
         mine = deal_rows(examples, packing)[self.data_rank]
         counts = [[int(sequence.is_target.sum()) for sequence in row.sequences] for row in examples]
+        values = [row.sequences[0].values for row in examples if row.sequences[0].values is not None]
+        no_values = np.zeros((0, self.terms.value_width), np.float32)
         return Step(
             micro_batches=[self._micro_batch(examples, rows, packing) for rows in mine],
             source_rows=[row.source_row for row in examples],
@@ -65,6 +68,7 @@ class StepBuilder:
             labels=torch.from_numpy(np.array([row.label for row in examples], np.float32)),
             prompt_counts=torch.tensor([max(row.prompt_length - 1.0, 0.0) for row in examples]),
             weights=torch.tensor([float(row.sequences[0].token_weights.sum()) for row in examples]),
+            values=torch.from_numpy(np.concatenate([no_values, *values])),
             tokens=sum(len(sequence) for row in examples for sequence in row.sequences),
         )
 

@@ -17,6 +17,9 @@ _MEANING_OF_A_CHANGE = {
     "data.train": "other training rows, or another tokenizer or chat template",
     "data.val": "other validation rows",
     "the labels": "other classes",
+    "model.teacher": "another teacher",
+    "the rows' columns": "data.train has been edited",
+    "the tools": "they have other names, arguments or descriptions",
 }
 # This entry may change. It holds hashes of the rows' files, which tell changed rows from corrected tokens.
 ORIGINS = "data.origins"

@@ -157,7 +157,7 @@ class RunFolder:
         is_exported = step == self.exported_step()
         for line in self.metric_lines():
             # The test scores the exported model, but its line has the number of the run's last step.
-            if step is None or (is_exported if "test_loss" in line else line.get("step") == step):
+            if step is None or (is_exported if _is_of_the_test(line) else line.get("step") == step):
                 metrics |= line
         return {name: value for name, value in metrics.items() if name != "step"}
 
@@ -171,7 +171,7 @@ class RunFolder:
         kept = [
             line
             for line in earlier.metric_lines()
-            if step > 0 and line.get("step", math.inf) <= step and "test_loss" not in line
+            if step > 0 and line.get("step", math.inf) <= step and not _is_of_the_test(line)
         ]
         if kept:
             files.write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
@@ -187,6 +187,10 @@ class RunFolder:
     def link_adapter(self) -> None:
         if (self.path / _ADAPTER_IN_EXPORT).is_dir() and not self.adapter.exists():
             self.adapter.symlink_to(_ADAPTER_IN_EXPORT)
+
+
+def _is_of_the_test(line: dict[str, Any]) -> bool:
+    return "test_loss" in line or "test_completions/mean_length" in line  # GRPO's test has no loss.
 
 
 def save_periods(settings: CheckpointSettings, steps_per_epoch: int) -> list[int]:

@@ -89,7 +89,8 @@ class Sweep:
         assert record is not None and record.ending is not None
         steps, exported_step = record.ending.step, record.ending.exported_step
         job.steps = f"{steps:,}" if exported_step == steps else f"{exported_step:,} of {steps:,}"
-        job.metric = settings.sweep_metric or ("val_loss" if "val_loss" in metrics else "loss")
+        main = "reward" if settings.task.name == "grpo" else "loss"
+        job.metric = settings.sweep_metric or (f"val_{main}" if f"val_{main}" in metrics else main)
         if job.metric not in metrics:
             raise NemoLiteError(
                 f"The job finished, but sweep_metric={job.metric} is not one of its metrics. "

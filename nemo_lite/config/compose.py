@@ -19,7 +19,8 @@ from nemo_lite.config.conf_folder import CONF_DIR, NAME_KEYS, ONE_CHOICE_GROUPS,
 from nemo_lite.config.messages import plain_config_errors
 from nemo_lite.config.migrate import add_missing_keys
 from nemo_lite.config.run_file import RunFile
-from nemo_lite.config.task_specs import TASKS
+from nemo_lite.config.schema import GenerateSettings
+from nemo_lite.config.task_specs import TASKS, generation_default
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -36,6 +37,10 @@ def _default_lr(task: str, peft: str, model_path: str | None) -> float:
     return spec.lora_learning_rate if peft == "lora" else spec.learning_rate
 
 
+def _default_generate(key: str, task: str, model_path: str | None) -> Any:
+    return generation_default(key, task, model_path, GenerateSettings())
+
+
 def _mix_beta(members: Any) -> float | None:
     return None if "simpo" in str(members) else 0.1
 
@@ -46,7 +51,7 @@ def _mix_smoothing(members: Any) -> float | None:
     return packaged(f"loss/{names[0]}")["label_smoothing"] if names else None
 
 
-for _resolver in (_default_lr, _mix_beta, _mix_smoothing):
+for _resolver in (_default_lr, _default_generate, _mix_beta, _mix_smoothing):
     OmegaConf.register_new_resolver(f"nemo_lite.{_resolver.__name__[1:]}", _resolver, replace=True)
 
 

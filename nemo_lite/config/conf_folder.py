@@ -14,7 +14,7 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 ONE_CHOICE_GROUPS = ("task", "loss", "precision", "peft", "logger")
 # The values of these keys are names, even when they look like numbers.
 NAME_KEYS = re.compile(
-    r"\+*(output_dir|cache_dir|resume|model\.(path|revision|reference)"
+    r"\+*(output_dir|cache_dir|resume|model\.(path|revision|reference|teacher)"
     r"|data\.(train|val|test|chat_template|columns\..+))"
 )
 

@@ -11,7 +11,7 @@ from nemo_lite.config.conf_folder import choices_of, packaged
 from nemo_lite.config.messages import validation_message
 from nemo_lite.config.other_trainers import advice_for_key
 from nemo_lite.config.schema import NonNegative, Number, Positive, Settings
-from nemo_lite.config.task_specs import DPO, TASKS, TaskSpec
+from nemo_lite.config.task_specs import DISTILL, DPO, GRPO, TASKS, TaskSpec
 from nemo_lite.support.errors import NemoLiteError
 
 Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
@@ -33,6 +33,22 @@ class _OptionRanges(BaseModel):
     simpo_gamma: NonNegative = 0
     undesirable_weight: NonNegative = 1
     weights: dict[str, Positive] = {}
+
+
+class _PolicyRanges(_OptionRanges):
+    beta: NonNegative = 0
+    epsilon: Annotated[NonNegative, Field(le=1)] = 0
+    epsilon_high: NonNegative | None = None
+    sapo_temperature_neg: Positive = 1
+    sapo_temperature_pos: Positive = 1
+
+
+class _DistillationRanges(_OptionRanges):
+    beta: Annotated[NonNegative, Field(le=1)] = 1
+    temperature: Positive = 1
+
+
+_RANGES = dict.fromkeys(GRPO.losses, _PolicyRanges) | dict.fromkeys(DISTILL.losses, _DistillationRanges)
 
 
 @cache
@@ -76,7 +92,7 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
     if name == "mix":
         _check_mix(given)
     try:
-        _OptionRanges.model_validate(given)
+        _RANGES.get(name, _OptionRanges).model_validate(given)
     except ValidationError as error:
         raise NemoLiteError(validation_message(error, prefix="loss.")) from None
 

@@ -15,7 +15,14 @@ from nemo_lite.config.other_trainers import advice_for, advice_for_key
 from nemo_lite.config.schema import config_keys
 from nemo_lite.support.errors import NemoLiteError
 
-_OPEN_MAPS = ("data.columns.", "data.chat_template_kwargs.", "parallel.groups.", "callbacks.", "logger.")
+_OPEN_MAPS = (
+    "rewards.",
+    "data.columns.",
+    "data.chat_template_kwargs.",
+    "parallel.groups.",
+    "callbacks.",
+    "logger.",
+)
 _REFUSED_TRAINER_ARGUMENTS = {
     "gradient_clip_val": "set optim.clip_grad",
     "gradient_clip_algorithm": "optim.clip_grad clips by norm",

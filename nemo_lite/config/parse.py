@@ -10,6 +10,7 @@ from nemo_lite.config.loss_options import check_loss
 from nemo_lite.config.messages import plain_config_errors, unknown_key_message, validation_message
 from nemo_lite.config.migrate import old_meaning
 from nemo_lite.config.schema import CONFIG_VERSION, NEEDS_SAMPLING, CheckpointSettings, Settings
+from nemo_lite.config.task_specs import REWARD_METRICS
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -63,14 +64,20 @@ def _refuse_ignored_options(settings: Settings) -> None:
         f"data.train_on has no effect on task={task}.": (
             data.train_on != "assistant" and spec.rows != "answer"
         ),
-        f"data.share_prompt has no effect on task={task}, which has no pairs.": (
-            not data.share_prompt and not spec.has_pairs
+        f"data.share_prompt has no effect on task={task}, whose rows share no prompt.": (
+            not data.share_prompt and not spec.has_pairs and not settings.task.generates
         ),
         f"model.reset_head has no effect on task={task}, which has no head.": (
             model.reset_head and not spec.has_head
         ),
         f"model.reference has no effect on task={task}, which has no reference model.": (
-            model.reference is not None and (spec.has_head or spec.rows == "answer")
+            model.reference is not None and task not in ("dpo", "kto", "grpo")
+        ),
+        "model.teacher and model.teacher_quantize are for task=distill.": (
+            task != "distill" and bool(model.teacher or model.teacher_quantize)
+        ),
+        "task=distill needs model.teacher: a model with the student's tokenizer.": (
+            task == "distill" and model.path is not None and model.teacher is None
         ),
         "model.revision needs a hub id in model.path.": model.revision is not None and model.path is None,
         "Set data.val or data.val_fraction, not both.": bool(data.val and data.val_fraction),
@@ -166,9 +173,17 @@ def _check_metric(settings: Settings, key: str, metric: str | None) -> None:
     splits = {"": True, "val_": settings.data.has_validation, "test_": settings.data.test}
     prefixes = [prefix for prefix, is_present in splits.items() if is_present]
     names = [prefix + name for prefix in prefixes for name in ("loss", *settings.task.spec.metrics)]
+    if settings.task.name == "grpo":  # Its validation only generates and scores.
+        names = [name for name in names if name in ("loss", "kl") or name.endswith("reward")]
+        names += ["rewards", "reward_std", "frac_reward_zero_std", "entropy"]
+    # Rewards may also be passed in Python, which the config does not tell.
+    has_replies = [] if settings.task.spec.has_head else prefixes[1:]
+    names += [prefix + name for prefix in has_replies for name in (*REWARD_METRICS, "completions")]
     names += ["step", "grad_norm", "lr", "tokens_per_s", "expert_imbalance"]
     if settings.model.router_aux_loss_coef:
         names.append("router_aux_loss")
     # A split with several sources has each metric for each of them too, as in val_loss/SOURCE.
     if metric is not None and str(metric).partition("/")[0] not in names:
-        raise NemoLiteError(f"{key}={metric} is not a metric of this run. It has: {', '.join(names)}.")
+        raise NemoLiteError(
+            f"{key}={metric} is not a metric of this run. It has: {', '.join(dict.fromkeys(names))}."
+        )

@@ -5,6 +5,7 @@ so every key that is added needs one, and it must mean what the product did befo
 """
 
 import os
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -93,10 +94,27 @@ class TaskSettings(Section):
     rpo_alpha: NonNegative | None = None
     problem_type: ProblemType | None = None
     reward_timeout: Positive = 600
+    rollouts_every_n_steps: Count | None = 10
+    # GRPO
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    mask_truncated: bool = False
+    steps_per_generation: Count = 1
+    sampler_correction: Annotated[Number, Field(ge=1)] | None = 2.0
+    replay_routes: bool = True
+    tools: Names = []
+    environment: Name | None = None
+    max_turns: Count | None = None
+    # Distillation
+    on_policy: Annotated[NonNegative, Field(le=1)] = 1.0
 
     @property
     def spec(self) -> TaskSpec:
-        return TASKS[self.name]
+        return TASKS[self.name] if self.on_policy == 1 else replace(TASKS[self.name], rows="answer")
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes answers for itself to train on."""
+        return TASKS[self.name].rows == "prompt" and self.on_policy > 0
 
 
 class ModelSettings(Section):
@@ -109,6 +127,8 @@ class ModelSettings(Section):
     recompute: Literal["none", "selective", "full"]
     quantize: Literal["nf4"] | None = None
     reference: Name | None = None
+    teacher: Name | None = None
+    teacher_quantize: Literal["nf4"] | None = None
     router_aux_loss_coef: NonNegative = 0.0
     freeze: Names = Field(default_factory=list)
     new_tokens: Names = Field(default_factory=list)
@@ -253,16 +273,23 @@ class GenerateSettings(Section):
     stop: list[Annotated[str, Field(min_length=1)]] = []
     samples: Count = 1
     min_reward: Number | None = None
+    val_samples: Count = 1
+    val_temperature: NonNegative = 0.0
 
     @property
     def has_idle_options(self) -> bool:
-        return not self.temperature and (
-            self.top_p < 1 or self.top_k > 0 or self.min_p > 0 or self.samples > 1
-        )
+        narrows = self.top_p < 1 or self.top_k > 0 or self.min_p > 0
+        return not self.temperature and (self.samples > 1 or (narrows and not self.val_temperature))
+
+    @property
+    def for_validation(self) -> "GenerateSettings":
+        return self.model_copy(update={"samples": self.val_samples, "temperature": self.val_temperature})
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "GenerateSettings":
         """For options that a caller passes in Python."""
+        if unused := options.keys() & {"min_reward", "val_samples", "val_temperature"}:
+            raise NemoLiteError(f"generate.{min(unused)} has no effect on module.generate.")
         try:
             settings = cls(**options)
         except ValidationError as error:

@@ -4,8 +4,8 @@ The task's maths is a class in `nemo_lite.tasks`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Direction = Literal["min", "max"]
 # What a task reads from a row: answers to imitate, a chosen and a rejected answer, one answer that is
@@ -24,6 +24,7 @@ class TaskSpec:
     learning_rate: float
     lora_learning_rate: float
     sample: str  # The bundled rows that a run without data.train uses.
+    generation: Mapping[str, Any] = field(default_factory=dict)  # Its own defaults for `generate.*`.
 
     @property
     def has_pairs(self) -> bool:
@@ -32,9 +33,12 @@ class TaskSpec:
     def direction(self, metric: str) -> Direction | None:
         """None if the metric, which may start with `val_` or `test_`, is not one of this task's."""
         name = metric.removeprefix("val_").removeprefix("test_").partition("/")[0]
-        return "min" if name == "loss" else self.metrics.get(name)
+        return "min" if name == "loss" else (REWARD_METRICS | dict(self.metrics)).get(name)
 
 
+# Any task has these in validation and test, if it is given rewards.
+REWARD_METRICS: dict[str, Direction] = {"reward": "max", "rewards": "max", "pass_at_k": "max"}
+_TINY_MODEL_REPLY = 16  # Random weights hardly ever write an end token.
 _REWARDS: dict[str, Direction] = {
     "accuracy": "max",
     "reward_chosen": "max",
@@ -91,4 +95,32 @@ SEQ_CLS = TaskSpec(
     lora_learning_rate=3e-4,
     sample="seq_cls.jsonl",
 )
-TASKS = {spec.name: spec for spec in (SFT, DPO, KTO, REWARD, SEQ_CLS)}
+GRPO = TaskSpec(
+    name="grpo",
+    rows="prompt",
+    losses=("dapo", "cispo", "dr_grpo", "grpo", "gspo", "sapo"),
+    metrics={"reward": "max", "kl": "min"},
+    learning_rate=1e-6,
+    lora_learning_rate=1e-5,
+    sample="prompts.jsonl",
+    generation={"samples": 8, "temperature": 1.0, "max_new_tokens": 512},
+)
+DISTILL = TaskSpec(
+    name="distill",
+    rows="prompt",  # With task.on_policy below 1, the rows need answers.
+    losses=("jsd",),
+    metrics={"agreement": "max", "divergence": "min"},
+    learning_rate=SFT.learning_rate,
+    lora_learning_rate=SFT.lora_learning_rate,
+    sample="sft.jsonl",
+    generation={"temperature": 1.0, "max_new_tokens": 512},
+)
+TASKS = {spec.name: spec for spec in (SFT, DPO, KTO, REWARD, SEQ_CLS, GRPO, DISTILL)}
+
+
+def generation_default(key: str, task: str, model_path: str | None, usual: Any) -> Any:
+    """`usual` has the defaults of the tasks that set none."""
+    own = TASKS[task].generation if task in TASKS else {}
+    if key == "max_new_tokens" and own and model_path is None:
+        return _TINY_MODEL_REPLY
+    return own.get(key, getattr(usual, key))

@@ -4,7 +4,9 @@ They are found by a hash of the row's tokens, so the cache serves any run with t
 """
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,11 +36,23 @@ class LiveReference:
         self._engine, self._other = engine, other
 
     def __call__(self, step: Step) -> Tensor:
+        with self._running() as engine:
+            return engine.score(step)
+
+    def score_tokens(self, step: Step) -> Tensor:
+        """The reference chooses its own experts."""
+        batches = [replace(batch, routes=None) for batch in step.micro_batches]
+        with self._running() as engine:
+            return engine.score_tokens(replace(step, micro_batches=batches))
+
+    @contextmanager
+    def _running(self) -> Iterator[Engine]:
         if self._other is not None or not self._engine.settings.peft.is_lora:
-            return self._frozen_engine.score(step)
+            yield self._frozen_engine
+            return
         # LoRA leaves the base as it was, so only the trained values need a second copy.
         with self._engine.holding(self._initial_values):
-            return self._engine.score(step)
+            yield self._engine
 
     @cached_property
     def _frozen_engine(self) -> Engine:

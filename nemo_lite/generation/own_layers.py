@@ -1,8 +1,6 @@
 """Generation on our own layers, in the engine's layout."""
 
-import math
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -12,16 +10,14 @@ import torch.distributed as dist
 from megatron.core.utils import ensure_params_ready
 
 from nemo_lite.engine.engine import Engine
-from nemo_lite.families.layers import Attention
 from nemo_lite.generation.decoder import Decoder
-from nemo_lite.generation.pages import CacheSize, Pace
+from nemo_lite.generation.pages import SHARE_FOR_THE_CACHE, CacheSize, Pace, cache_bytes
 from nemo_lite.generation.requests import Decoding, Reply, Request, exchange, share_of
 from nemo_lite.generation.scheduler import Scheduler
 from nemo_lite.model.network import OwnNetwork
 
 # A CPU looks at every token, as a step that is taken for a finished reply costs it real time.
 PACES = {"cpu": Pace(16, 1024, 1, 64), "cuda": Pace(64, 8192, 16, 512)}
-_SHARE_FOR_THE_CACHE = 0.8  # Of the free memory.
 # Generous bounds: a layer holds a few tensors of the MLP's width, and `top_p` sorts the logits.
 _BYTES_PER_HIDDEN_VALUE, _BYTES_PER_LOGIT = 96, 48
 _ROUNDS_BETWEEN_EXCHANGES = 8  # Copies of the model wait for each other only this often.
@@ -42,8 +38,8 @@ class OwnGenerator:
         in_lockstep = layout.gtp * layout.expert_ranks > 1
         free = torch.tensor(free_bytes(engine.device, layout.world_size // engine.settings.trainer.num_nodes))
         dist.all_reduce(free, dist.ReduceOp.MIN, groups.control)
-        pace = self._pace((1 - _SHARE_FOR_THE_CACHE) * free.item(), decoding, in_lockstep)
-        size = self._cache_size(list(ours.values()), pace, _SHARE_FOR_THE_CACHE * free.item(), decoding)
+        pace = self._pace((1 - SHARE_FOR_THE_CACHE) * free.item(), decoding, in_lockstep)
+        size = self._cache_size(list(ours.values()), pace, SHARE_FOR_THE_CACHE * free.item(), decoding)
         scheduler = Scheduler(ours, decoding, size, pace)
         with self._running():
             ensure_params_ready(engine.gpt.parameters())
@@ -85,22 +81,10 @@ class OwnGenerator:
         )
 
     def _cache_size(self, requests: list[Request], pace: Pace, room: float, decoding: Decoding) -> CacheSize:
-        """It is the same on all stages, so each kind of layer counts as often as on its fullest stage."""
-        engine, layout = self.engine, self.engine.groups.layout
-        layers, counts = engine.model.architecture.layers, Counter[object]()
-        for stage in range(layout.pp):
-            counts |= Counter(layers[index].attention for index in layout.layers_of(stage, len(layers)))
-        token_bytes, seat_bytes = {}, 0
-        for mixer in dict.fromkeys(layer.attention for layer in layers):
-            shapes = mixer.cache_shapes(1, layout.tp)
-            one = sum(
-                math.prod(shape) * (4 if is_fp32 else engine.runtime.dtype.itemsize)
-                for shape, is_fp32 in shapes
-            )
-            if isinstance(mixer, Attention):
-                token_bytes[mixer] = one * counts[mixer]
-            else:
-                seat_bytes += one * counts[mixer]
+        engine = self.engine
+        token_bytes, seat_bytes = cache_bytes(
+            engine.model.architecture, engine.groups.layout, engine.runtime.dtype.itemsize
+        )
         return CacheSize.fit(requests, pace, token_bytes, seat_bytes, room, decoding.most_tokens)
 
 

@@ -5,18 +5,41 @@ sample begins with its prompt's last token, so a pass over a prompt needs no log
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
 
+from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.layers import Attention
 from nemo_lite.generation.requests import Request
+from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
 # Padding writes to seat 0 and page 0. The recurrent state of seat 1 stays zero, for new prompts to copy.
 PADDING_SEAT, BLANK_SEAT = 0, 1
+SHARE_FOR_THE_CACHE = 0.8  # Of the free memory.
+
+
+def cache_bytes(model: Architecture, layout: Layout, value_bytes: int) -> tuple[dict[Attention, int], int]:
+    """What a token takes under each kind of attention, and what a seat's recurrent states take.
+
+    The cache is the same on all stages, so each kind of layer counts as often as on its fullest stage.
+    """
+    layers, counts = model.layers, Counter[object]()
+    for stage in range(layout.pp):
+        counts |= Counter(layers[index].attention for index in layout.layers_of(stage, len(layers)))
+    token_bytes, seat_bytes = {}, 0
+    for mixer in dict.fromkeys(layer.attention for layer in layers):
+        shapes = mixer.cache_shapes(1, layout.tp)
+        one = sum(math.prod(shape) * (4 if is_fp32 else value_bytes) for shape, is_fp32 in shapes)
+        if isinstance(mixer, Attention):
+            token_bytes[mixer] = one * counts[mixer]
+        else:
+            seat_bytes += one * counts[mixer]
+    return token_bytes, seat_bytes
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The public losses and their inputs. Saved configs name these classes, so the names never change."""
 
 from nemo_lite.losses.anchored import APODownLoss, APOZeroLoss, BCOPairLoss, NCAPairLoss, SPPOHardLoss
+from nemo_lite.losses.distillation import JSDLoss
 from nemo_lite.losses.heads import BradleyTerryLoss, ClassificationLoss
 from nemo_lite.losses.inputs import (
     LabelledOutputs,
     PairLogProbs,
     PairRewards,
+    SampledLogProbs,
     TokenLogProbs,
     UnpairedLogProbs,
 )
@@ -20,6 +22,7 @@ from nemo_lite.losses.margin import (
     UDPOLoss,
 )
 from nemo_lite.losses.mix import MixLoss
+from nemo_lite.losses.policy import CISPOLoss, DAPOLoss, DrGRPOLoss, GRPOLoss, GSPOLoss, SAPOLoss
 from nemo_lite.losses.reference_free import ORPOLoss, SimPOLoss
 from nemo_lite.losses.tokens import DFTLoss, NLLLoss
 from nemo_lite.losses.unpaired import APOZeroUnpairedLoss, KTOLoss
@@ -30,12 +33,18 @@ __all__ = [
     "APOZeroUnpairedLoss",
     "BCOPairLoss",
     "BradleyTerryLoss",
+    "CISPOLoss",
     "ClassificationLoss",
+    "DAPOLoss",
     "DFTLoss",
     "DiscoPOPLoss",
+    "DrGRPOLoss",
     "EXOPairLoss",
+    "GRPOLoss",
+    "GSPOLoss",
     "HingeLoss",
     "IPOLoss",
+    "JSDLoss",
     "KTOLoss",
     "LabelledOutputs",
     "MixLoss",
@@ -45,7 +54,9 @@ __all__ = [
     "PairLogProbs",
     "PairRewards",
     "RobustLoss",
+    "SAPOLoss",
     "SPPOHardLoss",
+    "SampledLogProbs",
     "SigmoidLoss",
     "SigmoidNormLoss",
     "SimPOLoss",

@@ -18,6 +18,19 @@ class TokenLogProbs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SampledLogProbs(TokenLogProbs):
+    """The input of a GRPO loss, for some of the tokens that the model wrote."""
+
+    old: Tensor  # Under the weights that wrote them, with no gradient.
+    advantages: Tensor  # Each token has its completion's.
+    reference: Tensor | None = None  # None unless the loss has a beta above 0, or needs_reference.
+
+    @property
+    def ratio(self) -> Tensor:
+        return (self.policy - self.old).exp()
+
+
+@dataclass(frozen=True, kw_only=True)
 class PairLogProbs:
     """The input of a DPO loss. A log-probability is the sum over an answer's target tokens."""
 

@@ -9,8 +9,10 @@ from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.targets import TokenTerms
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
+from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import TensorRow
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.generation.pages import SHARE_FOR_THE_CACHE, cache_bytes
 from nemo_lite.hf import nf4
 from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.parallel.layout import Layout
@@ -23,23 +25,71 @@ NF4_BYTES = 0.5 + 4 / nf4.BLOCK  # Each value takes half a byte, and each block 
 class Peak:
     stage: int
     items: Items
+    resting: int  # What the fullest stage holds between two steps. The cache of generation takes the rest.
 
     @property
     def total(self) -> int:
         return sum(self.items.values())
 
 
-def _worst_stage(
-    model: TrainedModel, settings: Settings, runtime: Runtime, layout: Layout, sizes: MicroBatchSizes
-) -> Peak:
-    activations = Activations(model, settings, runtime, layout, sizes)
-    quantizes = bool(settings.model.quantize)
-    peaks = (
-        Peak(stage, {name: size for name, size in items.items() if size})
-        for stage in range(layout.pp)
-        for items in _Stage(model, runtime, layout, stage, quantizes).moments(activations, sizes.read)
+@dataclass(frozen=True)
+class Beside:
+    """What a run holds beside the model that it trains."""
+
+    has_reference: bool = False  # For tokens that become known only as it runs.
+    longest_generated: int = 0  # A prompt and its reply.
+    teacher: tuple[TrainedModel, Settings] | None = None
+    targets: int = (
+        0  # Those of a rank in one step. The teacher's hidden states for them wait for the student.
     )
-    return max(peaks, key=lambda peak: peak.total)
+
+
+def reply_cache(model: Architecture, runtime: Runtime, layout: Layout, tokens: int) -> int:
+    """The cache of one reply. With its prompt it has so many tokens."""
+    token_bytes, seat_bytes = cache_bytes(model, layout, runtime.dtype.itemsize)
+    return seat_bytes + sum(
+        size * min(tokens, kind.scores.window or tokens) for kind, size in token_bytes.items()
+    )
+
+
+def _worst_stage(
+    model: TrainedModel,
+    settings: Settings,
+    runtime: Runtime,
+    layout: Layout,
+    sizes: MicroBatchSizes,
+    beside: Beside,
+) -> Peak:
+    activations, moments, resting = Activations(model, settings, runtime, layout, sizes), [], 0
+    for number in range(layout.pp):
+        stage = _Stage(model, runtime, layout, number, bool(settings.model.quantize))
+        others, briefly, teachers_logits = dict[str, int](), [], 0
+        if beside.has_reference:
+            is_shared = settings.peft.is_lora and settings.model.reference is None
+            others["The reference model"] = stage.trained_bytes if is_shared else stage.weight_bytes
+        if beside.teacher is not None:
+            its_model, its_settings = beside.teacher
+            teacher = _Stage(its_model, runtime, layout, number, bool(its_settings.model.quantize))
+            width = its_model.architecture.hidden_size * runtime.dtype.itemsize * (number == layout.pp - 1)
+            others |= {
+                "The teacher": teacher.weight_bytes,
+                "The teacher's hidden states": beside.targets * width,
+            }
+            its_layer = Activations(its_model, its_settings, runtime, layout, sizes).in_backward()
+            briefly.append({"One layer of the teacher": its_layer})
+            teachers_logits = stage.logit_bytes(sizes.read)
+        state = stage.state | others
+        if beside.longest_generated:
+            least = reply_cache(model.architecture, runtime, layout, beside.longest_generated)
+            briefly.append({"The cache of the longest reply": int(least / SHARE_FOR_THE_CACHE)})
+        own = stage.moments(activations, sizes.read, teachers_logits)
+        moments += [
+            (number, items)
+            for items in (*(each | others for each in own), *(state | each for each in briefly))
+        ]
+        resting = max(resting, sum(state.values()))
+    number, items = max(moments, key=lambda moment: sum(moment[1].values()))
+    return Peak(number, {name: size for name, size in items.items() if size}, resting)
 
 
 def peak_of(
@@ -49,13 +99,15 @@ def peak_of(
     packing: Packing,
     rows: list[Example],
     terms: TokenTerms,
+    beside: Beside,
 ) -> Peak:
     """With these rows as one micro-batch. CP ranks hold as many tokens, but not as many targets."""
     layout, numbers = packing.layout, list(range(len(rows)))
     batches = (build_micro_batch(rows, numbers, packing, rank, terms) for rank in range(layout.cp))
     sizes = {MicroBatchSizes.of(batch, model.head_size is not None) for batch in batches}
     return max(
-        (_worst_stage(model, settings, runtime, layout, each) for each in sizes), key=lambda peak: peak.total
+        (_worst_stage(model, settings, runtime, layout, each, beside) for each in sizes),
+        key=lambda peak: peak.total,
     )
 
 
@@ -64,7 +116,7 @@ class _Stage:
         self, model: TrainedModel, runtime: Runtime, layout: Layout, stage: int, quantizes: bool
     ) -> None:
         self._model, self._runtime, self._layout, self._stage = model, runtime, layout, stage
-        self._size, self._quantizes = runtime.dtype.itemsize, quantizes
+        self._size = runtime.dtype.itemsize
         self._is_first, self._is_last = stage == 0, stage == layout.pp - 1
         # These count the values on a TP rank, as GTP has gathered them.
         self._vocabulary = layout.padded_vocab(model.architecture.vocab_size) // layout.tp
@@ -81,15 +133,19 @@ class _Stage:
         self._linears: Counter[int | None] = Counter()  # The dense linear weights of each layer.
         for row, values in self._parameters:
             self._linears[row.layer] += values * layout.gtp if row.is_dense_linear else 0
+        self._quantized = [values for row, values in self._parameters if quantizes and row.is_projection]
+        plain = sum(values for _, values in self._parameters) - sum(self._quantized)
+        self.weight_bytes = plain * self._size + int(sum(self._quantized) * NF4_BYTES)
+        self.trained_bytes = sum(values for _, values, _ in self._trained) * self._size
+        self._built = {
+            "Weights": self.weight_bytes,
+            "Gradients, in fp32": self.trained_bytes // self._size * 4,
+        }
 
-    def moments(self, activations: Activations, targets: int) -> list[Items]:
-        """What is held at each of the points where the peak can be."""
-        model, layout, size = self._model, self._layout, self._size
-        quantized = [values for row, values in self._parameters if self._quantizes and row.is_projection]
-        plain = sum(values for _, values in self._parameters) - sum(quantized)
-        weights = plain * size + int(sum(quantized) * NF4_BYTES)
-        gradients = sum(values for _, values, _ in self._trained)
-        built = {"Weights": weights, "Gradients, in fp32": gradients * 4}
+    @property
+    def state(self) -> Items:
+        """What is held between two steps."""
+        layout, size = self._layout, self._size
         # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the
         # same values share them.
         peers = {True: layout.dp * layout.cp, False: layout.stage_size // layout.expert_ranks}
@@ -97,7 +153,11 @@ class _Stage:
             int(values * (8 * share + (0 if size == 4 else 4))) // peers[row.expert is None]
             for row, values, share in self._trained
         )
-        state = built | {"Optimizer state": optimizer} | self._buffers()
+        return self._built | {"Optimizer state": optimizer} | self._buffers()
+
+    def moments(self, activations: Activations, targets: int, teachers_logits: int) -> list[Items]:
+        """What is held at each of the points where the peak can be."""
+        model, layout, size, state = self._model, self._layout, self._size, self.state
 
         def kept(count: int) -> Items:
             name = f"Activations of {count} micro-batches" if count > 1 else "Activations"
@@ -108,13 +168,13 @@ class _Stage:
         full = state | kept(in_flight)
         is_fused = self._runtime.has_kernels and layout.gtp == 1  # Gradients are added straight into fp32.
         weight_gradients = 0 if model.peft.is_lora else max(self._linears.values()) * size
-        dequantized = max(quantized, default=0) * size
+        dequantized = max(self._quantized, default=0) * size
         moments = [
-            built | {"Weights, while DDP copies them": gradients * size},
+            self._built | {"Weights, while DDP copies them": self.trained_bytes},
             full | {"One layer's backward pass": activations.in_backward() + weight_gradients + dequantized},
         ]
         if self._is_last and model.head_size is None:
-            moments.append(full | {"A chunk of logits": self._logits(targets)})
+            moments.append(full | {"A chunk of logits": self._logits(targets) + teachers_logits})
         if self._is_first and model.has_updates(model.architecture.embedding) and not is_fused:
             moments.append(state | kept(in_flight - 1) | {"The embedding's gradient": self._embedding * size})
         return moments
@@ -146,12 +206,16 @@ class _Stage:
             buffers["GTP's buffers"] = max(self._linears.values()) * (self._size + second) + embedding
         return buffers
 
+    def logit_bytes(self, targets: int) -> int:
+        rows = min(chunk_rows(self._runtime.chunk_logits, self._vocabulary), targets)
+        return rows * self._vocabulary * self._size
+
     def _logits(self, targets: int) -> int:
         """See `model/log_probs.py`."""
         runtime, size = self._runtime, self._size
         model = self._model.architecture
         output = model.embedding if model.tied else model.lm_head
-        logits = min(chunk_rows(runtime.chunk_logits, self._vocabulary), targets) * self._vocabulary
+        logits = self.logit_bytes(targets) // size
         if runtime.has_kernels:
             scratch = 0  # The kernels work in place.
         elif size == 4:

@@ -84,6 +84,8 @@ class _LogProbs(torch.autograd.Function):
             if gradient is not None:
                 upstream = gradient(values[chunk].clone(), targets[chunk])
                 ctx.grads.add(layer, chunk, logits, hidden[chunk], measure, upstream)
+        if teacher is not None:
+            teacher.release()
         if gradient is None:
             ctx.save_for_backward(hidden)
         return values, is_hit.bool()

@@ -86,7 +86,7 @@ class Readout:
         # In float64 the order of a GPU's atomic additions leaves no trace.
         sums = sources.new_zeros(len(batch.last_tokens), batch.terms.width, dtype=torch.float64)
         if self.this_pass.hidden is not None:
-            self.this_pass.hidden.append(sources)
+            self.this_pass.hidden.append(sources.to(weight.dtype, copy=True))  # A view would hold all tokens.
             return sums
         layer = replace(self.output_layer, temperature=batch.terms.temperature)
         log_probs, is_hit = layer.log_probs(

@@ -6,7 +6,9 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.config.task_specs import REWARD
 from nemo_lite.losses import BradleyTerryLoss, ClassificationLoss
 from nemo_lite.tasks.base import Scored, Task, Totals
+from nemo_lite.tasks.distill import DistillTask
 from nemo_lite.tasks.dpo import DPOTask
+from nemo_lite.tasks.grpo import GRPOTask
 from nemo_lite.tasks.kto import KTOTask
 from nemo_lite.tasks.reward import RewardTask
 from nemo_lite.tasks.seq_cls import ClassificationTask
@@ -14,12 +16,22 @@ from nemo_lite.tasks.sft import SFTTask
 
 __all__ = ["Scored", "Task", "Totals", "build_prediction_task", "build_task"]
 
-_CLASSES: list[type[Task]] = [SFTTask, DPOTask, KTOTask, RewardTask, ClassificationTask]
+_CLASSES: list[type[Task]] = [
+    SFTTask,
+    DPOTask,
+    KTOTask,
+    RewardTask,
+    ClassificationTask,
+    GRPOTask,
+    DistillTask,
+]
 
 
 def build_task(settings: Settings, label_space: LabelSpace | None) -> Task:
     check_loss(settings)
-    return next(task for task in _CLASSES if task.spec is settings.task.spec).build(settings, label_space)
+    return next(task for task in _CLASSES if task.spec.name == settings.task.name).build(
+        settings, label_space
+    )
 
 
 def build_prediction_task(name: str, label_space: LabelSpace | None) -> Task:

@@ -70,6 +70,7 @@ class Totals:
 class Task(nn.Module):
     spec: ClassVar[TaskSpec]
     needs_reference: bool = False
+    needs_token_reference: bool = False  # Whether it reads the reference's number for each token.
     needs_kl: bool = False
     needs_prompt: bool = False
 
@@ -108,6 +109,10 @@ class Task(nn.Module):
         values = {name: value.item() for name, value in self._metrics(scored).items()}
         return {name: value for name, value in values.items() if math.isfinite(value)}
 
+    def token_metrics(self, step: Step, log_probs: Tensor) -> dict[str, float]:
+        """For a task whose terms keep the log-probabilities of a training step's targets."""
+        return {}
+
     def token_gradient(self, totals: Totals) -> TokenGradient | None:
         """A task whose loss is a sum over the targets gives its gradient here, which saves a pass."""
         return None
@@ -133,6 +138,10 @@ def losses_of(loss: nn.Module, inputs: object, count: int, each: str = "pair or 
             f"here a tensor of shape [{count}]; the task takes the mean."
         )
     return losses
+
+
+def slopes_of(total: Tensor, log_probs: Tensor) -> Tensor:
+    return torch.autograd.grad(total, log_probs)[0]
 
 
 def declared_need(loss: nn.Module, name: str) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from nemo_lite.batching.targets import Targets, TokenGradient, TokenTerms
 from nemo_lite.config.task_specs import SFT
 from nemo_lite.losses import TokenLogProbs
-from nemo_lite.tasks.base import Scored, Task, Totals, losses_of
+from nemo_lite.tasks.base import Scored, Task, Totals, losses_of, slopes_of
 
 LOSS, LOG_PROB, HITS = range(3)  # The columns of the outputs.
 
@@ -29,7 +29,7 @@ class SFTTask(Task):
         @torch.enable_grad()
         def gradient(log_probs: Tensor, targets: Targets) -> Tensor:
             total = self._weighted_losses(log_probs.requires_grad_(), targets).sum()
-            return torch.autograd.grad(total / totals.weight, log_probs)[0]
+            return slopes_of(total / totals.weight, log_probs)
 
         return gradient
 

@@ -1,7 +1,7 @@
 """The LightningDataModule. One of its batches is a whole optimizer step."""
 
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -12,7 +12,7 @@ import torch
 from omegaconf import DictConfig
 
 from nemo_lite.backends.runtime import Runtime, waits_for_the_host
-from nemo_lite.batching.order import RowOrder, largest_micro_batch
+from nemo_lite.batching.order import RowOrder
 from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.step import Step, StepBuilder
 from nemo_lite.config.parse import parse
@@ -31,9 +31,6 @@ class StepLoader:
     order: RowOrder
     build: StepBuilder
     next_step: Callable[[], int] = lambda: 0
-    # Given a step's number and its stored rows, this returns the rows to train on. It may run the model, so
-    # it is called only once the previous update is done.
-    complete: Callable[[int, list[Example]], list[Example]] | None = None
     _latest: tuple[int, Step] | None = None
 
     def __len__(self) -> int:
@@ -41,23 +38,16 @@ class StepLoader:
 
     def __iter__(self) -> Iterator[Step]:
         first = self.next_step()
-        for number in range(first, (first // len(self) + 1) * len(self)):
-            yield (
-                self.build(self.complete(number, self._rows(number))) if self.complete else self.step(number)
-            )
+        return map(self.step, range(first, (first // len(self) + 1) * len(self)))
 
     def step(self, number: int) -> Step:
-        """The step of the stored rows. The latest is kept."""
+        """The latest is kept, so that it can be built ahead."""
         if self._latest is None or self._latest[0] != number:
-            self._latest = number, self.build(self._rows(number))
+            self._latest = (
+                number,
+                self.build([self.examples[row] for row in self.order.batch(number).tolist()]),
+            )
         return self._latest[1]
-
-    def build_ahead(self, number: int) -> None:
-        if self.complete is None:
-            self.step(number)
-
-    def _rows(self, number: int) -> list[Example]:
-        return [self.examples[row] for row in self.order.batch(number).tolist()]
 
     # Lightning warns of a loader without these, though the position follows from the restored step.
     def state_dict(self) -> dict[str, Any]:
@@ -88,7 +78,7 @@ class DataModule(lightning.LightningDataModule):
             prepared.settings, strategy.root_device.type, [strategy.root_device.index or 0]
         )
         packing = prepared.packing(runtime, groups.layout, _least_gpu_memory(strategy))
-        if engine := getattr(self.trainer.lightning_module, "engine", None):
+        for engine in getattr(self.trainer.lightning_module, "engines", ()):
             packing = engine.network.fitted(packing)
         self._may_shrink = chooses_budget(prepared.settings, runtime) and groups.layout.world_size == 1
         if stage == "fit":
@@ -101,6 +91,9 @@ class DataModule(lightning.LightningDataModule):
             partial(prepared.task.extra_rows, max_length=prepared.data.max_length),
             prepared.task.terms,
         )
+
+    def step_of(self, examples: Sequence[Example]) -> Step:
+        return self._build(examples)
 
     def shrink_micro_batches(self) -> bool:
         """Only a lone rank can try again with a smaller budget, as other ranks would wait in a collective."""
@@ -147,9 +140,9 @@ class DataModule(lightning.LightningDataModule):
 
     def largest_step(self, total_steps: int) -> Step:
         """The run's largest micro-batch, on every rank, and as often as a pipeline holds one at once."""
-        examples, packing = self.prepared.data.train, self._build.packing
-        rows = largest_micro_batch(examples, self.prepared.order, total_steps, packing)
-        return self._build.repeated([examples[row] for row in rows.tolist()], packing.layout.pp)
+        prepared, packing = self.prepared, self._build.packing
+        examples = prepared.trial_rows(packing, prepared.largest_rows(packing, total_steps))
+        return self._build.repeated(examples, packing.layout.pp)
 
 
 def _least_gpu_memory(strategy: Any) -> float | None:
@@ -162,16 +155,19 @@ def _least_gpu_memory(strategy: Any) -> float | None:
 
 def _report_unshared_prompts(prepared: PreparedRun, packing: Packing) -> None:
     data = prepared.settings.data
-    if prepared.has_pairs and data.share_prompt != packing.share_prompt:
+    if (
+        prepared.has_pairs or prepared.settings.generate.samples > 1
+    ) and data.share_prompt != packing.share_prompt:
         unpacked = "this model's rows cannot be packed" if data.padding_free else "data.padding_free is false"
         reason = "parallel.cp splits each sequence" if packing.packed else unpacked
-        console.info(f"A pair's prompt is computed twice, because {reason}.")
+        what = "A pair's prompt is computed twice" if prepared.has_pairs else "Each sample has its own prompt"
+        console.info(f"{what}, because {reason}.")
 
 
 def _report_budget(prepared: PreparedRun, runtime: Runtime, packing: Packing) -> None:
     if chooses_budget(prepared.settings, runtime):
         console.info(f"A micro-batch holds up to {packing.token_budget:,} tokens (data.micro_batch_tokens).")
-    if runtime.precision == "fp8":
+    if runtime.precision == "fp8" and not prepared.settings.task.generates:
         train, rows = prepared.data.train, prepared.largest_rows(packing, prepared.order.steps_per_epoch)
         tokens = packing.micro_batch_tokens(
             packing.row_tokens(train.lengths[rows], train.prompt_lengths[rows])

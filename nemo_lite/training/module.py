@@ -4,9 +4,10 @@ import datetime
 import gc
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import batched, repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -23,23 +24,27 @@ from nemo_lite.checkpoint.io import OUR_STATE
 from nemo_lite.checkpoint.manifest import Manifest
 from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import GenerateSettings
-from nemo_lite.data.prompts import Prompter
 from nemo_lite.engine.average import WeightAverage
 from nemo_lite.engine.engine import Engine, OutOfMemory
 from nemo_lite.engine.reference import Reference
 from nemo_lite.engine.schedule import Schedule
+from nemo_lite.engine.teacher import Teacher
 from nemo_lite.generation.completions import complete
 from nemo_lite.generation.live import live_generator
 from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.parallel.collectives import consume_on_first_rank
+from nemo_lite.rollouts.experience import as_examples, lines_of
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError
 from nemo_lite.tasks import Scored
+from nemo_lite.tasks.distill import DistillTask
 from nemo_lite.training import lightning_private, state
 from nemo_lite.training.datamodule import DataModule
+from nemo_lite.training.online import Online, reply_metrics
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.provenance import Provenance
+from nemo_lite.training.scoring import Functions
 from nemo_lite.training.strategy import strategy_of
 
 _STEPS_TO_WARM_UP_FOR = 32
@@ -55,17 +60,28 @@ class GPTModule(lightning.LightningModule):
         super().__init__()
         self.prepared, self.task = prepared, prepared.task
         self.reference: Reference | None = None
+        self.teacher: Teacher | None = None
+        self.rollouts: list[dict[str, Any]] = []  # What the model wrote for the latest step.
+        self.replies: list[dict[str, Any]] = []  # What it wrote in the latest validation or test.
         self.average: WeightAverage | None = None  # A WeightAveraging callback sets this for its fit.
         self.evaluation_metrics: dict[str, float] = {}
         self.newly_logged: set[str] = set()  # The callback that writes metrics.jsonl empties this.
         self.divergence: str | None = None  # If the last update ruined the model, this says how it shows.
         self._last_update: Step | None = None  # It is kept until the new weights prove to be finite.
         self._evaluated: list[Scored] = []
+        self._evaluated_rows: list[int] = []
         self._must_check_rows = prepared.may_resume
 
     @classmethod
-    def from_config(cls, config: DictConfig) -> "GPTModule":
-        return cls(PreparedRun.prepare(parse(config), datetime.date.today(), may_resume=True))
+    def from_config(
+        cls,
+        config: DictConfig,
+        rewards: Sequence[Callable[..., Any]] = (),
+        tools: Sequence[Callable[..., Any]] = (),
+        environment: Any = None,
+    ) -> "GPTModule":
+        settings, functions = parse(config), Functions(rewards, tools, environment)
+        return cls(PreparedRun.prepare(settings, datetime.date.today(), may_resume=True, functions=functions))
 
     # One training step, in the order in which it runs
 
@@ -79,6 +95,13 @@ class GPTModule(lightning.LightningModule):
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
         started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
 
+        # In GRPO and on-policy distillation, the model first writes the answers that it will train on.
+        tokens, of_rollouts = step.tokens, {}
+        if self.prepared.settings.task.generates:
+            step, experience = self.online.step(self.global_step, self._total_steps(), self._data.step_of)
+            tokens = experience.written if self.teacher is None else step.tokens
+            of_rollouts, self.rollouts = experience.metrics, experience.lines
+
         # Gather all that the loss needs besides the model's outputs, such as the reference's scores.
         inputs = self._loss_inputs(step)
         on_device, totals = self._on_device(inputs), inputs.totals
@@ -90,9 +113,9 @@ class GPTModule(lightning.LightningModule):
 
         # Run every micro-batch forward and backward. The host builds the next step while the device works.
         loader: Any = self.trainer.train_dataloader
-        build_next_step = partial(loader.build_ahead, self.global_step + 1)
+        build_next_step = partial(loader.step, self.global_step + 1)
         result = self.engine.forward_backward(
-            step, loss_of, self.task.token_gradient(totals), build_next_step
+            self._taught(step), loss_of, self.task.token_gradient(totals), build_next_step
         )
         strategy_of(self.trainer).check_collectives()
 
@@ -106,12 +129,13 @@ class GPTModule(lightning.LightningModule):
 
         self.divergence, self._last_update = None, step
         self._step_scores = replace(inputs, outputs=result.outputs).map(Tensor.cpu)
-        self._step_metrics = {
+        self._step_metrics = of_rollouts | {
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": optimizer.param_groups[0]["lr"],
-            "tokens_per_s": step.tokens / (time.perf_counter() - started),
+            "tokens_per_s": tokens / (time.perf_counter() - started),
             **result.metrics,
+            **self.task.token_metrics(step, result.log_probs),
         }
         return {"loss": torch.tensor(result.loss), "metrics": self._step_metrics}
 
@@ -120,6 +144,9 @@ class GPTModule(lightning.LightningModule):
 
     def _loss_inputs(self, step: Step) -> Scored:
         return self.task.prepare(step, self.engine.score, self.reference)  # type: ignore[arg-type]
+
+    def _taught(self, step: Step) -> Step:
+        return step if self.teacher is None else self.teacher.annotated(step)
 
     def _on_device(self, scored: Scored) -> Scored:
         return scored.map(lambda field: send(field, self.engine.device) if field.is_cpu else field)
@@ -137,30 +164,37 @@ class GPTModule(lightning.LightningModule):
     # Validation, testing and prediction
 
     def _score(self, step: Step) -> Scored:
-        return replace(self._loss_inputs(step), outputs=self.engine.score(step))
+        return replace(self._loss_inputs(step), outputs=self.engine.score(self._taught(step)))
 
     def predict_step(self, step: Step, batch_idx: int) -> Scored:
         return self._score(step).map(Tensor.cpu)
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
-        self._evaluated.append(self._score(step))
+        self._evaluated_rows += step.source_rows
+        if self.prepared.settings.task.spec.rows != "prompt":
+            self._evaluated.append(self._score(step))
 
     test_step = validation_step
 
-    def evaluate(self, parts: list[Scored], prefix: str) -> dict[str, float]:
+    def evaluate(self, parts: list[Scored], prefix: str, source_rows: Sequence[int] = ()) -> dict[str, float]:
         """The metrics are taken over all rows at once, so they do not depend on how rows were batched."""
         whole = Scored.join([part.map(Tensor.cpu) for part in parts])
         strategy_of(self.trainer).check_collectives()
         metrics = {f"{prefix}_{name}": value for name, value in self._metrics_of(whole).items()}
-        for source, rows in getattr(self.prepared.data, prefix).by_source.items():
+        for source, rows in self._rows_by_source(prefix).items():
             # The rows are scored in their order, so a limit on the batches leaves out the last ones.
-            if len(scored_rows := rows[rows < len(whole.outputs)]):
+            sources = source_rows or getattr(self.prepared.data, prefix).source_rows[: len(whole.outputs)]
+            if scored_rows := [index for index, row in enumerate(sources) if row in rows]:
                 theirs = self._metrics_of(whole.map(itemgetter(scored_rows)))
                 metrics |= {f"{prefix}_{name}/{source}": value for name, value in theirs.items()}
             elif not self.trainer.sanity_checking:
                 limit = f", because of trainer.limit_{prefix}_batches" if len(rows) else ""
                 console.warn(f"No {prefix}_ metric covers a row of {source}{limit}.")
         return metrics
+
+    def _rows_by_source(self, prefix: str) -> dict[str, set[int]]:
+        split = getattr(self.prepared.data, prefix)
+        return {source: set(split.source_rows[each].tolist()) for source, each in split.by_source.items()}
 
     def _metrics_of(self, scored: Scored) -> dict[str, float]:
         return {
@@ -175,11 +209,21 @@ class GPTModule(lightning.LightningModule):
         self._end_evaluation("test")
 
     def _end_evaluation(self, prefix: str) -> None:
-        parts, self._evaluated = self._evaluated, []
-        self.evaluation_metrics = self.evaluate(parts, prefix)
+        (parts, rows), self._evaluated, self._evaluated_rows = (self._evaluated, self._evaluated_rows), [], []
+        of_replies, has_answers = {}, bool(parts)
+        if self.prepared.scoring.rewards or not has_answers:
+            sampled = self.online.replies(prefix, rows, self.global_step, self._total_steps())
+            of_replies = reply_metrics(sampled, prefix, self._rows_by_source(prefix))
+            self.replies = lines_of(sampled, range(len(sampled.groups)))
+            if self.teacher is not None and not has_answers:  # The teacher then judges the student's replies.
+                examples = list(as_examples(sampled.groups, repeat(1.0)))
+                batches = batched(examples, self.prepared.settings.data.global_batch_size)
+                parts = [self._score(self._data.step_of(batch)) for batch in batches]
+                rows = [example.source_row for example in examples]
+        self.evaluation_metrics = (self.evaluate(parts, prefix, rows) if parts else {}) | of_replies
         self._log(self.evaluation_metrics, self.global_step)
-        if prefix == "val":
-            loss, self._last_update = self.evaluation_metrics["val_loss"], None
+        if prefix == "val":  # A model whose outputs are not finite could not have replied.
+            loss, self._last_update = self.evaluation_metrics.get("val_loss", 0.0), None
             self.divergence = None if math.isfinite(loss) else f"its val_loss is {loss}"
             if self.divergence and self.trainer.sanity_checking:
                 raise NemoLiteError(f"The model's val_loss is {loss} before any step. Check its weights.")
@@ -189,11 +233,11 @@ class GPTModule(lightning.LightningModule):
     @property
     def tokenizer(self) -> Any:
         """transformers' tokenizer, with the run's new tokens."""
-        return self._prompter.tokenizer.pretrained
+        return self.prepared.prompter.tokenizer.pretrained
 
     @cached_property
-    def _prompter(self) -> Prompter:
-        return Prompter(self.prepared.source, self.prepared.settings.data, self.prepared.date)
+    def online(self) -> Online:
+        return Online(self.prepared, self.engine)
 
     def generate(self, prompts: Sequence[Any], **options: Any) -> list[Any]:
         """A `Completion` for each prompt, or a list of them with `samples`. Every rank must call it alike."""
@@ -203,7 +247,7 @@ class GPTModule(lightning.LightningModule):
             raise NemoLiteError("generate takes a list of prompts, each a conversation, a text or token ids.")
         settings, seed = GenerateSettings.of(options), (self.prepared.settings.seed, self.global_step)
         with live_generator(self.engine) as generator:
-            drawn = complete(generator, prompts, self._prompter, settings, seed)
+            drawn = complete(generator, prompts, self.prepared.prompter, settings, seed)
         return drawn if settings.samples > 1 else [only for (only,) in drawn]
 
     # Before the first step
@@ -215,9 +259,11 @@ class GPTModule(lightning.LightningModule):
         if self._data.prepared.data_identity != self.prepared.data_identity:
             raise NemoLiteError("The GPTModule and the DataModule must be made from the same config.")
         if not hasattr(self, "engine"):
-            self.engine = Engine(
-                prepared.settings, prepared.model, prepared.weights, groups, device, prepared.source
-            )
+            _ = prepared.scoring  # This refuses a wrong reward before the model loads.
+            self.engine = _engine_of(prepared, groups, device)
+            if prepared.teacher is not None and isinstance(self.task, DistillTask):
+                frozen = _engine_of(prepared.teacher, groups, device)
+                self.teacher = Teacher(frozen, self.engine, self.task.beta, self.task.terms.temperature)
             if self.task.needs_reference:
                 self.engine.mark_weights_as_initial()
             self.engine.report()
@@ -225,8 +271,14 @@ class GPTModule(lightning.LightningModule):
             self.model = self.engine.gpt
             lightning_private.set_device(self, device)
             self.task.to(device)
-        elif (self.engine.groups.layout, self.engine.device) != (groups.layout, device):
+            self._built_for = groups.layout, device
+        elif self._built_for != (groups.layout, device):
             raise NemoLiteError("This GPTModule was built in another layout. Make a new one for each.")
+
+    @property
+    def engines(self) -> list[Engine]:
+        """Those that run the steps' micro-batches."""
+        return [self.engine] if self.teacher is None else [self.engine, self.teacher.engine]
 
     def setup(self, stage: str) -> None:
         self.build()
@@ -255,9 +307,13 @@ class GPTModule(lightning.LightningModule):
             gc.collect()  # The failed pass holds its activations in reference cycles.
 
     def _try_largest_step(self) -> None:
-        upcoming = range(min(self._total_steps(), _STEPS_TO_WARM_UP_FOR))
-        self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
         step = self._data.largest_step(self._total_steps())
+        if self.task.needs_token_reference:  # It takes its memory at its first pass.
+            self.online.reference.score_tokens(step)  # type: ignore[union-attr]
+        if not self.prepared.settings.task.generates:
+            upcoming = range(min(self._total_steps(), _STEPS_TO_WARM_UP_FOR))
+            self.engine.warm_up(map(self._data.train_dataloader().step, upcoming))
+        step = self._taught(step)
         totals = Scored.without_outputs(step).totals
         gradient = self.task.token_gradient(totals)
         self.engine.forward_backward(step, lambda outputs, _: outputs.sum() * 0.1 / totals.rows, gradient)
@@ -320,6 +376,8 @@ class GPTModule(lightning.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["divergence"] = self.divergence
+        if self.prepared.settings.task.steps_per_generation > 1:
+            checkpoint["rollouts"] = self.online.state_dict(self.global_step)
         checkpoint[OUR_STATE] = state.snapshot(
             self.engine, self.provenance, self.global_step, "optimizer_states" in checkpoint, self.average
         )
@@ -348,6 +406,8 @@ class GPTModule(lightning.LightningModule):
         self.score_reference()
         if resuming:
             state.resume(self.engine, stored, self.average)
+            if self.prepared.settings.task.generates:
+                self.online.load_state_dict(checkpoint.get("rollouts", {}))
         else:
             state.load_weights(self.engine, stored)
 
@@ -356,7 +416,10 @@ class GPTModule(lightning.LightningModule):
         old, plan = self.prepared, manifest.export
         if manifest.date == old.date and (old.resumed is not None or not plan.needs_base):
             return
-        new = PreparedRun.prepare(old.settings, manifest.date, source=old.source, resumed=plan)
+        new = PreparedRun.prepare(
+            old.settings, manifest.date, source=old.source, resumed=plan, functions=old.functions
+        )
+        vars(self).pop("online", None)
         self.prepared = self._data.prepared = new
         self.provenance = Provenance(new, self.engine.runtime)
         if (new.trained, new.settings.peft.alpha) != (old.trained, old.settings.peft.alpha):
@@ -364,6 +427,12 @@ class GPTModule(lightning.LightningModule):
             self.build()
             if self.trainer.state.fn == "fit":
                 self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+def _engine_of(run: PreparedRun, groups: Any, device: torch.device) -> Engine:
+    return Engine(
+        run.settings, run.model, run.weights, groups, device, run.source, only_scores=run.is_teacher
+    )
 
 
 def _forget_best_values(callback_states: dict[str, Any]) -> None:

@@ -5,15 +5,19 @@ Nothing here imports Megatron, so the supervising process finds mistakes before 
 
 import datetime
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 from nemo_lite.backends.runtime import Runtime
-from nemo_lite.batching.order import RowOrder, largest_micro_batch
+from nemo_lite.batching.order import RowOrder, fullest_micro_batch, largest_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.example import Example
 from nemo_lite.data.prepare import PreparedData, prepare_data
+from nemo_lite.data.prompts import Prompter
+from nemo_lite.data.tokens.length_limit import context_of
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.table import Shapes
 from nemo_lite.families.trained import TrainedModel, head_bias, token_tables
@@ -24,10 +28,12 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.memory.budget import chooses_budget, with_planned_budget
-from nemo_lite.memory.peak import Peak, peak_of
+from nemo_lite.memory.peak import Beside, Peak, peak_of
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Task, build_task
+from nemo_lite.training.scoring import Functions, Scoring
 from nemo_lite.training.start_report import report_start
 from nemo_lite.training.starting_point import (
     SeparateReference,
@@ -35,7 +41,10 @@ from nemo_lite.training.starting_point import (
     describe_policy,
     open_reference,
 )
+from nemo_lite.training.teacher_source import blaming_the_teacher, check_context, open_teacher
 from nemo_lite.training.untrained_tokens import rows_to_learn
+
+_STEPS_TO_INSPECT = 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,9 @@ class PreparedRun:
     # A run that has begun may finish on rows that a new run would refuse. With a user's own Trainer, it is
     # not known at first which of the two this is.
     may_resume: bool = False
+    functions: Functions = field(default_factory=Functions)
+    teacher: "PreparedRun | None" = None
+    is_teacher: bool = False
 
     @classmethod
     def prepare(
@@ -62,19 +74,51 @@ class PreparedRun:
         read_data: Callable[[Settings, ModelSource, datetime.date], PreparedData] | None = None,
         resumed: ExportPlan | None = None,
         may_resume: bool = False,
+        functions: Functions | None = None,
     ) -> "PreparedRun":
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
         if settings.model.quantize and not settings.peft.is_lora:
             raise NemoLiteError("model.quantize holds frozen weights, so it needs peft=lora.")
         source = source or ModelSource.open(settings.model)
         settings, architecture = describe_policy(settings, source, resumed)
-        check_layout(architecture, settings, layout or Layout())
+        layout, teacher = layout or Layout(), None
+        if settings.task.name == "distill":
+            with blaming_the_teacher():
+                teacher = open_teacher(settings, source)
+                check_layout(teacher[2], teacher[0], _layout_for(teacher[2], architecture, layout))
+            layout = _layout_for(architecture, teacher[2], layout)
+        check_layout(architecture, settings, layout)
         read_data = read_data or partial(prepare_data, is_resumed=may_resume or resumed is not None)
         data = read_data(settings, source, date)
         task = build_task(settings, data.label_space)
-        if settings.model.reference is not None and not task.needs_reference:
+        if settings.model.reference is not None and not (task.needs_reference or task.needs_token_reference):
             raise NemoLiteError("model.reference has no effect on this loss, which needs no reference model.")
-        return cls(settings, source, architecture, data, task, date, resumed=resumed, may_resume=may_resume)
+        run = cls(settings, source, architecture, data, task, date, None, resumed, may_resume)
+        run = replace(run, functions=functions or run.functions)
+        if teacher is None:
+            return run
+        with blaming_the_teacher():
+            check_context(teacher[1], run.longest_sequence)
+        return replace(run, teacher=cls(*teacher, data, task, date, is_teacher=True))
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.source, self.settings.data, self.date)
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        return Scoring.of(self.settings, self.functions, self.data, lambda: self.prompter)
+
+    @property
+    def longest_sequence(self) -> int:
+        """Of any split, with the longest answer that the model may write."""
+        splits = (self.data.train, self.data.val, self.data.test)
+        longest = max(int(split.lengths.max()) for split in splits if split is not None)
+        if not self.settings.task.generates:
+            return longest
+        return min(
+            longest + self.settings.generate.max_new_tokens, context_of(self.settings.data, self.source)
+        )
 
     @property
     def head_size(self) -> int | None:
@@ -106,6 +150,8 @@ class PreparedRun:
     @cached_property
     def model(self) -> TrainedModel:
         model = self._model_without_rows
+        if self.is_teacher:
+            return model
         if self.resumed is None:
             model = self._with_token_rows(model)
         else:  # The checkpoint holds the rows that were chosen when the run began.
@@ -144,9 +190,16 @@ class PreparedRun:
     def weights(self) -> InitialWeights:
         settings, model = self.settings, self._model_without_rows
         keep_head, lora = not settings.model.reset_head, settings.peft if self.continues_adapter else None
-        return InitialWeights.find(
-            self.source, model.architecture, model.table, keep_head, settings.seed, lora, settings.cache_path
-        )
+        with blaming_the_teacher() if self.is_teacher else nullcontext():
+            return InitialWeights.find(
+                self.source,
+                model.architecture,
+                model.table,
+                keep_head,
+                settings.seed,
+                lora,
+                settings.cache_path,
+            )
 
     @property
     def continues_adapter(self) -> bool:
@@ -178,11 +231,40 @@ class PreparedRun:
         """The rows of the largest micro-batch in the run's first `steps`."""
         return largest_micro_batch(self.data.train, self.order, steps, packing).tolist()
 
+    def trial_rows(self, packing: Packing, rows: list[int]) -> list[Example]:
+        """The examples of these rows. Answers that are yet to be written are taken to fill a micro-batch."""
+        if not self.settings.task.generates:
+            return [self.data.train[row] for row in rows]
+        answers = self.settings.data.global_batch_size * self.settings.generate.samples
+        return fullest_micro_batch(self.longest_sequence, -(-answers // packing.layout.data_ranks), packing)
+
     def peak(self, runtime: Runtime, packing: Packing, rows: list[int]) -> Peak:
         if runtime.backend == "transformers":
             raise NotEstimated("transformers' layers")
-        examples = [self.data.train[row] for row in rows]
-        return peak_of(self.model, self.settings, runtime, packing, examples, self.task.terms)
+        examples, beside = self.trial_rows(packing, rows), self._beside(runtime, packing.layout)
+        return peak_of(self.model, self.settings, runtime, packing, examples, self.task.terms, beside)
+
+    def _beside(self, runtime: Runtime, layout: Layout) -> Beside:
+        settings, beside = self.settings, Beside(has_reference=self.task.needs_token_reference)
+        if settings.task.generates or settings.rewards:
+            beside = replace(beside, longest_generated=self.longest_sequence)
+        if (teacher := self.teacher) is None:
+            return beside
+        if teacher.settings.model.backend == "transformers":
+            raise NotEstimated("a teacher on transformers' layers")
+        steps = self.order.batches(min(self.order.steps_per_epoch, _STEPS_TO_INSPECT))
+        targets = max(int(self.data.train.target_counts[rows].sum()) for rows in steps) * (
+            settings.task.on_policy < 1
+        )
+        written = (
+            settings.data.global_batch_size * settings.generate.samples * settings.generate.max_new_tokens
+        )
+        targets += int(written * settings.task.on_policy)
+        return replace(
+            beside,
+            teacher=(teacher.model, teacher.settings),
+            targets=targets // (layout.data_ranks * layout.cp),
+        )
 
     def packing(self, runtime: Runtime, layout: Layout, gpu_bytes: float | None) -> Packing:
         packing = Packing.resolve(self.settings, layout, runtime.device_type)
@@ -200,3 +282,11 @@ class PreparedRun:
 
     def report(self) -> None:
         report_start(self.settings, self.source, self.model, self.data)
+        if self.teacher is not None:
+            weights = ", with random weights" if self.teacher.source.is_random else ""
+            console.info(f"The teacher is {self.settings.model.teacher or 'another tiny model'}{weights}.")
+
+
+def _layout_for(model: Architecture, other: Architecture, layout: Layout) -> Layout:
+    """Of a student and its teacher, one may have experts to split while the other has none."""
+    return replace(layout, ep=1, expert_tp=1) if other.experts and not model.experts else layout

@@ -7,6 +7,7 @@ from typing import Any
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.checkpoint.invariants import ORIGINS
 from nemo_lite.config.schema import ModelSettings
+from nemo_lite.config.task_specs import REWARD_METRICS
 from nemo_lite.families.trained import token_tables
 from nemo_lite.hf.adapter import StoredAdapter
 from nemo_lite.hf.any_model.choice import describe_model
@@ -15,9 +16,13 @@ from nemo_lite.hf.export_plan import ExportPlan
 from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.reference import reference_file
 from nemo_lite.hf.source import ModelSource
+from nemo_lite.support.cache import hash_of
 from nemo_lite.training.prepared_run import PreparedRun
 
 _DATA_INVARIANTS = {"global_batch_size", "shuffle", "max_length", "overlong", "train_on", "weights"}
+_GENERATE_INVARIANTS = {"max_new_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "samples"}
+_OF_EVERY_TASK = {"name", "rpo_alpha", "problem_type"}
+_MAY_CHANGE = {"reward_timeout", "rollouts_every_n_steps", "tools", "environment"}  # Code may move.
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,13 @@ class Provenance:
     def resume_invariants(self) -> dict[str, Any]:
         """What a resumed run may not change, by config key. Checkpoints store these keys as they are."""
         run, settings, data = self.run, self.run.settings, self.run.data
-        include: Any = dict.fromkeys(("task", "loss", "optim", "peft"), True) | {"data": _DATA_INVARIANTS}
+        task = (settings.task.model_fields_set | _OF_EVERY_TASK) - _MAY_CHANGE
+        include: Any = dict.fromkeys(("loss", "optim", "peft"), True) | {
+            "task": task,
+            "data": _DATA_INVARIANTS,
+        }
+        if settings.task.generates:
+            include["generate"] = _GENERATE_INVARIANTS
         sections = settings.model_dump(mode="json", include=include).items()
         return {f"{group}.{key}": value for group, section in sections for key, value in section.items()} | {
             "seed": settings.seed,
@@ -48,7 +59,24 @@ class Provenance:
             "checkpoint.monitor": settings.checkpoint.monitor,
             "checkpoint.mode": settings.checkpoint.mode,
             "data.val": data.val.fingerprint if settings.checkpoint.monitor and data.val else None,
+            **self._of_rewards_and_teacher,
         }
+
+    @property
+    def _of_rewards_and_teacher(self) -> dict[str, Any]:
+        run, settings, found = self.run, self.run.settings, dict[str, Any]()
+        monitored = str(settings.checkpoint.monitor).removeprefix("val_").partition("/")[0]
+        if settings.task.name == "grpo" or monitored in REWARD_METRICS:
+            found["the rewards' weights"] = run.scoring.rewards.weights or None
+        if settings.task.name == "grpo":  # Rewards and environments read more of a row than its tokens.
+            found["the rows' columns"] = run.data.origins.get("data.train")
+            found["the tools"] = run.scoring.toolkit and hash_of(list(run.scoring.toolkit.schemas.values()))
+        if run.teacher is not None:
+            found |= {
+                "model.teacher": run.teacher.fingerprint,
+                "model.teacher_quantize": settings.model.teacher_quantize,
+            }
+        return found
 
     def fingerprints(self) -> dict[str, Any]:
         """What all nodes of one job must agree on, beyond their settings."""

@@ -76,10 +76,10 @@ def test_a_token_loss_computes_the_logits_once(tmp_path, recipe, monkeypatch):
             self.count = len(passes)
 
     import_megatron()
-    from nemo_lite.model.log_probs import _LocalWeight
+    from nemo_lite.model.log_probs import LocalWeight
 
-    passes, chunks = [], _LocalWeight.chunks
-    monkeypatch.setattr(_LocalWeight, "chunks", lambda *args: passes.append(1) or chunks(*args))
+    passes, chunks = [], LocalWeight.chunks
+    monkeypatch.setattr(LocalWeight, "chunks", lambda *args: passes.append(1) or chunks(*args))
     train(tmp_path / "run", *recipe, "loss=dft", callbacks=[counting := Counting()])
     assert counting.count == 1
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @triton.jit
-def _capped(values, CAP: tl.constexpr):  # type: ignore[no-untyped-def]
+def capped(values, CAP: tl.constexpr):  # type: ignore[no-untyped-def]
     """cap · tanh(values / cap), where tanh(x) = 2 · sigmoid(2x) - 1."""
     if CAP is not None:
         values = CAP * (2 * tl.sigmoid(values * (2 / CAP)) - 1)
@@ -24,8 +24,8 @@ def _log_sum_exp(  # type: ignore[no-untyped-def]
         column = start + tl.arange(0, BLOCK)
         values = tl.load(logits + row * WIDTH + column, column < WIDTH).to(tl.float32)
         largest = tl.maximum(largest, tl.max(tl.where(column < REAL, values, -float("inf"))))
-        values = tl.where(column < REAL, _capped(values, CAP), -float("inf"))
-        larger = _capped(largest, CAP)
+        values = tl.where(column < REAL, capped(values, CAP), -float("inf"))
+        larger = capped(largest, CAP)
         total = total * tl.exp(shift - larger) + tl.sum(tl.exp(values - larger))
         shift = larger
     tl.store(result + row, shift + tl.log(total))
@@ -47,7 +47,7 @@ def _logit_gradients(  # type: ignore[no-untyped-def]
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     place = logits + row * WIDTH + column
-    values = _capped(tl.load(place, column < WIDTH).to(tl.float32), CAP)
+    values = capped(tl.load(place, column < WIDTH).to(tl.float32), CAP)
     slope = tl.where(column == tl.load(columns + row), 1.0, 0.0) - tl.exp(values - tl.load(totals + row))
     if CAP is not None:
         slope *= 1 - values * values * (1 / CAP / CAP)

@@ -13,7 +13,9 @@ from nemo_lite.commands.plan.run import PlannedRun
 from nemo_lite.commands.plan.samples import show_samples
 from nemo_lite.config.schema import PrecisionSettings
 from nemo_lite.engine.schedule import RateCurve
+from nemo_lite.generation.pages import SHARE_FOR_THE_CACHE
 from nemo_lite.memory.activations import NotEstimated
+from nemo_lite.memory.peak import reply_cache
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -29,6 +31,12 @@ def show(run: PlannedRun, machine: Machine) -> None:
     _heading("Rows")
     _lengths(run)
     run.prepared.report()
+    if (
+        run.prepared.settings.rewards
+        or run.prepared.settings.task.tools
+        or run.prepared.settings.task.environment
+    ):
+        _ = run.prepared.scoring  # This imports and checks them.
     if not any("left out" in warning for warning in run.prepared.data.warnings):
         console.info("No row is left out.")
     _heading("Samples")
@@ -171,6 +179,21 @@ def _disk(run: PlannedRun) -> None:
         console.info(f"A checkpoint is saved every {period:,} step(s).")
 
 
+def _cache(run: PlannedRun, machine: Machine) -> None:
+    settings, layout, longest = run.prepared.settings, run.layout, run.prepared.longest_sequence
+    replies = settings.data.global_batch_size * settings.generate.samples * settings.task.steps_per_generation
+    replies = math.ceil(replies * settings.task.on_policy / (layout.data_ranks * layout.cp))
+    whole = reply_cache(run.prepared.architecture, run.runtime, layout, longest)
+    own = reply_cache(run.prepared.architecture, run.runtime, layout, settings.generate.max_new_tokens)
+    most = replies * min(own, whole) + math.ceil(replies / settings.generate.samples) * max(whole - own, 0)
+    line = f"Between steps, the cache for a rank's {replies:,} replies takes up to {_amount(most)}."
+    if machine.memory is not None:
+        room = max(SHARE_FOR_THE_CACHE * (TENSOR_SHARE * machine.memory - run.peak.resting), 0)
+        waiting = ", so if many are long, some wait" * (room < most)
+        line += f" Training leaves it {_amount(room)}{waiting}."
+    console.info(line)
+
+
 def _memory(run: PlannedRun, machine: Machine) -> bool:
     """Returns whether the job fits."""
     fullest = run.fullest
@@ -181,11 +204,18 @@ def _memory(run: PlannedRun, machine: Machine) -> bool:
             f"{run.prepared.data.train.lengths.max():,} tokens. The rest of the plan is for rows of "
             f"data.max_length, {run.prepared.data.max_length:,} tokens."
         )
-    tokens = fullest.packing.micro_batch_tokens(fullest.row_tokens[rows])
+    examples = fullest.prepared.trial_rows(fullest.packing, rows)
+    lengths = np.array([[len(sequence) for sequence in row.sequences] for row in examples])
+    row_tokens = fullest.packing.row_tokens(lengths, np.array([row.prompt_length for row in examples]))
+    tokens = fullest.packing.micro_batch_tokens(row_tokens)
     stage = f", on pipeline stage {peak.stage + 1} of {run.layout.pp}, the fullest" * (run.layout.pp > 1)
-    console.info(f"Estimated for the largest micro-batch, {len(rows):,} row(s) in {tokens:,} tokens{stage}:")
+    console.info(
+        f"Estimated for the largest micro-batch, {len(examples):,} row(s) in {tokens:,} tokens{stage}:"
+    )
     for name, size in (peak.items | {"Total": peak.total}).items():
         console.info(f"  {name:34}{_amount(size):>11}")
+    if run.prepared.settings.task.generates:
+        _cache(fullest, machine)
     if machine.memory is None:
         return True
     room = f"{_amount(TENSOR_SHARE * machine.memory)} ({TENSOR_SHARE:.0%} of {_amount(machine.memory)})"

@@ -17,12 +17,14 @@ from nemo_lite.commands.train.job import Job
 from nemo_lite.config.instantiate import instantiate
 from nemo_lite.launch.signals import STOP_SIGNALS, StopRequest, handling
 from nemo_lite.parallel.collectives import FirstRankFailed, on_first_rank
+from nemo_lite.rewards import RewardFailed
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError, Preempted
 from nemo_lite.training import state
 from nemo_lite.training.callbacks.checkpoints import Checkpoints, stopped_early
 from nemo_lite.training.callbacks.configured import configured_callbacks
 from nemo_lite.training.callbacks.loggers import run_logger
+from nemo_lite.training.callbacks.replies import ReplyFiles
 from nemo_lite.training.callbacks.reporting import MetricsFile, Progress
 from nemo_lite.training.datamodule import DataModule
 from nemo_lite.training.module import GPTModule
@@ -61,6 +63,13 @@ def _fit(job: Job) -> None:
             trainer.fit(module, datamodule=data, ckpt_path=job.resume_from)
         except MisconfigurationException as error:
             raise NemoLiteError(f"Lightning refuses a callback or a trainer.* value: {error}") from None
+        except RewardFailed as error:  # Every rank gets it, and between two updates.
+            if not trainer.global_step:
+                raise
+            checkpoints.save(trainer, even_if_off=True)
+            strategy_of(trainer).checkpoint_io.wait()
+            advice = f"Step {trainer.global_step} is saved: resume=auto goes on from it."
+            raise RewardFailed(f"{error} {advice}") from None
         exported = _save_and_export(job, trainer, module, checkpoints)
         stop.deferred = False
         checkpoints.stop_if_asked(trainer)
@@ -140,6 +149,7 @@ def _trainer_arguments(job: Job, checkpoints: Checkpoints) -> dict[str, Any]:
         *configured_callbacks(settings),
         *job.callbacks,
         MetricsFile(job.folder.metrics, settings.checkpoint.monitor),
+        ReplyFiles(job.folder.path, settings.task.rollouts_every_n_steps),
         checkpoints,
     ]
     if any(isinstance(callback, BasePredictionWriter) for callback in callbacks):

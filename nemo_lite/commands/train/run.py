@@ -29,10 +29,11 @@ from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 from nemo_lite.training.provenance import Provenance
+from nemo_lite.training.scoring import Functions
 
 
 def launch(
-    config: DictConfig, settings: Settings, callbacks: list[Any]
+    config: DictConfig, settings: Settings, callbacks: list[Any], functions: Functions
 ) -> tuple[RunFolder, dict[str, float]]:
     with Coordinator.start(settings) as ranks, _plain_full_disk():
         hardware = ranks.hardware
@@ -51,7 +52,10 @@ def launch(
             )
         with ranks.without_timeout():
             resumed = start.checkpoint.manifest.export if start.checkpoint else None
-            prepared = PreparedRun.prepare(settings, start.date, hardware.layout, resumed=resumed)
+            prepared = PreparedRun.prepare(
+                settings, start.date, hardware.layout, resumed=resumed, functions=functions
+            )
+            _ = prepared.scoring  # This imports and checks the rewards and the tools.
             prepared.report()
             if prepared.source.adapter and settings.peft.is_lora:
                 # The saved config names the settings that the run took from the adapter.
@@ -60,7 +64,8 @@ def launch(
             # Version 0.1 accepted a minimum beyond the run's length, and such a run must still resume.
             unchecked = {"min_steps": None, "min_epochs": None} if start.checkpoint else {}
             total_steps = prepared.order.total_steps(settings.trainer.model_copy(update=unchecked))
-            _ = prepared.weights  # This fetches and checks the weights before any rank starts.
+            # This fetches and checks the weights before any rank starts.
+            _ = prepared.weights, prepared.teacher and prepared.teacher.weights
             provenance = Provenance(prepared, hardware.runtime)
             invariants = provenance.resume_invariants
         ranks.check_same_inputs(settings, provenance.fingerprints)
@@ -173,7 +178,8 @@ def _report_ending(folder: RunFolder, settings: Settings) -> None:
     shown = {
         name: value
         for name, value in folder.metrics_at(exported_step).items()
-        if name.endswith(("loss", "accuracy")) or name == settings.checkpoint.monitor
+        if name.endswith(("reward",) if settings.task.name == "grpo" else ("loss", "accuracy", "_reward"))
+        or name == settings.checkpoint.monitor
     }
     done = f"Done after {last_step:,} steps"
     if exported_step != last_step:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from nemo_lite.config.instantiate import escaped
 from nemo_lite.config.schema import Settings
@@ -21,6 +21,7 @@ _WRITING_METHODS = (
     "log_metrics",
     "log_hyperparams",
     "log_graph",
+    "log_text",
     "after_save_checkpoint",
     "save",
     "finalize",
@@ -47,7 +48,9 @@ def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
                 else:
                     logger.log_hyperparams(escaped(values))  # Lightning saves them through OmegaConf.
                     _ = getattr(logger, "experiment", None)
-            for name in _WRITING_METHODS:
+            if isinstance(logger, TensorBoardLogger):  # W&B's logger has a method of this name already.
+                vars(logger)["log_text"] = logger.experiment.add_text
+            for name in filter(partial(hasattr, logger), _WRITING_METHODS):
                 setattr(logger, name, partial(guard.call, getattr(logger, name)))
             yield logger
     except Preempted:

@@ -88,10 +88,12 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         step, now, metrics = trainer.global_step, time.monotonic(), outputs["metrics"]
         left = round((now - self._started) / (step - self._first_step) * (self._total_steps - step))
-        main_metric = [name for name in module.prepared.settings.task.spec.metrics if name in metrics][:1]
-        shown = {name: metrics[name] for name in (*main_metric, "lr", "grad_norm")}
+        names = [name for name in module.prepared.settings.task.spec.metrics if name in metrics][:1]
+        lead = "reward" if "reward" in names else "loss"  # GRPO's loss stays near 0, however well it learns.
+        names = ["completions/mean_length"] if lead == "reward" else names
+        shown = {name: metrics[name] for name in (*names, "lr", "grad_norm")}
         line = (
-            f"Step {step}/{self._total_steps}: loss {metrics['loss']:.4f}, {console.describe(shown)}, "
+            f"Step {step}/{self._total_steps}: {lead} {metrics[lead]:.4f}, {console.describe(shown)}, "
             f"{metrics['tokens_per_s']:,.0f} tokens/s, "
             f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         )

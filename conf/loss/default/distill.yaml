@@ -1,0 +1,2 @@
+defaults:
+  - /loss/jsd@_here_

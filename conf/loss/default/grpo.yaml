@@ -1,0 +1,2 @@
+defaults:
+  - /loss/dapo@_here_

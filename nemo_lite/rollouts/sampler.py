@@ -1,0 +1,177 @@
+"""From rows to their scored samples, for training and for validation alike."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nemo_lite.config.schema import GenerateSettings, Settings
+from nemo_lite.data.prompts import Prompter, Question
+from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.rows.fields import Row
+from nemo_lite.data.values import RowFault, at
+from nemo_lite.generation.completions import requests_for
+from nemo_lite.generation.requests import Generator
+from nemo_lite.parallel.collectives import gather_objects, without_timeout
+from nemo_lite.rewards import Group, RewardFailed, Rewards, Scores
+from nemo_lite.rollouts.environments import Toolkit
+from nemo_lite.rollouts.turns import Rollout, Turns
+from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
+
+
+@dataclass(frozen=True)
+class Prompt:
+    step: int  # Its samples' randomness follows from the run's seed, this and `index`.
+    index: int  # Among the rows of its split.
+    row: Row
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The same on every rank. The three have the same indices."""
+
+    prompts: list[Prompt]
+    groups: list[list[Rollout]]
+    scores: Scores
+
+
+@dataclass
+class Sampler:
+    settings: Settings
+    prompter: Prompter
+    toolkit: Toolkit | None
+    generator: Callable[[], AbstractContextManager[Generator]]
+    control: dist.ProcessGroup
+    device: torch.device
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        settings: GenerateSettings,
+        rewards: Rewards,
+        progress: tuple[int, int],
+        keeps_routes: bool = False,
+    ) -> Sampled:
+        """Every rank calls it alike. `progress` has the finished updates, and the run's planned ones."""
+        prompts = [prompt for prompt in prompts if self._fits(prompt)]
+        if not prompts:
+            raise RewardFailed("No row leaves room for a reply in the model's context.")
+        environments, texts = self._start_environments(prompts, settings.samples)
+        groups = [
+            self._rollouts(
+                prompt, settings, texts.get(number), environments.get(number), self._is_ours(number)
+            )
+            for number, prompt in enumerate(prompts)
+        ]
+        turns = Turns(
+            [each for group in groups for each in group], self.prompter, self.settings.task, self.control
+        )
+
+        def finished() -> Iterator[tuple[int, Group]]:
+            ended = Counter[int]()
+            with self.generator() as generator:
+                for index in turns.run(generator, settings, keeps_routes):
+                    ended[number := index // settings.samples] += 1
+                    if ended[number] == settings.samples:
+                        yield number, self._group(prompts[number], groups[number], environments.get(number))
+
+        scores = rewards.score(finished(), self.control, self.device, *progress)
+        for number, used in environments.items():
+            for environment in used:
+                self.toolkit.give_back(environment, prompts[number].row.original)  # type: ignore[union-attr]
+        return Sampled(prompts, groups, scores)
+
+    def _is_ours(self, number: int) -> bool:
+        """The rank that scores a group also holds its environments, and runs its tools."""
+        return number % self.control.size() == self.control.rank()
+
+    def _question(self, row: Row, text: str = "") -> tuple[Any, dict[str, Any], list[int]]:
+        """The prompt with an environment's text, the template's options, and the tokens."""
+        with at(row.place):
+            question = Question.of(row.fields)
+            prompt, options = question.prompt, question.options
+            if self.toolkit is not None:
+                if not is_conversation(prompt):
+                    raise RowFault("tools and environments need a prompt that is a conversation")
+                prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
+                if schemas := self.toolkit.schemas[self.toolkit.name_for(row.original)]:
+                    options = options | {"tools": schemas}
+            return prompt, options, self.prompter.encode(prompt, options)
+
+    def _fits(self, prompt: Prompt) -> bool:
+        """The stored rows were measured without the tools' descriptions, or only as far as they train."""
+        length = len(self._question(prompt.row)[2])
+        if not (fits := 0 < length < self.prompter.context):
+            console.warn(f"{prompt.row.place} gets no reply, as its prompt has {length:,} tokens.")
+        return fits
+
+    def _start_environments(
+        self, prompts: list[Prompt], samples: int
+    ) -> tuple[dict[int, list[Any]], dict[int, list[str]]]:
+        """By group: this rank's environments, and what all ranks' add to their prompts."""
+        if self.toolkit is None or self.toolkit.environment is None:
+            return {}, {}
+        environments, texts, failure = {}, {}, None
+        with without_timeout(self.control):
+            try:
+                for number, prompt in enumerate(prompts):
+                    if self._is_ours(number):
+                        seed = self.settings.seed, prompt.step, prompt.index
+                        started = [
+                            self.toolkit.start(prompt.row.original, (*seed, n)) for n in range(samples)
+                        ]
+                        environments[number], texts[number] = map(list, zip(*started, strict=True))
+            except Exception as error:
+                if isinstance(error, NemoLiteError):
+                    raise
+                failure = f"task.environment failed on {prompt.row.place}: {type(error).__name__}: {error}."
+        for theirs, their_failure in gather_objects((texts, failure), self.control):
+            if their_failure:
+                raise RewardFailed(their_failure)
+            texts |= theirs
+        return environments, texts
+
+    def _rollouts(
+        self,
+        prompt: Prompt,
+        settings: GenerateSettings,
+        texts: list[str] | None,
+        environments: list[Any] | None,
+        is_ours: bool,
+    ) -> list[Rollout]:
+        texts = texts or [""] * settings.samples
+        questions = {text: self._question(prompt.row, text) for text in set(texts)}
+        rollouts, seed = [], (self.settings.seed, prompt.step, prompt.index)
+        for sample, text in enumerate(texts):
+            question, options, tokens = questions[text]
+            if len(tokens) >= self.prompter.context:
+                raise RewardFailed(
+                    f"With the text from task.environment, the prompt of {prompt.row.place} has "
+                    f"{len(tokens):,} tokens, and fills the model's context."
+                )
+            request = requests_for(tokens, self.prompter, settings, seed)[sample]
+            rollouts.append(Rollout(prompt.index, sample, question, options, request))
+            if self.toolkit is not None and "tools" in options:
+                rollouts[-1].can_call = True
+                if is_ours:
+                    rollouts[-1].functions = self.toolkit.functions(environments and environments[sample])
+        return rollouts
+
+    def _group(self, prompt: Prompt, rollouts: list[Rollout], environments: list[Any] | None) -> Group:
+        question, is_chat = Question.of(prompt.row.fields), is_conversation(rollouts[0].prompt)
+        prompts = [each.prompt for each in rollouts]
+        return Group(
+            prompt=prompts[0],
+            columns=self.prompter.reward_columns(prompt.row, question),
+            completions=[each.for_rewards if is_chat else each.for_rewards[0] for each in rollouts],
+            completion_ids=[each.tokens for each in rollouts],
+            is_cut=[each.is_cut for each in rollouts],
+            environments=environments,
+            parsed=[each.messages for each in rollouts] if is_chat else None,
+            options=rollouts[0].options,
+        )

@@ -1,0 +1,152 @@
+"""The part of a run that generates: each step's rollouts, and the replies that a validation scores."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby, repeat
+from typing import Any
+
+import numpy as np
+
+from nemo_lite.batching.step import Step
+from nemo_lite.data.example import Example
+from nemo_lite.engine.engine import Engine
+from nemo_lite.engine.reference import LiveReference
+from nemo_lite.generation.live import live_generator
+from nemo_lite.launch.signals import restore_handlers
+from nemo_lite.rewards import Rewards
+from nemo_lite.rollouts import experience as experiences
+from nemo_lite.rollouts.experience import Experience
+from nemo_lite.rollouts.sampler import Prompt, Sampled, Sampler
+from nemo_lite.support import console
+from nemo_lite.tasks.grpo import OLD, REFERENCE, GRPOTask, with_log_probs
+from nemo_lite.training.prepared_run import PreparedRun
+
+_NEARLY_ALL = 0.9
+Build = Callable[[Sequence[Example]], Step]
+
+
+class Online:
+    def __init__(self, prepared: PreparedRun, engine: Engine) -> None:
+        self._prepared, self._engine, self._settings = prepared, engine, prepared.settings
+        generator, control = partial(live_generator, engine), engine.groups.control
+        self.sampler = Sampler(
+            prepared.settings, prepared.prompter, prepared.scoring.toolkit, generator, control, engine.device
+        )
+        self._no_rewards = Rewards.of(prepared.settings.model_copy(update={"rewards": {}}))
+        self.reference = None
+        if prepared.task.needs_token_reference:
+            self.reference = LiveReference(engine, prepared.reference_weights)
+        self.pending: dict[int, Experience] = {}  # By step. Checkpoints hold those that are still to come.
+        self._rows_of, self._warn_once = cache(prepared.data.rows_of), cache(console.warn)  # type: ignore[arg-type]
+
+    def step(self, number: int, total_steps: int, build: Build) -> tuple[Step, Experience]:
+        """Every rank calls it, once the update before is done. Steps count from 0."""
+        if number not in self.pending:
+            if isinstance(task := self._prepared.task, GRPOTask):
+                self.pending = self._for_grpo(task, number, total_steps, build)
+            else:
+                self.pending = {number: self._for_distillation(number, total_steps)}
+        step = build((experience := self.pending[number]).examples)
+        if self.reference is not None:
+            step = build(with_log_probs(experience.examples, REFERENCE, self.reference.score_tokens(step)))
+        return step, experience
+
+    def _for_grpo(self, task: GRPOTask, first: int, total_steps: int, build: Build) -> dict[int, Experience]:
+        """A generation is whole even at the run's end, so that a run with more steps is the same."""
+        settings, train = self._settings.task, self._prepared.data.train
+        steps = range(first, (first // settings.steps_per_generation + 1) * settings.steps_per_generation)
+        rows = [(step, row) for step in steps for row in train.source_rows[self._prepared.order.batch(step)]]
+        sampled = self._sample("train", rows, self._prepared.scoring.rewards, first, total_steps)
+        totals = np.array([sampled.scores.totals(number) for number in range(len(sampled.groups))])
+        advantages, found = experiences.advantages(totals, settings.scale_rewards), {}
+        for step, numbers in groupby(range(len(totals)), lambda number: sampled.prompts[number].step):
+            made = experiences.for_grpo(sampled, list(numbers), advantages, task, settings.mask_truncated)
+            if step > first:
+                old = self._engine.score_tokens(build(made.examples))
+                made = replace(made, examples=with_log_probs(made.examples, OLD, old))
+            found[step] = made
+            self._warn_if_stuck(made.metrics)
+        return dict.fromkeys(steps, Experience([], {}, [], 0)) | found
+
+    def _for_distillation(self, step: int, total_steps: int) -> Experience:
+        train, share = self._prepared.data.train, self._settings.task.on_policy
+        stored = [train[index] for index in self._prepared.order.batch(step).tolist()]
+        rows = [[example] for example in stored]
+        if share < 1:  # A conversation may be several examples.
+            rows = [list(examples) for _, examples in groupby(stored, lambda each: each.source_row)]
+        # The count is rounded so that the share holds over the steps, even where one has a single row.
+        count = math.floor(share * len(rows) * (step + 1) + 1e-6) - math.floor(
+            share * len(rows) * step + 1e-6
+        )
+        order = np.random.RandomState([self._settings.seed, step]).permutation(len(rows))
+        kept = [example for index in sorted(order[count:]) for example in rows[index]]
+        if not count:
+            return Experience(kept, {}, [], 0)
+        chosen = [(step, rows[index][0].source_row) for index in sorted(order[:count])]
+        sampled = self._sample("train", chosen, self._no_rewards, step, total_steps)
+        rollouts = [each for group in sampled.groups for each in group]
+        return Experience(
+            [*experiences.as_examples(sampled.groups, repeat(1.0)), *kept],
+            experiences.completion_metrics(rollouts),
+            experiences.lines_of(sampled, range(len(sampled.groups))),
+            experiences.written_tokens(rollouts),
+        )
+
+    def replies(self, split: str, rows: list[int], step: int, total_steps: int) -> Sampled:
+        """For a validation or a test."""
+        chosen = [(step, row) for row in dict.fromkeys(rows)]
+        return self._sample(split, chosen, self._prepared.scoring.rewards, step, total_steps)
+
+    def _sample(
+        self, split: str, rows: list[tuple[int, int]], rewards: Rewards, step: int, total_steps: int
+    ) -> Sampled:
+        prompts = [Prompt(its_step, int(row), self._rows_of(split)[row]) for its_step, row in rows]
+        settings, task = self._settings.generate, self._settings.task
+        replays = split == "train" and task.name == "grpo" and task.replay_routes
+        has_experts = self._engine.runtime.backend == "transformers" or self._prepared.architecture.experts
+        settings = settings if split == "train" else settings.for_validation
+        sampled = self.sampler.sample(
+            prompts, settings, rewards, (step, total_steps), replays and bool(has_experts)
+        )
+        restore_handlers()
+        return sampled
+
+    def _warn_if_stuck(self, metrics: dict[str, float]) -> None:
+        if self._prepared.scoring.is_bundled:
+            return
+        if metrics["completions/clipped_ratio"] >= _NEARLY_ALL:
+            lost = " With task.mask_truncated, they are not trained." * self._settings.task.mask_truncated
+            self._warn_once(
+                "Nearly all of a step's completions were cut off, so the rewards see no finished answer."
+                f"{lost} Raise generate.max_new_tokens from {self._settings.generate.max_new_tokens}, or ask "
+                "for shorter answers. A base model may need generate.stop, or SFT first."
+            )
+        if metrics["frac_reward_zero_std"] == 1:
+            self._warn_once(
+                "In every group of a step all completions got the same reward, so it taught nothing. Check "
+                "the rewards in the run's rollouts/. If the rows are too hard or too easy, change them, add "
+                "a reward for partial credit, or raise generate.samples or generate.temperature."
+            )
+
+    def state_dict(self, step: int) -> dict[int, Any]:
+        return {number: each.state_dict() for number, each in self.pending.items() if number >= step}
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        self.pending = {number: Experience.from_state_dict(each) for number, each in state.items()}
+
+
+def reply_metrics(sampled: Sampled, prefix: str, by_source: dict[str, set[int]]) -> dict[str, float]:
+    """`by_source` has each source's rows."""
+    scores, metrics = sampled.scores, sampled.scores.summary(f"{prefix}_")
+    of_completions = experiences.completion_metrics([each for group in sampled.groups for each in group])
+    for name in "completions/mean_length", "completions/clipped_ratio":
+        metrics[f"{prefix}_{name}"] = of_completions[name]
+    for source, rows in by_source.items():
+        values = {
+            number: each for number, each in scores.values.items() if sampled.prompts[number].index in rows
+        }
+        theirs = replace(scores, values=values, metrics={}).summary(f"{prefix}_")
+        metrics |= {f"{name}/{source}": value for name, value in theirs.items()}
+    return metrics
