@@ -16,7 +16,7 @@ chat_template_kwargs: {}
 train_on: assistant
 num_workers: null  # processes that tokenize; follows the cores and the rows
 shuffle: true
-global_batch_size: 32
+global_batch_size: ${oc.select:unset.global_batch_size,32}  # predict heeds only one that is given
 padding_free: true
 share_prompt: true
 micro_batch_tokens: null  # 8192 on a GPU, 2048 on a CPU
