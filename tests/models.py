@@ -77,6 +77,27 @@ FAMILIES |= {
     "gemma4_text": _GEMMA4,
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24},
 }
+_LATENT = _EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+}
+_YARN = {
+    "type": "yarn",
+    "factor": 8.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 0.7,
+    "mscale_all_dim": 1.0,
+}
+FAMILIES |= {
+    "deepseek_v3": _LATENT
+    | {"q_lora_rank": 48, "v_head_dim": 12, "rope_scaling": _YARN, "max_position_embeddings": 256}
+    | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1},
+    # As in Moonlight, its queries have no latent.
+    "glm4_moe_lite": _LATENT
+    | {"q_lora_rank": None, "v_head_dim": 32, "n_routed_experts": 4, "rope_interleave": False},
+}
 FAMILIES = {name: config | {"model_type": name} for name, config in FAMILIES.items()}
 FAMILIES["gemma4_moe"] = FAMILIES["gemma4_text"] | {
     "enable_moe_block": True,

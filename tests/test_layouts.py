@@ -46,6 +46,8 @@ OPTIONS = {
     "frozen": "model.freeze=[model.layers.0.mlp.*,model.layers.1.self_attn.o_proj.*,model.embed_tokens.*]",
     "dft": "loss=dft",
     "weighted": "+data.columns.weight=importance",
+    "vpp": "parallel.pp=2 parallel.vpp=2",
+    "vpp3": "parallel.vpp=3",
     "pp_first": "parallel.order=pp-gtp-dp-cp-tp",
 }
 MODELS = {
@@ -66,6 +68,9 @@ MODELS = {
         "linear_value_head_dim": 16,
     },
     "three": {"num_hidden_layers": 3},
+    "five": {"num_hidden_layers": 5},
+    "nine": {"num_hidden_layers": 9},
+    "latent_blocks": {"kv_lora_rank": 64, "q_lora_rank": 64, "v_head_dim": 32, "head_dim": 8},
     "window": {"model_type": "mistral", "sliding_window": 5},
     "some_windows": {
         "model_type": "qwen2",
@@ -177,6 +182,15 @@ CASES[2] += [
 CASES[2] += ["dpo qwen3_5_moe_text blocks sp nf4", "sft gpt_oss blocks sp etp nf4"]
 CASES[4] += ["dpo qwen3_5_moe sp cp ep4 balance selective", "sft qwen3_5_text tp4 two_kv_heads lora"]
 CASES[4] += ["dpo gemma4_moe sp pp ep full", "kto gpt_oss sp cp ep etp", "sft gemma3_text sp gtp"]
+# Latent attention.
+CASES[1] += ["dpo deepseek_v3 selective", "dpo deepseek_v3 blocks latent_blocks nf4"]
+CASES[2] += ["dpo deepseek_v3 sp lora", "kto glm4_moe_lite sp ep padded", "reward deepseek_v3 cp"]
+CASES[2] += ["sft deepseek_v3 gtp overlap", "seq_cls glm4_moe_lite pp lora"]
+CASES[4] += ["sft deepseek_v3 tp4 ep4 full", "dpo deepseek_v3 blocks latent_blocks sp gtp nf4"]
+# Interleaved pipelines. The chunks do not divide the layers, and one row leaves all but fillers.
+CASES[2] += ["sft vpp five tied", "dpo vpp vpp3 nine lora full", "reward vpp five one_row"]
+CASES[2] += ["kto vpp qwen2_moe five balance padded"]
+CASES[4] += ["sft vpp five gtp overlap tied", "dpo vpp five deepseek_v3 sp ep", "sft vpp pp4 nine rows"]
 
 
 def check_for(case, ranks, folder):

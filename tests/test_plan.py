@@ -153,7 +153,9 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 # Memory
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - {"sft-transformers", "dpo-cached"}))
+@pytest.mark.parametrize(
+    "case", sorted(CASES.keys() - {"sft-transformers", "moonlight-transformers", "dpo-cached"})
+)
 def test_the_estimate_is_within_5_percent_of_the_measured_peak(tmp_path, case):
     assert peak_of(*CASES[case].write(tmp_path)).total / GIB == pytest.approx(float(PEAKS[case]), rel=0.05)
 
@@ -207,13 +209,14 @@ class Counter(lightning.Callback):
         "task=sft peft=lora peft.rank=4 peft.targets=[q_proj]",
         "task=reward",
         *(f"task=sft {family}" for family in ("qwen3_moe", "qwen2_moe", "mixtral model.recompute=selective")),
-        *(f"task=sft {family}" for family in ("gemma3_text", "gemma4_moe", "gpt_oss")),
+        *(f"task=sft {family}" for family in ("gemma3_text", "gemma4_moe", "gpt_oss", "deepseek_v3")),
     ],
 )
 def test_the_terms_are_what_the_torch_back_end_holds(tmp_path, overrides):
     family = "qwen3" if "reward" in overrides else "llama"
     config = next((FAMILIES[word] for word in overrides.split() if word in FAMILIES), {"model_type": family})
     sizes = {"head_dim": 32, "num_hidden_layers": 2 if "layer_types" in config else 3}
+    sizes |= {"head_dim": 8} if "kv_lora_rank" in config else {}
     model = f"model.path={make_model(tmp_path / 'model', **config | sizes)}"
     overrides = [
         model,

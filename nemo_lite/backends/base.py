@@ -66,7 +66,7 @@ class PagedKeys(NamedTuple):
 class AttentionKernel(nn.Module):
     """`forward` takes queries, keys and values, each [T, heads, d], and the spans, and gives [T, heads·d].
 
-    A layer that has sinks passes them as well.
+    A layer that has sinks passes them as well. The values, and so the result, may have another size than d.
     """
 
     label: ClassVar[str]
@@ -135,6 +135,11 @@ class Backend:
     split_and_rotate: Callable[
         [Tensor, int, Tensor, Tensor, AttentionSpans | None, HeadNorms | None], tuple[Tensor, Tensor, Tensor]
     ]
+    # The same for latent attention: (queries [T, heads, d], each head's plain key and then its value, the
+    # rotary key [T, r], cos, sin, whether RoPE is interleaved, spans). RoPE turns a head's last r columns.
+    join_latent_heads: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, bool, AttentionSpans | None], tuple[Tensor, Tensor, Tensor]
+    ]
     glu: Callable[[Tensor, Activation], Tensor]
 
     # Gated DeltaNet.
@@ -161,7 +166,10 @@ class Backend:
 
     # Generation.
     # (query, key, value, cache, paged, attention, sinks) -> [T, heads·d]. The keys and values join the cache.
-    attend_cached: Callable[[Tensor, Tensor, Tensor, Tensor, PagedKeys, Attention, Tensor | None], Tensor]
+    # Latent attention gives no value, as the first columns of its key are that.
+    attend_cached: Callable[
+        [Tensor, Tensor, Tensor | None, Tensor, PagedKeys, Attention, Tensor | None], Tensor
+    ]
     # (queries, keys, values, log-decays, writes, states, seats): the delta rule for one token of each seat.
     delta_step: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     # (logits, floors, keys [2, T], counts, temperature) -> tokens, their log-probabilities and the rows'

@@ -7,6 +7,7 @@ Megatron runs: callbacks, and the caller afterwards, see the libraries as they a
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import batched
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from megatron.core import fp8_utils, optimizer, parallel_state
 from megatron.core.extensions import transformer_engine as te_extensions
 from megatron.core.fusions import fused_embedding_wgrad
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
 from megatron.core.tensor_parallel import gtp_api, layers, random
 from megatron.core.utils import GlobalMemoryBuffer
@@ -81,6 +83,29 @@ def release_model(wrapped: Any) -> None:
 def owned_range(distributed_optimizer: Any, parameter: Any) -> Any:
     """Which of the parameter's flattened values this rank's optimizer updates."""
     return distributed_optimizer._get_model_param_range_map(parameter)["param"]
+
+
+class InterleavedCommunicator(P2PCommunicator):
+    """It is given the shape of each micro-batch's hidden states, so the stages need not tell each other.
+
+    With few micro-batches, one stage's exchange meets two of its neighbour's. If shapes went first, each
+    stage would wait for the other.
+    """
+
+    def __init__(self, pp: Any, config: Any, shapes: list[tuple[int, int, int]]) -> None:
+        super().__init__(pp, config)
+
+        def in_order(is_end: bool) -> Iterator[tuple[int, int, int]]:
+            """PP micro-batches take each chunk in turn. One chunk at either end receives nothing."""
+            chunks = config.virtual_pipeline_model_parallel_size - is_end
+            return (shape for group in batched(shapes, pp.size()) for shape in group * chunks)
+
+        self._forward, self._backward = in_order(pp.rank() == 0), in_order(pp.rank() == pp.size() - 1)
+
+    def _communicate_shapes(
+        self, _next: Any, _previous: Any, forward: bool, backward: bool
+    ) -> tuple[Any, Any]:
+        return next(self._forward) if forward else None, next(self._backward) if backward else None
 
 
 def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:

@@ -38,8 +38,9 @@ class TEAttention(AttentionKernel):
 
     def __init__(self, attention: Attention, config: Any, groups: Any) -> None:
         super().__init__(attention, config, groups)
+        sizes = {"k_channels": attention.head_dim, "v_channels": attention.value_dim}
         self.te = TEDotProductAttention(
-            config, 1, AttnMaskType.causal, "self", softmax_scale=self.scale, pg_collection=groups
+            config, 1, AttnMaskType.causal, "self", softmax_scale=self.scale, pg_collection=groups, **sizes
         )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
@@ -119,12 +120,13 @@ def fused_kernels(model: Attention, packing: Packing, device: torch.device) -> l
     batch = build_micro_batch([pair], [0], dataclasses.replace(packing, layout=Layout()), 0).to(device)
     heads, kv_heads = model.heads // packing.layout.tp, model.local_kv_heads(packing.layout.tp)
     _, queries, keys = batch.spans.sizes
+    sizes = model.head_dim, model.value_dim
     query, key, value = (
-        torch.zeros(*shape, model.head_dim, device=device, dtype=torch.bfloat16, requires_grad=True)
-        for shape in ((queries, heads), (keys, kv_heads), (keys, kv_heads))
+        torch.zeros(shape, device=device, dtype=torch.bfloat16, requires_grad=True)
+        for shape in ((queries, heads, model.head_dim), *((keys, kv_heads, size) for size in sizes))
     )
     try:
-        _attend(te.DotProductAttention(heads, model.head_dim, kv_heads), query, key, value, batch.spans)
+        _attend(te.DotProductAttention(heads, sizes, kv_heads), query, key, value, batch.spans)
     except ValueError:  # Transformer Engine has no kernel at all.
         return []
     if _last_kernel() != "cudnn" or packing.layout.cp > 1:

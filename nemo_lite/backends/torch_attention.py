@@ -19,8 +19,14 @@ def gather_keys(key: Tensor, value: Tensor, spans: AttentionSpans, cp_group: Any
     """Under CP every rank's queries read other ranks' keys, so the backward pass is a reduce-scatter."""
     if cp_group.size() == 1:
         return key, value
-    both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=cp_group)
-    return both.index_select(0, spans.key_index).unbind(1)
+    both = gather_from_sequence_parallel_region(torch.cat([key, value], 2), group=cp_group)
+    return both.index_select(0, spans.key_index).split([key.shape[2], value.shape[2]], 2)
+
+
+def _of_one_size(*heads: Tensor) -> list[Tensor]:
+    """torch's fused kernels need values as wide as the keys. Columns of zeros change no result."""
+    size = max(each.shape[-1] for each in heads)
+    return [each if each.shape[-1] == size else F.pad(each, (0, size - each.shape[-1])) for each in heads]
 
 
 class FlashAttention(AttentionKernel):
@@ -32,7 +38,8 @@ class FlashAttention(AttentionKernel):
         key, value = gather_keys(key, value, spans, self.cp_group)
         sizes = spans.query_bounds, spans.key_bounds, spans.longest_slot, spans.longest_slot
         window = {"window_size_left": self.window - 1, "window_size_right": 0} if self.window else {}
-        return _Flash.apply(query, key, value, sinks, sizes, window | {"scale": self.scale}).flatten(1)
+        context = _Flash.apply(*_of_one_size(query, key, value), sinks, sizes, window | {"scale": self.scale})
+        return (context if context.shape[2] == value.shape[2] else context[..., : value.shape[2]]).flatten(1)
 
 
 class _Flash(torch.autograd.Function):
@@ -96,7 +103,8 @@ class PlainAttention(AttentionKernel):
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(0, 1)
 
     def _block(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        (_, queries, heads, size), keys, mask = query.shape, key.shape[1], None
+        (_, queries, heads, _), keys, size, mask = query.shape, key.shape[1], value.shape[3], None
+        query, key, value = _of_one_size(query, key, value)
         # The heads are repeated by hand, because enable_gqa sends fp32 on a GPU to a quadratic kernel.
         key, value = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (key, value))
         if sinks is not None:

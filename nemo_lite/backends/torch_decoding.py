@@ -20,18 +20,19 @@ MIX_FIRST, MIX_SECOND, GOLDEN = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32, 0x9E3779
 def attend_cached(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     cache: Tensor,
     paged: PagedKeys,
     attention: Attention,
     sinks: Tensor | None,
 ) -> Tensor:
-    cache.index_copy_(2, paged.slots, torch.stack([key, value]).transpose(1, 2))
+    cache.index_copy_(2, paged.slots, torch.stack([key] if value is None else [key, value]).transpose(1, 2))
     if not paged.shared:
         paged.shared.extend(_batches(paged, attention, query))
     mixed = query.new_zeros(len(query) + 1, *query.shape[1:])  # The last row takes the unused queries'.
     for queries, slots, mask, places in paged.shared:
-        keys, values = cache.index_select(2, slots).unflatten(2, (len(queries), -1)).transpose(1, 2)
+        stored = cache.index_select(2, slots).unflatten(2, (len(queries), -1)).transpose(1, 2)
+        keys, values = stored[0], stored[-1]
         if sinks is not None:  # A sink is a key of zeros with no value, whose score comes from the mask.
             keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
             mask = F.pad(mask, (0, 1)).repeat(1, len(sinks), 1, 1)
@@ -39,7 +40,7 @@ def attend_cached(
         mixed[places] = F.scaled_dot_product_attention(
             query[queries].transpose(1, 2), keys, values, mask, scale=attention.scale, enable_gqa=True
         ).transpose(1, 2)
-    return mixed[:-1].flatten(1)
+    return mixed[:-1, :, : attention.cached_value_dim].flatten(1)
 
 
 def _batches(paged: PagedKeys, attention: Attention, like: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -47,7 +48,7 @@ def _batches(paged: PagedKeys, attention: Attention, like: Tensor) -> Iterator[t
     runs = sorted(_runs(paged), key=lambda run: -run[2].shape[1])
     while runs:
         longest, most = runs[0][2].shape[1], max(count for _, count, _ in runs)
-        fitting = _SCORES_AT_ONCE // (longest * like.shape[1] * max(most, attention.head_dim // 4))
+        fitting = _SCORES_AT_ONCE // (longest * like.shape[1] * max(most, like.shape[2] // 4))
         # A run is padded to twice its length at the most.
         batch = [run for run in runs[: max(fitting, 1)] if 2 * run[2].shape[1] >= longest]
         runs, keys = runs[len(batch) :], np.zeros((2, len(batch), longest), np.int64)

@@ -65,10 +65,36 @@ def split_and_rotate(
             rms_norm(x.contiguous(), gain, norms.eps, norms.is_centred)
             for x, gain in ((query, norms.query_gain), (key, norms.key_gain))
         )
-    query, key, value = rotate(query), rotate(key), value.contiguous()
+    return rotate(query), *_for_each_answer(rotate(key), value.contiguous(), spans)
+
+
+def join_latent_heads(
+    query: Tensor,
+    expanded: Tensor,
+    rotary_key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    is_interleaved: bool,
+    spans: AttentionSpans | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    cos, sin, plain_dim = cos[:, None], sin[:, None], query.shape[2] - rotary_key.shape[1]
+
+    def rotate(heads: Tensor) -> Tensor:
+        shape, within_pair = ((-1, 2), 3) if is_interleaved else ((2, -1), 2)
+        first, second = heads.unflatten(2, shape).unbind(within_pair)
+        turned = torch.stack([first * cos - second * sin, second * cos + first * sin], within_pair)
+        return turned.flatten(2).to(heads.dtype)
+
+    (query, rotary_query), (key, value) = (each.tensor_split([plain_dim], 2) for each in (query, expanded))
+    query = torch.cat([query, rotate(rotary_query)], 2)
+    key = torch.cat([key, rotate(rotary_key[:, None]).expand(-1, key.shape[1], -1)], 2)
+    return query, *_for_each_answer(key, value.contiguous(), spans)
+
+
+def _for_each_answer(key: Tensor, value: Tensor, spans: AttentionSpans | None) -> tuple[Tensor, Tensor]:
     if spans is None or spans.key_places is None:
-        return query, key, value
-    return query, key[spans.key_index], value[spans.key_index]
+        return key, value
+    return key[spans.key_index], value[spans.key_index]
 
 
 def glu(both: Tensor, activation: Activation) -> Tensor:
@@ -172,7 +198,8 @@ def adam(shards: list[AdamTensors], step: AdamStep) -> None:
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     def attention_kernels(attention: Attention) -> list[type[AttentionKernel]]:
         has_flash = device.type == "cuda" and dtype == torch.bfloat16
-        return [FlashAttention if has_flash and attention.head_dim <= LARGEST_FLASH_HEAD else PlainAttention]
+        size = max(attention.head_dim, attention.value_dim)
+        return [FlashAttention if has_flash and size <= LARGEST_FLASH_HEAD else PlainAttention]
 
     return Backend(
         name="torch",
@@ -185,6 +212,7 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         attention_kernels=attention_kernels,
         tunes_for_each_size=False,
         split_and_rotate=split_and_rotate,
+        join_latent_heads=join_latent_heads,
         glu=glu,
         convolve=torch_delta_net.convolve,
         delta_rule=lambda _: torch_delta_net.PLAIN_DELTA_RULE,

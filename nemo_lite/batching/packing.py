@@ -87,13 +87,13 @@ class Packing:
 
     def _pack(self, longest_first: list[int], tokens: list[int]) -> list[list[int]]:
         """The fewest equally full packs: each row goes to the emptiest one."""
-        ranks = self.layout.data_ranks
+        multiple = self.layout.micro_batch_multiple
         budget = self.token_budget // self.multiple * self.multiple or self.token_budget
         if self.row_budget:
             count = math.ceil(len(tokens) / self.row_budget)
         else:
             count = math.ceil(sum(min(size, budget) for size in tokens) / budget)
-        count = round_up(max(count, 1), ranks)
+        count = round_up(max(count, 1), multiple)
         while True:
             bins: list[list[int]] = [[] for _ in range(count)]
             emptiest = [(0, index) for index in range(count)]
@@ -106,7 +106,7 @@ class Packing:
                     heapq.heappush(emptiest, (load + tokens[row], index))
             else:
                 return bins
-            count += ranks
+            count += multiple
 
     def _group_by_length(self, longest_first: list[int], tokens: list[int]) -> list[list[int]]:
         """Put rows of similar length together, as each is padded to the longest of its micro-batch."""
@@ -115,7 +115,7 @@ class Packing:
             rows = self.row_budget or max(self.token_budget // tokens[longest_first[start]], 1)
             bins.append(longest_first[start : start + rows])
             start += rows
-        while len(bins) % self.layout.data_ranks:
+        while len(bins) % self.layout.micro_batch_multiple:
             fullest = max(bins, key=len)
             half = (len(fullest) + 1) // 2
             bins.append(fullest[half:])

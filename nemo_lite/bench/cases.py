@@ -75,6 +75,7 @@ _ONE_LONG_ROW = Case(shape="8b", micro_batch_tokens=4096, row_length=4096, step_
 _LORA_8B = Case(shape="8b", micro_batch_tokens=8192)
 _QWEN3 = Case(shape="qwen3", micro_batch_tokens=None)
 _MOE_30B = Case(shape="moe-30b", micro_batch_tokens=None, overrides=(_LORA, "peft.rank=8", _RECOMPUTE))
+_MOONLIGHT = Case(shape="moonlight", micro_batch_tokens=None)
 CASES = {
     "sft": Case(baselines=("peer_mcore.py sft bf16", "peer_trl.py sft")),
     "sft-fp8": Case(precision="fp8", baselines=("peer_mcore.py sft fp8",)),
@@ -95,6 +96,8 @@ CASES = {
     ),
     "moe-30b": _MOE_30B,
     "moe-30b-nf4": replace(_MOE_30B, micro_batch_tokens=8192, overrides=(*_MOE_30B.overrides, _TORCH, _NF4)),
+    "moonlight": _MOONLIGHT,
+    "moonlight-transformers": replace(_MOONLIGHT, overrides=("model.backend=transformers",)),
     "lora-3b": Case(shape="3b", micro_batch_tokens=None, overrides=(_LORA,)),
     "lora-3b-torch": Case(shape="3b", micro_batch_tokens=None, overrides=(_LORA, _TORCH)),
     "lora-8b": replace(_LORA_8B, overrides=(_LORA,)),

@@ -120,7 +120,10 @@ def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) 
         return (sizes**2 - (sizes - window).clip(0) ** 2).sum() / 2
 
     attention = sum(
-        4 * each.heads * each.head_dim * (pairs(lengths, window or np.inf) - pairs(shared, window or np.inf))
+        2
+        * each.heads
+        * (each.head_dim + each.value_dim)
+        * (pairs(lengths, window or np.inf) - pairs(shared, window or np.inf))
         for each, window in zip(model.attentions, model.windows, strict=True)
     )
     scoring_passes = task.needs_kl + (1 + task.needs_kl) * (task.needs_reference and with_reference)

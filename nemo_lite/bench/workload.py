@@ -28,6 +28,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "3b": _LLAMA | _sizes(3072, 8192, 28, tied=True) | {"num_attention_heads": 24},  # Llama-3.2-3B
     "8b": _LLAMA | _sizes(4096, 14336, 32, tied=False),
     "qwen3": _QWEN3 | _sizes(2048, 6144, 28, tied=True) | {"num_attention_heads": 16},  # Qwen3-1.7B
+    "qwen3-8b": _QWEN3 | _sizes(4096, 12288, 36, tied=False) | {"num_attention_heads": 32},
     "moe-30b": _QWEN3_MOE | _sizes(2048, 6144, 48, tied=False),  # Qwen3-30B-A3B
     "moe": _QWEN3_MOE | _sizes(2048, 6144, 4, tied=False) | {"vocab_size": 12800},  # A twelfth of it.
     # These are transformers' default shapes, cut in depth so that the baselines fit one card too.
@@ -37,6 +38,19 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
     "gpt-oss": {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 2}
     | {"num_local_experts": 32},  # gpt-oss-20b
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "vocab_size": 154880, "num_attention_heads": 20}
+    | _sizes(2048, 10240, 47, tied=False),
+    # Moonlight-16B-A3B, cut in depth and in its vocabulary.
+    "moonlight": {"model_type": "deepseek_v3", "vocab_size": 12800, "moe_intermediate_size": 1408}
+    | _sizes(2048, 11264, 5, tied=False)
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "first_k_dense_replace": 1}
+    | {
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "n_group": 1,
+        "topk_group": 1,
+    },
 }
 ROWS_PER_STEP = {"sft": 64, "dpo": 32}
 MAX_LENGTH = 4096

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core import distributed
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
@@ -22,6 +20,7 @@ from nemo_lite.batching.targets import TokenGradient
 from nemo_lite.config.schema import Settings
 from nemo_lite.engine.adamw import MegatronOptimizer
 from nemo_lite.engine.frozen import UnsavedValues, frozen_spans
+from nemo_lite.engine.pipeline import run_schedule
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
@@ -138,9 +137,11 @@ class Engine:
                 )
             weakref.finalize(self, release_model, self._wrapped)
             config.no_sync_func = self._wrapped.no_sync
-            # The loss is divided already, so the schedule's count of tokens is dropped.
-            config.finalize_model_grads_func = lambda model, _, **kwargs: distributed.finalize_model_grads(
-                model, **kwargs
+            # The loss is divided already, so the schedule's count of tokens is dropped. An interleaved
+            # schedule's chunks are all views of the one model.
+            wrapped = [self._wrapped]
+            config.finalize_model_grads_func = lambda _chunks, _tokens, **options: (
+                distributed.finalize_model_grads(wrapped, **options)
             )
         return self.optimizer
 
@@ -289,18 +290,7 @@ class Engine:
             return self.network.forward(model, batch, this_pass), on_last_stage
 
         self.gpt.train(loss_of is not None)
-        pipeline = self.groups.layout.pp > 1
-        get_forward_backward_func(pp_size=self.groups.layout.pp)(
-            forward_step_func=forward,
-            data_iterator=iter(step.micro_batches),
-            model=self._wrapped,
-            num_microbatches=len(step.micro_batches),
-            seq_length=0,  # The stages tell each other every shape.
-            micro_batch_size=1,
-            forward_only=loss_of is None,
-            pg_collection=groups,
-            p2p_communicator=P2PCommunicator(groups.pp, self.gpt.config) if pipeline else None,
-        )
+        run_schedule(self.gpt, self._wrapped, self.groups, forward, step.micro_batches, loss_of is None)
         self.gpt.train()
         return shares
 

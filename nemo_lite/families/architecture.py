@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from nemo_lite.families import FAMILIES
-from nemo_lite.families.base import ROPE_TYPES, Family
+from nemo_lite.families import FAMILIES, KNOWN_AS
+from nemo_lite.families.base import ROPE_TYPES, Family, NoLayers
 from nemo_lite.families.layers import Attention, Experts, Layer
 from nemo_lite.families.splitting import check_layout
 from nemo_lite.families.table import OUTPUTS, SCORE, Shapes, Table, TensorRow
@@ -23,10 +23,6 @@ _HASHED_BY_SIZES_ALONE = ("llama", "mistral", "qwen2", "qwen3")
 # RoPE and the attention's scale are hashed separately. The other fields do not tell two models apart.
 _NOT_HASHED = ("rope", "scores", "spelling", "context_length", "carried", "prefix")
 _HASHED_AS = {"is_multimodal": "has_towers"}  # A renamed field is hashed under its first name.
-
-
-class NoLayers(Exception):
-    """Our own layers cannot run the model. The message names the part of its config that they lack."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +53,14 @@ class Architecture:
     @classmethod
     def read(cls, source: Any) -> "Architecture":
         """`source` is a `ModelSource`."""
-        _check_kinds(source.name, source.config.get("model_type"), source.text_config)
+        _check_kinds(source.name, model_type := source.config.get("model_type"), source.text_config)
         from transformers import AutoConfig
 
         try:
-            whole = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            if model_type in KNOWN_AS:
+                whole = AutoConfig.for_model(**source.config | {"model_type": KNOWN_AS[model_type]})
+            else:
+                whole = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         except Exception as error:  # Its validators raise several unrelated types.
             raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
         family, config = FAMILIES[whole.model_type], whole.get_text_config()
@@ -209,6 +208,12 @@ def _check_kinds(name: str, model_type: str | None, config: dict[str, Any]) -> N
     """This reads config.json as it is, because transformers could not load some of these configs."""
     if model_type not in FAMILIES:
         raise NoLayers(f"{name} has model_type {model_type!r}")
+    for key, only in FAMILIES[model_type].ignored_fields.items():
+        if config.get(key) not in (None, only):
+            raise NemoLiteError(
+                f"model.path: {name}'s config has {key}={config[key]!r}. Neither our layers nor "
+                f"transformers' compute that for {model_type}, so they would train another model."
+            )
     for rope in _ropes(config):
         if (kind := rope.get("rope_type") or rope.get("type") or "default") not in ROPE_TYPES:
             raise NoLayers(f"{name} has the RoPE type {kind!r}")

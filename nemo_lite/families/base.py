@@ -20,12 +20,18 @@ Spelling = Callable[[Layer, int], list[TensorRow]]
 USUAL_SPELLINGS = (usual_tensors, partial(usual_tensors, stacked=True))
 
 
+class NoLayers(Exception):
+    """Our own layers cannot run the model. The message names the part of its config that they lack."""
+
+
 @dataclass(frozen=True)
 class Family:
     layer: Callable[[Any, int], Layer]  # It takes transformers' config and the layer's index.
     # The spelling of the published files comes first, and that of transformers' modules last.
     spellings: Sequence[Spelling] = USUAL_SPELLINGS
     only_values: Mapping[str, Any] = field(default_factory=lambda: USUAL_VALUES)
+    # The same for fields that transformers' layers do not read either, so another value is refused.
+    ignored_fields: Mapping[str, Any] = field(default_factory=dict)
     # It takes the config, and gives those fields of `Architecture` that differ from their defaults.
     model: Callable[[Any], dict[str, Any]] = lambda _: {}
     # What the names of the text model's tensors start with, the published form first. In a model with a
@@ -39,7 +45,7 @@ def attention_of(
     """`layer_type` is for a config that has a RoPE for each type of layer."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    rope = _rope(config, head_dim, layer_type)
+    rope = rope_of(config, head_dim, layer_type)
     return Attention(heads, kv_heads, head_dim, rope, scores or Scores(), **traits)
 
 
@@ -50,7 +56,7 @@ def window_of(config: Any, index: int, **traits: Any) -> Scores:
     return Scores(window=config.sliding_window if slides else None, **traits)
 
 
-def _rope(config: Any, head_dim: int, layer_type: str | None) -> Rope:
+def rope_of(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

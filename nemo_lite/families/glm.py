@@ -10,8 +10,12 @@ from nemo_lite.families.tensors import usual_tensors
 
 def _layer(config: Any, index: int) -> Layer:
     attention = attention_of(config, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
-    if index < config.first_k_dense_replace:
-        return Layer(attention, Mlp(config.intermediate_size))
+    return Layer(attention, mlp_of(config, is_dense=index < config.first_k_dense_replace))
+
+
+def mlp_of(config: Any, is_dense: bool) -> Mlp | Experts:
+    if is_dense:
+        return Mlp(config.intermediate_size)
     routing = Routing(
         scores="sigmoid",
         renormalizes=config.norm_topk_prob,
@@ -22,20 +26,18 @@ def _layer(config: Any, index: int) -> Layer:
     )
     width = config.moe_intermediate_size
     shared = Mlp(width * config.n_shared_experts) if config.n_shared_experts else None
-    return Layer(
-        attention, Experts(config.n_routed_experts, config.num_experts_per_tok, width, routing, shared)
-    )
+    return Experts(config.n_routed_experts, config.num_experts_per_tok, width, routing, shared)
 
 
-def _model(config: Any) -> dict[str, Any]:
+def prediction_layers(config: Any) -> tuple[str, ...]:
     """The layers for multi-token prediction follow the last ordinary one."""
-    first, count = config.num_hidden_layers, config.num_nextn_predict_layers
-    return {"carried": tuple(f"model.layers.{index}." for index in range(first, first + count))}
+    first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 1)
+    return tuple(f"model.layers.{index}." for index in range(first, first + count))
 
 
 GLM4_MOE = Family(
     _layer,
     spellings=[partial(usual_tensors, stacked=each, shared="mlp.shared_experts") for each in (False, True)],
     only_values={"hidden_act": "silu"},
-    model=_model,
+    model=lambda config: {"carried": prediction_layers(config)},
 )

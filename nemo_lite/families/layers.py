@@ -5,6 +5,7 @@ from typing import Literal
 
 # The shapes of a layer's cached tensors on one rank, each with whether it is fp32 in any precision.
 CacheShapes = list[tuple[tuple[int, ...], bool]]
+LATENT_NORM_EPS = 1e-6  # The norms of latent attention have this whatever the config's `rms_norm_eps` is.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Attention:
         return self.scores.scale or self.head_dim**-0.5
 
     @property
+    def value_dim(self) -> int:
+        return self.head_dim
+
+    @property
     def projections(self) -> dict[str, int]:
         """The output width of each projection that reads the layer's input."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -59,6 +64,54 @@ class Attention:
 
     def cache_shapes(self, tokens: int, tp: int) -> CacheShapes:
         return [((2, self.local_kv_heads(tp), tokens, self.head_dim), False)]
+
+    def cached_heads(self, tp: int) -> int:
+        return self.local_kv_heads(tp)
+
+    @property
+    def cached_value_dim(self) -> int:
+        return self.head_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Attention):
+    """Each head's key and value are expanded from one narrow latent.
+
+    RoPE turns the end of a head. In the keys, all heads share that part, and it is projected directly.
+    """
+
+    query_rank: int | None  # If this is set, the queries are expanded from a latent of their own.
+    latent_dim: int
+    value_head_dim: int
+    is_interleaved: bool  # RoPE pairs neighbouring values, and not those of two halves.
+
+    @property
+    def value_dim(self) -> int:
+        return self.value_head_dim
+
+    @property
+    def rotary_dim(self) -> int:
+        return 2 * len(self.rope.frequencies)
+
+    @property
+    def projections(self) -> dict[str, int]:
+        return {"q": self.query_rank or self.heads * self.head_dim, "kv": self.latent_dim + self.rotary_dim}
+
+    @property
+    def expanded_width(self) -> int:
+        """For each head, the part of its key that does not turn, and then its value."""
+        return self.heads * (self.head_dim - self.rotary_dim + self.value_dim)
+
+    def cache_shapes(self, tokens: int, tp: int) -> CacheShapes:
+        """One head of keys, which every TP rank holds. Its first columns are also the values."""
+        return [((1, 1, tokens, self.projections["kv"]), False)]
+
+    def cached_heads(self, tp: int) -> int:
+        return 1
+
+    @property
+    def cached_value_dim(self) -> int:
+        return self.latent_dim
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from nemo_lite.families.layers import Attention, DeltaNet, Experts, Layer, Mlp
+from nemo_lite.families.layers import Attention, DeltaNet, Experts, LatentAttention, Layer, Mlp
 from nemo_lite.families.table import INPUTS, TensorRow
 from nemo_lite.parallel.layout import Layout, divisors
 from nemo_lite.support.errors import NemoLiteError
@@ -25,6 +25,11 @@ def check_layout(layers: Sequence[Layer], layout: Layout) -> None:
             f"parallel.pp={layout.pp} is more than the model's {len(layers)} layers. It may be 1 to "
             f"{len(layers)}."
         )
+    if layout.pp * layout.vpp > len(layers):
+        raise NemoLiteError(
+            f"parallel.pp x vpp = {layout.pp} x {layout.vpp} chunks are more than the model's {len(layers)} "
+            f"layers. With this PP, parallel.vpp may be at most {len(layers) // layout.pp}."
+        )
     experts = next((part for part in parts if isinstance(part, Experts)), None)
     if experts is not None:
         _check_experts(experts, layout)
@@ -39,7 +44,10 @@ def _check_tp(parts: list[Attention | DeltaNet | Mlp | Experts], tp: int) -> Non
     for part in parts:
         if isinstance(part, Attention):
             sizes[f"{part.heads} heads"] = part.heads
-            kv_heads[part.kv_heads] = part.projections["k"]
+            if isinstance(part, LatentAttention):
+                sizes |= {f"{name} projection of {width}": width for name, width in part.projections.items()}
+            else:
+                kv_heads[part.kv_heads] = part.projections["k"]
         elif isinstance(part, DeltaNet):
             sizes[f"{part.key_heads} Gated DeltaNet key heads"] = part.key_heads
         elif mlp := part if isinstance(part, Mlp) else part.shared:
@@ -51,9 +59,10 @@ def _check_tp(parts: list[Attention | DeltaNet | Mlp | Experts], tp: int) -> Non
         if common % degree == 0 and all(max(heads, degree) % min(heads, degree) == 0 for heads in kv_heads)
     ]
     if tp not in fitting:
+        counts = " and ".join(map(str, kv_heads))
+        grouped = f", and be a divisor or a multiple of its {counts} key-value heads" if kv_heads else ""
         raise NemoLiteError(
-            f"parallel.tp={tp} must divide the model's {' and '.join(sizes)}, and be a divisor or a multiple "
-            f"of its {' and '.join(map(str, kv_heads))} key-value heads. It may be "
+            f"parallel.tp={tp} must divide the model's {' and '.join(sizes)}{grouped}. It may be "
             f"{', '.join(map(str, fitting))}."
         )
 

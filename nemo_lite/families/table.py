@@ -45,6 +45,7 @@ class TensorRow:
     parts: tuple[int, ...] = (1,)
     is_fixed: bool = False  # transformers keeps it as a buffer, in fp32, and never trains it.
     is_transposed: bool = False  # A linear layer's weight that is stored as [inputs, outputs], as in GPT-2.
+    reads_latent: bool = False  # Every TP rank has this weight's input whole, so the layer exchanges nothing.
 
     @property
     def size(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nemo_lite.families.layers import Attention, DeltaNet, Experts, Layer, Mlp
+from nemo_lite.families.layers import Attention, DeltaNet, Experts, LatentAttention, Layer, Mlp
 from nemo_lite.families.table import INPUTS, OUTPUTS, ROUTER, Shape, TensorRow
 
 
@@ -33,6 +33,24 @@ def attention_tensors(attention: Attention, layer: Layer, hidden: int) -> list[T
     if attention.scores.has_sinks:
         rows.append(TensorRow("self_attn.sinks", (attention.heads,), "attention.sinks", 0))
     return rows
+
+
+def latent_attention_tensors(attention: LatentAttention, layer: Layer, hidden: int) -> list[TensorRow]:
+    def expansion(letters: str, outputs: int, inputs: int) -> list[TensorRow]:
+        row = projection(f"self_attn.{letters}_b_proj", (outputs, inputs), f"attention.{letters}_up", OUTPUTS)
+        gain = norm(f"self_attn.{letters}_a_layernorm", inputs, f"attention.{letters}_gain", layer)
+        return [gain, replace(row, reads_latent=True)]
+
+    heads, rank, widths = attention.heads, attention.query_rank, attention.projections
+    return [
+        projection(
+            f"self_attn.{'q_a' if rank else 'q'}_proj", (widths["q"], hidden), "attention.qkv", OUTPUTS
+        ),
+        projection("self_attn.kv_a_proj_with_mqa", (widths["kv"], hidden), "attention.qkv", OUTPUTS),
+        *(expansion("q", heads * attention.head_dim, rank) if rank else ()),
+        *expansion("kv", attention.expanded_width, attention.latent_dim),
+        projection("self_attn.o_proj", (hidden, heads * attention.value_dim), "attention.out", INPUTS),
+    ]
 
 
 def delta_net_tensors(net: DeltaNet, hidden: int) -> list[TensorRow]:
@@ -111,6 +129,8 @@ def norms_and_attention(layer: Layer, hidden: int) -> list[TensorRow]:
     rows = [norm(name, hidden, f"{module}.weight", layer) for name, module in norms.items()]
     if isinstance(layer.attention, DeltaNet):
         return rows + delta_net_tensors(layer.attention, hidden)
+    if isinstance(layer.attention, LatentAttention):
+        return rows + latent_attention_tensors(layer.attention, layer, hidden)
     return rows + attention_tensors(layer.attention, layer, hidden)
 
 

@@ -151,12 +151,13 @@ class TrainedModel:
     def on_stage(self, layout: Layout, stage: int) -> dict[str, list[TensorRow]]:
         """The tensors of each parameter that a pipeline stage holds, by its path in that stage's model."""
         layers, is_last = layout.layers_of(stage, len(self.architecture.layers)), stage == layout.pp - 1
+        places = {index: place for place, index in enumerate(layers)}
         held, embedding = defaultdict(list), self.architecture.embedding
         for row in self.table.values():
             if row.layer is None and (stage == 0 if row.name == embedding else is_last):
                 held[row.parameter].append(row)
-            elif row.layer is not None and row.layer in layers:
-                held[f"decoder.layers.{row.layer - layers.start}.{row.parameter}"].append(row)
+            elif row.layer is not None and row.layer in places:
+                held[f"decoder.layers.{places[row.layer]}.{row.parameter}"].append(row)
         if is_last and stage > 0 and "output_layer.weight" not in held:
             # The last stage has a copy of a tied weight.
             held["output_layer.weight"] = [self.table[embedding]]

@@ -32,9 +32,9 @@ class Tiling:
     @classmethod
     def of(cls, kind: Attention, tp: int, samples: int | None) -> "Tiling":
         """`samples` of one prompt take their steps together. It is None for a pass that fills the cache."""
-        kv_heads = kind.local_kv_heads(tp)
+        kv_heads = kind.cached_heads(tp)
         group = 1 << (kind.heads // tp // kv_heads - 1).bit_length()
-        most = max(min(16_384 // kind.head_dim, 128 if samples is None else 64) // group, 1)
+        most = max(min(16_384 // kind.cached_value_dim, 128 if samples is None else 64) // group, 1)
         return cls(kind, kv_heads, min(most, samples or most), 2 if samples is None else _MOST_PARTS)
 
 

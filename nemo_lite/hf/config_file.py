@@ -3,11 +3,20 @@
 import json
 from typing import Any
 
+from nemo_lite.families import KNOWN_AS
+
+
+def with_known_type(config: dict[str, Any]) -> dict[str, Any]:
+    """Kimi K2 is DeepSeek-V3 under a `model_type` that transformers does not know."""
+    known = KNOWN_AS.get(config.get("model_type", ""))
+    return config | {"model_type": known} if known else config
+
 
 def full_text_config(config: dict[str, Any]) -> Any:
     """transformers' config of the language model, which adds the defaults. Its import takes seconds."""
     from transformers import CONFIG_MAPPING
 
+    config = with_known_type(config)
     if config.get("model_type") not in CONFIG_MAPPING:
         return None
     whole = CONFIG_MAPPING[config["model_type"]].from_dict(with_special_floats(config))

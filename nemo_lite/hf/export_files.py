@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from nemo_lite.config.labels import LabelSpace
-from nemo_lite.hf.config_file import eos_ids
+from nemo_lite.hf.config_file import eos_ids, with_known_type
 from nemo_lite.hf.side_files import (
     GENERATION_CONFIG,
     PROCESSOR_TEMPLATE,
@@ -65,6 +65,7 @@ def _config(
     config = {key: value for key, value in source.config.items() if key not in _HEAD_KEYS}
     if not source.trust_remote_code:  # The map would name code that is not exported.
         config.pop("auto_map", None)
+        config = with_known_type(config)
     for key in [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]:
         config[key] = dtype
     config["architectures"] = [_class_name(source, has_head=label_space is not None)]

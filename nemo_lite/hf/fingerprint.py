@@ -9,16 +9,22 @@ from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHANGED_BY_A_R
 from nemo_lite.hf.any_model.architecture import CONFIG_METADATA
 from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.support.cache import cached, file_hash
+from nemo_lite.support.cache import cached, file_hash, hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 _CHANGED_BY_AN_EXPORT = (*CHANGED_BY_A_RUN, "dtype", "torch_dtype", "vocab_size")
+# Stored runs began these families on transformers' layers, so their fingerprints keep that form.
+_HASHED_BY_CONFIG = ("deepseek_v3", "glm4_moe_lite")
 
 
 def fingerprint(source: ModelSource, model: Architecture, seed: int, cache: Path | None) -> str:
     """A hash that stays the same when the model's files move. Random weights are known by their seed."""
     weights = [seed, model.init_std] if source.is_random else weight_hashes(source, cache)
-    return model.fingerprint(source, weights)
+    if not model.fallback_reason and model.model_type not in _HASHED_BY_CONFIG:
+        return model.fingerprint(source, weights)
+    # Only transformers knows which fields change the outputs, so nearly all of the config is hashed.
+    config = {key: value for key, value in source.config.items() if key not in CONFIG_METADATA}
+    return hash_of([config, weights, source.new_token_ids])
 
 
 def check_base(source: ModelSource, cache: Path | None) -> None:

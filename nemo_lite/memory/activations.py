@@ -6,13 +6,23 @@ such as a norm's scale, are left out.
 
 from collections import Counter
 from dataclasses import dataclass
+from operator import mul
 
 from nemo_lite.backends.runtime import LEAST_QUERY_BLOCK, SINK_COLUMNS, Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import last_layer_rows
 from nemo_lite.batching.sequences import CHUNK
 from nemo_lite.config.schema import Settings
-from nemo_lite.families.layers import SWIGLU, Activation, Attention, DeltaNet, Experts, Layer, Mlp
+from nemo_lite.families.layers import (
+    SWIGLU,
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    LatentAttention,
+    Layer,
+    Mlp,
+)
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.parallel.layout import Layout
 
@@ -67,20 +77,28 @@ class Activations:
         self._split = layout.tp if layout.sequence_parallel else 1
         for layer in self._model.layers:
             for part in (layer.attention, layer.mlp):
-                if type(part) not in (Attention, DeltaNet, Mlp, Experts):
+                if type(part) not in (Attention, LatentAttention, DeltaNet, Mlp, Experts):
                     raise NotEstimated(f"a layer with {type(part).__name__}")
                 if isinstance(part, DeltaNet) and not (runtime.has_kernels and self._size == 2):
                     raise NotEstimated("Gated DeltaNet in plain torch")
 
+    def in_flight(self, stage: int) -> int:
+        """The most that a pipeline stage keeps at once, of all its micro-batches."""
+        chunks = [self._chunk(layers) for layers in self._layout.chunks_of(stage, self._model.depth)]
+        return max(sum(map(mul, counts, chunks)) for counts in self._layout.in_flight(stage))
+
     def kept(self, stage: int) -> int:
         """What a pipeline stage keeps of one micro-batch."""
+        return sum(map(self._chunk, self._layout.chunks_of(stage, self._model.depth)))
+
+    def _chunk(self, layers: range) -> int:
         sizes, model = self._sizes, self._model
-        *earlier, last = (model.layers[index] for index in self._layout.layers_of(stage, len(model.layers)))
+        *earlier, last = (model.layers[index] for index in layers)
         kept = sum(
             sizes.tokens * len(rope.frequencies) * 8 for rope in {each.rope for each in model.attentions}
         )
         kept += sum(self._layer(layer, sizes.tokens) for layer in earlier)
-        if stage < self._layout.pp - 1:
+        if layers.stop < model.depth:
             return kept + self._layer(last, sizes.tokens) + self._hidden(sizes.tokens) * self._size
         # After the last attention only the tokens that are read go on, unless SP or the routers need them
         # all.
@@ -128,7 +146,7 @@ class Activations:
         """The values of a token that go into the attention's last linear layer, on this TP rank."""
         if isinstance(attention, DeltaNet):
             return attention.qkv_widths[2] // self._layout.tp
-        return attention.heads * attention.head_dim // self._layout.tp
+        return attention.heads * attention.value_dim // self._layout.tp
 
     def _projected(self, attention: Attention | DeltaNet) -> int:
         return self._sizes.tokens * sum(attention.projections.values()) // self._layout.tp * self._size
@@ -140,11 +158,26 @@ class Activations:
 
     def _attention(self, attention: Attention | DeltaNet) -> int:
         inside = self._delta_net(attention) if isinstance(attention, DeltaNet) else self._heads(attention)
-        return self._before_attention() + inside
+        latents = self._latents(attention) if isinstance(attention, LatentAttention) else 0
+        return self._before_attention() + inside + latents
+
+    def _latents(self, attention: LatentAttention) -> int:
+        """Every TP rank normalizes and expands the latents of all tokens."""
+        tokens, ranks = self._sizes.tokens, {"q": attention.query_rank, "kv": attention.latent_dim}
+        widths = {f"attention.{name}_up": rank for name, rank in ranks.items() if rank}
+        inputs = sum(
+            self._norm(tokens * width) + self._input(tokens * width, up) for up, width in widths.items()
+        )
+        return inputs + self._narrow(tokens, *widths)
 
     def _heads(self, attention: Attention) -> int:
-        sizes, runtime, query = self._sizes, self._runtime, self._mixed_width(attention)
-        queries, key = sizes.tokens * query, attention.local_kv_heads(self._layout.tp) * attention.head_dim
+        sizes, runtime, tp = self._sizes, self._runtime, self._layout.tp
+        # torch's attention kernels need keys and values of one size, so the narrower are padded.
+        is_padded = not runtime.has_kernels or (runtime.backend != "te" and self._layout.cp > 1)
+        both = attention.head_dim, attention.value_dim
+        size = max(both) if is_padded else sum(both) // 2
+        query, key = attention.heads // tp * size, attention.local_kv_heads(tp) * size
+        queries = sizes.tokens * self._mixed_width(attention)
         if runtime.device_type == "cpu" or runtime.precision == "fp32":
             # SDPA gets as many queries as keys, and keys and values repeated for each head. Its spans'
             # outputs are joined in a copy.
@@ -157,8 +190,9 @@ class Activations:
         else:
             # Transformer Engine passes the keys round the CP ranks, and each keeps only its own.
             keys = sizes.tokens if runtime.backend == "te" and self._layout.cp > 1 else sizes.keys
-            core = 2 * queries + 2 * keys * key
+            core = 2 * sizes.tokens * query + 2 * keys * key
             is_copied = runtime.precision == "fp8" and not self._is_lora
+        is_copied |= is_padded and attention.value_dim < size
         if attention.is_gated:  # The gate's sigmoid is kept, and so is the output that it multiplies.
             core, is_copied = core + queries * (1 + is_copied), True
         norms = self._norm(sizes.keys * key) if attention.value_norm else 0

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +14,27 @@ from nemo_lite.families.layers import Attention
 from nemo_lite.model.factory import BatchContext, LayerFactory
 
 
+def output_linear(attention: Attention, factory: LayerFactory) -> Any:
+    linear = factory.last_linear(attention.heads * attention.value_dim, attention.out_bias)
+    if factory.config.fp8 and factory.config.fp8_recipe != "delayed" and not attention.is_gated:
+        # The kernel keeps that tensor anyway, so no FP8 copy of it is kept.
+        linear.save_original_input = True
+    return linear
+
+
+def choose_kernels(attention: Attention, factory: LayerFactory) -> AttentionChoice:
+    config = copy.copy(factory.config)
+    config.num_attention_heads, config.kv_channels = attention.heads, attention.head_dim
+    config.num_query_groups = max(attention.kv_heads, factory.groups.tp.size())
+    return AttentionChoice(attention, factory.backend.kernels_for, config, factory.groups)
+
+
 class SelfAttention(nn.Module):
     def __init__(self, attention: Attention, factory: LayerFactory) -> None:
         super().__init__()
         self.description, self.factory, self.tp = attention, factory, factory.groups.tp
         self.qkv = factory.first_linear(sum(attention.projections.values()), attention.qkv_bias)
-        self.out = factory.last_linear(attention.heads * attention.head_dim, attention.out_bias)
-        if factory.config.fp8 and factory.config.fp8_recipe != "delayed" and not attention.is_gated:
-            # The kernel keeps that tensor anyway, so no FP8 copy of it is kept.
-            self.out.save_original_input = True
+        self.out = output_linear(attention, factory)
         if attention.qk_norm:
             # Each TP rank sees only its own heads.
             self.q_gain, self.k_gain = (
@@ -30,10 +43,7 @@ class SelfAttention(nn.Module):
         self.sinks = (
             factory.parameter(attention.heads // self.tp.size()) if attention.scores.has_sinks else None
         )
-        config = copy.copy(factory.config)
-        config.num_attention_heads, config.kv_channels = attention.heads, attention.head_dim
-        config.num_query_groups = max(attention.kv_heads, self.tp.size())
-        self.kernels = AttentionChoice(attention, factory.backend.kernels_for, config, factory.groups)
+        self.kernels = choose_kernels(attention, factory)
         self.label = self.kernels.label
 
     def forward(self, hidden: Tensor, context: BatchContext) -> Tensor:

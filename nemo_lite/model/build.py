@@ -17,6 +17,7 @@ from nemo_lite.backends.runtime import Runtime
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.model.chunks import layers_by_chunk
 from nemo_lite.model.factory import LayerFactory
 from nemo_lite.model.layers import DecoderLayer
 from nemo_lite.model.lora import add_adapters
@@ -85,8 +86,12 @@ def build_gpt(
         gpt.output_layer = ScoreHead(model.hidden_size, trained.head_size, runtime.dtype)
     add_adapters(gpt, trained, factory)
     if layout.gtp > 1:
-        # Each weight prefetches the next in its chain, so two models must not share one.
-        gtp.register_prefetch_chain(f"model_{id(gpt)}", filter(gtp.is_gtp_param, gpt.parameters()))
+        # Each weight prefetches the next in its chain, so two models or two chunks must not share one.
+        for number, chunk in enumerate(layers_by_chunk(gpt, layout, stage)):
+            chunk += [gpt.embedding] if gpt.pre_process and number == 0 else []
+            chunk += [gpt.output_layer] if gpt.post_process and number == layout.vpp - 1 else []
+            weights = (each for module in chunk for each in module.parameters() if gtp.is_gtp_param(each))
+            gtp.register_prefetch_chain(f"model_{id(gpt)}_{number}", weights)
         gtp.tag_gtp_params_with_names(gpt)
         gtp.classify_gtp_chains(gpt)
     return gpt

@@ -1,6 +1,7 @@
 """What every part of a layer is built from, and what it is handed with each micro-batch."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -65,6 +66,16 @@ class LayerFactory:
             return self._quantized(self.config.hidden_size, outputs, True, own_bias)
         kind = self.backend.norm_and_column_linear if self.fuses_norms else self.backend.column_linear
         return self._linear(kind, self.config.hidden_size, outputs, bias=bias, gather_output=False)
+
+    def inner_linear(self, inputs: int, outputs: int) -> Any:
+        """TP splits its outputs. Each rank has the whole input, and gets its own part of that gradient."""
+        config, groups = copy.copy(self.config), copy.copy(self.groups)
+        config.sequence_parallel, groups.tp = False, groups.pos_embd  # That group is this rank alone.
+        outputs //= self.groups.tp.size()
+        if self.quantizes:
+            return QuantizedLinear(inputs, outputs, True, None, groups, sequence_parallel=False)
+        alone = replace(self, config=config, ranks=replace(self.ranks, collection=groups))
+        return alone._linear(self.backend.column_linear, inputs, outputs, bias=False, gather_output=False)
 
     def last_linear(self, inputs: int, bias: bool = False) -> Any:
         """It closes a residual branch. TP splits its inputs, and sums its outputs."""

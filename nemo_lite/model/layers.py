@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from nemo_lite.batching.packing import last_layer_rows
-from nemo_lite.families.layers import Attention, Layer, Mlp
+from nemo_lite.families.layers import Attention, LatentAttention, Layer, Mlp
 from nemo_lite.model.attention import SelfAttention
 from nemo_lite.model.delta_net import GatedDeltaNet
 from nemo_lite.model.factory import BatchContext, LayerFactory, no_norm
+from nemo_lite.model.latent_attention import LatentSelfAttention
 from nemo_lite.model.mlp import GatedMlp
 from nemo_lite.model.moe.mixture import ExpertsWithOwnNorms, MixtureOfExperts
 
@@ -28,7 +29,9 @@ class DecoderLayer(nn.Module):
         self.config, self.layer_number = factory.config, layer_number  # Megatron reads these two.
         self.attention_norm = factory.residual_norm()
         self.attention: nn.Module
-        if isinstance(layer.attention, Attention):
+        if isinstance(layer.attention, LatentAttention):
+            self.attention = LatentSelfAttention(layer.attention, factory)
+        elif isinstance(layer.attention, Attention):
             self.attention = SelfAttention(layer.attention, factory)
         else:
             self.attention = GatedDeltaNet(layer.attention, factory)

@@ -45,7 +45,7 @@ class Adapter(nn.Module):
             scale,
             factory.config.sequence_parallel,
         )
-        self.splits_outputs = projections[0].split == OUTPUTS
+        self.splits_outputs, self.reads_latent = projections[0].split == OUTPUTS, projections[0].reads_latent
         # For each of the linear layer's outputs, the number of its projection among the adapted ones, or -1.
         owners: list[int] = []
         count = 0
@@ -58,7 +58,12 @@ class Adapter(nn.Module):
         self.places = (owner >= 0).nonzero()[:, 0], owner[owner >= 0]
         self.spread_shape = len(owners), count, rank
         # Under SP a factor that is not split sees only this rank's tokens, so its gradient is summed over TP.
-        self.a = factory.parameter(count * rank, inputs, sequence_parallel=self.splits_outputs)
+        # So is that of an A which reads a latent, as it serves only this rank's heads.
+        marks = {
+            "sequence_parallel": self.splits_outputs,
+            "sum_gradients_across_tp_domain": self.reads_latent,
+        }
+        self.a = factory.parameter(count * rank, inputs, **marks)
         self.b = factory.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
 
     def forward(self, linear: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, None]:
@@ -66,8 +71,9 @@ class Adapter(nn.Module):
         narrow, inputs = _Narrow.apply(inputs, self.a)
         outputs, _ = linear(inputs)
         # The linear layer's exchange between TP ranks is repeated here, on values as narrow as the rank.
-        across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
-        narrow = across_tp(narrow, self.tp, self.sequence_parallel)
+        if not self.reads_latent:
+            across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
+            narrow = across_tp(narrow, self.tp, self.sequence_parallel)
         b: Tensor = self.b
         if self.spread_shape != (len(b), 1, b.shape[1]):  # Each projection reads only its own A's outputs.
             b = b.new_zeros(self.spread_shape).index_put(self.places, b).flatten(1)

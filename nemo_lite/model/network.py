@@ -23,6 +23,7 @@ from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.across_tp import before_split_outputs
 from nemo_lite.model.build import build_gpt
 from nemo_lite.model.cache import CachedPass
+from nemo_lite.model.chunks import layers_by_chunk
 from nemo_lite.model.factory import BatchContext
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.model.passes import Pass
@@ -90,6 +91,7 @@ class OwnNetwork(Network):
         packing = Packing.resolve(self.settings, groups.layout, self.device.type)
         self.backend = choose_backend(runtime, packing, self.device, self.settings.peft.is_lora)
         self.module = build_gpt(self.model, self.settings, runtime, self.backend, groups, self.only_scores)
+        self._chunks = layers_by_chunk(self.module, groups.layout, groups.collection.pp.rank())
         placement = Placement(self.module, self.model, groups)
         self.pieces, self.copies = placement.pieces, placement.copies
         self.load(weights)
@@ -189,17 +191,18 @@ class OwnNetwork(Network):
     def forward_cached(self, tokens: Tensor, positions: Tensor, cache: CachedPass) -> Tensor:
         """This stage's layers, on tokens that go on from the cache. The result is before the final norm."""
         gpt, layout, pp = self.module, self.groups.layout, self.groups.collection.pp
-        if gpt.pre_process:
-            hidden = gpt.embedding(input_ids=tokens[None], position_ids=None)
-        else:
-            shape = len(tokens) // (layout.tp if layout.sequence_parallel else 1), 1, gpt.config.hidden_size
-            hidden = torch.empty(shape, dtype=self.runtime.dtype, device=self.device)
-            dist.recv(hidden, group=pp, group_src=pp.rank() - 1)
         context = BatchContext(cache=cache, rotations=self._rotations(positions))
-        for layer in gpt.decoder.layers:
-            hidden, _ = layer(hidden.detach(), packed_seq_params=context)
-        if not gpt.post_process:
-            dist.send(hidden.contiguous(), group=pp, group_dst=pp.rank() + 1)
+        shape = len(tokens) // (layout.tp if layout.sequence_parallel else 1), 1, gpt.config.hidden_size
+        for chunk, layers in enumerate(self._chunks):  # In an interleaved pipeline, the stages form a ring.
+            if gpt.pre_process and chunk == 0:
+                hidden = gpt.embedding(input_ids=tokens[None], position_ids=None)
+            else:
+                hidden = torch.empty(shape, dtype=self.runtime.dtype, device=self.device)
+                dist.recv(hidden, group=pp, group_src=(pp.rank() - 1) % layout.pp)
+            for layer in layers:
+                hidden, _ = layer(hidden.detach(), packed_seq_params=context)
+            if not (gpt.post_process and chunk == layout.vpp - 1):
+                dist.send(hidden.contiguous(), group=pp, group_dst=(pp.rank() + 1) % layout.pp)
         return hidden
 
     def logits_function(self) -> Callable[[Tensor], Tensor]:

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import sub
 
 from nemo_lite.config.schema import ParallelSettings, PrecisionSettings
 from nemo_lite.support.errors import NemoLiteError
@@ -19,6 +21,7 @@ class Layout:
     # The experts factor a pipeline stage's ranks a second time, so these two add no ranks.
     ep: int = 1
     expert_tp: int = 1
+    vpp: int = 1  # The chunks of layers on each pipeline stage.
 
     @classmethod
     def resolve(cls, parallel: ParallelSettings, world_size: int) -> "Layout":
@@ -30,6 +33,10 @@ class Layout:
                 f"{world_size} rank(s). The product may be {divisors(world_size)}; "
                 f"or set trainer.devices to a multiple of {replica}."
             )
+        if parallel.vpp > 1 and pp == 1:
+            raise NemoLiteError(
+                f"parallel.vpp={parallel.vpp} interleaves a pipeline, so it needs parallel.pp > 1."
+            )
         sequence_parallel = tp > 1 and parallel.sequence_parallel is not False
         ep, expert_tp, stage = parallel.ep, parallel.expert_tp, world_size // pp
         if stage % (ep * expert_tp):
@@ -38,7 +45,7 @@ class Layout:
                 f"pipeline stage. The product may be {divisors(stage)}; or set trainer.devices to a multiple "
                 f"of {math.lcm(replica, ep * expert_tp * pp)}."
             )
-        return cls(tp, cp, gtp, world_size // replica, pp, sequence_parallel, ep, expert_tp)
+        return cls(tp, cp, gtp, world_size // replica, pp, sequence_parallel, ep, expert_tp, parallel.vpp)
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -63,18 +70,51 @@ class Layout:
         return self.dp * self.gtp
 
     @property
+    def micro_batch_multiple(self) -> int:
+        """Of all data ranks together. An interleaved pipeline takes its micro-batches PP at a time."""
+        return self.data_ranks * (self.pp if self.vpp > 1 else 1)
+
+    @property
+    def filling_micro_batches(self) -> int:
+        """With this many, each stage holds as many at once as it ever does."""
+        return self.pp * (2 if self.vpp > 1 else 1)
+
+    def idle_share(self, micro_batches: int) -> float:
+        """The share of a step in which a stage waits for the others, if all their work is alike."""
+        return (self.pp - 1) / (self.vpp * micro_batches + self.pp - 1)
+
+    @property
     def sequence_multiple(self) -> int:
         """CP cuts each sequence into 2·CP chunks."""
         return 2 * self.cp if self.cp > 1 else 1
 
     def __str__(self) -> str:
-        degrees = self.degrees | {"ep": self.ep, "etp": self.expert_tp}
+        degrees = self.degrees | {"vpp": self.vpp, "ep": self.ep, "etp": self.expert_tp}
         axes = [f"{axis.upper()}={degree}" for axis, degree in degrees.items() if degree > 1]
         return " ".join(axes + ["SP"] * self.sequence_parallel) or "one rank"
 
-    def layers_of(self, stage: int, layers: int) -> range:
-        """The last stage also runs the output layer, so it is never one of those with a layer more."""
-        return range(math.ceil(stage * layers / self.pp), math.ceil((stage + 1) * layers / self.pp))
+    def chunks_of(self, stage: int, layers: int) -> list[range]:
+        """A micro-batch goes through every stage's first chunk, then through their second, and so on."""
+        by_stage = [_shares(count, self.vpp) for count in _shares(layers, self.pp)]
+        edges = list(accumulate((sizes[chunk] for chunk in range(self.vpp) for sizes in by_stage), initial=0))
+        return [range(edges[place], edges[place + 1]) for place in range(stage, self.pp * self.vpp, self.pp)]
+
+    def layers_of(self, stage: int, layers: int) -> list[int]:
+        return [index for chunk in self.chunks_of(stage, layers) for index in chunk]
+
+    def in_flight(self, stage: int) -> set[tuple[int, ...]]:
+        """At each point where a backward pass begins, how many micro-batches each of the chunks holds."""
+        if self.vpp == 1:
+            return {(self.pp - stage,)}
+        # These follow Megatron's schedule. Its backward passes take the chunks in reverse order.
+        ahead, period = 2 * (self.pp - stage - 1) + (self.vpp - 1) * self.pp + 1, self.pp * self.vpp
+
+        def passes(count: int) -> list[int]:
+            return [
+                sum(each // self.pp % self.vpp == chunk for each in range(count)) for chunk in range(self.vpp)
+            ]
+
+        return {tuple(map(sub, passes(ahead + done), passes(done)[::-1])) for done in range(period)}
 
     def padded_vocab(self, vocab_size: int) -> int:
         return round_up(vocab_size, 16 * self.tp * self.gtp)
@@ -93,6 +133,11 @@ class Layout:
                 f"precision={precision.name}: use a multiple of {needed}, or null."
             )
         return requested
+
+
+def _shares(count: int, parts: int) -> list[int]:
+    """The last stage and chunk also run the output layer, so the last share is never one of the larger."""
+    return [math.ceil((part + 1) * count / parts) - math.ceil(part * count / parts) for part in range(parts)]
 
 
 def divisors(number: int) -> str:

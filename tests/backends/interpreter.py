@@ -27,8 +27,10 @@ CALLED_BY_KERNELS = [
     (kernels.softmax, "_capped"),
     (kernels.delta_net, "_tile"),
     (kernels.draw, "_mix"),
+    (kernels.latent_heads, "_move"),
     *((kernels.rope, name) for name in ("_turn", "_read", "_write_copies", "_sum_copies")),
-    *((attention, name) for name in ("_my_tile", "_places", "_rows", "_keys_seen", "load_ragged")),
+    *((attention, name) for name in ("_my_tile", "_rows", "_keys_seen", "load_ragged")),
+    *((attention, name) for name in ("_heads", "_places", "_extra_places")),
     (ragged_tma, "to_ragged_indices"),
 ]
 
@@ -43,6 +45,7 @@ def every_kernel():
         kernels.delta_step,
         kernels.draw,
         kernels.experts,
+        kernels.latent_heads,
         kernels.norm,
         kernels.rope,
         kernels.softmax,

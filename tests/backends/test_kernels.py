@@ -41,21 +41,23 @@ def assert_same_values_and_gradient(ours, plain, first, *others):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize(
-    ("groups", "per_group", "size", "pairs"), [(2, 4, 16, 8), (3, 3, 24, 5), (1, 1, 8, 4)]
-)
-@pytest.mark.parametrize("answers", [1, 2, 8])
-@pytest.mark.parametrize("normed", [None, "plain", "centred"])
-def test_split_and_rotate(device, groups, per_group, size, pairs, answers, normed):
+def with_shared_prompt(answers, device):
     # A prompt of two tokens, and answers of two tokens, then of one.
     lengths = [4, *[3] * (answers - 1)]
     row = Example(
         tuple(TokenSequence(np.ones(n, np.int32), np.arange(n) > 1) for n in lengths), 2, np.zeros(0)
     )
     with torch.device("cpu"):
-        batch = build_micro_batch([row], [0], Packing(Layout(), True, True, 1, 99), 0).to(
-            torch.device(device)
-        )
+        return build_micro_batch([row], [0], Packing(Layout(), True, True, 1, 99), 0).to(torch.device(device))
+
+
+@pytest.mark.parametrize(
+    ("groups", "per_group", "size", "pairs"), [(2, 4, 16, 8), (3, 3, 24, 5), (1, 1, 8, 4)]
+)
+@pytest.mark.parametrize("answers", [1, 2, 8])
+@pytest.mark.parametrize("normed", [None, "plain", "centred"])
+def test_split_and_rotate(device, groups, per_group, size, pairs, answers, normed):
+    batch = with_shared_prompt(answers, device)
     spans, tokens = batch.spans, len(batch.tokens)
     angles, heads = torch.randn(tokens, pairs), groups * (per_group + 2)
 
@@ -67,6 +69,32 @@ def test_split_and_rotate(device, groups, per_group, size, pairs, answers, norme
 
     ours, plain = (partial(with_gains, each.split_and_rotate) for each in (kernels.rope, torch_layers))
     assert_same_values_and_gradient(ours, plain, torch.randn(2 + tokens * heads, size))
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "plain", "pairs", "value", "is_interleaved", "answers"),
+    [
+        (2, 2, 16, 4, 16, True, 1),
+        (20, 20, 12, 3, 20, False, 3),
+        (17, 17, 8, 4, 4, True, 2),
+        (5, 1, 24, 4, 0, True, 1),
+    ],
+)
+def test_join_latent_heads(device, heads, key_heads, plain, pairs, value, is_interleaved, answers):
+    """The parts are columns of one projection. The last case is that of the cache."""
+    batch = with_shared_prompt(answers, device)
+    widths = [heads * (plain + 2 * pairs), key_heads * (plain + value), 2 * pairs]
+    angles = torch.randn(len(batch.tokens), pairs)
+
+    def from_parts(join, leaf):
+        query, expanded, rotary_key = leaf.split(widths, 1)
+        parts = query.unflatten(1, (heads, -1)), expanded.unflatten(1, (key_heads, -1)), rotary_key
+        return join(*parts, angles.cos(), angles.sin(), is_interleaved, batch.spans)
+
+    ours, twin = (
+        partial(from_parts, each.join_latent_heads) for each in (kernels.latent_heads, torch_layers)
+    )
+    assert_same_values_and_gradient(ours, twin, torch.randn(len(angles), sum(widths)))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 24), (2, 1100), (0, 8)])
@@ -253,16 +281,17 @@ def attend_in_float64(query, key, value, spans):
 
 @pytest.mark.parametrize(
     ("groups", "per_group", "size"),
-    [(1, 1, 64), (2, 3, 64), (2, 4, 64), (1, 7, 64), (1, 2, 128), (1, 2, 512)],
+    [(1, 1, 64), (2, 3, 64), (2, 4, 64), (1, 7, 64), (1, 2, 128), (2, 1, 192), (1, 2, 512)],
 )
 def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups, per_group, size):
     # (queries, keys). The last ones continue a shared prompt.
     spans = [(1, 1), (63, 63), (64, 64), (65, 65), (131, 131), (1, 64), (2, 65), (40, 103), (70, 200)]
     dtype = torch.float32 if device == "cpu" else torch.bfloat16  # the interpreter has no bf16 product
     queries, keys = map(sum, zip(*spans, strict=True))
-    shapes = (queries, groups * per_group), (keys, groups), (keys, groups)
-    inputs = [torch.randn(*shape, size, dtype=dtype, requires_grad=True) for shape in shapes]
-    upstream = torch.randn(queries, groups * per_group * size, 2, dtype=dtype)[..., 0]  # strided
+    value_size = 128 if size == 192 else size
+    shapes = (queries, groups * per_group, size), (keys, groups, size), (keys, groups, value_size)
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    upstream = torch.randn(queries, groups * per_group * value_size, 2, dtype=dtype)[..., 0]  # strided
     exact_inputs = [x.detach().double().requires_grad_() for x in inputs]
     exact = attend_in_float64(*exact_inputs, spans)
     expected = exact, *torch.autograd.grad(exact, exact_inputs, upstream.double())

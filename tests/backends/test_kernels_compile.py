@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, PagedKeys
-from nemo_lite.families.layers import SWIGLU, Activation, Attention
+from nemo_lite.families.layers import SWIGLU, Activation, Attention, LatentAttention
 from tests.backends.interpreter import CALLED_BY_KERNELS, attention, every_kernel, kernels
 
 # Each card's compute capability, and the KiB of shared memory that a program may use there.
@@ -48,8 +48,11 @@ def launch_all(tokens, card):
         results += kernels.rope.split_and_rotate(
             bf16(tokens, 32, 128), 8, *turning, spans, HeadNorms(bf16(128), bf16(128), 1e-6)
         )
+    parts = bf16(tokens, 16, 192), bf16(tokens, 16, 256), bf16(tokens, 64)
+    results += kernels.latent_heads.join_latent_heads(*parts, *turning, True, spans)
     for size in attention.TILES if CARDS[card][0] >= 90 else [128]:  # Older cards do not run this kernel.
-        heads = (bf16(tokens, count, size) for count in (32, 8, 8))
+        shapes = [(16, 192), (16, 192), (16, 128)] if size == 192 else [(32, size), (8, size), (8, size)]
+        heads = (bf16(tokens, *shape) for shape in shapes)
         results.append(attention.attend(*heads, SimpleNamespace(lengths=[(tokens, tokens)]), 0.125))
     for quantize in (None, lambda values, _: values):
         results.append(kernels.activation.glu(bf16(tokens, 1, 16384), SWIGLU, quantize, quantize))
@@ -75,6 +78,13 @@ def launch_all(tokens, card):
     for sizes in ((8, 32), (64, 2)):
         paged = PagedKeys(tiles, tiles, whole, whole, whole, 64, *sizes, [])
         kernels.cached_attention.attend_cached(*qkv, bf16(2, 8, tokens, 128), paged, kind, bf16(16))
+    latent = LatentAttention(
+        128, 128, 192, None, query_rank=None, latent_dim=512, value_head_dim=128, is_interleaved=True
+    )
+    query, key, _ = kernels.latent_heads.join_latent_heads(
+        bf16(tokens, 128, 576), bf16(tokens, 1, 512), parts[2], *turning, True, None
+    )
+    kernels.cached_attention.attend_cached(query, key, None, bf16(1, 1, tokens, 576), paged, latent, None)
     per_head, states = torch.zeros(2, tokens, 8), torch.zeros(1, 8, 128, 128)
     kernels.delta_step.delta_step(qkv[1], *qkv[1:], *per_head, states, whole)
     shard = AdamTensors(bf16(2**20), *torch.zeros(4, 2**20))

@@ -8,7 +8,7 @@ import torch
 from nemo_lite.backends import torch_decoding
 from nemo_lite.backends.base import PagedKeys
 from nemo_lite.config.schema import GenerateSettings
-from nemo_lite.families.layers import Attention, Rope, Scores
+from nemo_lite.families.layers import Attention, LatentAttention, Rope, Scores
 from nemo_lite.generation.inputs import PARTS, POSITION, SEAT, START, Inputs, Tiling
 from nemo_lite.generation.pages import CacheSize, Pace
 from nemo_lite.generation.requests import Decoding, Request
@@ -23,24 +23,33 @@ def device(request):
         yield request.param
 
 
+def latent(heads, size, pairs):
+    sizes = {"query_rank": None, "latent_dim": size, "value_head_dim": 16}
+    return LatentAttention(heads, heads, 2 * pairs + 16, Rope((1.0,) * pairs), **sizes, is_interleaved=True)
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "scores"),
+    "kind",
     [
-        (2, 1, 128, Scores()),
-        (6, 2, 24, Scores(0.3, window=21, has_sinks=True)),
-        (2, 1, 512, Scores(window=40)),
+        Attention(2, 1, 128, Rope(())),
+        Attention(6, 2, 24, Rope(()), Scores(0.3, window=21, has_sinks=True)),
+        Attention(2, 1, 512, Rope(()), Scores(window=40)),
+        latent(5, 24, 4),
+        pytest.param(latent(40, 512, 32), marks=pytest.mark.gpu),  # Its heads take two programs.
     ],
+    ids=lambda kind: f"{type(kind).__name__}-{kind.cached_value_dim}",
 )
-def test_attention_over_the_cache(device, heads, kv_heads, size, scores):
+def test_attention_over_the_cache(device, kind):
     """It follows a scheduler through prompts and steps. Every slot that was never written holds a NaN."""
-    on_gpu, kind = device == "cuda", Attention(heads, kv_heads, size, Rope(()), scores)
+    on_gpu, heads, scores = device == "cuda", kind.heads, kind.scores
+    (((planes, kv_heads, _, size), _),) = kind.cache_shapes(1, 1)
     dtype, tolerance = (torch.bfloat16, 2e-2) if on_gpu else (torch.float32, 1e-5)
     pace, lengths = (Pace(64, 700, 1, 8), (1500, 3, 130)) if on_gpu else (Pace(16, 30, 1, 8), (50, 2))
     requests = [Request([n] * length, 2, (n,)) for n, length in enumerate(lengths) for _ in range(3 - n)]
     room = CacheSize.fit(requests, pace, {kind: 1}, 0, 1e9, None)
     scheduler = Scheduler(dict(enumerate(requests)), Decoding(GenerateSettings()), room, pace)
     cache = torch.full(
-        (2, kv_heads, room.pages[kind] * pace.page, size), torch.nan, device=device, dtype=dtype
+        (planes, kv_heads, room.pages[kind] * pace.page, size), torch.nan, device=device, dtype=dtype
     )
     cache[:, :, : pace.page] = 0
     twin, sinks = cache.float().clone(), torch.randn(heads, device=device) if scores.has_sinks else None
@@ -53,11 +62,13 @@ def test_attention_over_the_cache(device, heads, kv_heads, size, scores):
         slots = table[fields[SEAT], indices // pace.page] * pace.page + indices % pace.page
         places = table, inputs.tiles[0].to(device), fields[PARTS], fields[POSITION], slots
         paged = PagedKeys(*places, pace.page, tiling.queries, tiling.parts, [])
-        qkv = [
-            torch.randn(count + 1, n, size, device=device, dtype=dtype) for n in (heads, kv_heads, kv_heads)
-        ]
-        found = kernels.cached_attention.attend_cached(*qkv, cache, paged, kind, sinks)
-        expected = torch_decoding.attend_cached(*(x.float() for x in qkv), twin, paged, kind, sinks)
+        counts, no_value = (heads, *[kv_heads] * planes), [None] * (2 - planes)
+        qkv = [torch.randn(count + 1, n, size, device=device, dtype=dtype) for n in counts]
+        qkv[0] *= (kind.head_dim / size) ** 0.5  # A latent is wider than the head that gives the scale.
+        found = kernels.cached_attention.attend_cached(*qkv, *no_value, cache, paged, kind, sinks)
+        expected = torch_decoding.attend_cached(
+            *(x.float() for x in qkv), *no_value, twin, paged, kind, sinks
+        )
         torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
         scheduler.record(work, Result([[[1], [0.0], [0.0]]] * count))
     torch.testing.assert_close(cache.float(), twin, atol=0, rtol=0, equal_nan=True)

@@ -16,7 +16,8 @@ _SCRATCH = functools.cache(tempfile.TemporaryDirectory)
 @functools.cache
 def on_one_rank(family):
     folder = Path(_SCRATCH().name) / family
-    model = make_model(folder / "model", **FAMILIES.get(family, {}))
+    depth = {"num_hidden_layers": 4} if family == "deepseek_v3" else {}  # An interleaved pipeline runs it.
+    model = make_model(folder / "model", **FAMILIES.get(family, {}) | depth)
     return model, *generated(folder, model)
 
 
@@ -30,6 +31,8 @@ def test_replies_and_log_probabilities_are_those_of_transformers(family):
     [
         ("gemma4_text", 4, "tp=2 pp=2"),
         ("qwen3_5_moe_text", 4, "tp=2 cp=2 ep=2"),
+        ("glm4_moe_lite", 2, "gtp=2"),
+        ("deepseek_v3", 4, "tp=2 pp=2 vpp=2"),
         ("gpt_oss", 2, "expert_tp=2"),
         ("llama", 4, "gtp=2 overlap_param_gather=true overlap_grad_reduce=true"),
         ("llama", 2, "tp=2 sequence_parallel=false"),
@@ -51,7 +54,7 @@ def test_transformers_layers_draw_the_same_samples(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "overrides"),
-    [("llama", "model.quantize=nf4"), ("qwen3_moe", ""), ("olmoe", ""), ("minimax", "")],
+    [("llama", "model.quantize=nf4"), ("qwen3_moe", ""), ("deepseek_v3", ""), ("olmoe", ""), ("minimax", "")],
 )
 def test_adapters_take_part(tmp_path, family, overrides):
     is_ours = family in ("llama", *FAMILIES)

@@ -7,6 +7,9 @@ is written once, by one program, so the order of additions is fixed too.
 The query heads that share a key-value head lie as rows of one matrix: row r is head r % PER_GROUP of token
 r // PER_GROUP. Scores are in bits, as exp2 is what the GPU computes.
 
+A block's sides must be powers of two. Latent attention's queries and keys have EXTRA columns beyond the SIZE
+of its values, so those columns are blocks of their own, and nothing is padded.
+
 A kernel that walks over keys and values gets them as tensor descriptors, so that the GPU's copy engine
 fetches them. The descriptors are ragged: past the span's end they give zeros. A mask could not hide what lies
 there, because a weight of zero times another row's NaN is NaN.
@@ -43,6 +46,11 @@ TILES: dict[int, list[dict[str, int]]] = {
         {"TILE": 64, "STEP": 32, "num_stages": 2},
         {"TILE": 64, "STEP": 32, "num_stages": 3},
     ],
+    192: [
+        {"TILE": 128, "STEP": 64, "num_stages": 3, "num_warps": 8},
+        {"TILE": 64, "STEP": 32, "num_stages": 2},
+        {"TILE": 64, "STEP": 32, "num_stages": 3},
+    ],
     512: [
         {"TILE": 64, "STEP": 32, "num_stages": 2, "num_warps": 8},
         {"TILE": 32, "STEP": 16, "num_stages": 2},
@@ -61,10 +69,20 @@ def _my_tile(tiles, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _places(row, GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """[rows, SIZE], counted from the first row of this span and group. For keys, PER_GROUP is 1."""
-    head = row // PER_GROUP * GROUPS * PER_GROUP + row % PER_GROUP
-    return (head * SIZE)[:, None] + tl.arange(0, SIZE)[None, :]
+def _heads(row, GROUPS: tl.constexpr, PER_GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
+    """[rows, 1]: each row's head, counted from the first of this span and group. For keys, PER_GROUP is 1."""
+    return (row // PER_GROUP * GROUPS * PER_GROUP + row % PER_GROUP)[:, None]
+
+
+@triton.jit
+def _places(first, heads, SIZE: tl.constexpr, EXTRA: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The places of those heads' first SIZE columns, where `first` heads come before them."""
+    return first * (SIZE + EXTRA) + (heads * (SIZE + EXTRA) + tl.arange(0, SIZE)[None, :])
+
+
+@triton.jit
+def _extra_places(first, heads, SIZE: tl.constexpr, EXTRA: tl.constexpr):  # type: ignore[no-untyped-def]
+    return first * (SIZE + EXTRA) + (heads * (SIZE + EXTRA) + tl.arange(SIZE, SIZE + EXTRA)[None, :])
 
 
 @triton.jit
@@ -86,22 +104,29 @@ def _keys_seen(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _attend(  # type: ignore[no-untyped-def]
-    query, key, value, context, totals, tiles, group_stride, SCALE: tl.constexpr,
-    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    query, key, extra_key, value, context, totals, tiles, group_stride, SCALE: tl.constexpr,
+    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, EXTRA: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     to_bits: tl.constexpr = SCALE * _LOG2_E
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     row, is_real, last_seen = _rows(start, queries, keys, PER_GROUP, TILE)
-    at = (first_query * GROUPS + group) * PER_GROUP * SIZE + _places(row, GROUPS, PER_GROUP, SIZE)
+    before, heads = (first_query * GROUPS + group) * PER_GROUP, _heads(row, GROUPS, PER_GROUP)
+    at, at_value = _places(before, heads, SIZE, EXTRA), _places(before, heads, SIZE, 0)
     q = tl.load(query + at, is_real[:, None], 0.0)
+    if EXTRA:
+        extra_q = tl.load(query + _extra_places(before, heads, SIZE, EXTRA), is_real[:, None], 0.0)
 
     largest, total = tl.full([TILE], -float("inf"), tl.float32), tl.full([TILE], 0.0, tl.float32)
     result = tl.full([TILE, SIZE], 0.0, tl.float32)
     edge, end = _keys_seen(start, queries, keys, PER_GROUP, TILE, STEP)
     for first in range(0, end, STEP):
-        k = load_ragged(key, first_key, keys, [first, group * SIZE])
+        k = load_ragged(key, first_key, keys, [first, group * (SIZE + EXTRA)])
         v = load_ragged(value, first_key, keys, [first, group * SIZE])
         scores = tl.dot(q, tl.trans(k))
+        if EXTRA:
+            extra_k = load_ragged(extra_key, first_key, keys, [first, group * (SIZE + EXTRA) + SIZE])
+            scores = tl.dot(extra_q, tl.trans(extra_k), scores)
         if first >= edge:
             is_seen = tl.arange(0, STEP)[None, :] <= (last_seen - first)[:, None]
             scores = tl.where(is_seen, scores, -float("inf"))
@@ -110,50 +135,77 @@ def _attend(  # type: ignore[no-untyped-def]
         total = total * shrink + tl.sum(weights, 1)
         result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None])
         largest = larger
-    tl.store(context + at, result * (1 / total)[:, None], is_real[:, None])
+    tl.store(context + at_value, result * (1 / total)[:, None], is_real[:, None])
     tl.store(totals + group * group_stride + first_query * PER_GROUP + row, largest + tl.log2(total), is_real)
 
 
 @triton.jit
 def _query_gradient(  # type: ignore[no-untyped-def]
-    query, key, value, context, totals, grad, means, grad_query, tiles, group_stride, SCALE: tl.constexpr,
-    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    query, key, extra_key, value, context, totals, grad, means, grad_query,
+    tiles, group_stride, SCALE: tl.constexpr,
+    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, EXTRA: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """A score's gradient is weight · (slope - the row's mean slope), where a slope is grad · value."""
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     row, is_real, last_seen = _rows(start, queries, keys, PER_GROUP, TILE)
-    at = (first_query * GROUPS + group) * PER_GROUP * SIZE + _places(row, GROUPS, PER_GROUP, SIZE)
-    q, upstream = tl.load(query + at, is_real[:, None], 0.0), tl.load(grad + at, is_real[:, None], 0.0)
-    mean = tl.sum(upstream.to(tl.float32) * tl.load(context + at, is_real[:, None], 0.0).to(tl.float32), 1)
+    before, heads = (first_query * GROUPS + group) * PER_GROUP, _heads(row, GROUPS, PER_GROUP)
+    at, at_value = _places(before, heads, SIZE, EXTRA), _places(before, heads, SIZE, 0)
+    q, upstream = tl.load(query + at, is_real[:, None], 0.0), tl.load(grad + at_value, is_real[:, None], 0.0)
+    mixed = tl.load(context + at_value, is_real[:, None], 0.0)
+    mean = tl.sum(upstream.to(tl.float32) * mixed.to(tl.float32), 1)
     number = group * group_stride + first_query * PER_GROUP + row
     total = tl.load(totals + number, is_real, 0.0)
     tl.store(means + number, mean, is_real)  # for `_key_gradients`
 
     result = tl.full([TILE, SIZE], 0.0, tl.float32)
+    if EXTRA:
+        at_extra, for_extra = (
+            _extra_places(before, heads, SIZE, EXTRA),
+            tl.full([TILE, EXTRA], 0.0, tl.float32),
+        )
+        extra_q = tl.load(query + at_extra, is_real[:, None], 0.0)
     edge, end = _keys_seen(start, queries, keys, PER_GROUP, TILE, STEP)
     for first in range(0, end, STEP):
-        k = load_ragged(key, first_key, keys, [first, group * SIZE])
+        k = load_ragged(key, first_key, keys, [first, group * (SIZE + EXTRA)])
         v = load_ragged(value, first_key, keys, [first, group * SIZE])
-        scores, slopes = tl.dot(q, tl.trans(k)), tl.dot(upstream, tl.trans(v))
+        scores = tl.dot(q, tl.trans(k))
+        if EXTRA:
+            extra_k = load_ragged(extra_key, first_key, keys, [first, group * (SIZE + EXTRA) + SIZE])
+            scores = tl.dot(extra_q, tl.trans(extra_k), scores)
+        slopes = tl.dot(upstream, tl.trans(v))
         weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[:, None])
         if first >= edge:
             weights = tl.where(tl.arange(0, STEP)[None, :] <= (last_seen - first)[:, None], weights, 0.0)
-        result = tl.dot((weights * (slopes - mean[:, None])).to(k.dtype), k, result)
+        for_scores = (weights * (slopes - mean[:, None])).to(k.dtype)
+        result = tl.dot(for_scores, k, result)
+        if EXTRA:
+            for_extra = tl.dot(for_scores, extra_k, for_extra)
     tl.store(grad_query + at, result * SCALE, is_real[:, None])
+    if EXTRA:
+        tl.store(grad_query + at_extra, for_extra * SCALE, is_real[:, None])
 
 
 @triton.jit
 def _key_gradients(  # type: ignore[no-untyped-def]
     query, key, value, totals, grad, means, grad_key, grad_value, tiles, group_stride, SCALE: tl.constexpr,
-    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    GROUPS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, EXTRA: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The same, transposed. Rows past the span's end are read as zeros, and so add nothing."""
     group, first_query, first_key, queries, keys, start = _my_tile(tiles, GROUPS)
     column = start + tl.arange(0, TILE)
-    at = (first_key.to(tl.int64) * GROUPS + group) * SIZE + _places(column, GROUPS, 1, SIZE)
+    before, heads = first_key.to(tl.int64) * GROUPS + group, _heads(column, GROUPS, 1)
+    at, at_value = _places(before, heads, SIZE, EXTRA), _places(before, heads, SIZE, 0)
     is_key, first_seeing = column[:, None] < keys, (column - keys + queries) * PER_GROUP
-    k, v = tl.load(key + at, is_key, 0.0), tl.load(value + at, is_key, 0.0)
-    query += (first_query * GROUPS + group) * PER_GROUP * SIZE
+    k, v = tl.load(key + at, is_key, 0.0), tl.load(value + at_value, is_key, 0.0)
+    if EXTRA:
+        at_extra, for_extra = (
+            _extra_places(before, heads, SIZE, EXTRA),
+            tl.full([TILE, EXTRA], 0.0, tl.float32),
+        )
+        extra_k = tl.load(key + at_extra, is_key, 0.0)
+    query += (first_query * GROUPS + group) * PER_GROUP * (SIZE + EXTRA)
     grad += (first_query * GROUPS + group) * PER_GROUP * SIZE
     totals += group * group_stride + first_query * PER_GROUP
     means += group * group_stride + first_query * PER_GROUP
@@ -164,18 +216,27 @@ def _key_gradients(  # type: ignore[no-untyped-def]
     edge = (start + TILE - 1 - keys + queries) * PER_GROUP
     for first in range(begin, end, STEP):
         row = first + tl.arange(0, STEP)
-        places, is_real = _places(row, GROUPS, PER_GROUP, SIZE), row < end
-        q = tl.load(query + places, is_real[:, None], 0.0)
-        upstream = tl.load(grad + places, is_real[:, None], 0.0)
+        query_heads, is_real = _heads(row, GROUPS, PER_GROUP), row < end
+        q = tl.load(query + _places(0, query_heads, SIZE, EXTRA), is_real[:, None], 0.0)
+        upstream = tl.load(grad + _places(0, query_heads, SIZE, 0), is_real[:, None], 0.0)
         total, mean = tl.load(totals + row, is_real, 0.0), tl.load(means + row, is_real, 0.0)
-        scores, slopes = tl.dot(k, tl.trans(q)), tl.dot(v, tl.trans(upstream))
+        scores = tl.dot(k, tl.trans(q))
+        if EXTRA:
+            extra_q = tl.load(query + _extra_places(0, query_heads, SIZE, EXTRA), is_real[:, None], 0.0)
+            scores = tl.dot(extra_k, tl.trans(extra_q), scores)
+        slopes = tl.dot(v, tl.trans(upstream))
         weights = tl.exp2(scores * (SCALE * _LOG2_E) - total[None, :])
         if first < edge:
             weights = tl.where(tl.arange(0, STEP)[None, :] >= (first_seeing - first)[:, None], weights, 0.0)
         for_value = tl.dot(weights.to(q.dtype), upstream, for_value)
-        for_key = tl.dot((weights * (slopes - mean[None, :])).to(q.dtype), q, for_key)
+        for_scores = (weights * (slopes - mean[None, :])).to(q.dtype)
+        for_key = tl.dot(for_scores, q, for_key)
+        if EXTRA:
+            for_extra = tl.dot(for_scores, extra_q, for_extra)
     tl.store(grad_key + at, for_key * SCALE, is_key)
-    tl.store(grad_value + at, for_value, is_key)
+    tl.store(grad_value + at_value, for_value, is_key)
+    if EXTRA:
+        tl.store(grad_key + at_extra, for_extra * SCALE, is_key)
 
 
 @lru_cache(maxsize=32)  # Every layer asks for the same.
@@ -195,15 +256,22 @@ def _list_tiles(
     return send(torch.from_numpy(table.astype(np.int32, order="C")), device)
 
 
-def _launch(ctx: Any, number: int, query: Tensor, key: Any, value: Any, *others: Tensor) -> None:
-    kernel, (*_, groups, per_group, size) = (_attend, _query_gradient, _key_gradients)[number], ctx.sizes
-    tiles = TILES[size][number]
-    tiles = fitted(tiles, fixed_bytes=4 * tiles["TILE"] * size, bytes_per_step=4 * size)
+def _launch(ctx: Any, number: int, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> None:
+    kernel, (*_, groups, per_group, size, extra) = (
+        (_attend, _query_gradient, _key_gradients)[number],
+        ctx.sizes,
+    )
+    tiles, pair_bytes = TILES[size + extra][number], 2 * (2 * size + extra)
+    tiles = fitted(tiles, fixed_bytes=tiles["TILE"] * pair_bytes, bytes_per_step=pair_bytes)
     rows = None if kernel is _key_gradients else per_group
     table = _list_tiles(ctx.lengths, rows, tiles["TILE"], query.device)
+    keys: list[Any] = [key, value]
     if kernel is not _key_gradients:
-        key, value = (create_ragged_descriptor(x.flatten(1), [tiles["STEP"], size]) for x in (key, value))
-    kernel[(len(table) * groups,)](query, key, value, *others, table, *ctx.sizes, **tiles)
+        keys = [
+            create_ragged_descriptor(heads.flatten(1), [tiles["STEP"], width]) if width else None
+            for heads, width in ((key, size), (key, extra), (value, size))
+        ]
+    kernel[(len(table) * groups,)](query, *keys, *others, table, *ctx.sizes, **tiles)
 
 
 class _Attention(torch.autograd.Function):
@@ -211,11 +279,14 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float
     ) -> Tensor:
-        (tokens, heads, size), groups = query.shape, key.shape[1]
-        per_group, context = heads // groups, torch.empty_like(query)
+        (tokens, heads, head_dim), (_, groups, size) = query.shape, value.shape
+        per_group, context = heads // groups, torch.empty_like(query[..., :size])
         stride = round_up(tokens * per_group, 16)  # Triton would compile again for any other stride.
         totals = query.new_empty(groups, stride, dtype=torch.float32)  # Each row's log-sum-exp.
-        ctx.sizes, ctx.lengths = (stride, scale, groups, per_group, size), tuple(spans.lengths)
+        ctx.sizes, ctx.lengths = (
+            (stride, scale, groups, per_group, size, head_dim - size),
+            tuple(spans.lengths),
+        )
         _launch(ctx, 0, query, key, value, context, totals)
         ctx.save_for_backward(query, key, value, context, totals)
         return context
@@ -256,8 +327,9 @@ class ShortTritonAttention(TritonAttention):
         return spans.is_short
 
 
-def own_kernels(head_dim: int, layout_has_cp: bool, has_cudnn: bool) -> list[type[AttentionKernel]]:
+def own_kernels(layer: Attention, layout_has_cp: bool, has_cudnn: bool) -> list[type[AttentionKernel]]:
     """Our kernel, where it is the fastest. Before Hopper, torch's FlashAttention-2 already suits the card."""
-    if head_dim not in TILES or layout_has_cp or torch.cuda.get_device_capability() < (9, 0):
+    is_tuned = layer.head_dim in TILES and layer.value_dim == triton.next_power_of_2(layer.head_dim + 1) // 2
+    if not is_tuned or layout_has_cp or torch.cuda.get_device_capability() < (9, 0):
         return []
     return [ShortTritonAttention if has_cudnn else TritonAttention]

@@ -14,6 +14,12 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _FIELDS = tl.constexpr(TILE_FIELDS)
 
 
+@triton.constexpr_function
+def _block(size):  # type: ignore[no-untyped-def]
+    """A side of a product is a power of two, and at least 16."""
+    return max(1 << (int(getattr(size, "value", size)) - 1).bit_length(), 16)
+
+
 @triton.jit(do_not_specialize=["capacity"])
 def _write(  # type: ignore[no-untyped-def]
     key, value, cache, slots, capacity, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
@@ -23,7 +29,8 @@ def _write(  # type: ignore[no-untyped-def]
     source, slot = token * HEADS * SIZE + column, tl.load(slots + token)
     target = cache + (head * capacity + slot) * SIZE + column % SIZE
     tl.store(target, tl.load(key + source, inside), inside)
-    tl.store(target + capacity.to(tl.int64) * HEADS * SIZE, tl.load(value + source, inside), inside)
+    if value is not None:
+        tl.store(target + capacity.to(tl.int64) * HEADS * SIZE, tl.load(value + source, inside), inside)
 
 
 @triton.jit(
@@ -31,38 +38,51 @@ def _write(  # type: ignore[no-untyped-def]
 )
 def _attend(  # type: ignore[no-untyped-def]
     query, cache, table, tiles, positions, mixed, totals, capacity, table_width, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    PAGE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, EXTRA: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A row is one head of one query. The heads that share a key-value head read it together."""
+    """A row is one head of one query. The heads that share a key-value head read it together.
+
+    A latent's key has EXTRA columns, and the SIZE before them are also its value.
+    """
+    width: tl.constexpr = SIZE + EXTRA
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
     count = tl.load(tile + 1)
-    if count > 0:
-        row, column = tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    if count * GROUP > tl.program_id(1) * ROWS:
+        row, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
         token, head = tl.load(tile) + row // GROUP, kv_head * GROUP + row % GROUP
         is_real, inside = row < count * GROUP, (column < SIZE)[None, :]
-        at = (token.to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * SIZE + column[None, :]
-        q = tl.load(query + at, is_real[:, None] & inside, 0.0)
+        queries = query + (token.to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * width
+        q = tl.load(queries + column[None, :], is_real[:, None] & inside, 0.0)
+        if EXTRA:
+            extra = SIZE + tl.arange(0, _block(EXTRA))[None, :]
+            extra_q = tl.load(queries + extra, is_real[:, None] & (extra < width), 0.0)
         # These count from the segment's first token, as the keys do.
         own = tl.load(positions + token, is_real, -1).to(tl.int32) - tl.load(tile + 3)
         low, high = tl.load(tile + 4), tl.minimum(tl.load(tile + 5), tl.max(own) + 1)
         pages = table + tl.load(tile + 2) * table_width
-        keys = cache + kv_head.to(tl.int64) * capacity * SIZE
+        keys = cache + kv_head.to(tl.int64) * capacity * width
         values = keys + capacity.to(tl.int64) * KV_HEADS * SIZE
         top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
         result = tl.zeros([ROWS, BLOCK], tl.float32)
-        within = tl.arange(0, STEP)[:, None] * SIZE + column[None, :]
+        within = tl.arange(0, STEP)[:, None] * width
         for first in range(low, high, STEP):
             index = first + tl.arange(0, STEP)
             slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
-            is_written = (index < high)[:, None] & inside  # The other slots may hold a NaN.
-            k = tl.load(keys + slot * SIZE + within, is_written, 0.0)
-            v = tl.load(values + slot * SIZE + within, is_written, 0.0)
+            is_written = (index < high)[:, None]  # The other slots may hold a NaN.
+            k = tl.load(keys + slot * width + (within + column[None, :]), is_written & inside, 0.0)
+            scores = tl.dot(q, tl.trans(k))
+            if EXTRA:
+                extra_k = tl.load(keys + slot * width + (within + extra), is_written & (extra < width), 0.0)
+                scores, v = tl.dot(extra_q, tl.trans(extra_k), scores), k
+            else:
+                v = tl.load(values + slot * width + (within + column[None, :]), is_written & inside, 0.0)
             distance = own[:, None] - index[None, :]
             is_seen = (distance >= 0) & (index < high)[None, :]
             if WINDOW:
                 is_seen &= distance < WINDOW
-            scores = tl.where(is_seen, tl.dot(q, tl.trans(k)) * (scale * _LOG2_E), -float("inf"))
+            scores = tl.where(is_seen, scores * (scale * _LOG2_E), -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             total, top = total * shrink + tl.sum(weights, 1), new_top
@@ -98,25 +118,28 @@ def _merge(  # type: ignore[no-untyped-def]
 def attend_cached(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     cache: Tensor,
     paged: PagedKeys,
     attention: Attention,
     sinks: Tensor | None,
 ) -> Tensor:
-    (tokens, heads, size), kv_heads, capacity = query.shape, key.shape[1], cache.shape[2]
+    (tokens, heads, width), kv_heads, capacity = query.shape, key.shape[1], cache.shape[2]
     _write[(tokens,)](
-        key, value, cache, paged.slots, capacity, kv_heads, size, triton.next_power_of_2(kv_heads * size)
+        key, value, cache, paged.slots, capacity, kv_heads, width, triton.next_power_of_2(kv_heads * width)
     )
+    size, group = attention.cached_value_dim, heads // kv_heads
     mixed = query.new_empty(tokens, heads, paged.parts, size, dtype=torch.float32)
-    totals, merged = mixed.new_empty(mixed.shape[:3]), torch.empty_like(query)
-    group, block = heads // kv_heads, max(triton.next_power_of_2(size), 16)
-    rows, step = max(triton.next_power_of_2(paged.queries * group), 16), min(8192 // block, paged.page)
+    totals, merged = mixed.new_empty(mixed.shape[:3]), query.new_empty(tokens, heads, size)
+    block = _block(size)
+    # All of a latent's heads read one key. Their sums outgrow a program's registers, so several take a tile.
+    rows, step = _block(min(paged.queries * group, 16_384 // block)), min(8192 // block, paged.page)
     if len(paged.tiles):
-        _attend[(len(paged.tiles) * kv_heads,)](
+        _attend[len(paged.tiles) * kv_heads, triton.cdiv(paged.queries * group, rows)](
             query, cache, paged.table, paged.tiles, paged.positions, mixed, totals,
             capacity, paged.table.shape[1], attention.scale,
-            kv_heads, group, size, attention.scores.window or 0, paged.page, paged.parts, rows, step, block,
+            kv_heads, group, size, width - size, attention.scores.window or 0,
+            paged.page, paged.parts, rows, step, block,
             num_warps=8 if rows * block >= 16_384 else 4, num_stages=3 if rows <= 64 else 2,
         )  # fmt: skip
     _merge[(tokens * heads,)](

@@ -97,6 +97,7 @@ class Search:
         now = {f"parallel.{axis}": degree for axis, degree in self._run.layout.degrees.items()}
         now |= {
             "parallel.ep": self._run.layout.ep,
+            "parallel.vpp": self._run.layout.vpp,
             "trainer.devices": self._machine.devices,
             "trainer.num_nodes": self._settings.trainer.num_nodes,
         }
@@ -110,6 +111,8 @@ class Search:
             for tp, pp, gtp, cp in product(tps, divisors, divisors, cps):
                 if world % (replica := tp * pp * gtp * cp) == 0:
                     degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.gtp": gtp, "parallel.cp": cp}
+                    if pp == 1 or pp * self._run.layout.vpp > self._run.prepared.architecture.depth:
+                        degrees["parallel.vpp"] = 1
                     if experts:  # Splitting them never costs memory.
                         degrees["parallel.ep"] = math.gcd(experts.count, world // pp // expert_tp)
                     values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees

@@ -17,7 +17,6 @@ from nemo_lite.hf.any_model.skeleton import blocks, build_skeleton, language_hea
 from nemo_lite.hf.any_model.stored_names import Stored, loading_rules, place, saved_shapes
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
 
 # These families' fused kernels read `out_proj`'s weight themselves, so PEFT refuses an adapter on it.
@@ -105,11 +104,6 @@ class AnyArchitecture(Architecture):
 
     def check_layout(self, layout: Layout) -> None:
         """Every layout that gets here is pure DP, because `choose_layers` has refused all others."""
-
-    def fingerprint(self, source: ModelSource, weights: list[Any]) -> str:
-        """Only transformers knows which fields change the outputs, so nearly all of the config is hashed."""
-        config = {key: value for key, value in source.config.items() if key not in CONFIG_METADATA}
-        return hash_of([config, weights, source.new_token_ids])
 
 
 def _rows(

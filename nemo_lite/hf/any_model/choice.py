@@ -2,7 +2,8 @@
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.families import FAMILIES
-from nemo_lite.families.architecture import Architecture, NoLayers
+from nemo_lite.families.architecture import Architecture
+from nemo_lite.families.base import NoLayers
 from nemo_lite.families.table import SCORE
 from nemo_lite.hf.any_model.architecture import AnyArchitecture
 from nemo_lite.hf.any_model.skeleton import build_skeleton, read_config
@@ -37,7 +38,7 @@ def choose_layers(settings: Settings, source: ModelSource) -> tuple[Settings, Ar
 
 def _refuse_what_needs_our_layers(settings: Settings, reason: str) -> None:
     degrees = {
-        axis: getattr(settings.parallel, axis) for axis in ("tp", "cp", "pp", "gtp", "ep", "expert_tp")
+        axis: getattr(settings.parallel, axis) for axis in ("tp", "cp", "pp", "vpp", "gtp", "ep", "expert_tp")
     }
     asked = [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]
     if settings.precision.name == "fp8":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_lite.hf.config_file import with_special_floats
+from nemo_lite.hf.config_file import with_known_type, with_special_floats
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
@@ -21,7 +21,8 @@ def read_config(source: ModelSource) -> Any:
     """The code in the model's folder runs only if it is trusted and transformers has none of its own."""
     import transformers
 
-    model_type = source.config.get("model_type")
+    values = with_known_type(source.config)
+    model_type = values.get("model_type")
     is_known = model_type in transformers.CONFIG_MAPPING
     if not is_known and "AutoModelForCausalLM" not in source.config.get("auto_map", {}):
         raise NemoLiteError(
@@ -39,7 +40,7 @@ def read_config(source: ModelSource) -> Any:
             edits = {key: source.config[key] for key in may_be_edited}  # New tokens or an adapter edit them.
             config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True, **edits)
         else:
-            config = transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(source.config))
+            config = transformers.CONFIG_MAPPING[model_type].from_dict(with_special_floats(values))
     except Exception as error:  # Its validators raise several unrelated types.
         raise NemoLiteError(f"model.path: transformers rejects {source.name}'s config: {error}") from None
     for part in config, config.get_text_config(decoder=True):
