@@ -1,5 +1,6 @@
 """The most bytes of tensors that a rank holds at once, which is what `max_memory_allocated` counts."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -159,13 +160,14 @@ class _Stage:
         """What is held at each of the points where the peak can be."""
         model, layout, size, state = self._model, self._layout, self._size, self.state
 
-        def kept(count: int) -> Items:
-            name = f"Activations of {count} micro-batches" if count > 1 else "Activations"
-            return {name: count * activations.kept(self._stage)}
+        def kept(count: int, size: int) -> Items:
+            return {f"Activations of {count} micro-batches" if count > 1 else "Activations": size}
 
-        # The run's first trial fills the pipeline with the largest micro-batch.
-        in_flight = layout.pp - self._stage
-        full = state | kept(in_flight)
+        # The run's first trial fills the pipeline with the largest micro-batch. An interleaved one holds some
+        # micro-batches only in part.
+        one, held = activations.kept(self._stage), activations.in_flight(self._stage)
+        in_flight = math.ceil(held / one)
+        full = state | kept(in_flight, held)
         is_fused = self._runtime.has_kernels and layout.gtp == 1  # Gradients are added straight into fp32.
         weight_gradients = 0 if model.peft.is_lora else max(self._linears.values()) * size
         dequantized = max(self._quantized, default=0) * size
@@ -176,7 +178,7 @@ class _Stage:
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets) + teachers_logits})
         if self._is_first and model.has_updates(model.architecture.embedding) and not is_fused:
-            moments.append(state | kept(in_flight - 1) | {"The embedding's gradient": self._embedding * size})
+            moments.append(state | kept(in_flight - 1, held - one // layout.vpp) | {"The embedding's gradient": self._embedding * size})
         return moments
 
     def _whole_size(self, rows: list[TensorRow]) -> int:
