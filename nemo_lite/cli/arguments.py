@@ -35,9 +35,14 @@ _EXAMPLES = {
     "evaluate": ["task=dpo model.path=runs/dpo/hf model.reference=runs/sft/hf data.test=pairs.jsonl"],
     "predict": [
         "model.path=runs/sft/hf data.test=chats.jsonl generate.max_new_tokens=64 output_dir=runs/replies",
+        "model.path=runs/sft data.test=math.jsonl rewards=math generate.samples=8 generate.temperature=0.8",
         "model.path=runs/cls/hf data.test=rows.csv output_dir=runs/scores",
     ],
-    "chat": ["runs/sft", "DIR_OR_HUB_ID --system 'Be brief.' generate.temperature=0.7"],
+    "chat": [
+        "runs/sft",
+        "runs/sft --tools my_tools.add,my_tools.search",
+        "DIR_OR_HUB_ID --system 'Be brief.' generate.temperature=0.7",
+    ],
     "compare": ["runs/first runs/second"],
     "plan": ["model.path=DIR_OR_HUB_ID data.train=rows.jsonl trainer.devices=8 --gpu-memory 80"],
     "verify": ["task=dpo trainer.devices=4 parallel.tp=2 parallel.cp=2"],
@@ -78,6 +83,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     chat("model", metavar="MODEL_OR_RUN", help="a run's folder, a model or a LoRA adapter")
     chat("overrides", nargs="*", metavar="KEY=VALUE", help="such as generate.temperature=0.7")
     chat("--system", metavar="TEXT", help="a system message")
+    chat(
+        "--tools", action="append", default=[], metavar="MODULE.FUNCTION,...", help="what the model may call"
+    )
     compare = parsers["compare"].add_argument
     compare("runs", type=Path, nargs="+", metavar="RUN", help="an output_dir of train, evaluate or predict")
     compare("--plot", type=Path, default=Path("compare.png"), metavar="FILE", help="default: compare.png")
@@ -113,7 +121,7 @@ def _epilog(command: str) -> str:
     lines = [f"  nemo-lite {command} {example}" for example in _EXAMPLES.get(command, [])]
     if command == "train":
         lines += ["", "groups:"]
-        for group in ("experiment", "task", "loss", "precision", "peft", "logger", "callbacks"):
+        for group in ("experiment", "task", "loss", "precision", "peft", "logger", "callbacks", "rewards"):
             choices = ", ".join(choices_of(group))
             lines.append(textwrap.fill(f"  {group}={choices}", 100, subsequent_indent="      "))
         lines += ["", "`--cfg job` prints every key with its value, and docs/config.md explains them."]

@@ -2,9 +2,7 @@
 
 from argparse import Namespace
 from functools import partial
-from pathlib import Path
 
-from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.cli.hydra_app import HydraApp
 from nemo_lite.commands import supervisor
 from nemo_lite.commands.results.compare import compare_runs
@@ -39,19 +37,15 @@ def predict(arguments: Namespace) -> None:
 
 
 def chat(arguments: Namespace) -> None:
-    config, run = load_config(arguments.overrides), RunFolder(Path(arguments.model).expanduser())
+    config = load_config(arguments.overrides)
     if config.model.path is not None or arguments.model.startswith("model.path="):
         raise NemoLiteError("chat takes its model as the first argument, as in `nemo-lite chat runs/sft`.")
-    if (run.path / "run.json").is_file() and not run.hf.is_dir():
-        raise NemoLiteError(
-            f"The run in {run.path} has no model yet. `nemo-lite export` writes a checkpoint's."
-        )
-    config.model.path = escaped(str(run.hf) if run.hf.is_dir() else arguments.model)
+    config.model.path = escaped(arguments.model)
     settings = parse(config)
     check_for_chat(settings)
     from nemo_lite.commands.inference.chat import chat
 
-    chat(settings, arguments.system)
+    chat(settings, arguments.system, [name for each in arguments.tools for name in each.split(",")])
 
 
 def compare(arguments: Namespace) -> None:

@@ -69,7 +69,9 @@ def check_for_prediction(settings: Settings) -> None:
 
 
 def check_for_scoring(settings: Settings) -> None:
-    _refuse(settings, "A model with a head scores the rows in one pass", ["resume", "generate", "rewards"])
+    unused = ["resume", "generate", "rewards", "task.reward_timeout"]
+    allowed = "generate.min_reward" if settings.data.columns.get("candidates") else ""
+    _refuse(settings, "A model with a head scores the rows in one pass", unused, allowed)
 
 
 def check_for_generation(settings: Settings) -> None:
@@ -84,9 +86,14 @@ def check_for_generation(settings: Settings) -> None:
     _refuse(settings, "predict only generates", _NOT_FOR_GENERATION)
 
 
+def check_without_rewards(settings: Settings, has_rewards: bool) -> None:
+    if not has_rewards:
+        _refuse(settings, "predict has no rewards", ["generate.min_reward", "task.reward_timeout"])
+
+
 def check_for_chat(settings: Settings) -> None:
-    unused = [*_ONLY_FOR_TRAINING, *_ONLY_FOR_A_LOSS, *_ONLY_FOR_ROWS, *_NOT_FOR_GENERATION, "parallel"]
-    _refuse(settings, "chat only talks", unused, allowed="parallel.timeout_minutes")
+    unused = [*_ONLY_FOR_TRAINING, *_ONLY_FOR_A_LOSS, *_ONLY_FOR_ROWS, *_NOT_FOR_GENERATION]
+    _refuse(settings, "chat only talks", unused)
     check_for_generation(settings)
 
 

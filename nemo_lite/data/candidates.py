@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_lite.config.schema import Settings
 from nemo_lite.config.task_specs import REWARD
@@ -18,17 +18,22 @@ from nemo_lite.data.token_cache import sources_by_split
 from nemo_lite.data.tokens import labels
 from nemo_lite.data.tokens.build import Builder
 from nemo_lite.data.tokens.length_limit import check_overlong
-from nemo_lite.data.values import RowFault, at
+from nemo_lite.data.values import FAULTS, RowFault, cause_of
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
+
+
+class RowCandidates(NamedTuple):
+    texts: list[str]  # As they were written.
+    messages: list[Message | None]  # The texts, parsed. One that is only a thought has no message.
+    finish_reasons: list[str | None]
+    answer: Message | None  # The row's own, which is held out.
 
 
 @dataclass(frozen=True)
 class Candidates:
     rows: Rows
-    texts: list[list[str]]  # Each row's candidates, as they were written.
-    messages: list[list[Message | None]]  # The texts, parsed. One that is only a thought has no message.
-    answers: list[Message | None]  # Each row's own answer, which is held out.
+    of_rows: list[RowCandidates]
     scored: PredictionData  # It has one row for each message, in order.
 
 
@@ -39,7 +44,7 @@ class _CandidateRows(Rows):
         self._starts.append(len(rows))
         self.source_names, self.source_starts = ["candidates"], [0]
 
-    def slice(self, start: int, stop: int) -> Iterator[Row]:
+    def with_faults(self, start: int = 0, stop: int | None = None) -> Iterator[Row]:
         return iter(self._rows[start:stop])
 
 
@@ -54,20 +59,27 @@ def prepare_candidates(
         raise NemoLiteError(f"data.columns.candidates needs a reward model, and {source.name} is none.")
     if not data.test:
         raise NemoLiteError("Set data.test to the rows to predict.")
-    prompter, texts, messages, answers, each_candidate = Prompter(source, data, date), [], [], [], []
+    prompter, each_candidate = Prompter(source, data, date), []
+    found: list[RowCandidates] = []
     check_overlong(data, REWARD, prompter.max_length)
     rows = read_rows(sources_by_split(data, {"test": data.test})["test"], data, settings.cache_path)
-    for row in rows:
-        with at(row.place):
+    for row in rows.with_faults():
+        try:
+            if row.fault:
+                raise RowFault(row.fault)
             question = Question.of(row.fields)
-            parser = _parser_for(question)
-            texts.append(_texts(row, str(column)))
-            messages.append([_message(text, question, parser) for text in texts[-1]])
-            answers.append(prompter.answer(question, parser))
+            parser, texts = _parser_for(question), _texts(row, str(column))
+            messages = [_message(text, question, parser) for text in texts]
+            reasons = _finish_reasons(row, str(column), len(texts))
+            found.append(RowCandidates(texts, messages, reasons, prompter.answer(question, parser)))
+        except FAULTS as fault:  # The row goes on as one bad candidate, to be reported with the others.
+            found.append(RowCandidates([""], [{"content": ""}], [None], None))
+            each_candidate.append(Row(row.place, {}, {}, fault=cause_of(fault)))
+            continue
         options: dict[str, Any] = {
             name: row.fields[name] for name in ("tools", "chat_template_kwargs") if name in row.fields
         }
-        for number, message in enumerate(messages[-1], 1):
+        for number, message in enumerate(messages, 1):
             if message is None:
                 continue
             completion = [message] if is_conversation(question.prompt) else message["content"]
@@ -77,10 +89,11 @@ def prepare_candidates(
     builder = Builder(scratch, settings.model_copy(update={"data": data}), prompter.template)
     scored_rows, summary = _CandidateRows(each_candidate, rows.notes), builder.summary
     builder.add("test", scored_rows, replace(REWARD, rows="answer"), None)
-    summary.check(data)
+    builder.check_faults()
+    summary.check(settings)
     examples = Examples(scratch / summary.splits["test"][0])
     scored = PredictionData.of(scored_rows, examples, summary, head, prompter.max_length)
-    return Candidates(rows, texts, messages, answers, scored)
+    return Candidates(rows, found, scored)
 
 
 def _parser_for(question: Question) -> ReplyParser:
@@ -106,3 +119,11 @@ def _texts(row: Row, column: str) -> list[str]:
     if not all(isinstance(text, str) for text in texts):
         raise RowFault(f"the candidates in {column!r} must be a text or a list of texts")
     return texts
+
+
+def _finish_reasons(row: Row, column: str, count: int) -> list[str | None]:
+    """`predict` writes them beside its replies. They say nothing of another column."""
+    written = row.original.get("finish_reason")
+    reasons = written if isinstance(written, list) else [written]
+    are_theirs = column.endswith("prediction") or "prediction" not in row.original
+    return reasons if are_theirs and len(reasons) == count else [None] * count

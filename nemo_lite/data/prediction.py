@@ -64,14 +64,15 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
     rows = read_rows(sources["test"], data, settings.cache_path)
 
     def build(builder: Builder) -> None:
-        summary = builder.summary
+        summary, good = builder.summary, (row.fields for row in rows.with_faults() if not row.fault)
         if is_reward:
-            summary.has_labels = shapes.is_pair(rows[0].fields)
+            summary.has_labels = shapes.is_pair(next(good, {}))
             builder.add("test", rows, REWARD if summary.has_labels else replace(REWARD, rows="answer"), None)
             return
-        written = [label for row in rows if (label := row.fields.get("label", "")) != ""]
+        found = [fields.get("label", "") for fields in good]
+        written = [label for label in found if label != ""]
         labelled = sum(not labels.is_hidden(label, space) for label in written)
-        summary.has_labels = labelled == len(rows)
+        summary.has_labels = labelled == len(found)
         if written and not summary.has_labels:
             summary.warnings.append(
                 f"data.test: only {labelled:,} of {len(rows):,} rows have a label (-1 counts as none), "
@@ -81,5 +82,5 @@ def prepare_prediction(settings: Settings, source: ModelSource, date: datetime.d
 
     template = ChatTemplate.of(source, data, date)
     examples, summary = cached_examples(settings, template, sources, ["predict", asdict(head)], build)
-    summary.check(data)
+    summary.check(settings)
     return PredictionData.of(rows, examples["test"], summary, space, max_length)

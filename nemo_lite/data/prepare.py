@@ -12,6 +12,7 @@ import xxhash
 
 from nemo_lite.config.labels import LabelSpace
 from nemo_lite.config.schema import Settings
+from nemo_lite.data.bad_rows import BadRow, check_bad_rows
 from nemo_lite.data.readers.sources import Source
 from nemo_lite.data.rows.table import Rows, read_rows
 from nemo_lite.data.store import Examples
@@ -105,9 +106,13 @@ def _prepare(
     check_overlong(data, task, max_length)
     sources = sources_by_split(data, names)
     head = labels.head_of(source) if task.has_head and not settings.model.reset_head else None
+    has_rewards = task.rows == "prompt" or any(settings.rewards.values())
 
     def build(builder: Builder) -> None:
-        rows = {split: read_rows(found, data, settings.cache_path) for split, found in sources.items()}
+        rows = {
+            split: read_rows(found, data, settings.cache_path, has_rewards)
+            for split, found in sources.items()
+        }
         summary, encoder = builder.summary, None
         if task.rows == "labelled":
             asked = settings.task.problem_type
@@ -115,7 +120,7 @@ def _prepare(
             if first == "test" and head and head.problem_type:
                 summary.label_space = LabelSpace(asked or head.problem_type, head.names)
             else:
-                summary.label_space = labels.infer_label_space(rows[first], asked, head)
+                summary.label_space = _label_space(f"data.{first}", rows[first], head, settings)
             encoder = labels.LabelEncoder(summary.label_space, head)
             summary.notes.append(labels.describe(summary.label_space))
         elif task.has_head:
@@ -126,9 +131,16 @@ def _prepare(
         summary.changes = builder.changes(task.has_head)
 
     held_out = [val_fraction, settings.seed] if val_fraction else None
-    identity = [task.name, task.rows, settings.task.problem_type, head and asdict(head), held_out]
+    identity = [
+        task.name,
+        task.rows,
+        settings.task.problem_type,
+        head and asdict(head),
+        held_out,
+        has_rewards,
+    ]
     examples, summary = cached_examples(settings, template, sources, identity, build, conversations)
-    summary.check(data, is_resumed)
+    summary.check(settings, is_resumed)
     return PreparedData(
         train=examples[first],
         val=examples.get("val"),
@@ -144,6 +156,15 @@ def _prepare(
         },
         rows_of=partial(_rows_of, {"train": sources[first], "val": sources[first]} | sources, settings),
     )
+
+
+def _label_space(key: str, rows: Rows, head: LabelSpace | None, settings: Settings) -> LabelSpace:
+    try:
+        return labels.infer_label_space(rows, settings.task.problem_type, head)
+    except NemoLiteError:  # Bad rows may be why the others' labels do not suffice.
+        found = enumerate(rows.with_faults())
+        check_bad_rows([BadRow(key, at, row.place, row.fault) for at, row in found if row.fault], settings)
+        raise
 
 
 def _rows_of(sources: dict[str, list[Source]], settings: Settings, split: str) -> Rows:

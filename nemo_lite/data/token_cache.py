@@ -21,7 +21,7 @@ from nemo_lite.support.cache import cached
 from nemo_lite.support.errors import NemoLiteError
 
 _KEYS_THAT_SHAPE_ROWS = {"encoding", "sample_by", "max_rows", "columns"}
-_KEYS_THAT_SHAPE_TOKENS = {"max_length", "overlong", "chat_template_kwargs", "train_on"}
+_KEYS_THAT_SHAPE_TOKENS = {"max_length", "overlong", "bad_rows", "chat_template_kwargs", "train_on"}
 _SUMMARY = TypeAdapter(Summary)
 
 
@@ -46,6 +46,7 @@ def cached_examples(
 
     def fill(folder: Path) -> dict[str, Any]:
         build(builder := Builder(folder, settings, template, conversations))
+        builder.check_faults()
         return asdict(builder.summary)
 
     identity = [

@@ -24,14 +24,19 @@ class RowFault(Exception):
     """What is wrong with a row, raised by code that does not know the row's place. `at` adds the place."""
 
 
+FAULTS = RowFault, RecursionError
+
+
+def cause_of(fault: Exception) -> str:
+    return TOO_DEEP if isinstance(fault, RecursionError) else str(fault).removesuffix(".")
+
+
 @contextmanager
 def at(place: str) -> Iterator[None]:
     try:
         yield
-    except RowFault as fault:
-        raise NemoLiteError(f"{place}: {str(fault).removesuffix('.')}.") from None
-    except RecursionError:
-        raise NemoLiteError(f"{place}: {TOO_DEEP}.") from None
+    except FAULTS as fault:
+        raise NemoLiteError(f"{place}: {cause_of(fault)}.") from None
 
 
 def show(value: Any) -> str:

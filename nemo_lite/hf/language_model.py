@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
+from nemo_lite.hf import nf4
+from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.any_model.skeleton import auto_class, build_skeleton, exact_kernels, read_config
 from nemo_lite.hf.export import merged_tensors
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
 _SHARE_FOR_WEIGHTS = 0.8  # The rest of a GPU's memory holds the keys and values of the replies.
+_NF4_BYTES = 0.5 + 4 / nf4.BLOCK  # A value has four bits, and its block has a scale.
 
 
 def gpus_needed(
@@ -22,6 +25,9 @@ def gpus_needed(
     if devices[0].type == "cpu":
         return [devices[0]]
     size = sum(math.prod(shape) for _, shape in source.tensors.values()) * dtype.itemsize
+    if source.rounds_to_nf4:
+        projections = sum(row.size for row in describe_model(source).layer_tensors if row.is_projection)
+        size -= int(projections * (dtype.itemsize - _NF4_BYTES))
     room = _room_for_weights(devices)
     if size > sum(room.values()):
         raise NemoLiteError(

@@ -34,10 +34,9 @@ def _model_in(key: str, folder: Path) -> Path:
         return folder
     if (folder / "hf").is_dir():
         return folder / "hf"
-    if (folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir():
+    if (folder / "run.json").is_file():
         raise NemoLiteError(
-            f"{key}: the run in {folder} has not exported a model yet. Let it finish, or make a model of its "
-            "checkpoint with `nemo-lite export`."
+            f"{key}: the run in {folder} has no model yet. `nemo-lite export` writes a checkpoint's."
         )
     return folder
 

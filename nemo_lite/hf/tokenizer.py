@@ -24,6 +24,9 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.files import write_files
 
+WITH_TOOLS = "with_tools"
+_TEMPLATES = Path(__file__).parent / "templates"
+
 
 @dataclass(frozen=True)
 class TokenizerChanges:
@@ -83,8 +86,10 @@ def tokenizer_stamp(source: ModelSource, chat_template: str | None, date: dateti
     return [hashes, chat_template, date.isoformat() if uses_date else None]
 
 
-def read_chat_template(name: str) -> str:
-    """`data.chat_template`: a Jinja file, a `tokenizer_config.json`, or another model."""
+def read_chat_template(name: str, source: ModelSource) -> str:
+    """`data.chat_template`: a Jinja file, a `tokenizer_config.json`, another model, or `with_tools`."""
+    if name == WITH_TOOLS:
+        return _with_tools(source)
     path = Path(name).expanduser()
     if not path.exists() and path.suffix in (".jinja", ".jinja2", ".j2", ".txt", ".json"):
         raise NemoLiteError(f"data.chat_template: the file {name} does not exist.")
@@ -99,8 +104,22 @@ def read_chat_template(name: str) -> str:
             raise NemoLiteError(f"data.chat_template: {path} is not UTF-8 text.") from None
     elif path.exists():
         template = read_json(path).get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if not template:
+    if not (template := _default_of(template)):
         raise NemoLiteError(f"data.chat_template: {name} has no chat template.")
+    return template
+
+
+def _with_tools(source: ModelSource) -> str:
+    """The model keeps its own turns, so it has only the calls to learn. A base model gets plain ones."""
+    stored = (source.side_json(name).get("chat_template") for name in (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE))
+    own = source.side_files.get(TEMPLATE_FILE, b"").decode() or _default_of(next(filter(None, stored), None))
+    ours, plain = ((_TEMPLATES / f"{name}.jinja").read_text() for name in (WITH_TOOLS, "plain_turns"))
+    if own and ours.splitlines()[0] in own:  # It is the export of a run that had this template.
+        return own
+    return ours.rstrip() + (own or plain)
+
+
+def _default_of(template: Any) -> str | None:
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}.get("default")
     return template

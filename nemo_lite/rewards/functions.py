@@ -50,7 +50,7 @@ class Call:
                 group.environments[sample] if group.environments else None for group, sample in samples
             ]
         return keywords | {
-            "prompts": [deepcopy(group.prompt) for group, _ in samples],
+            "prompts": [deepcopy(group.prompt_of(sample)) for group, sample in samples],
             "completions": [deepcopy(group.completions[sample]) for group, sample in samples],
             "completion_ids": [list(group.completion_ids[sample]) for group, sample in samples],
             "trainer_state": SimpleNamespace(**self.state),

@@ -26,6 +26,10 @@ class Group:
     # The completions' messages, with reasoning and calls parsed. Built-in rewards and models read these.
     parsed: list[list[Message]] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # The row's tools and chat_template_kwargs.
+    own_prompts: list[Any] | None = None  # An environment may add another text to each sample's prompt.
+
+    def prompt_of(self, sample: int) -> Any:
+        return self.own_prompts[sample] if self.own_prompts else self.prompt
 
     def turns(self, sample: int) -> list[Message]:
         completion = (self.parsed or self.completions)[sample]

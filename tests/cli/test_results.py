@@ -12,7 +12,8 @@ from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.commands.results.plot import draw
 from nemo_lite.hf.adapter import adapter_in
 from nemo_lite.hf.model_card import _signed, write_card_of_merged, write_model_card
-from tests.models import make_model, metric_lines, train
+from nemo_lite.support import console
+from tests.models import make_model, metric_lines, train, write_rows
 from tests.run.test_saving import Peak
 
 
@@ -123,3 +124,45 @@ def test_only_a_card_that_nobody_has_edited_is_replaced(tmp_path):
         card.write_text(text)
         write_model_card(tmp_path, "org/model", settings, 3, {})
         assert card.read_text() == text
+
+
+def test_compare_fits_the_terminal_and_puts_a_score_under_its_run(cli, runs, monkeypatch):
+    rows = write_rows(Path("rows.jsonl"), [{"prompt": "Q", "completion": "A"}])
+    options = [
+        f"data.test={rows}",
+        "trainer.accelerator=cpu",
+        "generate.max_new_tokens=2",
+        "rewards=overlong",
+    ]
+    for name, model in {"of_worst": runs / "worst", "of_base": runs / "base"}.items():
+        assert cli("predict", f"model.path={model}", f"output_dir={name}", *options)[0] == 0
+    out = cli("compare", runs / "last", "of_worst", runs / "worst")[1]
+    table = {words[0]: words[1:] for line in out.splitlines() if (words := line.split())}
+    assert table["Metric"] == ["last", "worst"] and table["test_rewards/overlong"] == ["-", "-1"]
+    assert "predict on rows.jsonl:" in out
+
+    monkeypatch.setattr(console.out, "_width", 48)
+    out = cli("compare", runs / "last", "of_worst", runs / "worst", "of_base")[1]
+    assert max(map(len, out.splitlines())) <= 48
+    scores = [line.split()[1:] for line in out.splitlines() if line.startswith("test_reward ")]
+    assert scores == [["-", "-1"], ["-1"]]
+
+
+def test_a_runs_folder_stands_for_its_model(cli, runs):
+    options = ["task=dpo", "peft=lora", "trainer.max_steps=1", "trainer.accelerator=cpu", "logger=none"]
+    assert (
+        cli(
+            "train",
+            f"model.path={runs / 'last'}",
+            f"model.reference={runs / 'worst'}",
+            "output_dir=next",
+            *options,
+        )[0]
+        == 0
+    )
+    base = json.loads(Path("next/adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == str(runs / "last/hf")
+    rows = write_rows(Path("pairs.jsonl"), [{"prompt": "Q", "chosen": "A", "rejected": "B"}])
+    assert cli("evaluate", "task=dpo", "model.path=next", f"data.test={rows}", options[3])[0] == 0
+    shutil.rmtree("next/hf")
+    assert "has no model yet" in cli("plan", "model.path=next")[2]

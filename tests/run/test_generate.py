@@ -5,6 +5,9 @@ import io
 import json
 import math
 import re
+import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,12 +17,13 @@ from safetensors.torch import load_file, save_file
 from nemo_lite import NemoLiteError, load_config, predict
 from nemo_lite.cli import main
 from nemo_lite.commands.inference import replier
+from nemo_lite.commands.inference.chat import _Printer
 from nemo_lite.commands.inference.reply_log import ReplyLog
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.data.prompts import Question
 from nemo_lite.generation import on_transformers
 from nemo_lite.generation.requests import Reply
-from nemo_lite.hf import language_model
+from nemo_lite.hf import language_model, nf4
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.console import printable
 from tests.any_model.families import make_family
@@ -312,6 +316,8 @@ def test_long_prompts_and_cut_replies_are_reported(tmp_path, capfd):
         ("data.shuffle=false", "no use for data.shuffle"),
         ("generate.top_k=2", "need sampling"),
         ("generate.samples=2", "need sampling"),
+        ("generate.min_reward=1", "predict has no rewards"),
+        ("rewards=exact_match", "needs an answer, or a column named solution"),
         ("task=dpo", "leave task=dpo out"),
         ("data.overlong=truncate", "would change its question"),
         ("data.micro_batch_size=2 data.global_batch_size=3", "no use for data.global_batch_size"),
@@ -331,10 +337,12 @@ def test_a_reward_model_picks_the_best_of_the_samples(tmp_path, model):
     rows = [{"messages": [*row["messages"], {"role": "assistant", "content": "Own"}]} for row in CHATS]
     sampled = predicted(tmp_path / "sampled", model, rows, *SAMPLED)
     sampled[1]["prediction"], sampled[2]["prediction"] = None, "Own"
+    sampled[0]["finish_reason"], sampled[3]["finish_reason"] = ["length", "length", "stop"], ["length"] * 3
+    sampled[2]["finish_reason"], sampled[4]["finish_reason"] = "stop", ["stop"] * 3
     scoring = ("+data.columns.candidates=prediction", "generate.max_new_tokens=256")
     lines = predicted(tmp_path / "best", reward_model, sampled, *scoring)
     assert lines.pop(1)["left_out"] == "left out for having no candidate"
-    assert metrics(tmp_path / "best") == {"test_exact_match": 1 / 4}
+    assert metrics(tmp_path / "best") == {"test_exact_match": 1 / 3}
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(reward_model)
     judge = transformers.AutoModelForSequenceClassification.from_pretrained(reward_model)
@@ -345,7 +353,11 @@ def test_a_reward_model_picks_the_best_of_the_samples(tmp_path, model):
             judge(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats
         ]
         assert line["scores"] == pytest.approx(rewards, abs=1e-5)
-        assert line["prediction"] == texts[rewards.index(max(rewards))]
+        reasons = line["finish_reason"] if len(texts) > 1 else ["stop"]
+        finished = [
+            (reward, text) for reward, text, why in zip(rewards, texts, reasons, strict=True) if why == "stop"
+        ]
+        assert line["best"] == line["prediction"] == (max(finished)[1] if finished else None)
 
 
 def test_a_reward_model_scores_the_answers_of_candidates_without_their_markup(tmp_path):
@@ -362,7 +374,8 @@ def test_a_reward_model_scores_the_answers_of_candidates_without_their_markup(tm
     assert metrics(tmp_path / "best") == {"test_exact_match": 1}
 
 
-def test_chat_keeps_the_conversation_until_it_is_cleared(model, monkeypatch, capfd):
+@pytest.mark.parametrize("layout", ["", "trainer.devices=4 parallel.tp=2"])
+def test_chat_keeps_the_conversation_until_it_is_cleared(model, monkeypatch, capfd, layout):
     opening = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     first = alone(model, opening)
     second = alone(
@@ -371,8 +384,77 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(model, monkeypatch, cap
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nWhy?\n/clear\n\nHi\n"))
     capfd.readouterr()
     options = ["--system", "Be brief.", f"generate.max_new_tokens={LIMIT}", "trainer.accelerator=cpu"]
-    assert main(["chat", str(model), *options]) == 0
+    assert main(["chat", str(model), *options, *layout.split()]) == 0
     assert capfd.readouterr().out == printable(f"{first}\n{second}\n{first}\n")
+
+
+def test_ctrl_c_ends_only_the_reply_of_a_split_model(tmp_path, monkeypatch, capfd):
+    folder, watch, sizes = make_model(tmp_path / "model", max_position_embeddings=4096), _Printer.watch, []
+
+    def interrupted_once(printer, tokens):
+        sizes.append(len(tokens))
+        if sizes == [1, 2]:
+            raise KeyboardInterrupt
+        watch(printer, tokens)
+
+    monkeypatch.setattr(_Printer, "watch", interrupted_once)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nHi\n"))
+    layout = ["trainer.accelerator=cpu", "trainer.devices=2", "parallel.pp=2"]
+    assert main(["chat", str(folder), "generate.max_new_tokens=40", *layout]) == 0
+    assert sizes == [1, 2, *range(1, 41), 40]
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+def test_chat_shows_each_call_and_runs_it(scripted, monkeypatch, capfd):
+    folder, replies, prompts = scripted
+    call = " to=functions.add<|channel|>commentary json<|message|>%s"
+    replies += [call % '{"a":2}', call % '{"a":2,"b":3}', FINAL + "Five."]
+    monkeypatch.setitem(sys.modules, "my_tools", SimpleNamespace(add=add))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Sum?\n"))
+    assert main(["chat", str(folder), "--tools", "my_tools.add", "trainer.accelerator=cpu", THEIRS]) == 0
+    shown = capfd.readouterr().out
+    assert "[call] add(a=2, b=3)\n[result] 5\n" in shown and shown.endswith("Five.\n")
+    assert "Add two numbers." in prompts[0] and "missing 1 required" in prompts[1] and '"5"' in prompts[2]
+
+
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+def test_nf4_stays_quantized_and_replies_as_the_rounded_model_does(tmp_path, model, monkeypatch, backend):
+    rows = [{"messages": [*CHATS[0]["messages"], {"role": "assistant", "content": "<new>"}]}]
+    options = [f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "model.new_tokens=['<new>']"]
+    options += [
+        "peft=lora",
+        "model.quantize=nf4",
+        "trainer.max_steps=2",
+        "optim.lr=0.01",
+        "checkpoint.keep_last=0",
+    ]
+    adapter = train(tmp_path / "run", f"model.path={model}", *options).hf_dir / "adapter"
+    held, loaded = [], replier.Replier.loaded
+    monkeypatch.setattr(
+        replier.Replier, "loaded", lambda self: held.append(self.settings.model.quantize) or loaded(self)
+    )
+    merged = predicted(tmp_path / "merged", adapter, CHATS)
+    assert (
+        predicted(tmp_path / "nf4", adapter, CHATS, "model.quantize=nf4", f"model.backend={backend}")
+        == merged
+    )
+    assert held == [None, "nf4"]
+    base = predicted(tmp_path / "base", model, CHATS, "model.quantize=nf4", f"model.backend={backend}")
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(model)
+    for name, weight in rounded.named_parameters():
+        if name.endswith("proj.weight"):
+            weight.data = nf4.dequantize(*nf4.quantize(weight.data), weight.shape, torch.float32)
+    rounded.save_pretrained(folder := shutil.copytree(model, tmp_path / "rounded"))
+    assert [line["prediction"] for line in base] == [alone(folder, row["messages"]) for row in CHATS]
 
 
 def test_a_model_that_is_too_large_for_one_gpu_is_spread(model, monkeypatch):

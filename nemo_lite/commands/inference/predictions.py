@@ -43,9 +43,19 @@ def exact_match_metric(matches: list[float], row_count: int) -> dict[str, float]
     return {"test_exact_match": sum(matches) / len(matches)} if matches else {}
 
 
+def best_of(scores: list[float | None], finish_reasons: list[Any], least: float | None) -> int | None:
+    """The first of the finished samples that score highest. One that was cut off never wins."""
+    able = {
+        sample: score
+        for sample, (score, reason) in enumerate(zip(scores, finish_reasons, strict=True))
+        if score is not None and reason != "length" and (least is None or score >= least)
+    }
+    return max(able, key=able.__getitem__, default=None)
+
+
 def _lines(rows: Rows, added: Iterable[dict[str, Any]], taken: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     renamed: dict[str, str] = {}
-    for row, ours in zip(rows, added, strict=True):
+    for row, ours in zip(rows.with_faults(), added, strict=True):
         line = {}
         for name, value in row.original.items():
             free = name

@@ -1,12 +1,14 @@
 """The model that `predict` and `chat` generate with, and where it lies."""
 
-from contextlib import suppress
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 
-from nemo_lite.config.schema import Settings
+from nemo_lite.config.schema import PeftSettings, Settings
 from nemo_lite.families.architecture import Architecture, NoLayers
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.generation.on_transformers import TransformersGenerator
@@ -20,6 +22,7 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.training.starting_point import check_layout, describe_policy
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Replier:
 
     @classmethod
     def place(
-        cls, settings: Settings, source: ModelSource, hardware: Hardware, one_rank: bool = False
+        cls, settings: Settings, source: ModelSource, hardware: Hardware, one_copy: bool = False
     ) -> "Replier":
         """Unless a layout is given, each device gets a copy of the model, or else all share one."""
         layout, devices = hardware.layout, [[device] for device in hardware.devices]
@@ -42,43 +45,73 @@ class Replier:
         if settings.model.backend != "transformers":
             with suppress(NoLayers):  # transformers generates with some models that we cannot even describe.
                 architecture = Architecture.read(source)
-        needed = devices[0] if is_split else gpus_needed(source, hardware.runtime.dtype, hardware.devices)
+        dtype = hardware.runtime.dtype
+        needed = devices[0] if is_split else gpus_needed(source, dtype, hardware.devices)
         if len(needed) > 1:
             console.info(f"The model does not fit on one GPU, so it is spread over {len(needed)}.")
-            if one_rank:  # Only transformers spreads one rank's model.
-                architecture = None
             if architecture is not None:
                 layout = replace(layout, pp=len(needed), dp=layout.dp // len(needed))
-            elif hardware.launched is not None:
+            elif hardware.launched is not None or source.rounds_to_nf4:
                 raise NemoLiteError(
-                    f"{source.name} does not fit on one GPU. Run predict without torchrun or srun, and it "
-                    "spreads the model over a node's GPUs."
+                    f"{source.name} does not fit on one GPU. transformers spreads it over a node's GPUs, but "
+                    "not under torchrun or srun, and not with model.quantize."
                 )
-        if one_rank or (len(needed) > 1 and architecture is None):
-            layout, devices = Layout(), [needed]
+            else:
+                layout, devices = Layout(), [needed]
+        if one_copy and not settings.parallel.groups:  # Only the experts may need ranks of DP.
+            ranks = layout.tp * layout.cp * layout.gtp
+            layout = replace(layout, dp=math.lcm(ranks, layout.expert_ranks) // ranks)
+            devices = devices[: layout.world_size]
         hardware = replace(hardware, layout=layout, devices=[each[0] for each in devices])
+        if source.rounds_to_nf4:
+            settings, architecture = describe_policy(_with_quantized_base(settings, source), source, None)
+            source = replace(source, rounds_to_nf4=False)
         if architecture is None:
             return cls(settings, source, hardware, devices, None)
-        architecture.check_layout(layout)
-        model = TrainedModel(architecture.with_stored_names(source), None, settings.peft)
+        check_layout(architecture, settings, layout)
+        model = TrainedModel(
+            architecture.with_stored_names(source), None, settings.peft, tuple(settings.model.freeze)
+        )
+        lora = settings.peft if settings.peft.is_lora else None
         weights = InitialWeights.find(
-            source, model.architecture, model.table, False, settings.seed, cache=settings.cache_path
+            source, model.architecture, model.table, False, settings.seed, lora, settings.cache_path
         )
         return cls(settings, source, hardware, devices, (model, weights))
 
-    def load(self) -> Generator:
-        """Every rank calls it."""
-        from nemo_lite.parallel.groups import build_groups, group_of
+    # The ranks call these.
 
-        parallel, devices = self.settings.parallel, self.devices[dist.get_rank() % len(self.devices)]
-        control = group_of(range(dist.get_world_size()), "gloo", parallel, "control")
+    def device(self) -> torch.device:
+        return self._own_devices()[0]
+
+    def control(self) -> dist.ProcessGroup:
+        from nemo_lite.parallel.groups import group_of
+
+        return group_of(range(dist.get_world_size()), "gloo", self.settings.parallel, "control")
+
+    @contextmanager
+    def loaded(self) -> Iterator[Generator]:
         if self.own is None:
             dtype, cache = self.hardware.runtime.dtype, self.settings.cache_path
-            module = load_language_model(self.source, dtype, devices, cache)
-            return TransformersGenerator(module, DynamicRopes(module), control)
+            module = load_language_model(self.source, dtype, self._own_devices(), cache)
+            yield TransformersGenerator(module, DynamicRopes(module), self.control())
+            return
         from nemo_lite.engine.engine import Engine
-        from nemo_lite.generation.own_layers import OwnGenerator
+        from nemo_lite.generation.live import live_generator
+        from nemo_lite.parallel.groups import build_groups
 
-        backend = dist.get_default_backend_for_device(devices[0])
-        groups = build_groups(self.hardware.layout, parallel, backend, control, None)
-        return OwnGenerator(Engine(self.settings, *self.own, groups, devices[0], self.source))
+        backend = dist.get_default_backend_for_device(self.device())
+        groups = build_groups(self.hardware.layout, self.settings.parallel, backend, self.control(), None)
+        with live_generator(
+            Engine(self.settings, *self.own, groups, self.device(), self.source)
+        ) as generator:
+            yield generator
+
+    def _own_devices(self) -> list[torch.device]:
+        return self.devices[dist.get_rank() % len(self.devices)]
+
+
+def _with_quantized_base(settings: Settings, source: ModelSource) -> Settings:
+    """The layers hold NF4, as in QLoRA. An adapter stays apart, as rounding would wipe out its update."""
+    model = settings.model.model_copy(update={"quantize": "nf4", "freeze": [] if source.adapter else ["*"]})
+    peft = PeftSettings(name="lora") if source.adapter else settings.peft
+    return settings.model_copy(update={"model": model, "peft": peft})

@@ -45,7 +45,9 @@ class ReplyLog:
     def append(self, replies: dict[tuple[int, int], Reply]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             for (row, sample), reply in replies.items():
-                values = {"row": row, "sample": sample, "tokens": reply.tokens, "is_cut": reply.is_cut}
+                values: dict[str, Any] = {"row": row, "sample": sample}
+                values |= {"tokens": reply.tokens, "is_cut": reply.is_cut}
+                values |= {"end": reply.end} if reply.end else {}
                 file.write(json.dumps(values | {"checksum": hash_of(values)}) + "\n")
 
     def replies(self) -> dict[tuple[int, int], Reply]:
@@ -55,7 +57,8 @@ class ReplyLog:
             with suppress(ValueError, KeyError, TypeError):
                 values = dict(json.loads(line))
                 if values.pop("checksum") == hash_of(values):
-                    found[values["row"], values["sample"]] = Reply(values["tokens"], values["is_cut"])
+                    reply = Reply(values["tokens"], values["is_cut"], end=values.get("end"))
+                    found[values["row"], values["sample"]] = reply
         return found
 
     def _header(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.commands.coordinator import Coordinator
-from nemo_lite.commands.inference.predictions import exact_match_metric, write_predictions
+from nemo_lite.commands.inference.predictions import best_of, exact_match_metric, write_predictions
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.candidates import Candidates, prepare_candidates
 from nemo_lite.data.prediction import PredictionData, prepare_prediction
@@ -57,7 +57,9 @@ def launch(config: DictConfig, settings: Settings, source: ModelSource) -> None:
         if candidates is None:
             ranks.once(lambda: write_predictions(folder, data.rows, scored, metrics))
         else:
-            ranks.once(lambda: _write_best_candidates(folder, candidates, scored))
+            ranks.once(
+                lambda: _write_best_candidates(folder, candidates, scored, settings.generate.min_reward)
+            )
         ranks.once(lambda: folder.write_config(config))
 
 
@@ -98,21 +100,20 @@ def _scored_rows(
 
 
 def _write_best_candidates(
-    folder: RunFolder, candidates: Candidates, scored: Iterator[dict[str, Any]]
+    folder: RunFolder, candidates: Candidates, scored: Iterator[dict[str, Any]], least: float | None
 ) -> None:
     added: list[dict[str, Any]] = []
     matches: list[float] = []
-    for texts, messages, answer in zip(
-        candidates.texts, candidates.messages, candidates.answers, strict=True
-    ):
+    for texts, messages, reasons, answer in candidates.of_rows:
         results = [next(scored) if message else _NO_ANSWER for message in messages]
         rewards = [result["prediction"] for result in results]
         if all(reward is None for reward in rewards):
             reason = results[0]["left_out"] if results else "left out for having no candidate"
-            added.append({"prediction": None, "scores": None, "left_out": reason})
+            added.append({"prediction": None, "scores": None, "best": None, "left_out": reason})
             continue
-        best = rewards.index(max(reward for reward in rewards if reward is not None))
-        added.append({"prediction": texts[best], "scores": rewards})
-        if answer is not None and (message := messages[best]):
+        best = best_of(rewards, reasons, least)
+        text = None if best is None else texts[best]
+        added.append({"prediction": text, "scores": rewards, "best": text})
+        if answer is not None and best is not None and (message := messages[best]):
             matches.append(is_exact_match(message, answer))
-    write_predictions(folder, candidates.rows, added, exact_match_metric(matches, len(added)))
+    write_predictions(folder, candidates.rows, added, exact_match_metric(matches, len(added)), ("best",))

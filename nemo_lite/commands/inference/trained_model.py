@@ -1,21 +1,19 @@
 """The reference model of the run that trained a model."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from nemo_lite.checkpoint.run_folder import RunFolder
+from nemo_lite.commands.results.summary import working_folder
 from nemo_lite.config.schema import ModelSettings, Settings
-from nemo_lite.engine.trained_model import open_trained, run_of
+from nemo_lite.engine.trained_model import run_of
 from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.fingerprint import fingerprint
 from nemo_lite.hf.reference import REFERENCE_FILE, RunReference
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
-
-__all__ = ["open_reference_of", "open_trained"]
 
 _ASK_FOR_REFERENCE = "Set model.reference to the model that the training started from."
 
@@ -64,14 +62,7 @@ def _reference_of_run(source: ModelSource) -> RunReference | None:
         if invariants["task.name"] not in ("dpo", "kto"):
             return None
         identity = invariants.get("model.reference") or invariants["model.path"]
-        model, working = ModelSettings(**config["model"]), _working_folder(folder, config["output_dir"])
+        model, working = ModelSettings(**config["model"]), working_folder(folder, config["output_dir"])
         return RunReference.of(model, config["seed"], identity, working)
     except (ValidationError, LookupError, NemoLiteError):
         return None
-
-
-def _working_folder(run: Path, output_dir: str) -> Path:
-    """A relative `output_dir` shows where the run was started, and so where its other paths begin."""
-    parts = Path(output_dir).parts
-    is_below = 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts
-    return run.parents[len(parts) - 1] if is_below else Path.cwd()

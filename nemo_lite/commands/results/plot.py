@@ -1,5 +1,6 @@
 """The curves of one run or of several, as a PNG: the losses, and the task's main metric."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from nemo_lite.support import console, files
 _LINE_STYLES = ("-", "--", ":", "-.")
 _COLOURS = 10  # matplotlib's cycle has this many.
 _MOST_POINTS = 500
+_GRPO_PANELS = ("reward", "val_reward", "completions/mean_length")
 
 
 def save_plot(path: Path, runs: Mapping[str, RunFolder]) -> None:
@@ -34,7 +36,7 @@ def draw(runs: Mapping[str, RunFolder]) -> Any:
     curves = {}
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
         split = "Validation" if metric.startswith("val_") else "Training"
-        axes.set(title=f"{split} {metric.removeprefix('val_').replace('_', ' ')}", xlabel="Step")
+        axes.set(title=f"{split} {re.sub('[_/]', ' ', metric.removeprefix('val_'))}", xlabel="Step")
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
@@ -58,14 +60,19 @@ def draw(runs: Mapping[str, RunFolder]) -> Any:
 
 def _panels(runs: Mapping[str, RunFolder]) -> list[str]:
     """The losses, then each task's main metric: on the validation rows, if the run has them."""
-    losses, main_metrics = ["loss"], []
+    first, main_metrics = [], []
     for run in runs.values():
         logged, record = run.final_metrics(), run.record()
-        if "val_loss" in logged:
-            losses.append("val_loss")
-        names = TASKS[record.resume_invariants["task.name"]].metrics if record else ()
+        task = record.resume_invariants["task.name"] if record else None
+        if task == "grpo":  # Its loss says nothing of how well it learns.
+            first += [name for name in _GRPO_PANELS if name in logged]
+            continue
+        first += ["loss", "val_loss"] if "val_loss" in logged else ["loss"]
+        names = TASKS[task].metrics if task else ()
         main_metrics += [each for name in names for each in (f"val_{name}", name) if each in logged][:1]
-    return list(dict.fromkeys(losses + main_metrics))
+        if "val_reward" in logged:
+            main_metrics.append("val_reward")
+    return list(dict.fromkeys(first + main_metrics)) or ["loss"]
 
 
 def _curve(lines: list[dict[str, Any]], metric: str) -> tuple[list[float], list[float]]:

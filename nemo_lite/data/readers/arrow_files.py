@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from nemo_lite.data.readers.reading import Reading, Records
-from nemo_lite.data.values import at, parse_embedded
+from nemo_lite.data.values import FAULTS, cause_of, parse_embedded
 from nemo_lite.support.errors import NemoLiteError
 
 BATCH_ROWS = 256
@@ -46,7 +46,7 @@ def read_parquet_folder(path: Path, name: str, reading: Reading) -> Records:
         in_names = dataset.get_partition_keys(part.partition_expression)
         file = Path(part.path)
         for place, record in read_parquet(file, str(name / file.relative_to(path)), reading):
-            yield place, in_names | record
+            yield place, record if isinstance(record, str) else in_names | record
 
 
 def read_arrow(path: Path, name: str, reading: Reading) -> Records:
@@ -79,9 +79,11 @@ def _records(batches: Iterable[pa.RecordBatch], name: str) -> Records:
         for start in range(0, len(batch), BATCH_ROWS):
             for row in batch.slice(start, BATCH_ROWS).to_pylist():
                 number += 1
-                with at(place := f"{name}, row {number}"):
-                    record = {key: _plain(value, kinds[key]) for key, value in row.items()}
-                yield place, record
+                try:
+                    record: Any = {key: _plain(value, kinds[key]) for key, value in row.items()}
+                except FAULTS as fault:
+                    record = cause_of(fault)
+                yield f"{name}, row {number}", record
 
 
 def _plain(value: Any, kind: pa.DataType) -> Any:

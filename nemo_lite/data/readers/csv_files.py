@@ -23,15 +23,14 @@ def read_csv(path: Path, name: str, reading: Reading, delimiters: str = ",;\t|")
             return
         reading.delimiter, line = header.delimiter, top[header.line - 1]
         is_literal = _quotes_are_text(islice(_lines(path, name, reading), header.line, None), header)
-        reader = csv.reader(
-            islice(_lines(path, name, reading), header.line, None),
-            delimiter=header.delimiter,
-            quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
+        dialect = {
+            "delimiter": header.delimiter,
+            "quoting": csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
             # After a header such as "text, label", the space belongs to the delimiter.
-            skipinitialspace=0 < line.count(header.delimiter) == line.count(header.delimiter + " "),
-            strict=True,
-        )
-        yield from table_records(_rows(reader, header, name, reading), header, name, "line", reading)
+            "skipinitialspace": 0 < line.count(header.delimiter) == line.count(header.delimiter + " "),
+        }
+        rows = _rows(islice(_lines(path, name, reading), header.line, None), dialect, header, name, reading)
+        yield from table_records(rows, header, name, "line", reading)
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -61,13 +60,24 @@ def _quotes_are_text(lines: Iterator[str], header: Header) -> bool:
     return has_stray_quote and len(header.cells) > 1
 
 
-def _rows(reader: Any, header: Header, name: str, reading: Reading) -> Iterator[tuple[int, list[str]]]:
-    line = header.line + 1
-    try:
-        for cells in reader:
+def _rows(
+    lines: Iterator[str], dialect: dict[str, Any], header: Header, name: str, reading: Reading
+) -> Iterator[tuple[int, list[str] | str]]:
+    last = ""
+    reader = csv.reader((last := text for text in lines), strict=True, **dialect)
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            if (cells := next(reader, None)) is None:
+                return
             yield line, cells
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        is_too_long = "field limit" in str(error)
-        cause = reading.too_long if is_too_long else "a quote is not closed where the cell ends"
-        raise NemoLiteError(f"{name}, line {line}: {cause}. {QUOTING}") from None
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise NemoLiteError(f"{name}, line {line}: {reading.too_long}. {QUOTING}.") from None
+            # Where quotes are left open, pieces of this row would be taken for the next rows.
+            if header.line + reader.line_num > line or last.count('"') % 2:
+                raise NemoLiteError(
+                    f"{name}, line {line}: a quote is not closed where the cell ends, so the rows after it "
+                    f"cannot be told apart. {QUOTING}."
+                ) from None
+            yield line, f"a quote is not closed where the cell ends. {QUOTING}"

@@ -15,8 +15,8 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 MAX_ROW_CHARACTERS, MAX_DOCUMENT_CHARACTERS = 16_000_000, 256_000_000
 _USUAL_SPLITS = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
 
-# Each row comes with its place, such as "a.csv, line 3".
-type Records = Iterator[tuple[str, dict[str, Any]]]
+# Each row comes with its place, such as "a.csv, line 3". A row that cannot be read is the text of the cause.
+type Records = Iterator[tuple[str, dict[str, Any] | str]]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from nemo_lite.data.values import listed, show
 from nemo_lite.support.errors import NemoLiteError
 
 HEADER_WITHIN_LINES = 30
-QUOTING = 'A cell that holds the delimiter, a line break or a quote goes in quotes, with "" for a quote.'
+QUOTING = 'A cell that holds the delimiter, a line break or a quote goes in quotes, with "" for a quote'
 
 
 @dataclass
@@ -45,7 +45,7 @@ def find_header(lines: list[list[Header]], reading: Reading) -> Header | None:
 
 
 def table_records(
-    rows: Iterable[tuple[int, list[str]]], header: Header, name: str, unit: str, reading: Reading
+    rows: Iterable[tuple[int, list[str] | str]], header: Header, name: str, unit: str, reading: Reading
 ) -> Records:
     """`rows` are the numbered rows below the header. Messages call them by `unit`: "line" or "row"."""
     names = _column_names(header, f"{name}, {unit} {header.line}")
@@ -53,7 +53,11 @@ def table_records(
         reading.notes.append(f"{name}: the header is on {unit} {header.line}; skipped {show(header.title)}.")
     repeated_headers, last_place, last_cell = [], "", ""
     for line, cells in rows:
-        place, stripped = f"{name}, {unit} {line}", [cell.strip() for cell in cells]
+        place = f"{name}, {unit} {line}"
+        if isinstance(cells, str):  # It says why the row cannot be read.
+            yield place, cells
+            continue
+        stripped = [cell.strip() for cell in cells]
         is_empty_text = header.delimiter and cells == [""] and len(names) == 1  # A CSV file writes it as "".
         if not any(stripped) and not is_empty_text:
             continue
@@ -61,11 +65,9 @@ def table_records(
         if stripped == header.cells and len(names) > 1:
             repeated_headers.append(line)
         elif len(cells) < len(names) or any(stripped[len(names) :]):
-            raise NemoLiteError(
-                f"{place}: the header on {unit} {header.line} has {len(names)} columns ({listed(names)}), "
-                f"but this row has {len(cells)}: {show(cells)}. "
-                + (QUOTING if header.delimiter else "Give each filled column a name.")
-            )
+            widths = f"the header on {unit} {header.line} has {len(names)} columns ({listed(names)})"
+            advice = QUOTING if header.delimiter else "Give each filled column a name"
+            yield place, f"{widths}, but this row has {len(cells)}: {show(cells)}. {advice}"
         else:
             last_place, last_cell = place, next(filter(None, stripped), "")
             yield place, dict(zip(names, cells, strict=False))

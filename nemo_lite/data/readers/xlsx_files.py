@@ -32,7 +32,7 @@ def read_xlsx(path: Path, name: str, reading: Reading, sheet_name: str | None = 
             headers = {title: _header(sheet, reading) for title, (sheet, _) in sheets.items()}
             title = _choose_sheet(headers, sheet_name, name, reading)
             if header := headers[title]:
-                rows = _rows(*sheets[title], header, name, reading)
+                rows = _rows(*sheets[title], header, reading)
                 yield from table_records(rows, header, name, "row", reading)
     except (BadZipFile, KeyError, ValueError, SyntaxError, EOFError) as error:
         raise NemoLiteError(
@@ -65,8 +65,8 @@ def _choose_sheet(headers: dict[str, Header | None], wanted: str | None, name: s
 
 
 def _rows(
-    values: Any, formulas: Any, header: Header, name: str, reading: Reading
-) -> Iterator[tuple[int, list[str]]]:
+    values: Any, formulas: Any, header: Header, reading: Reading
+) -> Iterator[tuple[int, list[str] | str]]:
     formulas.reset_dimensions()
     read = [index for index, column in enumerate(header.cells) if reading.is_known(column)]
     named = {index for index, column in enumerate(header.cells) if column}
@@ -74,14 +74,7 @@ def _rows(
     spans: list[tuple[Any, str]] = []  # The merged ranges in this row, each with its first cell's text.
     numbered = enumerate(zip(values.rows, formulas.rows, strict=True), 1)
     for line, (row, written) in islice(numbered, header.line, None):
-        for cell, source in [(row[index], written[index]) for index in read if index < len(row)]:
-            if cell.data_type == "e":
-                raise NemoLiteError(f"{name}, cell {cell.coordinate} holds the error {cell.value}.")
-            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
-                raise NemoLiteError(
-                    f"{name}, cell {cell.coordinate} holds a formula that was never computed. "
-                    "Open the workbook in a spreadsheet program, and save it."
-                )
+        faults = (_fault(row[index], written[index]) for index in read if index < len(row))
         cells = [_text(cell.value) for cell in row]
         cells += [""] * (len(header.cells) - len(cells))
         spans = [(span, text) for span, text in spans if span.max_row >= line]
@@ -89,7 +82,18 @@ def _rows(
         for span, text in spans:
             for index in named.intersection(range(span.min_col - 1, span.max_col)):
                 cells[index] = text
-        yield line, cells
+        yield line, next(filter(None, faults), cells)
+
+
+def _fault(cell: Any, written: Any) -> str | None:
+    if cell.data_type == "e":
+        return f"cell {cell.coordinate} holds the error {cell.value}"
+    if written.data_type == "f" and cell.value is None and cell.data_type == "n":
+        return (
+            f"cell {cell.coordinate} holds a formula that was never computed. "
+            "Open the workbook in a spreadsheet program, and save it"
+        )
+    return None
 
 
 def _merged_ranges(sheet: Any) -> defaultdict[int, list[Any]]:

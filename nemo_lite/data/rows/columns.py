@@ -102,6 +102,12 @@ class Columns:
         }
         self._matches: dict[tuple[str, ...], dict[str, str]] = {}
 
+    @property
+    def trains_on_best(self) -> bool:
+        """Whether the answer is the column in which `predict` gives each row's winning sample."""
+        answers = self.renamed_in_source & {"response", "completion"}
+        return any(folded(self.renames[ours]) == "best" for ours in answers)
+
     def knows(self, column: str) -> bool:
         return folded(column) in _OURS or self.renames_column(column)
 
@@ -148,11 +154,17 @@ class Columns:
                 )
         return {ours: found[0] for ours, found in candidates.items()}
 
-    def check_renames(self, key: str, name: str, columns: list[str], may_be_ours: bool) -> None:
+    def check_renames(
+        self, key: str, name: str, columns: list[str], may_be_ours: bool, is_training: bool
+    ) -> None:
         """Refuse a rename of a missing column. With `may_be_ours`, a column under our own name will do."""
         present = set(map(folded, columns))
+        fields = {"weight", *map(_OURS.get, present)}
+        # A run that trains on other answers, such as `best`, validates on rows with their own.
+        if is_training and fields & {"messages", "completion", "response"}:
+            fields |= {"response", "completion"}
         for ours, theirs in self.renames.items():
-            has_our_name = may_be_ours and ours in ("weight", *map(_OURS.get, present))
+            has_our_name = may_be_ours and ours in fields
             if folded(theirs) not in present and not has_our_name:
                 raise NemoLiteError(
                     f"data.columns.{ours}: {name} ({key}) has no column {show(theirs)}. "

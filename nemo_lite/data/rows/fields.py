@@ -9,7 +9,7 @@ from nemo_lite.data.rows.columns import CONTENT_FIELDS, FIELDS, FOREIGN, TURN_FI
 from nemo_lite.data.rows.conversations import UNREAD, conversation, is_conversation, only_repeats
 from nemo_lite.data.rows.token_rows import read_token_row
 from nemo_lite.data.rows.tools import tool_schemas
-from nemo_lite.data.values import RowFault, as_weight, show, structure, truth
+from nemo_lite.data.values import FAULTS, RowFault, as_weight, cause_of, show, structure, truth
 
 
 @dataclass
@@ -22,6 +22,8 @@ class Row:
     # is not among them once it has become a message.
     renamed: set[str] = field(default_factory=set)
     lacks_answer: bool = False  # The column that `data.columns` names as the answer holds a null.
+    has_no_winner: bool = False  # That column is `best`, where a null is no loss.
+    fault: str | None = None  # Why the row is bad. It then has no fields.
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,27 @@ class FieldReader:
     label_type: cells.LabelType | None  # It is None if the file has types of its own.
     conversation_fields: frozenset[str]  # The strings in these fields are conversations in JSON.
 
-    def read(self, place: str, record: dict[str, Any]) -> Row:
+    def read(self, place: str, record: dict[str, Any] | str) -> Row:
+        if isinstance(record, str):
+            return Row(place, {}, {}, fault=record)
+        try:
+            row = self._read(place, record)
+        except FAULTS as fault:
+            row = Row(place, record, {}, fault=cause_of(fault))
+        answers = self.columns.renamed_in_source & dialects.SINGLE_ANSWERS
+        row.lacks_answer = bool(answers) and answers <= self.columns.null_renames(record)
+        if answers and self.columns.trains_on_best:
+            row.has_no_winner = row.lacks_answer
+            _leave_only_the_winner(row)
+        return row
+
+    def _read(self, place: str, record: dict[str, Any]) -> Row:
         values = {}
         for ours, value in self.columns.pick(record).items():
             if (checked := self._checked(ours, value)) is not None:
                 values[ours] = checked
         named = self.columns.renamed_in_source
         given = {name for name in named if values.get(name) not in (None, "", [])}
-        answers = named & dialects.SINGLE_ANSWERS
-        lacks_answer = bool(answers) and answers <= self.columns.null_renames(record)
         dialects.drop_other_formats(values, named)
         ignored = given.intersection(dialects.unused_parts(values, self.columns.renames)) if given else set()
         given &= values.keys()
@@ -67,7 +81,7 @@ class FieldReader:
             if not only_repeats(values[part], fields.values())
         ]
         unread += [f"the field {part!r}, as the row has a conversation of its own" for part in parts]
-        return Row(place, record, fields, unread, given & {*FIELDS, *ignored, *foreign, *parts}, lacks_answer)
+        return Row(place, record, fields, unread, given & {*FIELDS, *ignored, *foreign, *parts})
 
     def _checked(self, ours: str, value: Any) -> Any:
         is_structure = ours in ("messages", "tools", "chat_template_kwargs", *self.conversation_fields)
@@ -92,6 +106,15 @@ class FieldReader:
         if ours == "text" and not isinstance(value, str):
             raise RowFault(f"text must be a string, but is {show(value)}")
         return value
+
+
+def _leave_only_the_winner(row: Row) -> None:
+    """The earlier turns were the winner's prompt, and a label judged the answer that it replaces."""
+    for message in row.fields.get("messages", [])[:-1]:
+        if message["role"] == "assistant":
+            message["weight"] = 0
+    if "label" not in row.renamed and "input_ids" not in row.fields:
+        row.fields.pop("label", None)
 
 
 def as_bool(value: Any) -> bool:

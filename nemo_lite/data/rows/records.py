@@ -4,7 +4,6 @@ A row as one string keeps its own keys and types, which typed Arrow columns woul
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
@@ -20,7 +19,7 @@ from nemo_lite.data.readers.reading import MAX_DOCUMENT_CHARACTERS, MAX_ROW_CHAR
 from nemo_lite.data.readers.sources import Part
 from nemo_lite.data.rows import cells, dialects
 from nemo_lite.data.rows.columns import CONTENT_FIELDS, TURN_FIELDS, Columns
-from nemo_lite.data.values import at, encode
+from nemo_lite.data.values import FAULTS, RowFault, cause_of, encode
 from nemo_lite.support.cache import cached
 from nemo_lite.support.errors import NemoLiteError
 
@@ -48,6 +47,8 @@ class Survey:
     notes: list[str] = field(default_factory=list)
     has_cells: bool = False  # Whether the file is a table of untyped cells, as a CSV file is.
     is_json: bool = False
+    first_fault: str | None = None
+    has_whole_row: bool = False
 
     def __len__(self) -> int:
         return sum(self.batch_sizes)
@@ -57,6 +58,7 @@ class Survey:
             has_room = len(self.columns) < MAX_LISTED_COLUMNS
             self.columns |= {column: None for column in record if has_room or columns.knows(column)}
         values = columns.pick(record)
+        self.has_whole_row = True
         self.has_content |= not values.keys().isdisjoint(_CONTENT)
         for part in dialects.unused_parts(values, columns.renames):
             self.unused_parts.setdefault(part, place)
@@ -73,7 +75,7 @@ class Survey:
 _SURVEY = TypeAdapter(Survey)
 
 
-def read_batch(path: Path, index: int, start: int, stop: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_batch(path: Path, index: int, start: int, stop: int) -> Records:
     """The places and records of some rows of one batch."""
     # The file is mapped anew for each batch, so that pages which were read do not add up in the process.
     with pa.memory_map(str(path)) as file:
@@ -117,9 +119,7 @@ def _write(name: str, found: Records, reading: Reading, columns: Columns, path: 
             survey.batch_sizes.append(len(batch))
 
         for place, record in found:
-            with at(place):
-                batch.append((place, encode(record, partial(reading.check_length, place=place))))
-                survey.add(place, record, columns, reading.delimiter)
+            batch.append((place, _stored(place, record, survey, reading, columns)))
             if (size := size + len(batch[-1][1])) >= BATCH_BYTES:
                 flush()
                 batch, size = [], 0
@@ -127,3 +127,18 @@ def _write(name: str, found: Records, reading: Reading, columns: Columns, path: 
             flush()
     survey.notes, survey.has_cells, survey.is_json = reading.notes, bool(reading.delimiter), reading.is_json
     return survey
+
+
+def _stored(
+    place: str, record: dict[str, Any] | str, survey: Survey, reading: Reading, columns: Columns
+) -> bytes:
+    stored = None
+    try:
+        if isinstance(record, str):
+            raise RowFault(record)
+        stored = encode(record, partial(reading.check_length, place=place))
+        survey.add(place, record, columns, reading.delimiter)
+        return stored
+    except FAULTS as fault:
+        survey.first_fault = survey.first_fault or f"{place}: {cause_of(fault)}."
+        return stored or json.dumps(cause_of(fault)).encode()

@@ -1,20 +1,21 @@
 """The rows of all sources of one key, in order."""
 
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.data.readers.sources import Source
 from nemo_lite.data.rows import cells
-from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_meant_for_training, rename_advice
+from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, folded, looks_meant_for_training, rename_advice
 from nemo_lite.data.rows.fields import FieldReader, Row
 from nemo_lite.data.rows.label_names import spelling_notes
 from nemo_lite.data.rows.records import Survey, cache_records, read_batch
-from nemo_lite.data.values import at, listed
+from nemo_lite.data.values import listed
 from nemo_lite.support.errors import NemoLiteError
 
 
@@ -36,6 +37,7 @@ class Rows:
         self.notes = notes
         self.source_names: list[str] = []
         self.source_starts: list[int] = []  # The first row of each source.
+        self.faults: dict[int, str] = {}  # Those that only show when rows are compared.
         self._batches: list[_Batch] = []
         self._starts = [0]  # The first row of each batch, and then the number of rows.
 
@@ -69,20 +71,27 @@ class Rows:
         return self.slice(0, len(self))
 
     def slice(self, start: int, stop: int) -> Iterator[Row]:
+        """A bad row is an error here."""
+        for row in self.with_faults(start, stop):
+            if row.fault:
+                raise NemoLiteError(f"{row.place}: {row.fault}.")
+            yield row
+
+    def with_faults(self, start: int = 0, stop: int | None = None) -> Iterator[Row]:
+        """A bad row has a `fault`, and no fields."""
         wanted = range(len(self))[start:stop]
         start, stop = wanted.start, wanted.stop
         while start < stop:
             index = bisect_right(self._starts, start) - 1
             batch, offset = self._batches[index], self._starts[index]
             span = batch.first + start - offset, batch.first + min(stop - offset, batch.count)
-            for place, record in read_batch(batch.path, batch.index, *span):
-                with at(place):
-                    row = batch.reader.read(place, record)
-                yield row
+            for number, (place, record) in enumerate(read_batch(batch.path, batch.index, *span), start):
+                row = batch.reader.read(place, record)
+                yield replace(row, fields={}, fault=self.faults[number]) if number in self.faults else row
             start = self._starts[index + 1]
 
 
-def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Rows:
+def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path, has_rewards: bool = False) -> Rows:
     key, repeats = sources[0].key, Counter(part.name for source in sources for part in source.parts)
     is_sliced = any(any(source.bounds) for source in sources)
     notes = [
@@ -102,10 +111,18 @@ def read_rows(sources: list[Source], data: DataSettings, cache_dir: Path) -> Row
     # One rename applies to every split and source, and some of those may use our name already.
     all_columns = list({column: None for survey in surveys for column in survey.columns})
     columns = Columns(data.columns)
-    columns.check_renames(key, names, all_columns, may_be_ours=key != "data.train")
+    for survey in surveys:
+        if survey.first_fault and not survey.has_whole_row:
+            raise NemoLiteError(f"{key}: no row of {survey.name} can be read. {survey.first_fault}")
+    columns.check_renames(key, names, all_columns, key != "data.train", bool(data.train))
     for survey in surveys:
         _check(key, survey, notes)
-    if unread := [name for name in all_columns if looks_meant_for_training(name) and not columns.knows(name)]:
+    # `predict` writes a column `message`, which only parses its reply.
+    passed_over = {"message"} if "finish_reason" in all_columns else set()
+    if has_rewards:
+        passed_over |= {name for name in all_columns if re.search("answer|target", folded(name))}
+    others = [name for name in all_columns if name not in passed_over]
+    if unread := [name for name in others if looks_meant_for_training(name) and not columns.knows(name)]:
         notes.append(
             f"{names}: the column(s) {listed(unread)} are not read. "
             "If one holds a field, name it as in +data.columns.FIELD=COLUMN."

@@ -35,7 +35,7 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, source: ModelSource, data: DataSettings, date: datetime.date) -> "ChatTemplate":
-        text = read_chat_template(data.chat_template) if data.chat_template else None
+        text = read_chat_template(data.chat_template, source) if data.chat_template else None
         return cls(TextTokenizer(source), text, data.chat_template_kwargs, date)
 
     def prompt_ids(self, prompt: Any, options: Options) -> list[int]:
@@ -124,9 +124,10 @@ class ChatTemplate:
                 **options,
             )
         except Exception as error:  # A template is a program, and may fail in any way.
+            has_calls = any("tool_calls" in message for message in messages)
             raise RowFault(
                 f"the chat template fails on this conversation ({error}). If the row is right, "
-                "choose another template with data.chat_template."
+                f"choose another template with data.chat_template{'=with_tools' * has_calls}."
             ) from None
 
     def _adapted(self, messages: list[Message]) -> list[Message]:

@@ -8,7 +8,7 @@ import xxhash
 from nemo_lite.config.schema import DataSettings
 from nemo_lite.config.task_specs import TASKS, TaskSpec
 from nemo_lite.data.example import TokenSequence
-from nemo_lite.data.prompts import Question
+from nemo_lite.data.prompts import Question, has_answer
 from nemo_lite.data.rows.columns import TURN_FIELDS, Columns, looks_like_a_question
 from nemo_lite.data.rows.conversations import is_conversation, only_repeats
 from nemo_lite.data.rows.fields import Row, as_bool
@@ -123,6 +123,7 @@ class Drafter:
         if completion := shapes.read_completion(fields):
             return [self._answered(*completion, options, [])]
         if messages := fields.get("messages"):
+            self._note_empty(messages)
             sequences = self.sequencer.conversation(messages, options)
             return [Draft(sequences, 0, [], shapes.first_prompt(messages, last_turn), [messages])]
         if (ids := fields.get("input_ids")) is not None:
@@ -149,7 +150,18 @@ class Drafter:
         return prompt, answers
 
     def _answered(self, prompt: Part, answers: list[Part], options: Options, label: list[float]) -> Draft:
+        self._note_empty(*answers)
         return Draft(*self.sequencer.answers(prompt, answers, options), label, prompt, [prompt, *answers])
+
+    def _note_empty(self, *answers: Any) -> None:
+        for answer in answers:
+            if is_conversation(answer):
+                turns = (each for each in answer if each["role"] == "assistant" and each.get("weight", 1))
+                is_empty = not all(map(has_answer, turns))
+            else:
+                is_empty = isinstance(answer, str) and not answer.strip()
+            if is_empty:
+                self.findings.add(Finding.EMPTY_ANSWER)
 
     def _kto_drafts(self, fields: shapes.Fields, options: Options) -> list[Draft]:
         completion = shapes.read_completion(fields)

@@ -12,6 +12,7 @@ from nemo_lite.data.tokens.chat import ChatTemplate, Options
 from nemo_lite.data.tokens.report import Finding
 from nemo_lite.data.tokens.thoughts import answer_of, closes_thought, reasoning_of
 from nemo_lite.data.tokens.turns import Turn
+from nemo_lite.data.values import RowFault
 
 
 def dropped_from_context(
@@ -23,6 +24,17 @@ def dropped_from_context(
     if tools := (template.options | options).get("tools"):
         options = options | {"tools": list(map(tags.in_schema, tools))}
     return set(tags.missing(template.render(tagged, options, is_prompt))) if tags.findings else set()
+
+
+def check_writes_tools(template: ChatTemplate, prompt: list[Message], options: Options) -> None:
+    """A reply to a prompt that has lost its tools, calls or results would say nothing of the model."""
+    if options.get("tools") or any(message["role"] == "tool" for message in prompt):
+        found = dropped_from_context(template, prompt, options, "", is_prompt=True)
+        if found & {Finding.TOOLS_DROPPED, Finding.CALLS_DROPPED}:
+            raise RowFault(
+                "the chat template does not write the tools, their calls or their results. "
+                "Set data.chat_template=with_tools"
+            )
 
 
 def dropped_from_turn(

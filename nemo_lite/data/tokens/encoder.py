@@ -7,41 +7,53 @@ from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.store import ExampleArrays, Origin, record_type
 from nemo_lite.data.tokens.drafts import Draft, Drafter
 from nemo_lite.data.tokens.length_limit import pieces
-from nemo_lite.data.tokens.report import Finding, Tally
-from nemo_lite.data.values import RowFault, at
+from nemo_lite.data.tokens.report import REFUSED, Finding, Tally
+from nemo_lite.data.values import FAULTS, RowFault, cause_of
 
 
 class RowEncoder:
-    def __init__(self, drafter: Drafter, max_length: int, overlong: str) -> None:
+    def __init__(self, drafter: Drafter, max_length: int, overlong: str, skips_bad_rows: bool) -> None:
         self.drafter, self.sequencer = drafter, drafter.sequencer
-        self.max_length, self.overlong = max_length, overlong
+        self.max_length, self.overlong, self.skips_bad_rows = max_length, overlong, skips_bad_rows
         self.record = record_type(2 if drafter.task.has_pairs else 1, drafter.label_width)
 
     def encode(self, rows: Rows, chunk: range) -> tuple[ExampleArrays, Tally]:
         examples, tally, findings = [], Tally(), self.sequencer.findings
-        for index, row in zip(chunk, rows.slice(chunk.start, chunk.stop), strict=True):
-            with at(row.place):
-                drafts = [] if row.lacks_answer else self.drafter.drafts(row)
-                if row.lacks_answer:
-                    findings.add(Finding.NO_ANSWER)
-                    tally.left_out[index] = Finding.NO_ANSWER.value
-                for draft in drafts:
-                    fitted, finding = self._fit(draft)
-                    tally.tokens += (whole := sum(map(len, draft.sequences)))
-                    if finding:
-                        findings.add(finding)
-                        kept = sum(len(sequence) for example in fitted for sequence in example.sequences)
-                        tally.lost_tokens[finding] += whole - kept
-                    if finding and not fitted:
-                        tally.left_out[index] = finding.value.format(max_length=self.max_length)
-                        continue
-                    origin = Origin(index, draft.prompt_hash(index), draft.goes_last)
-                    examples += [(example, origin) for example in fitted]
-                    tally.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
-            for name in row.unread + (self.drafter.unread_fields(row.fields, drafts) if drafts else []):
+        for index, row in zip(chunk, rows.with_faults(chunk.start, chunk.stop), strict=True):
+            findings.clear()
+            if row.lacks_answer:
+                reason = Finding.NO_WINNER if row.has_no_winner else Finding.NO_ANSWER
+                tally.add(reason, [row.place])
+                tally.left_out[index] = reason.value
+                continue
+            try:
+                if row.fault:
+                    raise RowFault(row.fault)
+                drafts = self.drafter.drafts(row)
+                fits = list(map(self._fit, drafts))
+            except FAULTS as fault:
+                tally.faults[index] = row.place, cause_of(fault)
+                continue
+            if refused := findings & REFUSED:
+                tally.refused[index] = row.place, min(refused, key=lambda each: each.name)
+                if self.skips_bad_rows:
+                    continue
+            for draft, (fitted, finding) in zip(drafts, fits, strict=True):
+                tally.tokens += (whole := sum(map(len, draft.sequences)))
+                if finding:
+                    findings.add(finding)
+                    kept = sum(len(sequence) for example in fitted for sequence in example.sequences)
+                    tally.lost_tokens[finding] += whole - kept
+                if finding and not fitted:
+                    tally.left_out[index] = finding.value.format(max_length=self.max_length)
+                    continue
+                origin = Origin(index, draft.prompt_hash(index), draft.goes_last)
+                examples += [(example, origin) for example in fitted]
+                tally.last_ids.update(int(sequence.tokens[-1]) for sequence in fitted[-1].sequences)
+            for name in row.unread + self.drafter.unread_fields(row.fields, drafts):
                 tally.unread.setdefault(name, row.place)
-            while findings:
-                tally.add(findings.pop(), [row.place])
+            for each in findings:
+                tally.add(each, [row.place])
         tally.stop_ids |= self.sequencer.stop_ids
         return ExampleArrays.of(examples, self.record), tally
 

@@ -1,12 +1,13 @@
 """A classifier's labels: what they are, how a head's outputs stand for them, and each row's numbers."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_lite.config.labels import LabelSpace, ProblemType
 from nemo_lite.data.rows.table import Rows
-from nemo_lite.data.values import RowFault, at, listed, show
+from nemo_lite.data.values import RowFault, cause_of, listed, show
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
@@ -59,23 +60,36 @@ class _LabelFacts:
     fraction: str | None = None  # The place of the first float that is not whole.
 
     def add(self, place: str, label: Any) -> None:
-        values = _values(label)
-        self.forms.setdefault("a list" if isinstance(label, list) else "one value", place)
+        values, form = _values(label), "a list" if isinstance(label, list) else "one value"
+        types = [_TYPE_NAMES.get(type(value), "a number") for value in values]
+        for seen, own in (self.forms, [form]), (self.types, types):
+            kinds = seen | {each: place for each in own if each not in seen}
+            if len(kinds) > 1:
+                (first, first_place), (second, _) = list(kinds.items())[:2]
+                raise RowFault(
+                    f"the label {show(label)} is {second}, but that of {first_place} is {first}. "
+                    "Labels must be of one type."
+                )
+        self.forms.setdefault(form, place)
         self.widths.setdefault(len(values), place)
-        for value in values:
-            self.types.setdefault(_TYPE_NAMES.get(type(value), "a number"), place)
+        for value, kind in zip(values, types, strict=True):
+            self.types.setdefault(kind, place)
             self.has_floats |= isinstance(value, float)
             if isinstance(value, float) and not value.is_integer():
                 self.fraction = self.fraction or place
             elif not self.fraction:  # A regression's values are no classes, and may be millions.
                 self.classes.setdefault(int(value) if isinstance(value, float) else value, place)
-        for seen in self.forms, self.types:
-            if len(seen) > 1:
-                (first, first_place), (second, _) = list(seen.items())[:2]
-                raise RowFault(
-                    f"the label {show(label)} is {second}, but that of {first_place} is {first}. "
-                    "Labels must be of one type."
-                )
+
+    def add_all(self, rows: Rows) -> dict[int, str]:
+        """The faults of the rows whose labels do not fit, by their numbers."""
+        faults = {}
+        for number, row in enumerate(rows.with_faults()):
+            try:
+                if not row.fault:
+                    self.add(row.place, row.fields.get("label"))
+            except RowFault as fault:
+                faults[number] = cause_of(fault)
+        return faults
 
     @property
     def is_multi_hot(self) -> bool:
@@ -95,11 +109,19 @@ class _LabelFacts:
 
 
 def infer_label_space(rows: Rows, asked: ProblemType | None, head: LabelSpace | None) -> LabelSpace:
-    """Infer the problem and the classes from the training rows. `head` is the model's, if it is kept."""
-    facts = _LabelFacts()
-    for row in rows:
-        with at(row.place):
-            facts.add(row.place, row.fields.get("label"))
+    """Infer the problem and the classes from the training rows. `head` is the model's, if it is kept.
+
+    Rows whose labels have another type than most are marked as bad.
+    """
+    faults = (facts := _LabelFacts()).add_all(rows)
+    if 2 * len(faults) > len(rows):  # The first label set the type, and may itself be the odd one.
+        with suppress(RowFault):
+            other = rows[max(faults)]
+            (theirs := _LabelFacts()).add(other.place, other.fields.get("label"))
+            facts, faults = min(
+                (facts, faults), (theirs, theirs.add_all(rows)), key=lambda each: len(each[1])
+            )
+    rows.faults |= faults
     problem = asked or facts.problem_type()
     if not asked and head and head.problem_type in (REGRESSION, MULTI) and problem == SINGLE:
         problem = head.problem_type if "a number" in facts.types or head.problem_type == MULTI else problem

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 
-_PLACES_SHOWN = 3
+PLACES_SHOWN = 3
 
 
 class Finding(Enum):
@@ -21,6 +21,8 @@ class Finding(Enum):
     )
     NO_TARGET = "left out for having no token to train on"
     NO_ANSWER = "left out for having a null in the column that data.columns names as the answer"
+    NO_WINNER = "left out for having a null in best, as none of their samples won"
+    EMPTY_ANSWER = "with an empty answer, which is kept"
     NO_TOKENS = "left out for having no tokens"
     TRUNCATED = "cut to data.max_length={max_length} tokens (raise that if the model's context allows)"
     TRUNCATED_TEXT = (
@@ -65,11 +67,11 @@ class Finding(Enum):
     )
     TOOLS_DROPPED = (
         "with tools that the chat template does not write "
-        "(set data.chat_template to one that does, or leave them out with +data.columns.tools=null)"
+        "(set data.chat_template=with_tools, or leave them out with +data.columns.tools=null)"
     )
     CALLS_DROPPED = (
-        "with a tool call or a result that the chat template does not write (set data.chat_template to one "
-        "that does; if it writes only one call a turn, give each call a turn of its own)"
+        "with a tool call or a result that the chat template does not write (set "
+        "data.chat_template=with_tools; if it writes only one call a turn, give each call a turn of its own)"
     )
     TEXT_DROPPED = (
         "with text beside a tool call that the chat template does not write "
@@ -117,12 +119,15 @@ class Tally:
     # What the rows say and we do not read, each with the place where it was first seen.
     unread: dict[str, str] = field(default_factory=dict)
     left_out: dict[int, str] = field(default_factory=dict)  # Why a row gave no example, by its number.
+    # Each of these has a row's place and what is wrong, by the row's number.
+    faults: dict[int, tuple[str, str]] = field(default_factory=dict)
+    refused: dict[int, tuple[str, Finding]] = field(default_factory=dict)
     stop_ids: set[int] = field(default_factory=set)  # The tokens that ended a trained answer.
     last_ids: set[int] = field(default_factory=set)  # The tokens that ended a sequence.
 
     def add(self, finding: Finding, places: list[str], count: int = 1) -> None:
         self.counts[finding] += count
-        self.places[finding] = (self.places.get(finding, []) + places)[:_PLACES_SHOWN]
+        self.places[finding] = (self.places.get(finding, []) + places)[:PLACES_SHOWN]
 
     def merge(self, other: "Tally") -> None:
         for finding, count in other.counts.items():
@@ -130,6 +135,8 @@ class Tally:
         self.tokens += other.tokens
         self.lost_tokens += other.lost_tokens
         self.left_out |= other.left_out
+        self.faults |= other.faults
+        self.refused |= other.refused
         self.stop_ids |= other.stop_ids
         self.last_ids |= other.last_ids
         for name, place in other.unread.items():

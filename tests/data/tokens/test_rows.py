@@ -379,4 +379,4 @@ def test_what_the_reader_noticed_is_a_warning_and_is_given_once(project):
     path = project.write("rows.jsonl", [{"prompt": "p", "completion": "c", "system": "s"}])
     data = project.prepare(path, val=path)
     [warning] = data.warnings
-    assert "its system is not used" in warning and data.notes == []
+    assert "its system is not used" in warning and not any("system" in note for note in data.notes)
