@@ -13,6 +13,7 @@ from nemo_lite.hf import quantized_files
 from nemo_lite.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredAdapter
 from nemo_lite.hf.adapter_notes import ADAPTER_NOTES
 from nemo_lite.hf.config_file import eos_ids, full_text_config, with_text_values
+from nemo_lite.hf.kimi_tokenizer import convert_kimi_tokenizer
 from nemo_lite.hf.locate import WEIGHTS_INDEX, is_adapter, locate, locate_small_files, locate_weights
 from nemo_lite.hf.new_tokens import add_special_tokens
 from nemo_lite.hf.quantized_files import QuantizedTensor, Stored
@@ -100,7 +101,7 @@ class ModelSource:
         base = cls._open_model(base_name, base_folder, model)
         own = read_side_files(folder, model)
         adapter.check_files(base.side_files)
-        correct_tokenizer_class(own, folder)
+        _mend_tokenizer(own, folder)
         source = replace(
             base,
             config=adapter.applied_to(base.config),
@@ -135,7 +136,7 @@ class ModelSource:
             is_on_hub=not Path(name).expanduser().is_dir(),
             is_random=model.random_init or model.path is None,
             trust_remote_code=model.trust_remote_code,
-            is_edited=correct_tokenizer_class(side_files, folder),
+            is_edited=_mend_tokenizer(side_files, folder),
         )
 
     def with_new_tokens(self, tokens: list[str]) -> "ModelSource":
@@ -253,3 +254,7 @@ class ModelSource:
         if self.adapter and SCORE in self.adapter.shapes:
             return self.adapter.shapes[SCORE][0]
         return self.tensors[SCORE][1][0] if SCORE in self.tensors else None
+
+
+def _mend_tokenizer(files: dict[str, bytes], folder: Path) -> bool:
+    return correct_tokenizer_class(files, folder) or convert_kimi_tokenizer(files, folder)

@@ -178,7 +178,11 @@ class _Stage:
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets) + teachers_logits})
         if self._is_first and model.has_updates(model.architecture.embedding) and not is_fused:
-            moments.append(state | kept(in_flight - 1, held - one // layout.vpp) | {"The embedding's gradient": self._embedding * size})
+            moments.append(
+                state
+                | kept(in_flight - 1, held - one // layout.vpp)
+                | {"The embedding's gradient": self._embedding * size}
+            )
         return moments
 
     def _whole_size(self, rows: list[TensorRow]) -> int:

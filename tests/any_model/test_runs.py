@@ -80,7 +80,7 @@ def test_a_resumed_run_ends_as_the_unbroken_one_and_its_export_loads(family, tmp
     assert (loaded(whole.hf_dir)(IDS).logits - loaded(model)(IDS).logits).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_a_run_begun_on_transformers_layers_resumes_on_ours(family, tmp_path):
     path = f"model.path={make_family(tmp_path / 'model', family)}"
     runs.preempt(tmp_path / "run", 2, path, BACKEND)

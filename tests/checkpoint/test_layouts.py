@@ -6,7 +6,7 @@ import torch
 from nemo_lite.checkpoint.index import read_index
 from nemo_lite.checkpoint.tensors import stored_weights
 from nemo_lite.checkpoint.to_hf import export_checkpoint
-from tests.models import make_model, metric_lines
+from tests.models import FAMILIES, make_model, metric_lines
 from tests.run.runs import assert_same_run, preempt, train, unbroken, weights
 
 ONE, DP = [], ["trainer.devices=2"]
@@ -29,6 +29,14 @@ def test_every_axis_to_and_from_another(tmp_path):
     layouts = [TP, PP, GTP, CP, OVERLAP, TP_GTP, ["trainer.devices=3", "data.padding_free=false"], ONE]
     expected = hop(tmp_path / "run", layouts, f"model.path={model}", "optim.weight_decay=0.1")
     assert_same_run(tmp_path / "run", expected, 1e-5)
+
+
+def test_to_and_from_an_interleaved_pipeline(tmp_path):
+    """Its last two steps are interleaved too, as DDP overlaps its reductions only from the second on."""
+    model = make_model(tmp_path / "model", **FAMILIES["deepseek_v3"] | {"num_hidden_layers": 5})
+    interleaved = ["parallel.pp=2", "parallel.vpp=2", "data.micro_batch_size=1"]
+    layouts = [[*DP, *interleaved], ONE, ["trainer.devices=4", *OVERLAP[1:], *interleaved]]
+    assert_same_run(tmp_path / "run", hop(tmp_path / "run", layouts, f"model.path={model}"), 1e-5)
 
 
 def test_a_head(tmp_path):

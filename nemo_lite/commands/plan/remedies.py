@@ -25,6 +25,8 @@ _NODE_SIZE = 8
 _MOST_GPUS = 64
 _DOUBLINGS = 2  # This many doublings are tried even beyond _MOST_GPUS.
 _MOST_CP = 16
+# Beyond this, a rank has so few experts that an uneven load fills it. A pipeline is then tried first.
+_USUAL_EP = 64
 _RECOMPUTE = ("none", "selective", "full")
 
 
@@ -117,7 +119,7 @@ class Search:
                         degrees["parallel.ep"] = math.gcd(experts.count, world // pp // expert_tp)
                     values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees
                     changes = {key: value for key, value in values.items() if value != now[key]}
-                    found.append(((replica, cp, gtp, pp), changes))
+                    found.append(((degrees.get("parallel.ep", 1) > _USUAL_EP, replica, cp, gtp, pp), changes))
             yield from (changes for _, changes in sorted(found, key=lambda entry: entry[0]))
 
     def _savings(self) -> list[Overrides]:

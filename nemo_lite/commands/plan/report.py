@@ -156,7 +156,9 @@ def _steps(run: PlannedRun) -> None:
     console.info(f"In the first, each of {len(dealt)} data rank(s) runs {len(dealt[0])} micro-batch(es).")
     if (layout := run.layout).pp > 1:
         hint = " parallel.vpp shortens the wait." if layout.vpp == 1 else ""
-        console.info(f"A stage waits for the others in {layout.idle_share(len(dealt[0])):.0%} of that step.{hint}")
+        console.info(
+            f"A stage waits for the others in {layout.idle_share(len(dealt[0])):.0%} of that step.{hint}"
+        )
     if fillers := sum(not rows for rank in dealt for rows in rank):
         console.info(f"{fillers} of them hold no row: raise data.global_batch_size to keep all ranks busy.")
 
