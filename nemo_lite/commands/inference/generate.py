@@ -19,7 +19,7 @@ from nemo_lite.commands.inference.questions import AS_QUERY, Questions
 from nemo_lite.commands.inference.replier import Replier
 from nemo_lite.commands.inference.reply_log import ReplyLog
 from nemo_lite.config.schema import Settings
-from nemo_lite.config.unused_keys import check_without_rewards, is_given
+from nemo_lite.config.unused_keys import check_without_rewards
 from nemo_lite.data.prompts import Prompter, Question, is_exact_match
 from nemo_lite.data.readers.sources import find_sources
 from nemo_lite.data.rows.table import read_rows
@@ -35,7 +35,6 @@ from nemo_lite.support.errors import NemoLiteError
 
 _REPLY_COLUMNS = ("prediction", "finish_reason", "message")
 _REWARD_COLUMNS = ("scores", "best", "rewards")
-_BATCH = "data.global_batch_size"
 
 type _Replies = dict[tuple[int, int], Reply]  # By their rows and samples.
 
@@ -71,7 +70,7 @@ class _GenerateOnRank:
         settings, data = self.replier.settings, self.replier.settings.data
         decode = Prompter(self.replier.source, data, self.date).decode if settings.generate.stop else None
         most_replies = data.micro_batch_size or (
-            data.global_batch_size if is_given(settings, _BATCH) else None
+            data.global_batch_size if data.is_given("global_batch_size") else None
         )
         decoding = Decoding(settings.generate, self.stop_ids, decode, most_replies, data.micro_batch_tokens)
         with self.replier.loaded() as generator:
