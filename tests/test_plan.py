@@ -251,6 +251,38 @@ def test_each_axis_splits_what_it_should(llama_8b):
     assert piped["Activations of 4 micro-batches"] == pytest.approx(alone["Activations"], rel=0.02)
 
 
+def test_an_interleaved_pipeline_waits_less_and_holds_more(llama_8b, shown):
+    piped = (
+        *llama_8b,
+        "trainer.devices=4",
+        "parallel.pp=4",
+        "data.micro_batch_tokens=4096",
+        "data.global_batch_size=8",
+    )
+    # Of 8 micro-batches, a stage waits for the time of 3, or with two chunks for that of 1.5.
+    assert "waits for the others in 27%" in shown(*piped)
+    assert "waits for the others in 16%" in shown(*piped, "parallel.vpp=2", gpu_memory=141)
+    # The first stage holds 11 halves of a micro-batch, in place of 4 whole ones.
+    plain, interleaved = (peak_of(*piped, f"parallel.vpp={chunks}").items for chunks in (1, 2))
+    ratio = interleaved["Activations of 6 micro-batches"] / plain["Activations of 4 micro-batches"]
+    assert ratio == pytest.approx(11 / 8, rel=0.01)
+    with pytest.raises(NemoLiteError, match=r"needs parallel.pp"):
+        shown("parallel.vpp=2")
+    with pytest.raises(NemoLiteError, match=r"parallel.vpp may be at most 8"):
+        shown(*piped, "parallel.vpp=9")
+
+
+def test_deepseek_v3_gets_a_layout_on_256_gpus(tmp_path):
+    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61, "vocab_size": 129280}
+    model = model_folder(tmp_path / "model", model_type="deepseek_v3", num_attention_heads=128, **sizes)
+    rows = rows_file(tmp_path, [{"prompt": [5], "completion": [6] * 511}] * 4)
+    run, machine = planned(model, rows, "trainer.devices=8", "trainer.num_nodes=32")
+    assert sum(row.size for row in run.prepared.model.table.values()) == 671_026_419_200
+    search = Search(run, machine)
+    remedy = next(search._fitting("", search._layouts([(8, 32)])))
+    assert {"parallel.pp=4", "parallel.ep=64"} <= set(remedy.overrides) and machine.holds(remedy.total)
+
+
 @pytest.mark.parametrize(
     ("overrides", "gpu_memory", "kinds"),
     [

@@ -88,7 +88,11 @@ class Clock(lightning.Callback):
             return
         seconds, generating, metrics = np.diff(self._ends), np.array(self._generating[1:]), outputs["metrics"]
         line = result_line(self._name, np.array(self._tokens[1:]), seconds, torch.cuda.max_memory_allocated())
-        print(f"{line}; a step's mean seconds: generating {generating.mean():.2f}, the rest {(seconds - generating).mean():.2f}")
+        print(
+            f"{line}; a step's mean seconds: generating {generating.mean():.2f}, the rest {(seconds - generating).mean():.2f}"
+        )
         if f"{_GAP}/mean" in metrics:
-            print(f"  sampler against trainer: mean {metrics[f'{_GAP}/mean']:.4f}, max {metrics[f'{_GAP}/max']:.3f}")
+            print(
+                f"  sampler against trainer: mean {metrics[f'{_GAP}/mean']:.4f}, max {metrics[f'{_GAP}/max']:.3f}"
+            )
         raise Measured

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.families.architecture import Architecture
@@ -25,6 +25,11 @@ _LLAMA_NAMES = {
     "input_linear": {"gate_proj", "up_proj"},
     "output_linear": {"down_proj"},
 }
+
+
+class ParameterSize(NamedTuple):
+    whole: int
+    trained: int
 
 
 @dataclass(frozen=True)
@@ -152,16 +157,34 @@ class TrainedModel:
         """The tensors of each parameter that a pipeline stage holds, by its path in that stage's model."""
         layers, is_last = layout.layers_of(stage, len(self.architecture.layers)), stage == layout.pp - 1
         places = {index: place for place, index in enumerate(layers)}
-        held, embedding = defaultdict(list), self.architecture.embedding
-        for row in self.table.values():
-            if row.layer is None and (stage == 0 if row.name == embedding else is_last):
-                held[row.parameter].append(row)
-            elif row.layer is not None and row.layer in places:
-                held[f"decoder.layers.{places[row.layer]}.{row.parameter}"].append(row)
+        held, embedding = {}, self.architecture.embedding
+        for (layer, parameter), rows in self._by_parameter.items():
+            if layer is None and (stage == 0 if rows[0].name == embedding else is_last):
+                held[parameter] = rows
+            elif layer is not None and layer in places:
+                held[f"decoder.layers.{places[layer]}.{parameter}"] = rows
         if is_last and stage > 0 and "output_layer.weight" not in held:
             # The last stage has a copy of a tied weight.
             held["output_layer.weight"] = [self.table[embedding]]
-        return dict(held)
+        return held
+
+    @cached_property
+    def _by_parameter(self) -> dict[tuple[int | None, str], list[TensorRow]]:
+        """`plan` tries many layouts, and the largest models have 45,000 tensors in 800 parameters."""
+        rows = defaultdict(list)
+        for row in self.table.values():
+            rows[row.layer, row.parameter].append(row)
+        return rows
+
+    @cached_property
+    def parameter_sizes(self) -> dict[str, ParameterSize]:
+        """Each is under the name of its parameter's first tensor."""
+        return {
+            rows[0].name: ParameterSize(
+                sum(row.size for row in rows), sum(self.updated_values(row.name) for row in rows)
+            )
+            for rows in self._by_parameter.values()
+        }
 
     @cached_property
     def saved_whole(self) -> set[str]:

@@ -24,9 +24,17 @@ from nemo_lite.support.errors import NemoLiteError
 
 
 def write_export(
-    folder: Path, plan: ExportPlan, trained: Tensors, cache: Path, dtype: torch.dtype | None = None
+    folder: Path,
+    plan: ExportPlan,
+    trained: Tensors,
+    cache: Path,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
 ) -> None:
-    """By default the export has the run's dtype, or float32 if that would lose much of LoRA's update."""
+    """By default the export has the run's dtype, or float32 if that would lose much of LoRA's update.
+
+    That update is merged on `device`, a block at a time.
+    """
     is_given, runs_dtype = dtype is not None, getattr(torch, plan.dtype)
     chosen = dtype or runs_dtype
     with model_folder(folder, plan.files) as draft:
@@ -41,7 +49,7 @@ def write_export(
                 a, b = (adapter[factor.name] for factor in model.factors(row))
                 updates[row.name] = Update.of(a, b, scale, row.is_transposed)
             chosen = dtype_that_keeps(share_lost(base, model.adapted, updates.get, chosen), chosen, is_given)
-            trained = _merged(base, adapter, updates, bool(plan.base.quantize), chosen)
+            trained = _merged(base, adapter, updates, bool(plan.base.quantize), chosen, device)
         if chosen != runs_dtype:
             set_dtype(draft, chosen)
         write_shards(draft, _completed(trained, base, chosen))
@@ -149,8 +157,8 @@ def _merged(
     updates: dict[str, Update],
     is_quantized: bool,
     dtype: torch.dtype,
+    device: torch.device | str,
 ) -> Iterator[tuple[str, Tensor]]:
-    device = next(iter(updates.values())).left.device  # During a run that is its GPU.
     for name, row in base.table.items():
         if row.is_fixed:
             continue

@@ -123,13 +123,13 @@ class _Stage:
         self._vocabulary = layout.padded_vocab(model.architecture.vocab_size) // layout.tp
         self._embedding = self._vocabulary * model.architecture.hidden_size
         # The tensors of one parameter are treated alike, so the first stands for them all.
-        held = model.on_stage(layout, stage).values()
-        self._parameters = [(rows[0], self._values(rows)) for rows in held]
+        held = [rows[0] for rows in model.on_stage(layout, stage).values()]
+        self._parameters = [(row, self._values(row)) for row in held]
         # A parameter that is frozen in part has a whole gradient and master, but moments only for the rest.
         self._trained = [
-            (rows[0], self._values(rows), updated / self._whole_size(rows))
-            for rows in held
-            if (updated := sum(model.updated_values(row.name) for row in rows if model.has_updates(row.name)))
+            (row, values, updated / self._whole_size(row))
+            for row, values in self._parameters
+            if (updated := model.parameter_sizes[row.name].trained)
         ]
         self._linears: Counter[int | None] = Counter()  # The dense linear weights of each layer.
         for row, values in self._parameters:
@@ -178,22 +178,19 @@ class _Stage:
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets) + teachers_logits})
         if self._is_first and model.has_updates(model.architecture.embedding) and not is_fused:
-            moments.append(
-                state
-                | kept(in_flight - 1, held - one // layout.vpp)
-                | {"The embedding's gradient": self._embedding * size}
-            )
+            others = kept(in_flight - 1, held - one // layout.vpp)
+            moments.append(state | others | {"The embedding's gradient": self._embedding * size})
         return moments
 
-    def _whole_size(self, rows: list[TensorRow]) -> int:
+    def _whole_size(self, row: TensorRow) -> int:
         """The padding of a vocabulary has optimizer state only if the whole matrix trains."""
-        if rows[0].name in self._model.new_rows:
+        if row.name in self._model.new_rows:
             return self._embedding * self._layout.tp
-        return sum(row.size for row in rows)
+        return self._model.parameter_sizes[row.name].whole
 
-    def _values(self, rows: list[TensorRow]) -> int:
-        """How many values of a parameter's tensors this rank holds."""
-        layout, row, whole = self._layout, rows[0], sum(row.size for row in rows)
+    def _values(self, row: TensorRow) -> int:
+        """How many values this rank holds of the parameter that begins with this tensor."""
+        layout, whole = self._layout, self._model.parameter_sizes[row.name].whole
         if row.is_vocabulary:
             return self._embedding // layout.gtp
         if row.expert is not None:

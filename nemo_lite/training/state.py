@@ -121,15 +121,14 @@ def _load(engine: Engine, stored: StoredCheckpoint, contents: Callable[[Shard], 
 def gather_weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
     """The trained tensors, one at a time. Every rank must run through it, and only the first gets them whole.
 
-    They are on the host, but for LoRA's, which are small and are merged on the device.
+    They are on the host. Even LoRA's may not fit beside the model: DeepSeek-V3's take 26 GB at rank 16.
     """
     mine = defaultdict(list)
     for box in boxes(engine, lambda shard: {"": shard.master}, each_once=True):
         mine[box.key].append(box)
     is_first = engine.groups.world.rank() == 0
-    place = engine.device if engine.model.peft.is_lora else "cpu"
     for name, shape in sorted(engine.model.trained.items()):
-        whole = torch.empty(shape, device=place) if is_first else None
+        whole = torch.empty(shape) if is_first else None
         for slab in _slabs(name, shape, engine.device):
             for box in mine[name]:
                 slab.fill_from(box.values, box.offsets)

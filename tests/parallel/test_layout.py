@@ -3,11 +3,14 @@
 import itertools
 import math
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from nemo_lite import NemoLiteError
+from nemo_lite.backends.runtime import import_megatron
 from nemo_lite.config.schema import PrecisionSettings
 from nemo_lite.parallel.grid import AXES, RankGrid
 from nemo_lite.parallel.layout import Layout
@@ -80,3 +83,31 @@ def test_the_other_axes_are_derived_to_fit_the_given_ones():
         grid = RankGrid.build(layout, AXES, given)
         assert all(grid.groups(axis) == groups for axis, groups in given.items())
         assert np.array_equal(np.sort(grid.ranks, axis=None), np.arange(math.prod(layout.degrees.values())))
+
+
+@pytest.mark.parametrize(("pp", "vpp", "layers"), [(2, 2, 5), (2, 2, 6), (3, 2, 7), (4, 3, 61)])
+def test_chunks_take_the_layers_in_turn_and_keep_the_stages_even(pp, vpp, layers):
+    chunks = [Layout(pp=pp, vpp=vpp).chunks_of(stage, layers) for stage in range(pp)]
+    in_turn = [of_stage[number] for number in range(vpp) for of_stage in chunks]
+    assert all(in_turn) and [index for chunk in in_turn for index in chunk] == list(range(layers))
+    assert {sum(map(len, of_stage)) for of_stage in chunks} <= {layers // pp, layers // pp + 1}
+
+
+@pytest.mark.parametrize(("pp", "vpp"), [(2, 2), (4, 3)])
+def test_the_micro_batches_in_flight_are_those_of_megatrons_schedule(pp, vpp):
+    import_megatron()
+    from megatron.core.pipeline_parallel.schedules import get_pp_rank_microbatches, get_schedule_table
+
+    chunks = [chunk for _, chunk in get_schedule_table(4 * pp, vpp, pp)]
+    for stage in range(pp):
+        group = SimpleNamespace(size=lambda: pp, rank=partial(int, stage))
+        communicator = SimpleNamespace(pp_group=group, virtual_pipeline_model_parallel_size=vpp)
+        _, _, warm_up, steady = get_pp_rank_microbatches(4 * pp, vpp, pp, p2p_communicator=communicator)
+        expected = {
+            tuple(
+                chunks[: warm_up + done + 1].count(each) - chunks[:done].count(vpp - 1 - each)
+                for each in range(vpp)
+            )
+            for done in range(steady)
+        }
+        assert Layout(pp=pp, vpp=vpp).in_flight(stage) == expected
