@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice, product
 from typing import Any
 
@@ -76,7 +76,8 @@ class Search:
                     continue
                 if not self._machine.holds((least.at_max_length or least).peak_on([self._longest_row]).total):
                     continue
-                parse(OmegaConf.create(least.prepared.settings.model_dump(mode="json", exclude_unset=True)))
+                dump = partial(least.prepared.settings.model_dump, mode="json")
+                parse(OmegaConf.create(dump(exclude_unset=True) | dump(include={"data"})))
                 for saving in self._savings():
                     if self._machine.holds(total := self._changed(start | saving).fullest.peak.total):
                         yield Remedy(

@@ -127,10 +127,11 @@ class PlannedRun:
         """The least that the weights, their fp32 gradients and Adam's state take on a rank."""
         model, size, layout = self.prepared.model, self.runtime.dtype.itemsize, self.layout
         quantized = NF4_BYTES if self.prepared.settings.model.quantize else size
-        weights = sum(row.size * (quantized if row.is_projection else size) for row in model.table.values())
+        parameters = [(model.table[name], each) for name, each in model.parameter_sizes.items()]
+        weights = sum(each.whole * (quantized if row.is_projection else size) for row, each in parameters)
         state = 8 if size == 4 else 12  # In fp32 the weights are their own masters.
         shards = layout.pp * max(layout.tp * layout.gtp, layout.expert_ranks)
-        trained = model.updated_values()
+        trained = sum(each.trained for _, each in parameters)
         return (weights + 4 * trained) / shards + state * trained / layout.world_size
 
     @cached_property
