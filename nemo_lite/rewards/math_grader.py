@@ -18,7 +18,10 @@ from typing import Any
 _CPU_SECONDS = 5  # The clock's time would let a busy machine change a score.
 _BYTES = 4 * 2**30
 _MARKED_ANSWER = re.compile(r"(?<!#)#### *(-?\$?[\d.][\d,./]*) *$", re.M)  # GSM8K's last line.
-_PROSE_OR_DELIMITERS = re.compile(r"\$|\\boxed|\\[(\[]|(?<![\\{a-zA-Z])[a-zA-Z]{3,}:?\s")
+_DELIMITERS = re.compile(r"\$|\\boxed|\\[(\[]")
+# A word before another word or a number, a word before a colon, or a unit. A LaTeX command is no word.
+_PROSE = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}(?:[,.]?\s+-?\w|:)|\d\s+[a-zA-Z]{3}|\n")
+_BOLD = re.compile(r"(?<![\w)])\*\*([^*\n]+)\*\*")
 
 
 def grade(solution: str, reply: str) -> float | None:
@@ -80,10 +83,13 @@ def _is_right(solution: str, reply: str) -> float | None:
 def _final_answer(text: str) -> list[Any]:
     from math_verify import parse
 
+    # math-verify misses an answer in bold, and one that follows a colon with no space.
+    text = re.sub(r"(?<=[a-zA-Z]):(?=\S)", ": ", _BOLD.sub(r"\1", text))
     if marked := _MARKED_ANSWER.findall(text):
         text = marked[-1].replace("$", "").replace(",", "").rstrip(".")
-    if not _PROSE_OR_DELIMITERS.search(text):  # math-verify reads a formula only between delimiters.
-        text = f"${text.strip().rstrip('.')}$" if "\n" not in text.strip() else text
+    # math-verify reads a formula only between delimiters.
+    if not (_DELIMITERS.search(text) or _PROSE.search(text := text.strip())):
+        text = f"${text.rstrip('.')}$"
     return parse(text, parsing_timeout=None)
 
 
