@@ -18,6 +18,7 @@ class Case:
     micro_batch_tokens: int | None = 16384  # The Megatron baseline has this budget. None takes the default.
     row_length: int | None = None  # in place of the workload's lengths
     step_tokens: int = 32768  # with row_length
+    teacher: str | None = None  # A shape.
     overrides: tuple[str, ...] = ()
     baselines: tuple[str, ...] = ()
 
@@ -30,9 +31,11 @@ class Case:
     def write(self, folder: Path) -> list[str]:
         """Write the model's config and the rows, and return the recipe's overrides."""
         # A classifier reads only text, and this tokenizer gives a BOS and then a token for each letter.
-        shutil.copytree(TINY_MODEL, folder / "model")
-        config = {"max_position_embeddings": 32768, **workload.SHAPES[self.shape]}
-        (folder / "model" / "config.json").write_text(json.dumps(config))
+        shapes = {"model": self.shape} | ({"teacher": self.teacher} if self.teacher else {})
+        for name, shape in shapes.items():
+            shutil.copytree(TINY_MODEL, folder / name)
+            config = {"max_position_embeddings": 32768, **workload.SHAPES[shape]}
+            (folder / name / "config.json").write_text(json.dumps(config))
         rows = workload.rows(self.rows_per_step * workload.STEPS, length=self.row_length)
         vocabulary = config["vocab_size"]  # In a small one, the ids wrap around.
         rows = [
@@ -56,6 +59,7 @@ class Case:
             f"trainer.max_steps={workload.STEPS}",
             "checkpoint.keep_last=0",
             f"output_dir={folder / 'run'}",
+            *([f"model.teacher={folder / 'teacher'}", "task.on_policy=0"] if self.teacher else []),
             *self.overrides,
         ]
 
@@ -89,6 +93,9 @@ CASES = {
     "qwen3": replace(_QWEN3, baselines=tuple(f"peer_mcore.py sft bf16 {n} qwen3" for n in (8192, 12288))),
     "qwen3-fp8": replace(_QWEN3, precision="fp8"),
     "qwen3-torch": replace(_QWEN3, overrides=(_TORCH,)),
+    "distill": replace(
+        _QWEN3, task="distill", teacher="qwen3-8b", baselines=("peer_trl.py distill 1 qwen3",)
+    ),
     "moe": Case(
         shape="moe",
         micro_batch_tokens=None,

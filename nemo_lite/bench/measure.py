@@ -18,7 +18,7 @@ _KERNELS_SHOWN = 32
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
-class _Measured(Exception):
+class Measured(Exception):
     """Ends the run before its export, which is no part of the figure."""
 
 
@@ -51,13 +51,13 @@ class _Clock(lightning.Callback):
             torch.cuda.synchronize()
             self._report(module)
         if trainer.global_step >= STEPS and self._profiler is None:
-            raise _Measured
+            raise Measured
         if trainer.global_step == STEPS:
             self._profiler.start()  # type: ignore[union-attr]
         elif trainer.global_step > STEPS:
             torch.cuda.synchronize()
             self._report_profile()
-            raise _Measured
+            raise Measured
 
     def _report(self, module: Any) -> None:
         prepared, seconds = module.prepared, _seconds_between(self._step_ends)
@@ -68,18 +68,34 @@ class _Clock(lightning.Callback):
         tokens = np.array([prepared.data.train.lengths[rows].sum() for rows in batches])
         flops = _model_flops(prepared, np.concatenate(batches), with_reference=bool(self._score_ends))
         line = result_line(self._name, tokens, seconds, torch.cuda.max_memory_allocated())
-        print(line if math.isnan(flops) else f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}")
+        print(
+            line
+            if math.isnan(flops) or module.teacher
+            else f"{line}, MFU {flops / seconds.sum() / _PEAK_FLOPS:.0%}"
+        )
         print("  steps:", *(f"{rate:.0f}" for rate in tokens / seconds), flush=True)
+        if module.teacher:
+            ends = []
+            for number in range(STEPS):
+                module.teacher.engine.score(module.trainer.train_dataloader.step(number))
+                ends.append(_now())
+            torch.cuda.synchronize()
+            rate = np.median(tokens / _seconds_between(ends))
+            print(f"  the teacher's forward pass alone: median {rate:.0f} tokens/s")
 
     def _report_profile(self) -> None:
         assert self._profiler is not None
         self._profiler.stop()
-        kernels = sorted(self._profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
-        busy = sum(kernel.self_device_time_total for kernel in kernels)
-        step = self._step_ends[-2].elapsed_time(self._step_ends[-1])
-        print(f"  one more step: {step:.0f} ms, {busy / 1000:.0f} in kernels")
-        for kernel in kernels[:_KERNELS_SHOWN]:
-            print(f"  {kernel.self_device_time_total / busy:6.1%} {kernel.count:5}x {kernel.key[:110]}")
+        print(f"  one more step: {self._step_ends[-2].elapsed_time(self._step_ends[-1]):.0f} ms")
+        print_kernels(self._profiler)
+
+
+def print_kernels(profiler: Any) -> None:
+    kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    busy = sum(kernel.self_device_time_total for kernel in kernels)
+    print(f"  {busy / 1000:.0f} ms in kernels")
+    for kernel in kernels[:_KERNELS_SHOWN]:
+        print(f"  {kernel.self_device_time_total / busy:6.1%} {kernel.count:5}x {kernel.key[:110]}")
 
 
 def _now() -> Any:
@@ -94,14 +110,17 @@ def _seconds_between(ends: list[Any]) -> np.ndarray:
 
 
 def measure(name: str, overrides: list[str], profile: bool) -> None:
+    run_until_measured(overrides + [f"trainer.max_steps={STEPS + 1}"] * profile, _Clock(name, profile))
+
+
+def run_until_measured(overrides: list[str], clock: lightning.Callback) -> None:
     while gc.collect():  # the last case's model goes in two rounds
         pass
     torch.cuda.empty_cache()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
-    config = nemo_lite.load_config(overrides + [f"trainer.max_steps={STEPS + 1}"] * profile)
-    with suppress(_Measured):
-        nemo_lite.train(config, callbacks=[_Clock(name, profile)])
+    with suppress(Measured):
+        nemo_lite.train(nemo_lite.load_config(overrides), callbacks=[clock])
 
 
 def _model_flops(prepared: PreparedRun, rows: np.ndarray, with_reference: bool) -> float:

@@ -1,4 +1,4 @@
-"""`bench grpo` and `bench distill`: whole steps that generate, in generated tokens a second."""
+"""`bench online`: whole steps of GRPO, or of distillation on the student's samples."""
 
 import json
 import time
@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer, models
 
 from nemo_lite.bench.cases import Case
-from nemo_lite.bench.measure import _Measured as Measured
+from nemo_lite.bench.measure import Measured
 from nemo_lite.bench.workload import GENERATION, SHAPES, result_line
 from nemo_lite.generation.requests import Decoding, Generator, Reply, Request
 
@@ -27,8 +27,9 @@ def random_reward(completions: list[str], **_: Any) -> list[float]:
     return np.random.default_rng().random(len(completions)).tolist()
 
 
-def recipe(case: Case, task: str, folder: Path) -> list[str]:
+def recipe(case: Case, folder: Path) -> list[str]:
     """The case's model, with the prompts of `rollouts`. Every token has a word, so that decoding is timed."""
+    task = "distill" if case.teacher else "grpo"
     overrides, size = replace(case, task=task).write(folder), SHAPES[case.shape]["vocab_size"]
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(size)}, unk_token="w0"))
     for model in folder.glob("*/config.json"):
@@ -88,11 +89,9 @@ class Clock(lightning.Callback):
             return
         seconds, generating, metrics = np.diff(self._ends), np.array(self._generating[1:]), outputs["metrics"]
         line = result_line(self._name, np.array(self._tokens[1:]), seconds, torch.cuda.max_memory_allocated())
-        print(
-            f"{line}; a step's mean seconds: generating {generating.mean():.2f}, the rest {(seconds - generating).mean():.2f}"
-        )
+        rest = (seconds - generating).mean()
+        print(f"{line}; a step's mean seconds: generating {generating.mean():.2f}, the rest {rest:.2f}")
         if f"{_GAP}/mean" in metrics:
-            print(
-                f"  sampler against trainer: mean {metrics[f'{_GAP}/mean']:.4f}, max {metrics[f'{_GAP}/max']:.3f}"
-            )
+            mean, most = metrics[f"{_GAP}/mean"], metrics[f"{_GAP}/max"]
+            print(f"  the sampler's log-probabilities differ by {mean:.4f}, and at most by {most:.3f}")
         raise Measured

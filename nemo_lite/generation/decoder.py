@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from nemo_lite.generation.requests import Decoding
 from nemo_lite.generation.sampling import sample
 from nemo_lite.generation.scheduler import Result, Work
 from nemo_lite.model.cache import CachedPass, Recurrence
+from nemo_lite.model.lora import Adapter
 from nemo_lite.model.network import OwnNetwork
 from nemo_lite.support.numbers import round_up
 
 _ROOM_FOR_GRAPHS = 4 * 2**30
+_COMPILED: WeakKeyDictionary[OwnNetwork, set[Any]] = WeakKeyDictionary()  # The kinds of step that have run.
 
 
 # [3, tokens]: the tokens drawn, their log-probabilities and the entropies. Then the routes, if they are kept.
@@ -56,6 +59,7 @@ class Decoder:
             layer.attention: self._allocate(layer, size) for layer in network.module.decoder.layers
         }
         self._tables: dict[Attention, Tensor] = {}
+        self._has_read = False
         mixers = (layer.attention for layer in network.model.architecture.layers)
         self._tail = next((each.conv_width - 1 for each in mixers if isinstance(each, DeltaNet)), None)
         self._logits = network.logits_function() if network.module.post_process else None
@@ -66,6 +70,9 @@ class Decoder:
             if torch.cuda.mem_get_info(self._device)[0] < _ROOM_FOR_GRAPHS:
                 torch.cuda.empty_cache()  # A graph cannot use the blocks that the allocator keeps.
             self._pool = torch.cuda.graph_pool_handle()
+        self._adapters = [each for each in network.module.modules() if isinstance(each, Adapter)]
+        for adapter in self._adapters:
+            adapter.held = adapter.spread_b().data
 
     def _allocate(self, layer: Any, size: CacheSize) -> list[Tensor]:
         mixer, memory = layer.description.attention, []
@@ -90,6 +97,7 @@ class Decoder:
         inputs = Inputs.of(work, self._tilings[is_step], self._page, length)
         self._copy_states(inputs.state_copies)
         if not is_step:
+            self._has_read = True
             _, routes = self._prepare(self._on_device(inputs), is_step=False)()
             return Result([], self._of_all_ranks([routes]))
         steps = [
@@ -135,12 +143,40 @@ class Decoder:
         else:
             static = self._on_device(inputs, max(2 * needed, 64))
             step = self._prepare(static, is_step=True)
-            if not self._graphs:  # The very first step compiles the kernels, which a capture must not do.
+            compiled, kind = (
+                _COMPILED.setdefault(self._network, set()),
+                (*self._tilings[True], repr(self._settings)),
+            )
+            # A first step compiles kernels and starts cuBLAS for this thread, which a capture must not do.
+            if not self._graphs and not (self._has_read and kind in compiled):
                 count -= 1
                 yield step()
+                compiled.add(kind)
             step = self._capture(static, step).replay
         for _ in range(count):
             yield step()
+        self._capture_ahead(inputs)
+
+    def _capture_ahead(self, inputs: Inputs) -> None:
+        """The device is busy for a while, so the host records the graph for fewer replies now."""
+        fields, length = inputs.per_token.shape
+        fewer = max(
+            (size for size in (*self._few_tokens, *range(64, length, 64)) if size < length), default=0
+        )
+        if (
+            self._graphs is None
+            or not fewer
+            or any(each.inputs.per_token.shape[1] == fewer for each in self._graphs)
+        ):
+            return
+        kinds, tiles, width = inputs.tiles.shape
+        per_token = torch.zeros(fields, fewer, dtype=inputs.per_token.dtype, device=self._device)
+        static = replace(
+            inputs,
+            per_token=per_token,
+            tiles=per_token.new_zeros(kinds, max(3 * tiles // 2, 64), width, dtype=inputs.tiles.dtype),
+        )
+        self._capture(static, self._prepare(static, is_step=True))
 
     def _capture(self, inputs: Inputs, step: Callable[[], _Outputs]) -> _Graph:
         # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the capture.
@@ -206,10 +242,12 @@ class Decoder:
     def close(self) -> None:
         """The graphs refer back to the decoder, so its memory would otherwise wait for the collector."""
         self._graphs, self._memory, self._logits = None, {}, None
+        for adapter in self._adapters:
+            adapter.held = None
 
 
 def _fits(inputs: Inputs, static: Inputs) -> bool:
     """Unused tiles cost a little time, so a graph with far too many is not taken."""
     needed = inputs.tiles.shape[1]
-    has_room = needed <= static.tiles.shape[1] <= max(4 * needed, 128)
+    has_room = needed <= static.tiles.shape[1] <= max(4 * needed, 256)
     return has_room and static.per_token.shape == inputs.per_token.shape

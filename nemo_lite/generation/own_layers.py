@@ -71,8 +71,11 @@ class OwnGenerator:
     def _pace(self, room: float, decoding: Decoding, in_lockstep: bool) -> Pace:
         """A pass's activations and logits must fit in `room` bytes."""
         usual, model = PACES[self.engine.device.type], self.engine.model.architecture
-        tokens = int(room / (_BYTES_PER_HIDDEN_VALUE * model.hidden_size))
-        replies = int(room / (_BYTES_PER_LOGIT * model.vocab_size))
+        # Attention keeps an fp32 sum for each part of a query's keys. Over a latent these are very wide.
+        tp = self.engine.groups.layout.tp
+        sums = max((4 * kind.heads // tp * kind.cached_value_dim for kind in model.attentions), default=0)
+        tokens = int(room / max(_BYTES_PER_HIDDEN_VALUE * model.hidden_size, 5 * sums))
+        replies = int(room / max(_BYTES_PER_LOGIT * model.vocab_size, 40 * sums))
         return Pace(
             page=usual.page,
             prefill=min(usual.prefill, max(tokens, usual.page)),

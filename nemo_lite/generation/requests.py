@@ -71,6 +71,21 @@ class Draft:
     def room(self) -> int:
         return self.request.max_new_tokens - len(self.request.begun) - len(self.tokens)
 
+    def extend(
+        self, tokens: list[int], log_probs: list[float], entropies: list[float], decoding: Decoding
+    ) -> Reply | None:
+        """As `add` for each. The device waits meanwhile, so tokens that cannot end it go in at once."""
+        may_end = (
+            decoding.settings.stop or len(tokens) >= self.room or set(tokens).intersection(decoding.stop_ids)
+        )
+        if may_end or decoding.watch is not None or not math.isfinite(sum(log_probs)):
+            replies = (self.add(*drawn, decoding) for drawn in zip(tokens, log_probs, entropies, strict=True))
+            return next(filter(None, replies), None)
+        self.tokens += tokens
+        self.log_probs += log_probs
+        self.entropy += sum(entropies)
+        return None
+
     def add(self, token: int, log_prob: float, entropy: float, decoding: Decoding) -> Reply | None:
         """This returns the reply if the token ends it."""
         if not math.isfinite(log_prob):

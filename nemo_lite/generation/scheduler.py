@@ -92,10 +92,8 @@ class Scheduler:
                 continue
             numbers, log_probs, entropies = result.drawn[row]
             sample.own.tokens += (tokens := list(map(int, numbers)))
-            for drawn in zip(tokens, log_probs, entropies, strict=True):
-                if reply := sample.draft.add(*drawn, self._decoding):
-                    ended[sample] = reply if result.routes is None else _with_routes(reply, sample)
-                    break
+            if reply := sample.draft.extend(tokens, log_probs, entropies, self._decoding):
+                ended[sample] = reply if result.routes is None else _with_routes(reply, sample)
         if ended:
             self._running = [each for each in self._running if each not in ended]
             self._release(list(ended))

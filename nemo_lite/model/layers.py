@@ -5,7 +5,7 @@ Hidden states are [tokens, 1, hidden size], as in Megatron.
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,17 @@ from nemo_lite.model.factory import BatchContext, LayerFactory, no_norm
 from nemo_lite.model.latent_attention import LatentSelfAttention
 from nemo_lite.model.mlp import GatedMlp
 from nemo_lite.model.moe.mixture import ExpertsWithOwnNorms, MixtureOfExperts
+
+
+class Sum(NamedTuple):
+    """In generation each kernel's launch counts, so the norm that opens the next branch does the addition."""
+
+    residual: Tensor
+    branch: Tensor
+
+
+def _opened(norm: Any, hidden: Tensor | Sum) -> tuple[Tensor, Tensor]:
+    return norm.after_sum(*hidden) if isinstance(hidden, Sum) else norm(hidden)
 
 
 class DecoderLayer(nn.Module):
@@ -46,18 +57,24 @@ class DecoderLayer(nn.Module):
             self.mlp_norm, self.mlp = unfused.residual_norm(), MixtureOfExperts(layer.mlp, index, unfused)
         self.mlp_closing_norm = self._closing_norm()
         self.output_scale = factory.parameter(1, dtype=torch.float32) if layer.has_output_scale else None
+        is_plain = layer.residual_scale == 1 and not (layer.has_closing_norms or layer.has_output_scale)
+        self.takes_sums = is_plain and all(
+            hasattr(each, "after_sum") for each in (self.attention_norm, self.mlp_norm)
+        )
 
-    def forward(self, hidden: Tensor, packed_seq_params: BatchContext, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Any, packed_seq_params: BatchContext, **_: Any) -> tuple[Any, None]:
         context = packed_seq_params
-        normed, residual = self.attention_norm(hidden)
-        hidden = self._join(residual, self.attention(normed, context), self.attention_closing_norm)
+        if isinstance(hidden, Sum) and not self.takes_sums:
+            hidden = torch.add(*hidden)
+        normed, residual = _opened(self.attention_norm, hidden)
+        hidden = self._join(residual, self.attention(normed, context), self.attention_closing_norm, context)
         if self.is_last and (read := context.read) is not None:
             # No token looks at another after this point, so only those that are read go on.
             padded = nn.functional.pad(read, (0, last_layer_rows(len(read)) - len(read)))
             hidden = hidden.index_select(0, padded)
-        normed, residual = self.mlp_norm(hidden)
+        normed, residual = _opened(self.mlp_norm, hidden)
         branch = self.factory.maybe_recomputed(partial(self.mlp, context=context), normed)
-        hidden = self._join(residual, branch, self.mlp_closing_norm)
+        hidden = self._join(residual, branch, self.mlp_closing_norm, context)
         # A factor with no dimension leaves the result in the hidden state's type.
         return hidden if self.output_scale is None else hidden * self.output_scale[0], None
 
@@ -68,7 +85,11 @@ class DecoderLayer(nn.Module):
             else None
         )
 
-    def _join(self, residual: Tensor, branch: Tensor, closing_norm: Any) -> Tensor:
+    def _join(
+        self, residual: Tensor, branch: Tensor, closing_norm: Any, context: BatchContext
+    ) -> Tensor | Sum:
+        if self.takes_sums and context.cache is not None:
+            return Sum(residual, branch)
         if closing_norm is None:
             return residual.add(branch, alpha=self.description.residual_scale)
         return closing_norm(branch, residual)

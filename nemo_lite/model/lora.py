@@ -65,6 +65,7 @@ class Adapter(nn.Module):
         }
         self.a = factory.parameter(count * rank, inputs, **marks)
         self.b = factory.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
+        self.held: Tensor | None = None  # While the model generates, this is `spread_b`, which cannot change.
 
     def forward(self, linear: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, None]:
         """It stands in for `linear`, which is the adapted layer's own `forward`."""
@@ -74,10 +75,15 @@ class Adapter(nn.Module):
         if not self.reads_latent:
             across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
             narrow = across_tp(narrow, self.tp, self.sequence_parallel)
-        b: Tensor = self.b
-        if self.spread_shape != (len(b), 1, b.shape[1]):  # Each projection reads only its own A's outputs.
-            b = b.new_zeros(self.spread_shape).index_put(self.places, b).flatten(1)
-        return AddProduct.apply(outputs, narrow * self.scale, b), None
+        if self.held is not None:
+            return outputs.flatten(0, -2).addmm_(narrow, self.held.T, alpha=self.scale).view_as(outputs), None
+        return AddProduct.apply(outputs, narrow * self.scale, self.spread_b()), None
+
+    def spread_b(self) -> Tensor:
+        """Each projection reads only its own A's outputs."""
+        if self.spread_shape == (len(self.b), 1, self.b.shape[1]):
+            return self.b
+        return self.b.new_zeros(self.spread_shape).index_put(self.places, self.b).flatten(1)
 
 
 def add_adapters(gpt: Any, model: TrainedModel, factory: LayerFactory) -> None:

@@ -25,6 +25,7 @@ from nemo_lite.model.build import build_gpt
 from nemo_lite.model.cache import CachedPass
 from nemo_lite.model.chunks import layers_by_chunk
 from nemo_lite.model.factory import BatchContext
+from nemo_lite.model.layers import Sum
 from nemo_lite.model.log_probs import OutputLayer
 from nemo_lite.model.passes import Pass
 from nemo_lite.model.pieces import Piece, Placement, load_weights
@@ -195,12 +196,13 @@ class OwnNetwork(Network):
         shape = len(tokens) // (layout.tp if layout.sequence_parallel else 1), 1, gpt.config.hidden_size
         for chunk, layers in enumerate(self._chunks):  # In an interleaved pipeline, the stages form a ring.
             if gpt.pre_process and chunk == 0:
-                hidden = gpt.embedding(input_ids=tokens[None], position_ids=None)
+                hidden = gpt.embedding(input_ids=tokens[None], position_ids=None).detach()
             else:
                 hidden = torch.empty(shape, dtype=self.runtime.dtype, device=self.device)
                 dist.recv(hidden, group=pp, group_src=(pp.rank() - 1) % layout.pp)
             for layer in layers:
-                hidden, _ = layer(hidden.detach(), packed_seq_params=context)
+                hidden, _ = layer(hidden, packed_seq_params=context)
+            hidden = torch.add(*hidden) if isinstance(hidden, Sum) else hidden
             if not (gpt.post_process and chunk == layout.vpp - 1):
                 dist.send(hidden.contiguous(), group=pp, group_dst=(pp.rank() + 1) % layout.pp)
         return hidden

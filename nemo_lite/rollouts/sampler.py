@@ -11,15 +11,14 @@ import torch.distributed as dist
 
 from nemo_lite.config.schema import GenerateSettings, Settings
 from nemo_lite.data.prompts import Prompter, Question
-from nemo_lite.data.rows.conversations import is_conversation
 from nemo_lite.data.rows.fields import Row
-from nemo_lite.data.values import RowFault, at
+from nemo_lite.data.values import at
 from nemo_lite.generation.completions import requests_for
 from nemo_lite.generation.requests import Generator
 from nemo_lite.parallel.collectives import gather_objects, without_timeout
 from nemo_lite.rewards import Group, RewardFailed, Rewards, Scores
 from nemo_lite.rollouts.environments import Toolkit
-from nemo_lite.rollouts.turns import Rollout, Turns
+from nemo_lite.rollouts.turns import Rollout, Turns, group_of
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
@@ -78,7 +77,12 @@ class Sampler:
                 for index in turns.run(generator, settings, keeps_routes):
                     ended[number := index // settings.samples] += 1
                     if ended[number] == settings.samples:
-                        yield number, self._group(prompts[number], groups[number], environments.get(number))
+                        yield (
+                            number,
+                            group_of(
+                                prompts[number].row, groups[number], self.prompter, environments.get(number)
+                            ),
+                        )
 
         scores = rewards.score(finished(), self.control, self.device, *progress)
         for number, used in environments.items():
@@ -94,10 +98,9 @@ class Sampler:
         """The prompt with an environment's text, the template's options, and the tokens."""
         with at(row.place):
             question = Question.of(row.fields)
-            prompt, options = question.prompt, question.options
+            prompt: Any = question.prompt
+            options = question.options
             if self.toolkit is not None:
-                if not is_conversation(prompt):
-                    raise RowFault("tools and environments need a prompt that is a conversation")
                 prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
                 if schemas := self.toolkit.schemas[self.toolkit.name_for(row.original)]:
                     options = options | {"tools": schemas}
@@ -161,17 +164,3 @@ class Sampler:
                 if is_ours:
                     rollouts[-1].functions = self.toolkit.functions(environments and environments[sample])
         return rollouts
-
-    def _group(self, prompt: Prompt, rollouts: list[Rollout], environments: list[Any] | None) -> Group:
-        question, is_chat = Question.of(prompt.row.fields), is_conversation(rollouts[0].prompt)
-        prompts = [each.prompt for each in rollouts]
-        return Group(
-            prompt=prompts[0],
-            columns=self.prompter.reward_columns(prompt.row, question),
-            completions=[each.for_rewards if is_chat else each.for_rewards[0] for each in rollouts],
-            completion_ids=[each.tokens for each in rollouts],
-            is_cut=[each.is_cut for each in rollouts],
-            environments=environments,
-            parsed=[each.messages for each in rollouts] if is_chat else None,
-            options=rollouts[0].options,
-        )

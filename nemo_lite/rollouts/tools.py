@@ -121,5 +121,5 @@ def check_template(prompter: Prompter, schemas: list[dict[str, Any]]) -> None:
     if not can_call:
         raise NemoLiteError(
             "The chat template does not write tools, calls and their results in a form that we can read. "
-            "Set data.chat_template to one that does."
+            "Set data.chat_template=with_tools, or name a template that does."
         )

@@ -13,13 +13,14 @@ import numpy as np
 import torch.distributed as dist
 
 from nemo_lite.config.schema import GenerateSettings, TaskSettings
-from nemo_lite.data.prompts import Prompter
+from nemo_lite.data.prompts import Prompter, Question
 from nemo_lite.data.rows.conversations import Message, is_conversation
+from nemo_lite.data.rows.fields import Row
 from nemo_lite.data.values import at
 from nemo_lite.generation.completions import Completion
 from nemo_lite.generation.requests import Decoding, Generator, Reply, Request, before_stop
 from nemo_lite.parallel.collectives import gather_objects
-from nemo_lite.rewards import RewardFailed
+from nemo_lite.rewards import Group, RewardFailed
 from nemo_lite.rollouts.tools import Results, calls_in, result_ids, run_calls
 
 _SECONDS_BETWEEN_LOOKS = 0.02
@@ -73,6 +74,28 @@ class Rollout:
             self.routes = reply.routes
         else:  # The earlier turns were read again, but were drawn under the experts of their first pass.
             self.routes = np.concatenate([self.routes, reply.routes[len(self.routes) :]])
+
+
+def group_of(
+    row: Row, rollouts: list[Rollout], prompter: Prompter, environments: list[Any] | None = None
+) -> Group:
+    """A row's samples, as the rewards take them."""
+    is_chat = is_conversation(rollouts[0].prompt)
+    prompts = [
+        each.prompt if is_chat or isinstance(each.prompt, str) else prompter.decode(each.prompt)
+        for each in rollouts
+    ]
+    return Group(
+        prompt=prompts[0],
+        columns=prompter.reward_columns(row, Question.of(row.fields)),
+        completions=[each.for_rewards if is_chat else each.for_rewards[0] for each in rollouts],
+        completion_ids=[each.tokens for each in rollouts],
+        is_cut=[each.is_cut for each in rollouts],
+        environments=environments,
+        parsed=[each.messages for each in rollouts] if is_chat else None,
+        options=rollouts[0].options,
+        own_prompts=prompts,
+    )
 
 
 class Turns:

@@ -142,7 +142,7 @@ class DataModule(lightning.LightningDataModule):
         """The run's largest micro-batch, on every rank, and as often as a pipeline holds one at once."""
         prepared, packing = self.prepared, self._build.packing
         examples = prepared.trial_rows(packing, prepared.largest_rows(packing, total_steps))
-        return self._build.repeated(examples, packing.layout.pp)
+        return self._build.repeated(examples, packing.layout.filling_micro_batches)
 
 
 def _least_gpu_memory(strategy: Any) -> float | None:

@@ -9,6 +9,7 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.data.prepare import PreparedData
 from nemo_lite.data.prompts import Prompter, Question
 from nemo_lite.data.rows.conversations import is_conversation
+from nemo_lite.data.tokens.dropped import check_writes_tools
 from nemo_lite.data.values import RowFault, at
 from nemo_lite.rewards import Rewards
 from nemo_lite.rollouts.environments import Toolkit
@@ -75,4 +76,6 @@ def _checked_columns(rows: Any, used: set[int], prompter: Prompter, toolkit: Too
                 toolkit.name_for(row.original)
                 if not is_conversation(question.prompt):
                     raise RowFault("tools and environments need a prompt that is a conversation")
+            elif is_conversation(question.prompt):
+                check_writes_tools(prompter.template, question.prompt, question.options)  # type: ignore[arg-type]
             yield prompter.reward_columns(row, question)

@@ -21,10 +21,12 @@ from nemo_lite.backends import (  # noqa: E402
     torch_delta_net,  # noqa: F401
     torch_layers,
 )
-from nemo_lite.backends.kernels import attention  # noqa: E402
+from nemo_lite.backends.kernels import attention, divergence  # noqa: E402
 
 CALLED_BY_KERNELS = [
-    (kernels.softmax, "_capped"),
+    (kernels.softmax, "capped"),
+    (divergence, "capped"),
+    (divergence, "_mixture"),
     (kernels.delta_net, "_tile"),
     (kernels.draw, "_mix"),
     (kernels.latent_heads, "_move"),
@@ -43,6 +45,7 @@ def every_kernel():
         kernels.cached_attention,
         kernels.delta_net,
         kernels.delta_step,
+        divergence,
         kernels.draw,
         kernels.experts,
         kernels.latent_heads,

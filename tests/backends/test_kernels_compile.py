@@ -8,8 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, PagedKeys
+from nemo_lite.backends.torch_divergence import Logits
 from nemo_lite.families.layers import SWIGLU, Activation, Attention, LatentAttention
-from tests.backends.interpreter import CALLED_BY_KERNELS, attention, every_kernel, kernels
+from tests.backends.interpreter import CALLED_BY_KERNELS, attention, divergence, every_kernel, kernels
 
 # Each card's compute capability, and the KiB of shared memory that a program may use there.
 CARDS = {"ampere": (80, 163), "ada": (89, 99), "hopper": (90, 227), "blackwell": (100, 227)}
@@ -73,6 +74,10 @@ def launch_all(tokens, card):
     kernels.softmax.log_sum_exp(logits, 128256)
     kernels.softmax.logit_gradients(logits, 128256, numbers, numbers.long(), numbers)
     whole, kind = numbers.long(), Attention(16, 8, 128, None)
+    sides = [Logits(logits, numbers, numbers, cap) for cap in (None, 30.0)]
+    divergence.sums(*sides, 128000, 0.3)
+    divergence.logit_gradients(*sides, 128000, 0.3, numbers, numbers)
+    kernels.norm.ResidualNorm.after_sum(norm, hidden, hidden)
     kernels.draw.draw(logits, numbers, torch.stack([whole, whole]), whole, 0.7)
     qkv, tiles = [bf16(tokens, count, 128) for count in (16, 8, 8)], torch.zeros(tokens, 7, dtype=torch.int32)
     for sizes in ((8, 32), (64, 2)):

@@ -18,6 +18,7 @@ from tests.test_plan import model_folder, rows_file
 
 SCRIPT = Path(__file__).parents[2] / "recipes" / "two_nodes.sbatch"
 SHAPE_OF = {"meta-llama/Llama-3.1-8B-Instruct": "8b", "Qwen/Qwen3-30B-A3B": "moe-30b"}
+SHAPE_OF["zai-org/GLM-4.7-Flash"] = "glm-4.7-flash"
 JOBS = sorted(file.stem for file in CONF_DIR.glob("experiment/*.yaml") if "model" in OmegaConf.load(file))
 GPU_GIB = {"qlora_8b_24gb": 22}  # That is what a card of 24 GB offers. The others are for an H100.
 

@@ -1,10 +1,11 @@
 """Baseline: TRL with Liger kernels, bf16 autocast over fp32 weights, no recomputation.
 
-peer_trl.py sft|dpo [ROWS_PER_MICRO_BATCH [SHAPE]]
+peer_trl.py sft|dpo|distill [ROWS_PER_MICRO_BATCH [SHAPE]]
 
 SFT is padding-free on FlashAttention-2. It is padded where that kernel cannot serve: for DeltaNet, for
 sinks and for heads of 512. DPO is padded: TRL 1.20 has no other mode. Experts run on torch's grouped product,
-with bf16 weights, as autocast does not reach it.
+with bf16 weights, as autocast does not reach it. Distillation is GKD on given answers, from a teacher of
+Qwen3-8B's shape in bf16. It is slow, so it runs only three steps.
 """
 
 import importlib
@@ -13,6 +14,7 @@ import tempfile
 import time
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import transformers
 import trl
@@ -22,7 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from nemo_lite.bench import workload
 
 task = sys.argv[1]
-micro = int(sys.argv[2]) if len(sys.argv) > 2 else {"sft": 16, "dpo": 2}[task]
+micro = int(sys.argv[2]) if len(sys.argv) > 2 else {"sft": 16, "dpo": 2, "distill": 1}[task]
 shape_name = sys.argv[3] if len(sys.argv) > 3 else "1b"
 shape = workload.SHAPES[shape_name]
 has_experts = "num_experts_per_tok" in shape or shape_name == "gpt-oss"
@@ -48,7 +50,7 @@ def packed_attention(
     return out[0][None], None
 
 
-def build(kernel: str) -> transformers.PreTrainedModel:
+def build(kernel: str, shape: dict[str, Any] = shape) -> transformers.PreTrainedModel:
     config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=8192)
     options = (
         {"experts_implementation": "grouped_mm", "dtype": torch.bfloat16}
@@ -73,18 +75,19 @@ words = Tokenizer(
 )
 words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w1")
+steps = workload.steps("sft")[workload.WARM_UP - 1 :][:3] if task == "distill" else workload.steps(task)
 data = Dataset.from_list(
     [
         {column: "".join(f" w{i % shape['vocab_size']}" for i in ids) for column, ids in row.items()}
-        for step in workload.steps(task)
+        for step in steps
         for row in step
     ]
 )
 common = dict(  # noqa: C408
     output_dir=tempfile.mkdtemp(),
-    max_steps=workload.STEPS,
+    max_steps=len(steps),
     per_device_train_batch_size=micro,
-    gradient_accumulation_steps=workload.ROWS_PER_STEP[task] // micro,
+    gradient_accumulation_steps=len(steps[0]) // micro,
     bf16=True,
     max_length=None,
     gradient_checkpointing=False,
@@ -104,6 +107,18 @@ if task == "sft":
         train_dataset=data,
         processing_class=tokenizer,
     )
+elif task == "distill":
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    rows = [
+        {"prompt": "", "input_ids": row["prompt"] + row["chosen"]}
+        | {"completion_mask": [0] * len(row["prompt"]) + [1] * len(row["chosen"])}
+        for step in steps
+        for row in step
+    ]
+    teacher = build("sdpa", workload.SHAPES["qwen3-8b"]).bfloat16()
+    config = GKDConfig(**common, lmbda=0.0, beta=1.0)
+    trainer = GKDTrainer(build("sdpa"), teacher, config, None, Dataset.from_list(rows), None, tokenizer)
 else:
     trainer = trl.DPOTrainer(
         build("sdpa"),
@@ -114,4 +129,9 @@ else:
     )
 trainer.add_callback(Clock())
 trainer.train()
-workload.report(f"trl {task} bf16 {shape_name}", task, Clock.step_ends, torch.cuda.max_memory_allocated())
+name, peak = f"trl {task} bf16 {shape_name}", torch.cuda.max_memory_allocated()
+if task == "distill":
+    tokens = [sum(workload.useful_tokens(row, "sft") for row in step) for step in steps[1:]]
+    print(workload.result_line(name, np.array(tokens), np.diff(Clock.step_ends), peak))
+else:
+    workload.report(name, task, Clock.step_ends, peak)

@@ -101,15 +101,19 @@ def _merge(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     count, inside = tl.load(part_counts + row // HEADS).to(tl.int32), column < SIZE
-    logs = tl.load(totals + row * PARTS + tl.arange(0, PARTS), tl.arange(0, PARTS) < count, -1e30)
-    top, result = tl.max(logs), tl.zeros([BLOCK], tl.float32)
-    total = tl.sum(tl.exp2(logs - top))
-    for first in range(0, count, 4):  # Most queries have only a few parts.
-        part = first + tl.arange(0, 4)
-        weights = tl.exp2(tl.load(totals + row * PARTS + part, part < count, -float("inf")) - top)
+    top, total, result = -1e30, 0.0, tl.zeros([BLOCK], tl.float32)
+    # With few queries, waiting for memory is all that this kernel does. So it asks for many parts at once.
+    at_once: tl.constexpr = min(PARTS, max(2048 // BLOCK, 4))
+    for first in range(0, count, at_once):
+        part = first + tl.arange(0, at_once)
+        logs = tl.load(totals + row * PARTS + part, part < count, -float("inf"))
         at = (row * PARTS + part)[:, None] * SIZE + column[None, :]
         parts = tl.load(mixed + at, (part < count)[:, None] & inside[None, :], 0.0)
-        result += tl.sum(parts * weights[:, None], 0)
+        new_top = tl.maximum(top, tl.max(logs))
+        weights, shrink = tl.exp2(logs - new_top), tl.exp2(top - new_top)
+        total, top = total * shrink + tl.sum(weights), new_top
+        result = result * shrink + tl.sum(parts * weights[:, None], 0)
+    total += count == 0  # Padding has no part.
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + row % HEADS).to(tl.float32) * _LOG2_E - top)
     tl.store(merged + row * SIZE + column, result / total, inside)
@@ -140,7 +144,8 @@ def attend_cached(
             capacity, paged.table.shape[1], attention.scale,
             kv_heads, group, size, width - size, attention.scores.window or 0,
             paged.page, paged.parts, rows, step, block,
-            num_warps=8 if rows * block >= 16_384 else 4, num_stages=3 if rows <= 64 else 2,
+            num_warps=8 if rows * block >= 16_384 else 2 if rows * block <= 2048 else 4,
+            num_stages=3 if 16 < rows <= 64 else 2,
         )  # fmt: skip
     _merge[(tokens * heads,)](
         mixed, totals, paged.part_counts, sinks, merged, heads, size, paged.parts, block, num_warps=1

@@ -19,18 +19,24 @@ _BACKWARD_PROGRAMS = 512
 
 @triton.jit
 def _normalize(  # type: ignore[no-untyped-def]
-    hidden, weight, residual, normed, scales, eps,
+    hidden, weight, residual, normed, scales, branch, summed, eps,
     CENTRED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = token * WIDTH + column, column < WIDTH
     values = tl.load(hidden + at, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32) + CENTRED
+    if branch is not None:  # The sum is rounded, as it would be by a kernel of its own.
+        values = (values + tl.load(branch + at, inside, 0.0).to(tl.float32)).to(summed.dtype.element_ty)
+        tl.store(summed + at, values, inside)
+        values = values.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    values = values * scale * (tl.load(weight + column, inside, 0.0).to(tl.float32) + CENTRED)
+    values = values * scale * gain
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0).to(tl.float32)
     tl.store(normed + at, values, inside)
-    tl.store(scales + token, scale)
+    if scales is not None:
+        tl.store(scales + token, scale)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -74,7 +80,9 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, residual: Tensor | None, norm: RMSNorm) -> Any:
         normed, ctx.constants = torch.empty_like(hidden), _constants(norm)
         scales = hidden.new_empty(hidden.numel() // len(weight), dtype=torch.float32)
-        _normalize[(len(scales),)](hidden, weight, residual, normed, scales, norm.eps, **ctx.constants)
+        _normalize[(len(scales),)](
+            hidden, weight, residual, normed, scales, None, None, norm.eps, **ctx.constants
+        )
         ctx.save_for_backward(hidden, weight, scales)
         return (normed, hidden) if residual is None else normed
 
@@ -95,6 +103,15 @@ class _Norm(torch.autograd.Function):
 class ResidualNorm(RMSNorm):
     def forward(self, hidden: Tensor) -> Any:
         return _Norm.apply(hidden.contiguous(), self.weight, None, self)
+
+    def after_sum(self, residual: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+        """As `forward(residual + branch)`, in one kernel. It has no backward pass."""
+        residual, branch = residual.contiguous(), branch.contiguous()
+        normed, summed = torch.empty_like(residual), torch.empty_like(residual)
+        _normalize[(residual.numel() // len(self.weight),)](
+            residual, self.weight, None, normed, None, branch, summed, self.eps, **_constants(self)
+        )
+        return normed, summed
 
 
 class ClosingNorm(RMSNorm):

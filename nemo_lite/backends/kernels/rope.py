@@ -20,32 +20,37 @@ _VALUES_PER_WARP = 2048
 def _rotate(  # type: ignore[no-untyped-def]
     qkv, grad_qkv, query, key, value, cos, sin, key_places, next_copies,
     query_gain, key_gain, gain_grads, eps, CENTRED: tl.constexpr,
-    QUERIES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    QUERIES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, APART: tl.constexpr,
 ):  # fmt: skip
-    """In the backward pass `grad_qkv` is set, and `query`, `key` and `value` hold gradients."""
+    """In the backward pass `grad_qkv` is set, and `query`, `key` and `value` hold gradients.
+
+    Generation has too few tokens to fill a GPU. With APART, three programs share a token's work.
+    """
     token = tl.program_id(0).to(tl.int64)
     row = token * (QUERIES + 2 * GROUPS) * SIZE
     cos += token * HALF
     sin += token * HALF
     among_keys = token if key_places is None else tl.load(key_places + token)
-    _turn(
-        qkv, grad_qkv, row, query, token, None, cos, sin,
-        query_gain, gain_grads, 0, eps, CENTRED, QUERIES, SIZE, HALF,
-    )  # fmt: skip
+    if not APART or tl.program_id(1) == 0:
+        _turn(
+            qkv, grad_qkv, row, query, token, None, cos, sin,
+            query_gain, gain_grads, 0, eps, CENTRED, QUERIES, SIZE, HALF,
+        )  # fmt: skip
     row += QUERIES * SIZE
-    _turn(
-        qkv, grad_qkv, row, key, among_keys, next_copies, cos, sin,
-        key_gain, gain_grads, 1, eps, CENTRED, GROUPS, SIZE, HALF,
-    )  # fmt: skip
+    if not APART or tl.program_id(1) == 1:
+        _turn(
+            qkv, grad_qkv, row, key, among_keys, next_copies, cos, sin,
+            key_gain, gain_grads, 1, eps, CENTRED, GROUPS, SIZE, HALF,
+        )  # fmt: skip
 
     column = tl.arange(0, _power_of_2(GROUPS * SIZE))
     row, inside = row + GROUPS * SIZE, column < GROUPS * SIZE
-    if grad_qkv is None:
-        values = tl.load(qkv + row + column, inside)
-        _write_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside, values)
-    else:
+    if grad_qkv is not None:
         grads = _sum_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside)
         tl.store(grad_qkv + row + column, grads, inside)
+    elif not APART or tl.program_id(1) == 2:
+        values = tl.load(qkv + row + column, inside)
+        _write_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside, values)
 
 
 @triton.constexpr_function
@@ -168,7 +173,10 @@ class _SplitAndRotate(torch.autograd.Function):
             qkv.new_empty(*shape, size)
             for shape in ((tokens, heads - 2 * groups), (keys, groups), (keys, groups))
         ]
-        _rotate[(tokens,)](qkv, None, *parts, *ctx.turning, None, *ctx.sizes, num_warps=ctx.warps)
+        programs, warps = (3, 4) if (is_apart := spans is None) else (1, ctx.warps)
+        _rotate[tokens, programs](
+            qkv, None, *parts, *ctx.turning, None, *ctx.sizes, is_apart, num_warps=max(warps, ctx.warps)
+        )
         ctx.save_for_backward(None if query_gain is None else qkv)
         return tuple(parts)
 
@@ -179,7 +187,9 @@ class _SplitAndRotate(torch.autograd.Function):
         # Each token's share of the two gains' gradients. Summing them afterwards keeps the order fixed.
         shares = None if qkv is None else qkv.new_empty(tokens, 2, size, dtype=torch.float32)
         apart = (grad.contiguous() for grad in grads)
-        _rotate[(tokens,)](qkv, grad_qkv, *apart, *ctx.turning, shares, *ctx.sizes, num_warps=ctx.warps)
+        _rotate[(tokens,)](
+            qkv, grad_qkv, *apart, *ctx.turning, shares, *ctx.sizes, False, num_warps=ctx.warps
+        )
         gain_grads = (None, None) if shares is None else shares.sum(0).to(ctx.turning[-1].dtype)
         return grad_qkv, *gain_grads, *[None] * 6
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
+from nemo_lite.commands.verify.answers import first_examples
 from nemo_lite.commands.verify.errors import Errors, gradient_errors, norm_of, squares, tolerances
 from nemo_lite.commands.verify.expected import expected_step
 from nemo_lite.commands.verify.rounding import SameChoices
@@ -23,8 +24,11 @@ from nemo_lite.commands.verify.routing import Flips, Replay
 from nemo_lite.config.schema import Settings
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.launch.hardware import Hardware
+from nemo_lite.rollouts.experience import Experience
+from nemo_lite.rollouts.sample_reward import digits
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
+from nemo_lite.training.scoring import Functions
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class Check:
     def prepare(cls, settings: Settings, hardware: Hardware, scratch: Path) -> "Check":
         if hardware.launched is not None:
             raise NemoLiteError("verify starts its own ranks: run it without torchrun or srun.")
-        prepared = PreparedRun.prepare(settings, datetime.date.today(), hardware.layout)
+        # The advantages are made up, so a recipe whose rewards are passed in Python can be checked too.
+        functions = Functions([digits] * (settings.task.name == "grpo"))
+        prepared = PreparedRun.prepare(settings, datetime.date.today(), hardware.layout, functions=functions)
         # The reference pass is checked too, so it may not come from the cache.
         prepared = replace(
             prepared, settings=prepared.settings.model_copy(update={"cache_dir": str(scratch / "cache")})
@@ -140,6 +146,8 @@ class _Compare(lightning.Callback):
         from nemo_lite.model.pieces import load_weights
 
         load_weights(module.engine.pieces, self._check.weights)
+        if module.prepared.settings.task.generates:
+            module.online.pending[0] = Experience(first_examples(module.prepared), {}, [], 0)
         self._replay = Replay(module.engine, self._check.expected_choices)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:

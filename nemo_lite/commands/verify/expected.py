@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_lite.batching.targets import HEAD, PROMPT, TAIL, Targets
+from nemo_lite.commands.verify.answers import first_examples
 from nemo_lite.commands.verify.rounding import fuse_attention_with_sinks, round_linears_to_fp8
 from nemo_lite.data.example import Example
 from nemo_lite.families.table import SCORE
@@ -24,6 +25,7 @@ from nemo_lite.hf.any_model.skeleton import build_skeleton, exact_kernels, langu
 from nemo_lite.hf.plain_torch import plain_delta_rules
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.tasks import Scored
+from nemo_lite.tasks.grpo import REFERENCE, with_log_probs
 from nemo_lite.training.prepared_run import PreparedRun
 
 
@@ -46,10 +48,11 @@ class _Model:
         device: torch.device,
         dtype: torch.dtype,
         arithmetic: str,
+        teacher: "_Model | None" = None,
     ) -> None:
         """The weights are rounded to `dtype`, and the model computes in the precision `arithmetic`."""
         self.prepared, self.device, self.dtype, self.weights = prepared, device, dtype, weights
-        trained = prepared.model
+        self._teacher, trained = teacher, prepared.model
         self.factors = {
             row.name: [self._read(each.name).requires_grad_() for each in trained.factors(row)]
             for row in trained.adapted
@@ -119,7 +122,7 @@ class _Model:
         return update.mT if self.weights.table[name].is_transposed else update
 
     def read(self, example: Example) -> tuple[Tensor, Tensor]:
-        """The targets' log-probabilities, or for a head the sequences' last hidden states, flattened.
+        """The targets' log-probabilities or divergences, or for a head the last hidden states, flattened.
 
         The second result is the routers' logits [layers, tokens, experts].
         """
@@ -135,17 +138,32 @@ class _Model:
                 readings.append(result.last_hidden_state[0, -1].float())
             else:
                 sources = targets.sources[targets.sequences == number]
-                result = self._run(self.module, tokens, logits_to_keep=sources, **options)
-                logits = result.logits[0].float()
-                if len(logits) == len(tokens):  # The model does not know `logits_to_keep`.
-                    logits = logits[sources]
-                readings.append(logits.log_softmax(-1).gather(1, tokens[sources + 1, None])[:, 0])
+                result, logits = self._logits(tokens, sources, **options)
+                readings.append(self._reading(logits, tokens, sources))
             router_logits.append(
                 torch.stack(self._routed or result.router_logits).float()
                 if self._has_balance_loss
                 else torch.zeros(0, len(tokens), 0)
             )
         return torch.cat(readings), torch.cat(router_logits, 1)
+
+    def _logits(self, tokens: Tensor, sources: Tensor, **options: Any) -> tuple[Any, Tensor]:
+        result = self._run(self.module, tokens, logits_to_keep=sources, **options)
+        logits = result.logits[0].float()
+        # A model may not know `logits_to_keep`.
+        return result, logits[sources] if len(logits) == len(tokens) else logits
+
+    def _reading(self, logits: Tensor, tokens: Tensor, sources: Tensor) -> Tensor:
+        task = self.prepared.task
+        if (teacher := self._teacher) is None:
+            return (
+                (logits / task.terms.temperature).log_softmax(-1).gather(1, tokens[sources + 1, None])[:, 0]
+            )
+        with torch.no_grad():
+            teacher._ropes.forget()
+            known = tokens.clamp(max=teacher.prepared.architecture.vocab_size - 1)
+            _, theirs = teacher._logits(known, sources, use_cache=False)
+        return task.get_submodule("token_loss")(logits, theirs)
 
     def outputs(self, example: Example, readings: Tensor) -> Tensor:
         """The row's part of `Scored.outputs`."""
@@ -172,7 +190,10 @@ class _Model:
                     (place - 1, sequence.tokens[place], number, HEAD if count < shortest else TAIL, weight)
                 )
         *whole_numbers, weights = torch.tensor(lines, dtype=torch.float64, device=self.device).view(-1, 5).T
-        return Targets(*(column.long() for column in whole_numbers), weights.float(), weights, weights)  # type: ignore[misc]
+        values = example.sequences[0].values
+        travelling = weights[:, None][:, :0] if values is None else torch.tensor(values, device=self.device)
+        sources, tokens, numbers, parts = (column.long() for column in whole_numbers)
+        return Targets(sources, tokens, numbers, parts, weights.float(), sources, travelling)
 
     def _run(self, part: Any, tokens: Tensor, **options: Any) -> Any:
         with plain_delta_rules(self.module):
@@ -223,14 +244,21 @@ def expected_step(
     arithmetic: str,
 ) -> Expected:
     task = prepared.task.to(device)
-    examples = [prepared.data.train[row] for row in prepared.order.batch(0).tolist()]
+    examples, teacher = first_examples(prepared), None
     joined = task.extra_rows(examples, prepared.data.max_length)
     reference = joined_reference = kl = None
-    if task.needs_reference:
+    if task.needs_reference or task.needs_token_reference:
         initial = _Model(prepared, prepared.reference_weights or prepared.weights, device, dtype, arithmetic)
-        reference, joined_reference = initial.score(examples), initial.score(joined) if joined else None
+        if task.needs_reference:
+            reference, joined_reference = initial.score(examples), initial.score(joined) if joined else None
+        else:
+            log_probs = torch.cat([initial.read(example)[0].detach() for example in examples])
+            examples = with_log_probs(examples, REFERENCE, log_probs)
         del initial
-    policy = _Model(prepared, policy_weights, device, dtype, arithmetic)
+    if prepared.teacher is not None:
+        its_arithmetic = "bf16" if arithmetic == "fp8" else arithmetic
+        teacher = _Model(prepared.teacher, prepared.teacher.weights, device, dtype, its_arithmetic)
+    policy = _Model(prepared, policy_weights, device, dtype, arithmetic, teacher)
     with torch.no_grad():
         results = [policy.read(example) for example in examples]
     choices = [torch.cat(each).cpu() for each in policy.choices.values()]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,18 @@ _MOST = {
     "sliding_window": 16,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 64,
 }
 
 
 def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
+    if (teacher := settings.model.teacher) is not None:  # Without weights in its folder, it is random too.
+        alone = settings.model.model_copy(update={"path": teacher, "revision": None, "teacher": None})
+        small = shrunken(settings.model_copy(update={"model": alone}), layout, folder.with_name("teacher"))
+        settings = settings.model_copy(
+            update={"model": settings.model.model_copy(update={"teacher": small.model.path})}
+        )
     source = ModelSource.open(settings.model.model_copy(update={"random_init": True}))
     _, model = choose_layers(settings, source)
     config = _for_any_layers(source) if model.fallback_reason else _for_our_layers(source, model, layout)
@@ -39,17 +48,23 @@ def _for_any_layers(source: ModelSource) -> dict[str, Any]:
 
 
 def _for_our_layers(source: ModelSource, model: Architecture, layout: Layout) -> dict[str, Any]:
-    model.check_layout(layout)
+    model.check_layout(layout if model.experts else replace(layout, ep=1, expert_tp=1))
     full = read_config(source).get_text_config()
-    heads, layers = full.num_attention_heads, max(layout.pp, min(len(model.layers), 2))
+    heads, layers = full.num_attention_heads, max(layout.pp * layout.vpp, min(len(model.layers), 2))
     hidden = max(math.lcm(heads, 64), 128)  # NF4 needs whole blocks.
     width = (64 if model.experts else 128) * math.lcm(layout.tp, layout.expert_tp)
     widths = {key for key in full.to_dict() if key.endswith("intermediate_size")}
     config = source.text_config | dict.fromkeys(widths, width)
-    config |= {"num_hidden_layers": layers, "hidden_size": hidden, "head_dim": 32}
+    config |= {"num_hidden_layers": layers, "hidden_size": hidden}
+    if hasattr(full, "kv_lora_rank"):  # transformers takes `head_dim` to be the part that turns.
+        config |= {"qk_nope_head_dim": 32, "v_head_dim": 32}
+    else:
+        config["head_dim"] = 32
     config |= {key: min(getattr(full, key), most) for key, most in _MOST.items() if getattr(full, key, None)}
     if getattr(full, "mlp_only_layers", None):
         config["mlp_only_layers"] = [0]
+    if getattr(full, "mlp_layer_types", None):
+        config["mlp_layer_types"] = ["dense", *["sparse"] * (layers - 1)]
     if types := getattr(full, "layer_types", None):
         kinds = list(dict.fromkeys(types))
         config["layer_types"] = [kinds[index % len(kinds)] for index in range(-layers, 0)]
