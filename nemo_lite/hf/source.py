@@ -36,7 +36,6 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_t
 # A folder without config.json is recognized by one of these files.
 _NOT_A_MODEL = {
     ADAPTER_CONFIG: " It is an adapter, and so cannot be the base of another.",
-    "hf/config.json": " It is a run's folder: the model is its hf/.",
     "nemo_lite.json": " It is a checkpoint: `nemo-lite export` makes a model of it.",
 }
 
