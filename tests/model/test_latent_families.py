@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from nemo_lite import NemoLiteError
+from nemo_lite.cli import main
 from nemo_lite.hf.any_model.choice import choose_layers
 from nemo_lite.hf.source import ModelSource
 from tests.model.test_quantized_files import FP8, fp8
@@ -104,6 +105,14 @@ def test_a_run_begun_on_transformers_layers_resumes_on_ours(tmp_path):
     assert list(steps.rows) == [3]
     unbroken = runs.train(tmp_path / "ours", *recipe)
     torch.testing.assert_close(*(runs.weights(run.hf_dir) for run in (resumed, unbroken)), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite"])
+def test_verify_shrinks_it(tmp_path, family):
+    model = make_model(tmp_path / "model", **FAMILIES[family] | {"num_hidden_layers": 3})
+    assert (
+        main(["verify", "--shrink", f"model.path={model}", "trainer.accelerator=cpu", *runs.options()]) == 0
+    )
 
 
 def described(tmp_path, **config):
