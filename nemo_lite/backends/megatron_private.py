@@ -4,6 +4,7 @@ The patches follow the run's device and back end, never what is installed, and t
 Megatron runs: callbacks, and the caller afterwards, see the libraries as they are.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -83,6 +84,15 @@ def release_model(wrapped: Any) -> None:
 def owned_range(distributed_optimizer: Any, parameter: Any) -> Any:
     """Which of the parameter's flattened values this rank's optimizer updates."""
     return distributed_optimizer._get_model_param_range_map(parameter)["param"]
+
+
+def view_of(module: torch.nn.Module, **changes: Any) -> Any:
+    """A module with some other attributes or children. It shares all else with this one, its hooks too."""
+    view = copy.copy(module)
+    view._modules = dict(module._modules)
+    for name, value in changes.items():
+        setattr(view, name, value)
+    return view
 
 
 class InterleavedCommunicator(P2PCommunicator):

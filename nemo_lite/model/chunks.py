@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from nemo_lite.backends.megatron_private import view_of
 from nemo_lite.parallel.layout import Layout
 
 
@@ -26,20 +27,12 @@ def chunk_views(gpt: Any, layout: Layout, stage: int) -> list[Any]:
             "pre_process": gpt.pre_process and number == 0,
             "post_process": gpt.post_process and number == layout.vpp - 1,
         }
-        decoder = _view(
+        decoder = view_of(
             gpt.decoder,
             layers=nn.ModuleList(layers),
             num_layers_per_pipeline_rank=len(layers),
             final_layernorm=gpt.decoder.final_layernorm if ends["post_process"] else None,
             **ends,
         )
-        views.append(_view(gpt, decoder=decoder, config=config, **ends))
+        views.append(view_of(gpt, decoder=decoder, config=config, **ends))
     return views
-
-
-def _view(module: nn.Module, **changes: Any) -> Any:
-    view = copy.copy(module)
-    view._modules = dict(module._modules)
-    for name, value in changes.items():
-        setattr(view, name, value)
-    return view
