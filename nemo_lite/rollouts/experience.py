@@ -22,7 +22,8 @@ class Experience:
     examples: list[Example]
     metrics: dict[str, float]
     lines: list[dict[str, Any]]  # For the file of rollouts.
-    written: int  # The tokens that the model wrote.
+    written: int = 0  # The tokens that the model wrote.
+    counts: Sequence[int] = ()  # In GRPO, the tokens of each completion that count in the loss.
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint holds only tensors and plain values."""
@@ -31,7 +32,7 @@ class Experience:
             fields = vars(row.sequences[0]).items()
             tensors = {name: torch.tensor(array) for name, array in fields if array is not None}
             rows.append([tensors, row.prompt_length, row.source_row, row.group])
-        return {"rows": rows, "report": json.dumps([self.metrics, self.lines, self.written])}
+        return {"rows": rows, "report": json.dumps([self.metrics, self.lines, self.written, self.counts])}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Experience":
@@ -92,7 +93,7 @@ def for_grpo(
         for line, value in zip(lines_of(sampled, numbers), values.tolist(), strict=True)
     ]
     metrics = _reward_metrics(sampled, numbers) | completion_metrics(rollouts)
-    return Experience(examples, metrics, lines, written_tokens(rollouts))
+    return Experience(examples, metrics, lines, written_tokens(rollouts), counts.tolist())
 
 
 def _with_values(example: Example, rollout: Rollout, advantage: float) -> Example:

@@ -109,10 +109,6 @@ class Task(nn.Module):
         values = {name: value.item() for name, value in self._metrics(scored).items()}
         return {name: value for name, value in values.items() if math.isfinite(value)}
 
-    def token_metrics(self, step: Step, log_probs: Tensor) -> dict[str, float]:
-        """For a task whose terms keep the log-probabilities of a training step's targets."""
-        return {}
-
     def token_gradient(self, totals: Totals) -> TokenGradient | None:
         """A task whose loss is a sum over the targets gives its gradient here, which saves a pass."""
         return None

@@ -121,27 +121,32 @@ class GRPOTask(Task):
     def _metrics(self, scored: Scored) -> dict[str, Tensor]:
         return {}
 
-    def token_metrics(self, step: Step, log_probs: Tensor) -> dict[str, float]:
-        """They cover the tokens that were trained, under TRL's names."""
+    def token_metrics(self, step: Step, log_probs: Tensor, counts: Sequence[int]) -> dict[str, float]:
+        """Under TRL's names. `counts` are those that `token_weights` was given.
+
+        A token that needed no pass cannot have been clipped, and is left out of the other metrics.
+        """
         inputs = self._inputs(log_probs, torch.zeros(len(log_probs), dtype=torch.long), step.values)
         gaps = inputs.old - step.values[:, SAMPLER]
-        means = {"kl": _kl(inputs)} if self.needs_token_reference else {}
-        if self._per_completion and len(log_probs):
-            pairs = torch.stack([inputs.policy - inputs.old, inputs.advantages], 1)
-            inputs = _as_tokens(
-                *torch.segment_reduce(pairs, "mean", lengths=step.target_counts[:, 0].long()).T
-            )
-        means |= getattr(self.policy_loss, "clipped", lambda _: {})(inputs)
         ratios = gaps.exp().clamp(max=self._cap or torch.inf)
-        means |= {"sampling/sampling_logp_difference/mean": gaps.abs()}
-        means |= {"sampling/importance_sampling_ratio/mean": ratios}
-        if not len(log_probs):  # Nothing was clipped, and nothing else was measured.
-            return {name: 0.0 for name in means if "clip" in name}
-        metrics = {name: values.double().mean() for name, values in means.items()} | {
-            "sampling/sampling_logp_difference/max": gaps.abs().max(),
-            "sampling/importance_sampling_ratio/min": ratios.min(),
-            "sampling/importance_sampling_ratio/max": ratios.max(),
-        }
+        metrics = {"kl": _kl(inputs).mean()} if self.needs_token_reference else {}
+        if len(log_probs):
+            metrics |= {
+                "sampling/sampling_logp_difference/mean": gaps.abs().mean(),
+                "sampling/sampling_logp_difference/max": gaps.abs().max(),
+                "sampling/importance_sampling_ratio/min": ratios.min(),
+                "sampling/importance_sampling_ratio/mean": ratios.mean(),
+                "sampling/importance_sampling_ratio/max": ratios.max(),
+            }
+        if self._per_completion and len(log_probs):
+            pairs, lengths = (
+                torch.stack([inputs.policy - inputs.old, inputs.advantages], 1),
+                step.target_counts,
+            )
+            inputs = _as_tokens(*torch.segment_reduce(pairs, "mean", lengths=lengths[:, 0].long()).T)
+        total = max(len(counts) if self._per_completion else sum(counts), 1)
+        for name, is_clipped in getattr(self.policy_loss, "clipped", lambda _: {})(inputs).items():
+            metrics[name] = is_clipped.sum() / total
         return {name: value.item() for name, value in metrics.items() if value.isfinite()}
 
 

@@ -96,11 +96,10 @@ class GPTModule(lightning.LightningModule):
         started, optimizer = time.perf_counter(), self.engine.prepare_to_train()
 
         # In GRPO and on-policy distillation, the model first writes the answers that it will train on.
-        tokens, of_rollouts = step.tokens, {}
+        tokens, experience = step.tokens, None
         if self.prepared.settings.task.generates:
             step, experience = self.online.step(self.global_step, self._total_steps(), self._data.step_of)
-            tokens = experience.written if self.teacher is None else step.tokens
-            of_rollouts, self.rollouts = experience.metrics, experience.lines
+            tokens, self.rollouts = step.tokens if self.teacher else experience.written, experience.lines
 
         # Gather all that the loss needs besides the model's outputs, such as the reference's scores.
         inputs = self._loss_inputs(step)
@@ -129,13 +128,13 @@ class GPTModule(lightning.LightningModule):
 
         self.divergence, self._last_update = None, step
         self._step_scores = replace(inputs, outputs=result.outputs).map(Tensor.cpu)
-        self._step_metrics = of_rollouts | {
+        self._step_metrics = {
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": optimizer.param_groups[0]["lr"],
             "tokens_per_s": tokens / (time.perf_counter() - started),
             **result.metrics,
-            **self.task.token_metrics(step, result.log_probs),
+            **(self.online.metrics(step, experience, result.log_probs) if experience else {}),
         }
         return {"loss": torch.tensor(result.loss), "metrics": self._step_metrics}
 
@@ -362,7 +361,9 @@ class GPTModule(lightning.LightningModule):
 
         def write(trained: Iterator[tuple[str, Tensor]]) -> None:
             plan, invariants = self.provenance.export_plan(), self.provenance.resume_invariants
-            write_export(Path(folder), plan, trained, self.prepared.settings.cache_path)
+            write_export(
+                Path(folder), plan, trained, self.prepared.settings.cache_path, device=self.engine.device
+            )
             write_model_card(Path(folder).expanduser(), plan.base.path, invariants, self.global_step, {})
 
         consume_on_first_rank(write, state.gather_weights(self.engine), self.engine.groups.control)

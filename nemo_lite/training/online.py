@@ -8,6 +8,7 @@ from itertools import groupby, repeat
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from nemo_lite.batching.step import Step
 from nemo_lite.data.example import Example
@@ -53,6 +54,12 @@ class Online:
             step = build(with_log_probs(experience.examples, REFERENCE, self.reference.score_tokens(step)))
         return step, experience
 
+    def metrics(self, step: Step, experience: Experience, log_probs: Tensor) -> dict[str, float]:
+        """`log_probs` are those of the step's training pass."""
+        if not isinstance(task := self._prepared.task, GRPOTask):
+            return experience.metrics
+        return experience.metrics | task.token_metrics(step, log_probs, experience.counts)
+
     def _for_grpo(self, task: GRPOTask, first: int, total_steps: int, build: Build) -> dict[int, Experience]:
         """A generation is whole even at the run's end, so that a run with more steps is the same."""
         settings, train = self._settings.task, self._prepared.data.train
@@ -68,7 +75,7 @@ class Online:
                 made = replace(made, examples=with_log_probs(made.examples, OLD, old))
             found[step] = made
             self._warn_if_stuck(made.metrics)
-        return dict.fromkeys(steps, Experience([], {}, [], 0)) | found
+        return dict.fromkeys(steps, Experience([], {}, [])) | found
 
     def _for_distillation(self, step: int, total_steps: int) -> Experience:
         train, share = self._prepared.data.train, self._settings.task.on_policy
@@ -83,7 +90,7 @@ class Online:
         order = np.random.RandomState([self._settings.seed, step]).permutation(len(rows))
         kept = [example for index in sorted(order[count:]) for example in rows[index]]
         if not count:
-            return Experience(kept, {}, [], 0)
+            return Experience(kept, {}, [])
         chosen = [(step, rows[index][0].source_row) for index in sorted(order[:count])]
         sampled = self._sample("train", chosen, self._no_rewards, step, total_steps)
         rollouts = [each for group in sampled.groups for each in group]

@@ -44,6 +44,7 @@ def open_teacher(settings: Settings, student: ModelSource) -> tuple[Settings, Mo
         model = model.model_copy(update={"backend": "auto"})
     # Rounding a merged adapter to NF4 would wipe out most of its update, so it stays beside its base.
     peft = PeftSettings(name="lora" if source.adapter and model.quantize else "none")
+    model = model.model_copy(update={"freeze": [] if peft.is_lora else ["*"]})
     precision = PrecisionSettings(name="bf16") if settings.precision.name == "fp8" else settings.precision
     seed = (settings.seed + 1) % 2**32  # Random weights must differ from the student's.
     own = settings.model_copy(update={"model": model, "peft": peft, "precision": precision, "seed": seed})

@@ -15,8 +15,18 @@ pytestmark = pytest.mark.gpu
 TEACHER = MODEL | {"hidden_size": 2 * MODEL["hidden_size"], "vocab_size": 330}
 GROUPS = {
     "grpo": (1, [("loss.beta=0.2 generate.temperature=0.7", None), ("loss=gspo model.backend=torch", None)]),
-    "distill": (1, [("", TEACHER), ("loss.beta=0.3 model.teacher_quantize=nf4", TEACHER), ("precision=fp8", TEACHER)]),
-    "split": (2, [("parallel.tp=2 loss.beta=0", TEACHER), ("parallel.gtp=2", TEACHER), ("parallel.cp=2 loss.beta=0.1", None)]),
+    "distill": (
+        1,
+        [("", TEACHER), ("loss.beta=0.3 model.teacher_quantize=nf4", TEACHER), ("precision=fp8", TEACHER)],
+    ),
+    "split": (
+        2,
+        [
+            ("parallel.tp=2 loss.beta=0", TEACHER),
+            ("parallel.gtp=2", TEACHER),
+            ("parallel.cp=2 loss.beta=0.1", None),
+        ],
+    ),
 }
 
 

@@ -92,7 +92,7 @@ def in_float64(record, case, beta):
 
 def by_trl(record, case, beta):
     student, sequences = record.model(2), [example.sequences[0] for example in record.examples]
-    options = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
+    options = {"use_cpu": True, "bf16": False, "report_to": "none", "activation_checkpointing": False}
     trainer = trl.DistillationTrainer(
         student,
         teacher_model=load_teacher(record, case, torch.float32),

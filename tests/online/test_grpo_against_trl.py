@@ -70,7 +70,7 @@ def trl_step(record, options):
         use_cpu=True,
         bf16=False,
         report_to="none",
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         per_device_train_batch_size=len(lines),
         num_generations=SAMPLES,
         max_completion_length=LONGEST,
@@ -119,11 +119,8 @@ def test_the_step_is_trls(records, ranks, case):
     record.assert_gradients(model)
     names = ["loss", "reward", "reward_std", "rewards/reward/mean", "completions/mean_length"]
     names += ["completions/clipped_ratio"]
-    if "kl" in words:  # Only then is every token trained, and so measured.
-        names += [
-            "kl",
-            *(name for name in ours if name in theirs and name.startswith(("clip", "cispo", "sampling"))),
-        ]
+    kinds = ("clip", "cispo", *(("kl", "sampling") if "kl" in words else ()))  # With KL, all are trained.
+    names += [name for name in ours if name in theirs and name.startswith(kinds)]
     assert {name: ours[name] for name in names} == pytest.approx(
         {name: theirs[name] for name in names}, abs=1e-5
     )

@@ -28,15 +28,17 @@ def test_gradients_equal_transformers(tmp_path):
         ("loss=gspo peft=lora", None),
         ("loss.beta=0.3", FAMILIES["gemma4_text"]),
     ]
-    for report in run_checks(checks_of(tmp_path, cases, "data.micro_batch_tokens=64", FAMILIES["mixtral"])).values():
+    for report in run_checks(
+        checks_of(tmp_path, cases, "data.micro_batch_tokens=64", FAMILIES["mixtral"])
+    ).values():
         assert_matches(report, 1e-5)
 
 
 @pytest.mark.parametrize(
     ("overrides", "line"),
     [
-        # 256 replies of 16 tokens and 32 prompts of 63, in 2 layers with keys and values of 2 x 16 floats.
-        ("task=grpo", r"cache for a rank's 256 replies takes up to 3\.0 MiB"),
+        # 256 replies of 16 tokens and 32 prompts of 60, in 2 layers with keys and values of 2 x 16 floats.
+        ("task=grpo", r"cache for a rank's 256 replies takes up to 2\.9 MiB"),
         ("task=grpo loss.beta=0.1", r"The reference model +0\.4 MiB"),
         ("task=distill", r"The teacher +0\.4 MiB"),
     ],

@@ -147,7 +147,7 @@ class _Compare(lightning.Callback):
 
         load_weights(module.engine.pieces, self._check.weights)
         if module.prepared.settings.task.generates:
-            module.online.pending[0] = Experience(first_examples(module.prepared), {}, [], 0)
+            module.online.pending[0] = Experience(first_examples(module.prepared), {}, [])
         self._replay = Replay(module.engine, self._check.expected_choices)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
