@@ -27,7 +27,7 @@ def reward_entries(settings: Settings) -> list[RewardEntry]:
 
 
 def _entry(key: str, value: str | dict[str, Any]) -> RewardEntry:
-    options = {"function": value} if isinstance(value, str) else dict(value)
+    options: dict[str, Any] = {"function": value} if isinstance(value, str) else dict(value)
     function, model = options.pop("function", None), options.pop("model", None)
     weight = options.pop("weight", 1)
     if function is None and model is None and key in BUILT_IN:

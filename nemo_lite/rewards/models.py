@@ -145,7 +145,7 @@ def _settings_for(entry: RewardEntry, run: Settings) -> Settings:
     """Only the run's devices, layout and precision carry over."""
     model = packaged("model/default") | {"path": entry.model, "quantize": None}
     model |= {"revision": entry.options.get("revision"), "trust_remote_code": run.model.trust_remote_code}
-    data = {"chat_template": None, "chat_template_kwargs": {}, "max_length": None}
+    data: dict[str, Any] = {"chat_template": None, "chat_template_kwargs": {}, "max_length": None}
     data |= {"overlong": entry.options.get("overlong", "error"), "pad_seq_length_to_mult": None}
     return run.model_copy(
         update={

@@ -142,7 +142,7 @@ class _Found:
             for index, theirs in self.values[key].items():
                 values[index][:, column] = theirs
         # A call counts for its completions, so that a mean does not depend on how they were batched.
-        logged = defaultdict(list)
+        logged: dict[str, list[float]] = defaultdict(list)
         for name, mean, size in self.metrics:
             logged[name] += [mean] * size
         metrics = {name: math.fsum(means) / len(means) for name, means in sorted(logged.items())}

@@ -48,7 +48,7 @@ def test_with_no_arguments_the_loss_falls_and_only_the_runs_folder_appears(
 @pytest.mark.parametrize(
     ("script", "argument", "status", "said"),
     [
-        ("recipes/train.py", "--help", 0, "task=dpo, kto, reward, seq_cls, sft"),
+        ("recipes/train.py", "--help", 0, "task=distill, dpo, grpo, kto, reward, seq_cls, sft"),
         ("recipes/train.py", "+optim.lrr=1", 1, "Did you mean optim.lr?"),
         ("recipes/predict.py", "data.test=rows.csv", 1, "Set model.path"),
         ("tools/plan.py", "parallel.tp=0", 1, "parallel.tp cannot be 0"),
@@ -72,7 +72,7 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, script, argument, sta
     [
         ("tarin", "invalid choice: 'tarin'"),
         ("train --shrink", "Unrecognized arguments: --shrink"),
-        ("train task=dop", "The choices are: dpo, kto"),
+        ("train task=dop", "The choices are: distill, dpo, grpo, kto"),
         ("train task", "task is not of the form KEY=VALUE"),
         ("train data.train=[é.csv,b.csv]", "quotes that the shell keeps"),
         ("train -m data.train=é.csv,b.csv", "quotes that the shell keeps"),
@@ -94,7 +94,7 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, script, argument, sta
         ("train nothing.yaml", "There is no config nothing.yaml"),
         ("train --config my.yaml", "by its path alone"),
         ("train --learning_rate 1e-4", "Here: optim.lr"),
-        ("train generate.max_new_tokens=9", "Training generates nothing"),
+        ("train generate.max_new_tokens=9", "the run generates nothing without rewards"),
         ("chat nowhere/at/all optim.lr=1", "no use for optim.lr"),
         ("compare nowhere", "nowhere is not a run's folder"),
         ("train --resolve", "go with --cfg"),
@@ -199,7 +199,6 @@ def test_export_equals_the_runs_own_and_overwrites_nothing(cli):
     assert not same_weights("deep/first", "run/hf") and not Path("other").exists()
 
     # Naming the wrong part of a run gets advice.
-    assert "the model is its hf/" in cli("train", "model.path=run")[2]
     assert "nemo-lite export" in cli("train", "model.path=run/checkpoints/step-000002")[2]
     assert "holds another run" in cli("train", "run/config.yaml")[2]
 

@@ -29,6 +29,7 @@ from nemo_lite.hf.fingerprint import weight_hashes
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.rewards import Group, RewardFailed, Rewards, Scores
+from nemo_lite.rollouts.turns import Rollout, group_of
 from nemo_lite.support import console
 from nemo_lite.support.cache import hash_of
 from nemo_lite.support.errors import NemoLiteError
@@ -87,9 +88,14 @@ class _GenerateOnRank:
         for (index, sample), reply in chain(self.done.items(), self._replies()):
             waiting[index][sample] = reply
             if len(waiting[index]) == settings.generate.samples:
-                replies = [each for _, each in sorted(waiting.pop(index).items())]
-                drawn = _completions(questions, index, replies, prompter, settings)
-                yield index, _group(questions, index, replies, drawn, prompter)
+                question, rollouts = Question.of((row := questions.rows[index]).fields), []
+                requests = requests_for(questions.tokens[index], prompter, settings.generate, ())
+                for number, each in sorted(waiting.pop(index).items()):
+                    rollouts.append(
+                        Rollout(index, number, question.prompt, question.options, requests[number])
+                    )
+                    rollouts[-1].add_turn(each, prompter, settings.generate.stop)
+                yield index, group_of(row, rollouts, prompter)
 
 
 def launch(
@@ -182,35 +188,6 @@ def _row_and_sample(request: Request) -> tuple[int, int]:
     return request.seed[1], request.seed[2]
 
 
-def _completions(
-    questions: Questions, index: int, replies: list[Reply], prompter: Prompter, settings: Settings
-) -> list[Completion]:
-    chat = index in questions.conversations, questions.conversations.get(index)
-    prompt, stop = questions.tokens[index], settings.generate.stop
-    return [Completion.of(reply, prompt, prompter, stop, *chat) for reply in replies]
-
-
-def _group(
-    questions: Questions, index: int, replies: list[Reply], drawn: list[Completion], prompter: Prompter
-) -> Group:
-    question = Question.of((row := questions.rows[index]).fields)
-    prompt, has_tools = question.prompt, bool(question.options.get("tools"))
-    if index in questions.conversations:
-        completions = [[prompter.for_rewards(each.token_ids, each.message, has_tools)] for each in drawn]
-    else:
-        prompt = prompt if isinstance(prompt, str) else prompter.decode(prompt)
-        completions = [prompter.for_rewards(each.token_ids, None, has_tools) for each in drawn]
-    return Group(
-        prompt=prompt,
-        columns=prompter.reward_columns(row, question),
-        completions=completions,
-        completion_ids=[reply.tokens + list((reply.end or ())[:1]) for reply in replies],
-        is_cut=[reply.is_cut for reply in replies],
-        parsed=[[each.message] for each in drawn],
-        options=question.options,
-    )
-
-
 def _finish(
     folder: RunFolder,
     questions: Questions,
@@ -228,8 +205,11 @@ def _finish(
         if index in questions.left_out:
             added.append(dict.fromkeys(names) | {"left_out": questions.left_out[index]})
             continue
-        theirs = [replies[index, sample] for sample in range(samples)]
-        drawn = _completions(questions, index, theirs, prompter, settings)
+        chat = index in questions.conversations, questions.conversations.get(index)
+        prompt, stop = questions.tokens[index], settings.generate.stop
+        drawn = [
+            Completion.of(replies[index, each], prompt, prompter, stop, *chat) for each in range(samples)
+        ]
         columns: dict[str, list[Any]] = {
             "prediction": [each.text for each in drawn],
             "finish_reason": [each.finish_reason for each in drawn],

@@ -54,7 +54,7 @@ class Questions:
         question, limit = Question.of(row.fields), min(prompter.max_length, prompter.context - 1)
         tokens = prompter.encode(question.prompt, question.options)
         if is_conversation(question.prompt):
-            check_writes_tools(prompter.template, list(question.prompt), question.options)
+            check_writes_tools(prompter.template, question.prompt, question.options)
         if len(tokens) > limit and overlong == "error":
             raise RowFault(f"the prompt has {len(tokens):,} tokens, and at most {limit:,} are allowed")
         if (answer := prompter.answer(question)) is not None:

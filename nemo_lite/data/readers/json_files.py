@@ -1,5 +1,6 @@
 """JSON Lines and JSON arrays, a row at a time. The content decides which, as suffixes often mislead."""
 
+import json
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -73,8 +74,16 @@ def _by_line(lines: Iterator[tuple[int, str]], name: str, reading: Reading) -> R
         try:
             yield from [(place, row) for _, row in _streamed(its_lines, name, place, reading)]
         except _NotJson:
-            yield place, f"not valid JSON: {show(line.strip())}"
+            yield place, f"not valid JSON{_complaint(line)}: {show(line.strip())}"
         deque(its_lines, maxlen=0)
+
+
+def _complaint(line: str) -> str:
+    try:
+        json.loads(line.rstrip())
+    except json.JSONDecodeError as error:
+        return f" ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return ""
 
 
 def _indent(line: str) -> int:

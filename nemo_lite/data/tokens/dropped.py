@@ -26,7 +26,7 @@ def dropped_from_context(
     return set(tags.missing(template.render(tagged, options, is_prompt))) if tags.findings else set()
 
 
-def check_writes_tools(template: ChatTemplate, prompt: list[Message], options: Options) -> None:
+def check_writes_tools(template: ChatTemplate, prompt: Any, options: Options) -> None:
     """A reply to a prompt that has lost its tools, calls or results would say nothing of the model."""
     if options.get("tools") or any(message["role"] == "tool" for message in prompt):
         found = dropped_from_context(template, prompt, options, "", is_prompt=True)
