@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nemo_lite.data.example import Example, TokenSequence
 
 # Raise this when a correction gives the same rows other tokens or targets. Older checkpoints then resume.
-TOKENIZATION_VERSION = 3
+TOKENIZATION_VERSION = 4
 
 # The examples of a split are records that point into a shared file of tokens, so that choosing and
 # ordering examples moves no token.
