@@ -59,7 +59,7 @@ class Adapter(nn.Module):
         self.spread_shape = len(owners), count, rank
         # Under SP a factor that is not split sees only this rank's tokens, so its gradient is summed over TP.
         # So is that of an A which reads a latent, as it serves only this rank's heads.
-        marks = {
+        marks: dict[str, Any] = {
             "sequence_parallel": self.splits_outputs,
             "sum_gradients_across_tp_domain": self.reads_latent,
         }

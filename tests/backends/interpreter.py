@@ -30,7 +30,7 @@ CALLED_BY_KERNELS = [
     (kernels.delta_net, "_tile"),
     (kernels.draw, "_mix"),
     (kernels.latent_heads, "_move"),
-    *((kernels.rope, name) for name in ("_turn", "_read", "_write_copies", "_sum_copies")),
+    *((kernels.rope, name) for name in ("_turn", "read", "write_copies", "sum_copies")),
     *((attention, name) for name in ("_my_tile", "_rows", "_keys_seen", "load_ragged")),
     *((attention, name) for name in ("_heads", "_places", "_extra_places")),
     (ragged_tma, "to_ragged_indices"),

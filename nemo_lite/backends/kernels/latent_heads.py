@@ -26,10 +26,10 @@ def _join(  # type: ignore[no-untyped-def]
     projected, rotary_key = projected + token * projected_stride, rotary_key + token * rotary_stride
     expanded, query = expanded + token * KEYS * (PLAIN + VALUE), query + token * QUERIES * size
     plain, column = (
-        tl.arange(0, rope._power_of_2(PLAIN))[None, :],
-        tl.arange(0, rope._power_of_2(ROTARY))[None, :],
+        tl.arange(0, rope.power_of_2(PLAIN))[None, :],
+        tl.arange(0, rope.power_of_2(ROTARY))[None, :],
     )
-    of_value, turns = tl.arange(0, rope._power_of_2(VALUE))[None, :], column < ROTARY
+    of_value, turns = tl.arange(0, rope.power_of_2(VALUE))[None, :], column < ROTARY
 
     # A value turns into itself · cos + its partner · sin, where the first of a pair takes the sine negated.
     if INTERLEAVED:
@@ -49,16 +49,16 @@ def _join(  # type: ignore[no-untyped-def]
         tl.store(target + at, tl.load(source + at, inside), inside)
         start, turning = head * size + PLAIN, (head < QUERIES) & turns
         own, other = (
-            rope._read(source + start + column, turning),
-            rope._read(source + start + partner, turning),
+            rope.read(source + start + column, turning),
+            rope.read(source + start + partner, turning),
         )
         tl.store(target + start + column, own * c + other * s, turning)
 
     if BACKWARD:  # All heads share the rotary key, so its gradient is the sum of theirs.
-        shared = tl.full([_HEADS_AT_ONCE, rope._power_of_2(ROTARY)], 0.0, tl.float32)
+        shared = tl.full([_HEADS_AT_ONCE, rope.power_of_2(ROTARY)], 0.0, tl.float32)
     else:
-        shared = rope._read(rotary_key + column, turns) * c + rope._read(rotary_key + partner, turns) * s
-        shared = tl.broadcast_to(shared, [_HEADS_AT_ONCE, rope._power_of_2(ROTARY)])
+        shared = rope.read(rotary_key + column, turns) * c + rope.read(rotary_key + partner, turns) * s
+        shared = tl.broadcast_to(shared, [_HEADS_AT_ONCE, rope.power_of_2(ROTARY)])
     for first in range(0, KEYS, _HEADS_AT_ONCE):
         head = first + tl.arange(0, _HEADS_AT_ONCE)[:, None]
         parts, keys, turning = expanded + head * (PLAIN + VALUE), key + head * size, (head < KEYS) & turns
@@ -68,10 +68,10 @@ def _join(  # type: ignore[no-untyped-def]
             values = value + head * VALUE + of_value
             _move(parts + PLAIN + of_value, values, place, next_copies, KEYS * VALUE, is_value, BACKWARD)
         if BACKWARD:
-            shared += rope._sum_copies(keys + PLAIN + column, place, next_copies, KEYS * size, turning) * c
-            shared += rope._sum_copies(keys + PLAIN + partner, place, next_copies, KEYS * size, turning) * s
+            shared += rope.sum_copies(keys + PLAIN + column, place, next_copies, KEYS * size, turning) * c
+            shared += rope.sum_copies(keys + PLAIN + partner, place, next_copies, KEYS * size, turning) * s
         else:
-            rope._write_copies(keys + PLAIN + column, place, next_copies, KEYS * size, turning, shared)
+            rope.write_copies(keys + PLAIN + column, place, next_copies, KEYS * size, turning, shared)
     if BACKWARD:
         tl.store(rotary_key + column, tl.sum(shared, 0)[None, :], turns)
 
@@ -81,9 +81,9 @@ def _move(  # type: ignore[no-untyped-def]
     part, copies, place, next_copies, WIDTH: tl.constexpr, inside, BACKWARD: tl.constexpr
 ):
     if BACKWARD:
-        tl.store(part, rope._sum_copies(copies, place, next_copies, WIDTH, inside), inside)
+        tl.store(part, rope.sum_copies(copies, place, next_copies, WIDTH, inside), inside)
     else:
-        rope._write_copies(copies, place, next_copies, WIDTH, inside, tl.load(part, inside))
+        rope.write_copies(copies, place, next_copies, WIDTH, inside, tl.load(part, inside))
 
 
 class _Join(torch.autograd.Function):

@@ -43,28 +43,28 @@ def _rotate(  # type: ignore[no-untyped-def]
             key_gain, gain_grads, 1, eps, CENTRED, GROUPS, SIZE, HALF,
         )  # fmt: skip
 
-    column = tl.arange(0, _power_of_2(GROUPS * SIZE))
+    column = tl.arange(0, power_of_2(GROUPS * SIZE))
     row, inside = row + GROUPS * SIZE, column < GROUPS * SIZE
     if grad_qkv is not None:
-        grads = _sum_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside)
+        grads = sum_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside)
         tl.store(grad_qkv + row + column, grads, inside)
     elif not APART or tl.program_id(1) == 2:
         values = tl.load(qkv + row + column, inside)
-        _write_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside, values)
+        write_copies(value + column, among_keys, next_copies, GROUPS * SIZE, inside, values)
 
 
 @triton.constexpr_function
-def _power_of_2(size):  # type: ignore[no-untyped-def]
+def power_of_2(size):  # type: ignore[no-untyped-def]
     return 1 << (max(int(getattr(size, "value", size)), 1) - 1).bit_length()
 
 
 @triton.jit
-def _read(pointers, inside):  # type: ignore[no-untyped-def]
+def read(pointers, inside):  # type: ignore[no-untyped-def]
     return tl.load(pointers, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _write_copies(target, place, next_copies, WIDTH: tl.constexpr, inside, values):  # type: ignore[no-untyped-def]
+def write_copies(target, place, next_copies, WIDTH: tl.constexpr, inside, values):  # type: ignore[no-untyped-def]
     """A shared prompt's keys and values are written once for each answer."""
     tl.store(target + place * WIDTH, values, inside)
     if next_copies is not None:
@@ -75,13 +75,13 @@ def _write_copies(target, place, next_copies, WIDTH: tl.constexpr, inside, value
 
 
 @triton.jit
-def _sum_copies(source, place, next_copies, WIDTH: tl.constexpr, inside):  # type: ignore[no-untyped-def]
-    """The backward pass of `_write_copies`."""
-    total = _read(source + place * WIDTH, inside)
+def sum_copies(source, place, next_copies, WIDTH: tl.constexpr, inside):  # type: ignore[no-untyped-def]
+    """The backward pass of `write_copies`."""
+    total = read(source + place * WIDTH, inside)
     if next_copies is not None:
         copy = tl.load(next_copies + place)
         while copy >= 0:
-            total += _read(source + copy * WIDTH, inside)
+            total += read(source + copy * WIDTH, inside)
             copy = tl.load(next_copies + copy)
     return total
 
@@ -91,38 +91,38 @@ def _turn(  # type: ignore[no-untyped-def]
     qkv, grad_qkv, row, apart, place, next_copies, cos, sin, gain, gain_grads, WHICH: tl.constexpr, eps,
     CENTRED: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
-    head = tl.arange(0, _power_of_2(HEADS))[:, None]
-    column = tl.arange(0, _power_of_2(HALF))[None, :]
-    beyond = tl.arange(0, _power_of_2(SIZE - 2 * HALF))[None, :]
+    head = tl.arange(0, power_of_2(HEADS))[:, None]
+    column = tl.arange(0, power_of_2(HALF))[None, :]
+    beyond = tl.arange(0, power_of_2(SIZE - 2 * HALF))[None, :]
     turns, stays = column < HALF, beyond < SIZE - 2 * HALF
     at_low, at_rest = head * SIZE + column, head * SIZE + 2 * HALF + beyond
     inside, inside_rest = (head < HEADS) & turns, (head < HEADS) & stays
     c, s = tl.load(cos + column, turns, 0.0), tl.load(sin + column, turns, 0.0)
     if grad_qkv is None or gain is not None:
-        low, high = _read(qkv + row + at_low, inside), _read(qkv + row + at_low + HALF, inside)
-        rest = _read(qkv + row + at_rest, inside_rest)
+        low, high = read(qkv + row + at_low, inside), read(qkv + row + at_low + HALF, inside)
+        rest = read(qkv + row + at_rest, inside_rest)
     if gain is not None:
         squares = tl.sum(low * low + high * high, 1)
         if SIZE > 2 * HALF:
             squares += tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / SIZE + eps)[:, None]
         low, high, rest = low * scale, high * scale, rest * scale
-        gain_low = _read(gain + column, turns) + CENTRED
-        gain_high = _read(gain + HALF + column, turns) + CENTRED
-        gain_rest = _read(gain + 2 * HALF + beyond, stays) + CENTRED
+        gain_low = read(gain + column, turns) + CENTRED
+        gain_high = read(gain + HALF + column, turns) + CENTRED
+        gain_rest = read(gain + 2 * HALF + beyond, stays) + CENTRED
 
     if grad_qkv is None:
         if gain is not None:
             low, high, rest = low * gain_low, high * gain_high, rest * gain_rest
-        _write_copies(apart + at_low, place, next_copies, HEADS * SIZE, inside, low * c - high * s)
-        _write_copies(apart + at_low + HALF, place, next_copies, HEADS * SIZE, inside, high * c + low * s)
+        write_copies(apart + at_low, place, next_copies, HEADS * SIZE, inside, low * c - high * s)
+        write_copies(apart + at_low + HALF, place, next_copies, HEADS * SIZE, inside, high * c + low * s)
         if SIZE > 2 * HALF:
-            _write_copies(apart + at_rest, place, next_copies, HEADS * SIZE, inside_rest, rest)
+            write_copies(apart + at_rest, place, next_copies, HEADS * SIZE, inside_rest, rest)
     else:
-        first = _sum_copies(apart + at_low, place, next_copies, HEADS * SIZE, inside)
-        second = _sum_copies(apart + at_low + HALF, place, next_copies, HEADS * SIZE, inside)
+        first = sum_copies(apart + at_low, place, next_copies, HEADS * SIZE, inside)
+        second = sum_copies(apart + at_low + HALF, place, next_copies, HEADS * SIZE, inside)
         for_low, for_high = first * c + second * s, second * c - first * s
-        for_rest = _sum_copies(apart + at_rest, place, next_copies, HEADS * SIZE, inside_rest)
+        for_rest = sum_copies(apart + at_rest, place, next_copies, HEADS * SIZE, inside_rest)
         if gain is not None:
             mine = gain_grads + (tl.program_id(0).to(tl.int64) * 2 + WHICH) * SIZE
             tl.store(mine + column, tl.sum(for_low * low, 0)[None, :], turns)
