@@ -13,8 +13,17 @@ from nemo_lite.backends.base import PagedKeys
 from nemo_lite.families.layers import Attention
 
 _SCORES_AT_ONCE, _NEVER = 2**24, 2**40
+_LEAST_FOR_ONEDNN = 2**18  # It compiles a kernel for each shape, which a small weight does not repay.
 # MurmurHash3's finalizer, and the golden ratio. As signed numbers, since torch has no unsigned product.
 MIX_FIRST, MIX_SECOND, GOLDEN = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32, 0x9E3779B9 - 2**32
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """It has no backward pass. On a CPU oneDNN is up to twice as fast as the BLAS that torch would take."""
+    is_worth_it = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_FOR_ONEDNN
+    if is_worth_it and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    return F.linear(inputs, weight, bias)
 
 
 def attend_cached(

@@ -20,7 +20,6 @@ from nemo_lite.generation.requests import Decoding
 from nemo_lite.generation.sampling import sample
 from nemo_lite.generation.scheduler import Result, Work
 from nemo_lite.model.cache import CachedPass, Recurrence
-from nemo_lite.model.lora import Adapter
 from nemo_lite.model.network import OwnNetwork
 from nemo_lite.support.numbers import round_up
 
@@ -70,9 +69,6 @@ class Decoder:
             if torch.cuda.mem_get_info(self._device)[0] < _ROOM_FOR_GRAPHS:
                 torch.cuda.empty_cache()  # A graph cannot use the blocks that the allocator keeps.
             self._pool = torch.cuda.graph_pool_handle()
-        self._adapters = [each for each in network.module.modules() if isinstance(each, Adapter)]
-        for adapter in self._adapters:
-            adapter.held = adapter.spread_b().data
 
     def _allocate(self, layer: Any, size: CacheSize) -> list[Tensor]:
         mixer, memory = layer.description.attention, []
@@ -242,8 +238,6 @@ class Decoder:
     def close(self) -> None:
         """The graphs refer back to the decoder, so its memory would otherwise wait for the collector."""
         self._graphs, self._memory, self._logits = None, {}, None
-        for adapter in self._adapters:
-            adapter.held = None
 
 
 def _fits(inputs: Inputs, static: Inputs) -> bool:

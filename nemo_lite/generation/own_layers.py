@@ -14,6 +14,7 @@ from nemo_lite.generation.decoder import Decoder
 from nemo_lite.generation.pages import SHARE_FOR_THE_CACHE, CacheSize, Pace, cache_bytes
 from nemo_lite.generation.requests import Decoding, Reply, Request, exchange, share_of
 from nemo_lite.generation.scheduler import Scheduler
+from nemo_lite.model.direct import direct_linears
 from nemo_lite.model.network import OwnNetwork
 
 # A CPU looks at every token, as a step that is taken for a finished reply costs it real time.
@@ -45,7 +46,7 @@ class OwnGenerator:
             ensure_params_ready(engine.gpt.parameters())
             decoder = Decoder(engine.network, size, pace, decoding)
         is_reporting = groups.collection.tp.rank() == groups.collection.pp.rank() == 0
-        with closing(decoder):
+        with closing(decoder), direct_linears(engine.gpt, engine.backend, layout):
             is_done = False
             while not is_done:
                 ended: dict[int, Reply] = {}
@@ -95,5 +96,6 @@ def free_bytes(device: torch.device, ranks: int) -> float:
     """`ranks` share this node. On a GPU the result includes what training keeps for its next step."""
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3 / ranks
-    kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return float(torch.cuda.mem_get_info(device)[0] + kept)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

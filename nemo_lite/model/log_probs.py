@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.runtime import chunk_rows
+from nemo_lite.backends.torch_decoding import linear
 from nemo_lite.backends.torch_layers import capped
 from nemo_lite.batching.targets import Targets, TokenGradient
 from nemo_lite.model.factory import already_added
@@ -56,7 +57,7 @@ class OutputLayer:
         local = LocalWeight(weight, self).weight
 
         def logits(hidden: Tensor) -> Tensor:
-            whole = gather_from_tensor_model_parallel_region(hidden @ local.T, group=self.tp_group)
+            whole = gather_from_tensor_model_parallel_region(linear(hidden, local), group=self.tp_group)
             return capped(whole[:, : self.size].float(), self.cap) if self.cap else whole[:, : self.size]
 
         return logits
