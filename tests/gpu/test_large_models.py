@@ -20,19 +20,16 @@ LLAMA = WIDE | FIVE | {"tie_word_embeddings": True}
 # Transformer Engine's back end leaves a row of this length to cuDNN.
 LONG = [{"prompt": [7, 8, 9, 10] * 1100, "chosen": [11, 12, 13] * 9, "rejected": [14, 15] * 9}]
 
-# name: (ranks, [(task, overrides, model)])
+# name: (ranks, [(task, overrides, model)]). A group keeps one task, so that its cases share their kernels.
 GROUPS = {
-    "deepseek": (
-        1,
-        [("dpo", "", DEEPSEEK), ("sft", "precision=fp8", DEEPSEEK), ("sft", f"{TORCH} {NF4}", DEEPSEEK)],
-    ),
-    "glm": (1, [("dpo", "", GLM), ("sft", f"{TORCH} model.recompute=selective", GLM)]),
+    "deepseek": (1, [("sft", each, DEEPSEEK) for each in ("", "precision=fp8", f"{TORCH} {NF4}")]),
+    "glm": (1, [("dpo", "model.recompute=selective", GLM)]),
     "long": (1, [("dpo", "", DEEPSEEK)]),
-    "cp": (2, [("sft", f"{CP} {TORCH}", DEEPSEEK), ("sft", CP, DEEPSEEK)]),
-    "tp_gtp": (2, [("sft", f"parallel.tp=2 {EP}", DEEPSEEK), ("sft", GTP, DEEPSEEK)]),
+    "cp": (2, [("sft", each, DEEPSEEK) for each in (f"{CP} {TORCH}", CP)]),
+    "tp_gtp": (2, [("sft", each, DEEPSEEK) for each in (f"parallel.tp=2 {EP}", GTP)]),
     "vpp": (
         2,
-        [("sft", f"{VPP} {OVERLAP}", LLAMA), ("sft", f"{VPP} precision=fp8 data.global_batch_size=1", LLAMA)],
+        [("sft", f"{VPP} {each}", LLAMA) for each in (OVERLAP, "precision=fp8 data.global_batch_size=1")],
     ),
 }
 

@@ -47,8 +47,8 @@ TILES: dict[int, list[dict[str, int]]] = {
         {"TILE": 64, "STEP": 32, "num_stages": 3},
     ],
     192: [
-        {"TILE": 128, "STEP": 64, "num_stages": 3, "num_warps": 8},
-        {"TILE": 64, "STEP": 32, "num_stages": 2},
+        {"TILE": 64, "STEP": 64, "num_stages": 2},
+        {"TILE": 64, "STEP": 32, "num_stages": 3},
         {"TILE": 64, "STEP": 32, "num_stages": 3},
     ],
     512: [

@@ -24,14 +24,15 @@ class Router(nn.Module):
             self.expert_scales = factory.parameter(experts.count, sequence_parallel=True)
         self.eps = factory.config.layernorm_epsilon
         self.adapter: nn.Module | None = None
-        self.choose = BestExperts(experts.chosen)
+        self.choose = BestExperts(experts)
 
     def forward(self, hidden: Tensor, context: BatchContext) -> tuple[Tensor, Tensor]:
         """[T, H] in; the chosen experts and their fp32 weights out, each [T, K]."""
         routing = self.experts.routing
         logits = self._logits(hidden)
         scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
-        choices = self.choose(self._selection_scores(logits.detach(), scores.detach()), context)
+        selection_scores = scores.detach() + self.selection_bias if routing.has_selection_bias else logits
+        choices = self.choose(selection_scores.detach(), context)
         if context.routes is not None:
             given = self.mine(context.routes[:, self.layer])
             choices = choices.where(given < 0, given)
@@ -62,27 +63,35 @@ class Router(nn.Module):
             logits = logits * hidden.shape[1] ** -0.5
         return logits + self.bias if self.experts.has_biases else logits
 
-    def _selection_scores(self, logits: Tensor, scores: Tensor) -> Tensor:
-        """A token chooses the experts for which these are highest."""
-        routing = self.experts.routing
-        selection_scores = scores + self.selection_bias.detach() if routing.has_selection_bias else logits
-        if routing.chosen_groups == routing.groups:
-            return selection_scores
-        groups = selection_scores.unflatten(1, (routing.groups, -1))
-        ranked = groups.topk(2).values.sum(-1)  # A group is as good as its two best experts.
-        worst = ranked.topk(routing.groups - routing.chosen_groups, largest=False).indices
-        return groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-
 
 class BestExperts(nn.Module):
     """This is a module so that `verify` can watch the choices with a hook."""
 
-    def __init__(self, chosen: int) -> None:
+    def __init__(self, experts: Experts) -> None:
         super().__init__()
-        self.chosen = chosen
+        self.chosen, self.groups = experts.chosen, experts.routing.groups
+        self.chosen_groups = experts.routing.chosen_groups
 
-    def forward(self, selection_scores: Tensor, context: BatchContext) -> Tensor:
-        return selection_scores.topk(self.chosen, sorted=False).indices
+    def forward(self, scores: Tensor, context: BatchContext) -> Tensor:
+        """A token chooses the experts with the highest scores, within its best groups."""
+        if self.chosen_groups != self.groups:
+            groups = scores.unflatten(1, (self.groups, -1))
+            worst = self._of_groups(scores).topk(self.groups - self.chosen_groups, largest=False).indices
+            scores = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(
+                1
+            )
+        return scores.topk(self.chosen, sorted=False).indices
+
+    def margin_of_groups(self, scores: Tensor) -> Tensor | None:
+        """By how much each token's last chosen group beat the next."""
+        if self.chosen_groups == self.groups:
+            return None
+        best = self._of_groups(scores).topk(self.chosen_groups + 1).values
+        return best[:, -2] - best[:, -1]
+
+    def _of_groups(self, scores: Tensor) -> Tensor:
+        """A group is as good as its two best experts."""
+        return scores.unflatten(1, (self.groups, -1)).topk(2).values.sum(-1)
 
 
 def _tally(choices: Tensor, scores: Tensor, uses: Tensor) -> Tensor:
