@@ -25,6 +25,7 @@ checkpoint:
   monitor: null
   mode: auto
   background: false
+  weights_only: false
 generate:  # The task decides three defaults: 256 tokens of one greedy reply, unless it trains on its own.
   max_new_tokens: ${nemo_lite.default_generate:max_new_tokens,${task.name},${model.path}}
   temperature: ${nemo_lite.default_generate:temperature,${task.name},${model.path}}

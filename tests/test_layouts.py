@@ -20,6 +20,8 @@ OPTIONS = {
     "padded": "data.padding_free=false",
     "lora": "peft=lora peft.rank=4",
     "full": "model.recompute=full",
+    "first": "model.recompute=1",
+    "first_four": "model.recompute=4",
     "selective": "model.recompute=selective",
     "overlap": "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
     "rows": "data.micro_batch_tokens=null data.micro_batch_size=2",
@@ -188,8 +190,8 @@ CASES[2] += ["dpo deepseek_v3 sp lora", "kto glm4_moe_lite sp ep padded", "rewar
 CASES[2] += ["sft deepseek_v3 gtp overlap", "seq_cls glm4_moe_lite pp lora"]
 CASES[4] += ["sft deepseek_v3 tp4 ep4 full", "dpo deepseek_v3 blocks latent_blocks sp gtp nf4"]
 # Interleaved pipelines. The chunks do not divide the layers, and one row leaves all but fillers.
-CASES[2] += ["sft vpp five tied", "dpo vpp vpp3 nine lora full", "reward vpp five one_row"]
-CASES[2] += ["kto vpp qwen2_moe five balance padded"]
+CASES[2] += ["sft vpp five tied", "dpo vpp vpp3 nine lora first_four", "reward vpp five one_row"]
+CASES[2] += ["kto vpp qwen2_moe five balance padded full", "sft qwen3_moe gtp balance first"]
 CASES[4] += ["sft vpp five gtp overlap tied", "dpo vpp five deepseek_v3 sp ep", "sft vpp pp4 nine rows"]
 
 

@@ -15,6 +15,7 @@ from nemo_lite.bench.workload import SHAPES
 from nemo_lite.cli import main
 from nemo_lite.commands import plan
 from nemo_lite.commands.plan.machine import GIB, Machine
+from nemo_lite.commands.plan.ranking import Ranking
 from nemo_lite.commands.plan.remedies import Search
 from nemo_lite.commands.plan.run import PlannedRun
 from nemo_lite.hf import source
@@ -25,6 +26,7 @@ from tests.settings import settings_for
 DOC = Path(__file__).parents[1] / "docs" / "performance.md"
 # The manual's tables are the one record of what was measured. A case's peak follows its MFU.
 PEAKS = dict(re.findall(r"^\| `([\w.-]+)` .*?% \| ([\d.]+) \|", DOC.read_text(), re.MULTILINE))
+RATES = dict(re.findall(r"^\| `([\w.-]+)` .*?([\d,]+) \| \d+% \|", DOC.read_text(), re.MULTILINE))
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +52,12 @@ def planned(*overrides, gpu_memory=None):
 def peak_of(*overrides, gpu_memory=None):
     run, _ = planned(*overrides, gpu_memory=gpu_memory)
     return run.peak
+
+
+def rate_of(run, machine):
+    """Tokens a second for each GPU."""
+    ranking = Ranking(run, machine)
+    return ranking.speed.tokens / ranking.seconds(run) / run.layout.world_size
 
 
 def model_folder(folder, **config):
@@ -156,8 +164,10 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 @pytest.mark.parametrize(
     "case", sorted(CASES.keys() - {"sft-transformers", "moonlight-transformers", "dpo-cached"})
 )
-def test_the_estimate_is_within_5_percent_of_the_measured_peak(tmp_path, case):
-    assert peak_of(*CASES[case].write(tmp_path)).total / GIB == pytest.approx(float(PEAKS[case]), rel=0.05)
+def test_the_estimates_are_near_the_measured_peak_and_rate(tmp_path, case):
+    run, machine = planned(*CASES[case].write(tmp_path))
+    assert run.peak.total / GIB == pytest.approx(float(PEAKS[case]), rel=0.05)
+    assert rate_of(run, machine) == pytest.approx(int(RATES[case].replace(",", "")), rel=0.2)
 
 
 class Counted(Exception):
@@ -205,6 +215,7 @@ class Counter(lightning.Callback):
         "task=sft precision=bf16 data.padding_free=false",
         "task=sft model.recompute=selective",
         "task=sft model.recompute=full",
+        "task=sft model.recompute=2",
         "task=sft peft=lora peft.rank=4",
         "task=sft peft=lora peft.rank=4 peft.targets=[q_proj]",
         "task=reward",
@@ -310,7 +321,7 @@ def test_each_remedy_is_a_valid_recipe_that_fits(llama_8b, overrides, gpu_memory
 def test_a_job_that_does_not_fit_is_an_error_after_its_remedies(llama_8b, capsys):
     assert main(["plan", *llama_8b, "trainer.devices=8", "data.micro_batch_tokens=8192"]) == 1
     text = capsys.readouterr().out
-    assert "It does NOT fit" in text and re.search(r"In another layout .*\n  parallel.tp=2", text)
+    assert "It does NOT fit" in text and re.search(r"In another layout .*\n  parallel.*=none\n", text)
     assert main(["plan", *llama_8b, "--gpu-memory=0.1"]) == 1
     assert "No layout or setting fits on up to 64 such GPUs" in capsys.readouterr().out
     assert main(["plan", "model.backend=transformers", "--gpu-memory=0.001"]) == 1

@@ -4,7 +4,7 @@ random_init: false
 reset_head: false
 trust_remote_code: false
 backend: auto
-recompute: none
+recompute: none  # selective, full, a number of layers, or auto
 quantize: ${oc.select:adapter.quantize,null}  # see peft/lora.yaml
 reference: null  # for DPO, KTO and GRPO; model.path, as it starts
 teacher: null  # for task=distill

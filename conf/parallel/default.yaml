@@ -1,3 +1,4 @@
+auto: false  # see auto.yaml
 tp: 1
 cp: 1
 pp: 1

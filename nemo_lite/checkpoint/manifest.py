@@ -124,9 +124,15 @@ class StoredCheckpoint:
         return self.lightning_state().get("callbacks", {}).get("Checkpoints", {})
 
     def check_resumable(self, invariants: dict[str, Any], data: PreparedData) -> list[str]:
-        """This returns the data keys whose rows are the same, but whose tokens we have corrected since."""
         if not self.manifest.has_optimizer:
-            raise NemoLiteError(f"{self.folder} holds only weights, so training cannot resume from it.")
+            raise NemoLiteError(
+                f"{self.folder} holds only weights, so training cannot resume from it. `nemo-lite export` "
+                "makes a model of it, from which a new run can start."
+            )
+        return self.check_same_run(invariants, data)
+
+    def check_same_run(self, invariants: dict[str, Any], data: PreparedData) -> list[str]:
+        """This returns the data keys whose rows are the same, but whose tokens we have corrected since."""
         before, version = self.manifest.resume_invariants, self.manifest.tokenization_version
         check_same_invariants(before, invariants, self.folder, but=DEPEND_ON_TOKENS)
 

@@ -10,8 +10,6 @@ from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.training.prepared_run import PreparedRun
 
-_CHECKPOINT_BYTES = 12  # Each trained value has an fp32 weight and Adam's two moments.
-
 
 @dataclass(frozen=True)
 class DiskNeed:
@@ -26,7 +24,8 @@ class DiskNeed:
         weights = sum(map(math.prod, prepared.architecture.shapes(prepared.head_size).values()))
         trained = sum(map(math.prod, prepared.trained.values()))
         at_once = min(settings.keep_last + 1 + bool(settings.monitor), steps) if settings.keep_last else 0
-        export, checkpoint = weights * runtime.dtype.itemsize, trained * _CHECKPOINT_BYTES
+        # Each trained value has an fp32 weight, and as a rule Adam's two moments.
+        export, checkpoint = weights * runtime.dtype.itemsize, trained * (4 if settings.weights_only else 12)
         return cls(export, weights * 4 if prepared.settings.peft.is_lora else export, checkpoint, at_once)
 
     @property

@@ -137,7 +137,9 @@ def _asks_for_saves(checkpoint: CheckpointSettings) -> bool:
     default_minutes = packaged("config")["checkpoint"]["every_minutes"]
     is_timed = checkpoint.every_minutes not in (None, default_minutes)
     is_counted = checkpoint.every_n_steps or checkpoint.every_n_epochs
-    return bool(checkpoint.monitor or is_counted or is_timed or checkpoint.background)
+    return bool(
+        checkpoint.monitor or is_counted or is_timed or checkpoint.background or checkpoint.weights_only
+    )
 
 
 def _check_validation_keys(settings: Settings) -> None:

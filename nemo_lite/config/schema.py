@@ -124,7 +124,9 @@ class ModelSettings(Section):
     reset_head: bool
     trust_remote_code: bool
     backend: Literal["auto", "te", "torch", "transformers"]
-    recompute: Literal["none", "selective", "full"]
+    recompute: Annotated[
+        Literal["none", "selective", "full", "auto"] | Whole, AfterValidator(lambda n: n or "none")
+    ]
     quantize: Literal["nf4"] | None = None
     reference: Name | None = None
     teacher: Name | None = None
@@ -132,6 +134,11 @@ class ModelSettings(Section):
     router_aux_loss_coef: NonNegative = 0.0
     freeze: Names = Field(default_factory=list)
     new_tokens: Names = Field(default_factory=list)
+
+    def recomputed_layers(self, layers: int) -> int:
+        """How many of a pipeline stage's `layers` keep only their input. They are its first ones."""
+        count = layers if self.recompute == "full" else self.recompute
+        return min(count, layers) if isinstance(count, int) else 0
 
 
 class DataSettings(Section):
@@ -172,6 +179,7 @@ class DataSettings(Section):
 
 
 class ParallelSettings(Section):
+    auto: bool = False
     tp: Count
     cp: Count
     pp: Count
@@ -257,6 +265,7 @@ class CheckpointSettings(Section):
     monitor: Name | None
     mode: Literal["auto", "min", "max"]
     background: bool
+    weights_only: bool = False
 
 
 NEEDS_SAMPLING = (
@@ -321,6 +330,11 @@ class Settings(Section):
     output_dir: Name | None
     cache_dir: Name | None
     sweep_metric: str | None
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the planner has yet to choose the layout or the recomputation."""
+        return self.parallel.auto or self.model.recompute == "auto"
 
     @property
     def cache_path(self) -> Path:

@@ -16,7 +16,7 @@ _ONLY_FOR_TRAINING = [
     *("model.reset_head", "model.recompute", "model.router_aux_loss_coef"),
     *("model.freeze", "model.new_tokens"),
     *("data.train", "data.val", "data.val_fraction", "data.weights"),
-    *("parallel.overlap_grad_reduce", "parallel.overlap_param_gather"),
+    *("parallel.auto", "parallel.overlap_grad_reduce", "parallel.overlap_param_gather"),
     *("peft", "optim", "callbacks", "checkpoint", "sweep_metric", "logger._target_"),
     *(f"trainer.{key}" for key in TrainerSettings.model_fields if key not in _READ_WITHOUT_TRAINING),
 ]

@@ -6,7 +6,9 @@ such as a norm's scale, are left out.
 
 from collections import Counter
 from dataclasses import dataclass
-from operator import mul
+from functools import cached_property
+from itertools import chain
+from operator import eq, mul
 
 from nemo_lite.backends.runtime import LEAST_QUERY_BLOCK, SINK_COLUMNS, Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
@@ -68,7 +70,12 @@ class Activations:
         sizes: MicroBatchSizes,
     ) -> None:
         self._model, self._runtime, self._layout, self._sizes = model.architecture, runtime, layout, sizes
-        self._recompute, self._size = settings.model.recompute, runtime.dtype.itemsize
+        self._is_selective, self._size = settings.model.recompute == "selective", runtime.dtype.itemsize
+        stages = [layout.layers_of(stage, self._model.depth) for stage in range(layout.pp)]
+        firsts = [layers[: settings.model.recomputed_layers(len(layers))] for layers in stages]
+        self._recomputed = set(chain.from_iterable(firsts))
+        # By the time that a layer is recomputed, any later ones that were not have freed as much as it needs.
+        self._recomputes_at_peak = any(map(eq, firsts, stages)) or (layout.vpp > 1 and any(firsts))
         self._is_lora, self._rank = model.peft.is_lora, model.peft.rank
         # This counts the projections of each linear layer that have an adapter.
         adapted = {(row.parameter.removesuffix(".weight"), row.target) for row in model.adapted}
@@ -93,11 +100,8 @@ class Activations:
 
     def _chunk(self, layers: range) -> int:
         sizes, model = self._sizes, self._model
-        *earlier, last = (model.layers[index] for index in layers)
-        kept = sum(
-            sizes.tokens * len(rope.frequencies) * 8 for rope in {each.rope for each in model.attentions}
-        )
-        kept += sum(self._layer(layer, sizes.tokens) for layer in earlier)
+        *earlier, last = layers
+        kept = self._angles + sum(self._layer(index, sizes.tokens) for index in earlier)
         if layers.stop < model.depth:
             return kept + self._layer(last, sizes.tokens) + self._hidden(sizes.tokens) * self._size
         # After the last attention only the tokens that are read go on, unless SP or the routers need them
@@ -108,14 +112,20 @@ class Activations:
         readout = self._norm(self._hidden(read)) + sources * model.hidden_size * self._size
         return kept + self._layer(last, read) + readout
 
+    @cached_property
+    def _angles(self) -> int:
+        ropes = {each.rope for each in self._model.attentions}
+        return sum(self._sizes.tokens * len(rope.frequencies) * 8 for rope in ropes)
+
+    @cached_property
     def in_backward(self) -> int:
         """What the largest layer's backward pass adds: what it recomputes, and its widest gradients."""
         return max(map(self._backward, set(self._model.layers)))
 
     def _backward(self, layer: Layer) -> int:
         tokens = self._sizes.tokens
-        recomputed = 0 if self._recompute == "none" else self._mlp(layer.mlp, tokens)
-        if self._recompute == "full":
+        recomputed = self._mlp(layer.mlp, tokens) if self._is_selective or self._recomputes_at_peak else 0
+        if self._recomputes_at_peak:
             recomputed += self._attention(layer.attention) + self._joining(layer, tokens)
         hidden, mlp = self._model.hidden_size, layer.mlp
         if isinstance(mlp, Mlp):
@@ -125,12 +135,12 @@ class Activations:
         inner = 2 * mlp.width // self._layout.expert_tp
         return recomputed + self._expert_rows(mlp, tokens) * (copies * hidden + inner) * self._size
 
-    def _layer(self, layer: Layer, mlp_tokens: int) -> int:
-        tokens, hidden = self._sizes.tokens, self._hidden(mlp_tokens)
-        if self._recompute == "full":
+    def _layer(self, index: int, mlp_tokens: int) -> int:
+        layer, tokens, hidden = self._model.layers[index], self._sizes.tokens, self._hidden(mlp_tokens)
+        if index in self._recomputed:
             return self._hidden(tokens) * self._size
         joining = self._joining(layer, mlp_tokens)
-        if self._recompute == "none":
+        if not self._is_selective:
             return self._attention(layer.attention) + self._mlp(layer.mlp, mlp_tokens) + joining
         context = self._input(tokens * self._mixed_width(layer.attention), "attention.out")
         # A norm that is fused into the MLP's first linear layer is recomputed with it.

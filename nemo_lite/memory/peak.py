@@ -76,7 +76,7 @@ def _worst_stage(
                 "The teacher": teacher.weight_bytes,
                 "The teacher's hidden states": beside.targets * width,
             }
-            its_layer = Activations(its_model, its_settings, runtime, layout, sizes).in_backward()
+            its_layer = Activations(its_model, its_settings, runtime, layout, sizes).in_backward
             briefly.append({"One layer of the teacher": its_layer})
             teachers_logits = stage.logit_bytes(sizes.read)
         state = stage.state | others
@@ -173,7 +173,7 @@ class _Stage:
         dequantized = max(self._quantized, default=0) * size
         moments = [
             self._built | {"Weights, while DDP copies them": self.trained_bytes},
-            full | {"One layer's backward pass": activations.in_backward() + weight_gradients + dequantized},
+            full | {"One layer's backward pass": activations.in_backward + weight_gradients + dequantized},
         ]
         if self._is_last and model.head_size is None:
             moments.append(full | {"A chunk of logits": self._logits(targets) + teachers_logits})

@@ -42,7 +42,10 @@ def build_gpt(
         reset_gtp()
         # A recomputed layer would prefetch a weight that is not used next, into a buffer that others share.
         gtp.update_gtp_config(calculate_per_token_loss=True, weight_prefetch=recompute == "none")
-    config = _transformer_config(model, runtime, layout, recompute)
+    config = _transformer_config(model, runtime, layout)
+    if recomputed := settings.model.recomputed_layers(len(layout.layers_of(stage, model.depth))):
+        config.recompute_granularity, config.recompute_method = "full", "block"
+        config.recompute_num_layers = recomputed
     fuses_norms = runtime.fuses_norms(settings, model, layout)
     factory = LayerFactory(
         backend, config, groups, fuses_norms, recompute == "selective", settings.model.quantize is not None
@@ -106,7 +109,7 @@ def _hold_pad_row(pad: int, part: int, _module: Any, _args: Any, inputs: Any, em
     return torch.where(is_pad, embedded.detach(), embedded)
 
 
-def _transformer_config(model: Architecture, runtime: Runtime, layout: Layout, recompute: str) -> Any:
+def _transformer_config(model: Architecture, runtime: Runtime, layout: Layout) -> Any:
     """It describes the layout and the precision. The layers take their sizes from their own descriptions."""
     uses_te = runtime.backend == "te"
     options: dict[str, Any] = {}
@@ -114,8 +117,6 @@ def _transformer_config(model: Architecture, runtime: Runtime, layout: Layout, r
         options |= {"fp8": "hybrid", "fp8_recipe": _FP8_RECIPES[runtime.scaling]}
         options |= {"fp8_amax_history_len": 64, "fp8_amax_compute_algo": "max"}
         options["disable_parameter_transpose_cache"] = layout.gtp > 1  # It would keep every gathered weight.
-    if recompute == "full":
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden_size,

@@ -79,6 +79,11 @@ class PreparedRun:
         """The cheap checks come first, and a hub model's weights are not fetched yet."""
         if settings.model.quantize and not settings.peft.is_lora:
             raise NemoLiteError("model.quantize holds frozen weights, so it needs peft=lora.")
+        if settings.is_undecided:
+            raise NemoLiteError(
+                "parallel=auto and model.recompute=auto are decided by nemo_lite.train, before it starts the "
+                "ranks. With a Trainer of your own, give the overrides that `nemo-lite plan` prints."
+            )
         source = source or ModelSource.open(settings.model)
         settings, architecture = describe_policy(settings, source, resumed)
         layout, teacher = layout or Layout(), None

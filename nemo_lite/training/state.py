@@ -71,7 +71,7 @@ def snapshot(
     engine: Engine, provenance: Provenance, step: int, with_moments: bool, average: WeightAverage | None
 ) -> Snapshot:
     refuse_lost_edits(engine)
-    with_moments &= engine.optimizer is not None
+    with_moments &= engine.optimizer is not None and not engine.settings.checkpoint.weights_only
 
     def contents(shard: Shard) -> dict[str, Tensor]:
         weights, for_resuming = shard.master, _moments(shard)

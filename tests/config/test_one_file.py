@@ -85,7 +85,7 @@ def test_each_way_of_passing_it_works_and_so_does_a_saved_config(way, capfd):
         ("seed: 1\nseed: 2", "duplicate key seed"),
         ("optim: {lrr: 1}", "Did you mean optim.lr"),
         ("peft: {rank: 8}", "belongs to peft=lora"),
-        ("task: {name: dop}", "The choices are: dpo"),
+        ("task: {name: dop}", "The choices are: distill, dpo"),
         ("model: Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B"),
         ("learning_rate: 1e-4", "Here: optim.lr"),
     ],

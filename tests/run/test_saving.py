@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 
-from nemo_lite import NemoLiteError
+from nemo_lite import NemoLiteError, cli
 from nemo_lite.checkpoint import io
 from nemo_lite.checkpoint.tensors import stored_weights
 from tests.models import metric_lines
@@ -158,3 +158,20 @@ def test_a_small_share_of_the_validation_batches_is_one_batch(tmp_path):
         return train(tmp_path / limit, *overrides).metrics["val_loss"]
 
     assert val_loss("0.1") == val_loss("1") != val_loss("1.0")
+
+
+def test_a_checkpoint_of_only_weights_exports_but_does_not_resume(tmp_path):
+    small = ["checkpoint.weights_only=true", "checkpoint.every_n_steps=4", "resume=auto"]
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "broken", *small, callbacks=[At(6, lambda _: 1 / 0)])
+    with pytest.raises(NemoLiteError, match=r"holds only weights.*nemo-lite export"):
+        train(tmp_path / "broken", *small)
+    for _ in range(2):  # A finished run needs no optimizer to see that it is finished.
+        train(tmp_path / "run", *small)
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again" / "hf")]) == 0
+    torch.testing.assert_close(weights(tmp_path / "again"), weights(unbroken()), rtol=0, atol=0)
+    ours, whole = (
+        sum(file.stat().st_size for file in (run / "checkpoints" / "step-000009").rglob("*"))
+        for run in (tmp_path / "run", unbroken())
+    )
+    assert ours < 0.4 * whole

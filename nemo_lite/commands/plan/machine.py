@@ -12,7 +12,7 @@ from nemo_lite.support.errors import NemoLiteError
 GIB = 2**30
 _H100_GIB = 79
 # The rest is left to what is no tensor: the CUDA context, NCCL's buffers and the allocator's gaps.
-TENSOR_SHARE = 0.9
+TENSOR_SHARE, _LEFT_FREE = 0.9, 4 * GIB
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class Machine:
             state = "is installed" if has_te else "is not installed, as here"
             assumptions.append(f"that Transformer Engine {state} (model.backend)")
         return cls(Runtime.choose(settings, "cuda", has_te), devices, gpu_memory * GIB, assumptions)
+
+    def room(self, ranks: int) -> float:
+        """For a layout that the planner chooses. On a small GPU too, NCCL needs its share."""
+        assert self.memory is not None
+        return min(TENSOR_SHARE * self.memory, self.memory - _LEFT_FREE * (ranks > 1))
 
     def holds(self, tensor_bytes: float) -> bool:
         return self.memory is None or tensor_bytes <= TENSOR_SHARE * self.memory

@@ -4,30 +4,26 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain, islice, product
-from typing import Any
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from omegaconf import OmegaConf
 
 from nemo_lite.commands.plan.machine import Machine
-from nemo_lite.commands.plan.run import PlannedRun
+from nemo_lite.commands.plan.ranking import AXES, MOST_CP, USUAL_EP, Choice, splits
+from nemo_lite.commands.plan.run import Overrides, PlannedRun
 from nemo_lite.config.conf_folder import CONF_DIR
-from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import PeftSettings
 from nemo_lite.memory.budget import LEAST_TOKENS
+from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
-Overrides = dict[str, Any]
-
+_ANOTHER = "In another layout"
 _NODE_SIZE = 8
 _MOST_GPUS = 64
 _DOUBLINGS = 2  # This many doublings are tried even beyond _MOST_GPUS.
-_MOST_CP = 16
-# Beyond this, a rank has so few experts that an uneven load fills it. A pipeline is then tried first.
-_USUAL_EP = 64
-_RECOMPUTE = ("none", "selective", "full")
+_STRONGER: dict[str | int, list[str]] = {"none": ["selective", "full"], "full": []}
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,12 @@ class Search:
         self._sizes = list(self._machine_sizes())
         self.most_gpus = self._sizes[-1][0] * self._sizes[-1][1]
 
-    def remedies(self) -> list[Remedy]:
+    def remedies(self, fastest: Choice | None = None) -> list[Remedy]:
+        """`fastest` is of the layouts that fit these GPUs. A tighter fit is looked for only without it."""
         here, *larger = self._sizes
         kinds: dict[str, Iterable[Overrides]] = {
             "In this layout": [{}],
-            "In another layout": filter(None, self._layouts([here])),
+            _ANOTHER: filter(None, self._layouts([here])),
             "On more GPUs": self._layouts(larger),
         }
         if not self._settings.peft.is_lora:
@@ -64,20 +61,22 @@ class Search:
                 lora | {"model.quantize": "nf4"} | layout
                 for layout in chain([{}], self._layouts(self._sizes))
             )
-        firsts = (next(self._fitting(kind, starts), None) for kind, starts in kinds.items())
+        known = {}
+        if fastest and any(getattr(self._run.layout, axis) != fastest.degree(axis) for axis in AXES):
+            known[_ANOTHER] = Remedy(_ANOTHER, fastest.words(self._settings), fastest.peak)
+        firsts = (known.get(kind) or next(self._fitting(kind, each), None) for kind, each in kinds.items())
         return [remedy for remedy in firsts if remedy is not None]
 
     def _fitting(self, kind: str, starts: Iterable[Overrides]) -> Iterator[Remedy]:
         for start in starts:
             with suppress(NemoLiteError):  # a layout that the model or another key rules out
                 # No setting needs less than this, and it is far quicker to work out.
-                least = self._changed(start | {"model.recompute": "full"}, plans_budget=False)
-                if not self._machine.holds(least.resting_bytes):
+                if not self._machine.holds(self._resting(start)):
                     continue
+                least = self._changed(start | {"model.recompute": "full"}, plans_budget=False)
                 if not self._machine.holds((least.at_max_length or least).peak_on([self._longest_row]).total):
                     continue
-                dump = partial(least.prepared.settings.model_dump, mode="json")
-                parse(OmegaConf.create(dump(exclude_unset=True) | dump(include={"data"})))
+                least.check_keys()
                 for saving in self._savings():
                     if self._machine.holds(total := self._changed(start | saving).fullest.peak.total):
                         yield Remedy(
@@ -96,7 +95,7 @@ class Search:
                 nodes *= 2
 
     def _layouts(self, sizes: list[tuple[int, int]]) -> Iterator[Overrides]:
-        """On the fewest GPUs first, and there with the fewest that share a replica."""
+        """On the fewest GPUs first, and there with a usual EP and the fewest that share a replica."""
         now = {f"parallel.{axis}": degree for axis, degree in self._run.layout.degrees.items()}
         now |= {
             "parallel.ep": self._run.layout.ep,
@@ -107,20 +106,18 @@ class Search:
         experts, expert_tp = self._run.prepared.architecture.experts, self._run.layout.expert_tp
         for devices, nodes in sizes:
             world = devices * nodes
-            divisors = [degree for degree in range(1, world + 1) if world % degree == 0]
             found = []
-            tps = [degree for degree in divisors if devices % degree == 0]  # TP stays within a node
-            cps = [degree for degree in divisors if degree <= max(_MOST_CP, self._run.layout.cp)]
-            for tp, pp, gtp, cp in product(tps, divisors, divisors, cps):
-                if world % (replica := tp * pp * gtp * cp) == 0:
-                    degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.gtp": gtp, "parallel.cp": cp}
-                    if pp == 1 or pp * self._run.layout.vpp > self._run.prepared.architecture.depth:
-                        degrees["parallel.vpp"] = 1
-                    if experts:  # Splitting them never costs memory.
-                        degrees["parallel.ep"] = math.gcd(experts.count, world // pp // expert_tp)
-                    values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees
-                    changes = {key: value for key, value in values.items() if value != now[key]}
-                    found.append(((degrees.get("parallel.ep", 1) > _USUAL_EP, replica, cp, gtp, pp), changes))
+            for split in splits(world, devices, max(MOST_CP, self._run.layout.cp)):
+                tp, pp, gtp, cp = split.values()
+                degrees = {f"parallel.{axis}": degree for axis, degree in split.items()}
+                if pp == 1 or pp * self._run.layout.vpp > self._run.prepared.architecture.depth:
+                    degrees["parallel.vpp"] = 1
+                if experts:  # Splitting them never costs memory.
+                    degrees["parallel.ep"] = math.gcd(experts.count, world // pp // expert_tp)
+                values = {"trainer.devices": devices, "trainer.num_nodes": nodes} | degrees
+                changes = {key: value for key, value in values.items() if value != now[key]}
+                place = (degrees.get("parallel.ep", 1) > USUAL_EP, tp * pp * gtp * cp, cp, gtp, pp)
+                found.append((place, changes))
             yield from (changes for _, changes in sorted(found, key=lambda entry: entry[0]))
 
     def _savings(self) -> list[Overrides]:
@@ -135,23 +132,34 @@ class Search:
         while budget > floor:
             budget //= 2
             (large if by_rows or budget >= LEAST_TOKENS else small).append({key: budget})
-        stronger = islice(_RECOMPUTE, _RECOMPUTE.index(self._settings.model.recompute) + 1, None)
+        stronger = _STRONGER.get(self._settings.model.recompute, ["full"])
         modes: list[Overrides] = [{}, *({"model.recompute": mode} for mode in stronger)]
         return [size | mode for sizes in (large, small) for mode in modes for size in sizes]
 
     @cached_property
     def _with_lora(self) -> PlannedRun:
         """The runs with LoRA derive from this one, and so share its table of tensors."""
-        settings = self._settings.model_copy(update={"peft": self._lora})
-        return self._run.with_settings(settings, self._machine.devices, None)
+        return self._run.with_settings({"peft": self._lora})
+
+    @cached_property
+    def _with_qlora(self) -> PlannedRun:
+        lora = self._run if self._settings.peft.is_lora else self._with_lora
+        return lora.with_settings({"model.quantize": "nf4"})
+
+    def _start_of(self, overrides: Overrides) -> PlannedRun:
+        if "model.quantize" in overrides:
+            return self._with_qlora
+        return self._with_lora if "peft" in overrides else self._run
+
+    def _resting(self, overrides: Overrides) -> float:
+        degrees = {
+            key.removeprefix("parallel."): each for key, each in overrides.items() if "parallel." in key
+        }
+        world = overrides.get("trainer.devices", self._machine.devices)
+        world *= overrides.get("trainer.num_nodes", self._settings.trainer.num_nodes)
+        layout = Layout.resolve(self._settings.parallel.model_copy(update=degrees), world)
+        return self._start_of(overrides).resting_in(layout)
 
     def _changed(self, overrides: Overrides, plans_budget: bool = True) -> PlannedRun:
-        settings, run = self._settings, self._with_lora if "peft" in overrides else self._run
-        for key, value in overrides.items():
-            group, _, name = key.partition(".")
-            section = (
-                self._lora if key == "peft" else getattr(settings, group).model_copy(update={name: value})
-            )
-            settings = settings.model_copy(update={group: section})
-        devices = overrides.get("trainer.devices", self._machine.devices)
-        return run.with_settings(settings, devices, self._machine.memory if plans_budget else None)
+        others = {key: value for key, value in overrides.items() if key != "peft"}
+        return self._start_of(overrides).changed(others, self._machine.memory if plans_budget else None)

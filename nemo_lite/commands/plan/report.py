@@ -8,6 +8,7 @@ from rich.text import Text
 from nemo_lite.checkpoint.run_folder import save_periods
 from nemo_lite.commands.disk import DiskNeed
 from nemo_lite.commands.plan.machine import GIB, TENSOR_SHARE, Machine
+from nemo_lite.commands.plan.ranking import Choice, Ranking
 from nemo_lite.commands.plan.remedies import Search
 from nemo_lite.commands.plan.run import PlannedRun
 from nemo_lite.commands.plan.samples import show_samples
@@ -19,7 +20,7 @@ from nemo_lite.memory.peak import reply_cache
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
-_GROUPS_SHOWN = 8
+_GROUPS_SHOWN, _LAYOUTS_SHOWN = 8, 5
 
 
 def show(run: PlannedRun, machine: Machine) -> None:
@@ -49,12 +50,19 @@ def show(run: PlannedRun, machine: Machine) -> None:
     _heading("Memory of each rank" if machine.memory is None else "Memory of each GPU")
     try:
         fits = _memory(run, machine)
+        if machine.memory is not None:
+            ranking = Ranking(run, machine)
+            choices = ranking.choices({}, keeps_recompute=False) if run.layout.world_size > 1 else []
+            if not fits:
+                _remedies(run, machine, choices)
+            if fits or choices:
+                _speed(run, ranking, choices, fits)
     except NotEstimated as part:
         console.info(f"Activations are not estimated for {part}.")
         console.info(
-            f"Without them, the weights and the optimizer take {_amount(run.resting_bytes)} or more."
+            f"Without them, the weights and the optimizer take {_amount(run.resting_in(run.layout))} or more."
         )
-        fits = machine.holds(run.resting_bytes)
+        fits = machine.holds(run.resting_in(run.layout))
     if not fits:
         raise NemoLiteError("The job does not fit in the GPU's memory.")
 
@@ -228,12 +236,16 @@ def _memory(run: PlannedRun, machine: Machine) -> bool:
         console.info(f"It fits: tensors may take {room}.")
         return True
     console.info(f"It does NOT fit: tensors may take {room}.")
+    return False
+
+
+def _remedies(run: PlannedRun, machine: Machine, choices: list[Choice]) -> None:
     if machine.holds(run.peak.total):
         console.info(
             f"With no longer rows than these:\n  data.max_length={run.prepared.data.train.lengths.max()}"
         )
     search = Search(run, machine)
-    remedies = search.remedies()
+    remedies = search.remedies(choices[0] if choices else None)
     for remedy in remedies:
         console.info(f"{remedy.kind} ({_amount(remedy.total)}):\n  {' '.join(remedy.overrides)}")
     if not remedies:
@@ -243,4 +255,26 @@ def _memory(run: PlannedRun, machine: Machine) -> bool:
         )
     if run.prepared.settings.parallel.groups:
         console.info("Only layouts that keep parallel.groups were tried.")
-    return False
+
+
+def _speed(run: PlannedRun, ranking: Ranking, choices: list[Choice], fits: bool) -> None:
+    settings = run.prepared.settings
+
+    def figures(seconds: float) -> str:
+        rate = ranking.speed.tokens / seconds / run.layout.world_size
+        hours = f", {seconds * run.steps / 3600:.3g} hours" * (not ranking.is_at_max_length)
+        return f"{rate:,.0f} tokens/s a GPU{hours}"
+
+    _heading("Speed, estimated for H100s")
+    if ranking.is_at_max_length:
+        console.info("Every row is taken to have data.max_length. With data.train, the hours follow.")
+    if settings.task.generates:
+        console.info("Every answer is taken to have generate.max_new_tokens, and a reward to take no time.")
+    if fits:
+        seconds = ranking.seconds(run)
+        console.info(f"This run: {seconds:.3g} s a step, {figures(seconds)}.")
+    if choices:
+        console.info("The fastest layouts that fit these GPUs. parallel=auto takes the first:")
+    for choice in choices[:_LAYOUTS_SHOWN]:
+        overrides = " ".join(choice.words(settings))
+        console.info(f"  {figures(choice.seconds)}, {_amount(choice.peak)}: {overrides}")

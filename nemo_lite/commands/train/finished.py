@@ -22,7 +22,7 @@ def finish_ended_run(start: Start, folder: RunFolder, total_steps: int, settings
     if not ending:
         return False
     checkpoint = folder.checkpoint(ending.exported_step)
-    is_over = ending.is_final and ending.planned_steps == total_steps
+    is_over = start.is_over(total_steps)
     has_export = _is_whole_export(folder.hf, checkpoint, settings.peft.is_lora)
     if start.checkpoint is None and folder.hf.exists() and not (is_over and has_export):
         model = "a model" if has_export else "a model that is cut off"

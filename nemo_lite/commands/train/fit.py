@@ -68,7 +68,9 @@ def _fit(job: Job) -> None:
                 raise
             checkpoints.save(trainer, even_if_off=True)
             strategy_of(trainer).checkpoint_io.wait()
-            advice = f"Step {trainer.global_step} is saved: resume=auto goes on from it."
+            advice = (
+                f"Step {trainer.global_step} is saved: {checkpoints.way_on('resume=auto goes on from it')}."
+            )
             raise RewardFailed(f"{error} {advice}") from None
         exported = _save_and_export(job, trainer, module, checkpoints)
         stop.deferred = False
@@ -113,7 +115,8 @@ def _save_and_export(
             raise  # This rank may only have lost the first, which has a message of its own.
         is_plain = isinstance(error, NemoLiteError)
         cause = error if is_plain else f"The export failed ({type(error).__name__}: {error})."
-        advice = "The last step is saved: resume=auto tries the export again." if is_saved else failed_save
+        again = checkpoints.way_on("resume=auto tries the export again")
+        advice = f"The last step is saved: {again}." if is_saved else failed_save
         raise NemoLiteError(f"{cause} {advice or ''}".strip()) from (None if is_plain else error)
     if failed_save is not None:
         raise NemoLiteError(f"{failed_save} The model is in {job.folder.hf}")

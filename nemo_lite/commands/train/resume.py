@@ -19,6 +19,11 @@ class Start:
     def step(self) -> int:
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
+    def is_over(self, total_steps: int) -> bool:
+        """Whether the folder's run has taken all its steps, or has stopped early."""
+        ending = self.record.ending if self.record else None
+        return ending is not None and ending.is_final and ending.planned_steps == total_steps
+
     @property
     def date(self) -> datetime.date:
         earlier = self.checkpoint.manifest if self.checkpoint else self.record

@@ -18,6 +18,7 @@ from nemo_lite.checkpoint.invariants import DEPEND_ON_TOKENS, ORIGINS, check_sam
 from nemo_lite.checkpoint.run_folder import RunFolder, RunRecord, step_of
 from nemo_lite.commands.coordinator import Coordinator
 from nemo_lite.commands.disk import check_disk
+from nemo_lite.commands.plan.auto import decide
 from nemo_lite.commands.train.finished import check_best_is_kept, finish_ended_run
 from nemo_lite.commands.train.job import Job, main_objects
 from nemo_lite.commands.train.resume import Start, find_start, resumes_in
@@ -35,6 +36,7 @@ from nemo_lite.training.scoring import Functions
 def launch(
     config: DictConfig, settings: Settings, callbacks: list[Any], functions: Functions
 ) -> tuple[RunFolder, dict[str, float]]:
+    settings = decide(config, settings)
     with Coordinator.start(settings) as ranks, _plain_full_disk():
         hardware = ranks.hardware
         folder = ranks.choose_folder(config, settings.output_dir, settings.task.name)
@@ -130,7 +132,9 @@ def _check_folder_is_shared(folder: RunFolder, record: RunRecord) -> None:
 def _check_start(
     start: Start, invariants: dict[str, Any], data: PreparedData, total_steps: int, folder: RunFolder
 ) -> None:
-    if start.checkpoint is not None:
+    if start.checkpoint is not None and start.is_over(total_steps):  # This needs no optimizer.
+        start.checkpoint.check_same_run(invariants, data)
+    elif start.checkpoint is not None:
         start.checkpoint.check_resumable(invariants, data)
     elif start.record is not None:
         # An earlier release's tokens may have been corrected since, and the run starts again anyway.

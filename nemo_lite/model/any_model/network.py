@@ -100,12 +100,13 @@ class TransformersNetwork(Network):
         for parameter, pieces in self.pieces.items():
             parameter.requires_grad_(any(self.model.has_updates(piece.name) for piece in pieces))
         self._outside_blocks = set(self.pieces)
-        for _, block in blocks(model):
+        recomputed = settings.model.recomputed_layers(len(list(blocks(model))))
+        for number, (_, block) in enumerate(blocks(model)):
             self._outside_blocks -= set(block.parameters())
             if settings.parallel.overlap_param_gather:
                 # A block may read a weight without calling its module, and so miss Megatron's own wait.
                 block.register_forward_pre_hook(lambda block, _: ensure_params_ready(block.parameters()))
-            if settings.model.recompute == "full":
+            if number < recomputed:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def _choose_delta_rule(self, model: Any) -> None:

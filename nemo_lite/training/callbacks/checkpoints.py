@@ -134,10 +134,15 @@ class Checkpoints(Checkpoint):
         strategy_of(trainer).checkpoint_io.wait()
         (number,) = _max_over_ranks(trainer, self._stop.number)
         if number:
-            saved = "resume=auto goes on from its checkpoint"
+            saved = self.way_on("resume=auto goes on from its checkpoint")
             outcome = saved if self._settings.keep_last else "nothing is saved, as checkpoint.keep_last is 0"
             name = signal.Signals(number).name
             raise Preempted(f"{name} stopped the run after step {trainer.global_step}; {outcome}.", number)
+
+    def way_on(self, by_resuming: str) -> str:
+        """What a message advises once a step is saved."""
+        only_export = "`nemo-lite export` makes a model of its checkpoint, which holds only weights"
+        return only_export if self._settings.weights_only else by_resuming
 
     def save(self, trainer: Trainer, even_if_off: bool = False) -> None:
         step, best = trainer.global_step, self.best_step
