@@ -49,7 +49,8 @@ def tolerances(exact: Expected, rounded: Expected | None, has_reference: bool) -
     norm = norm_of(exact.gradients)
     errors = gradient_errors(sums, norm)
     # The error of a few values can be small by chance, so a small tensor is held to the worst of all.
-    usual, worst = statistics.median(errors.values()), max(errors.values())
+    # An expert that no token chose has no error, and of 256 experts most may be idle.
+    usual, worst = statistics.median(filter(None, errors.values())), max(errors.values())
     gradients = {
         name: 2 * (max(error, usual) if exact.gradients[name].numel() >= _MANY_VALUES else worst)
         for name, error in errors.items()

@@ -58,7 +58,8 @@ class Replay:
         if context.routed is None:  # The pass scores other rows than the step's own.
             return ours
         key = router.layer, *context.batch.rows.tolist()
-        return self._judge(key, scores, ours, expected, router.mine(context.batch.origins))
+        origins = router.mine(context.batch.origins)
+        return self._judge(key, scores, ours, expected, origins, router.choose.margin_of_groups(scores))
 
     def _steer(
         self, network: Any, expected: list[Tensor], router: int, scores: Tensor, ours: Tensor
@@ -69,11 +70,23 @@ class Replay:
             return ours
         return self._judge((router, *batch.rows.tolist()), scores.float(), ours, theirs, origins)
 
-    def _judge(self, key: Any, scores: Tensor, ours: Tensor, expected: Tensor, origins: Tensor) -> Tensor:
-        """Count the flips, once for each key however often it is recomputed. Give the expected choices."""
+    def _judge(
+        self,
+        key: Any,
+        scores: Tensor,
+        ours: Tensor,
+        expected: Tensor,
+        origins: Tensor,
+        margin_of_groups: Tensor | None = None,
+    ) -> Tensor:
+        """Count the flips, once for each key however often it is recomputed. Give the expected choices.
+
+        A close call between two groups of experts can change a token's experts by far more than it was close.
+        """
         is_real, theirs = origins >= 0, expected[origins]
         spread = scores.where(scores.isfinite(), scores.amax(1, keepdim=True)).std(1)
-        gap = ((scores.gather(1, ours).amin(1) - scores.gather(1, theirs).amin(1)).abs() / spread)[is_real]
+        gap = (scores.gather(1, ours).amin(1) - scores.gather(1, theirs).amin(1)).abs()
+        gap = (gap.clamp(max=torch.inf if margin_of_groups is None else margin_of_groups) / spread)[is_real]
         self._counts[key] = [
             len(gap),
             int(((gap > 0) & (gap <= self._gap)).sum()),
