@@ -142,6 +142,7 @@ def _routes(sequences: list[TokenSequence], places: list[np.ndarray], length: in
         return None
     routes = np.full((length, *sequences[0].routes.shape[1:]), -1, np.int16)
     for sequence, place in zip(sequences, places, strict=True):
+        assert sequence.routes is not None
         routes[place] = sequence.routes
     return routes
 

@@ -39,7 +39,7 @@ class Targets:
         cls, examples: list[Example], places: list[np.ndarray], firsts: list[int], terms: "TokenTerms"
     ) -> "Targets":
         """For each sequence, `places` says where its tokens lie, and `firsts` numbers its first target."""
-        columns = [[np.zeros(0, dtype)] for dtype in (*[np.int64] * 4, np.float32, np.int64)]
+        columns: list[Any] = [[np.zeros(0, dtype)] for dtype in (*[np.int64] * 4, np.float32, np.int64)]
         columns.append([np.zeros((0, terms.value_width), np.float32)])
         sequences = [(example, index) for example in examples for index in range(len(example.sequences))]
         for number, ((example, index), place) in enumerate(zip(sequences, places, strict=True)):

@@ -42,11 +42,13 @@ def parse(config: DictConfig) -> Settings:
 def _mark_keys_not_given(config: DictConfig, settings: Settings) -> None:
     """Let `Section.is_given` tell which keys the user left alone. A stored adapter may fill those in."""
     written: Any = OmegaConf.to_container(config)
-    for group in "model", "peft", "data":
+    for group in "model", "peft", "data", "generate":
         keys = [
             key
             for key, value in written[group].items()
-            if str(value).startswith(("${oc.select:adapter.", "${oc.select:unset."))
+            if str(value).startswith(
+                ("${oc.select:adapter.", "${oc.select:unset.", "${nemo_lite.default_generate")
+            )
         ]
         getattr(settings, group).model_fields_set.difference_update(keys)
 

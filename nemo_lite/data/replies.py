@@ -33,6 +33,7 @@ _CALLS = (
 )
 # Llama 3 writes a call as a reply that is nothing but JSON.
 _BARE_CALL = re.compile(r'\A\s*(?:<\|python_tag\|>)?(\{\s*"name":.*"parameters":.*)', re.S)
+_BARE_START = re.compile(r'\s*(?:<\|python_tag\|>|\{\s*"name":)')
 _RESPONSE = re.compile(r"<\|(?:START|END)_RESPONSE\|>")  # Cohere's tokens around the content.
 
 # gpt-oss, Muse and Inkling write a turn as several parts. Each has a header that says what its body is.
@@ -57,7 +58,7 @@ _TAGGED_ARGUMENTS = (
     r'parameter name="(?P<key>[^"]+)"(?P<text> string="true")?[^>]*>(?P<value>.*?)</[^<>]*parameter>',
     r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
 )
-_MALFORMED = (ValueError, SyntaxError, TypeError, RecursionError, RowFault)
+_MALFORMED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, RowFault)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,16 @@ class ReplyParser:
         if reasoning := "\n\n".join(filter(None, map(str.strip, thoughts))):
             message["reasoning_content"] = reasoning
         return message | ({"tool_calls": calls} if calls else {})
+
+    def has_bad_call(self, reply: str, message: Message) -> bool:
+        """Whether the reply, which was parsed into `message`, begins a call that could not be read."""
+        if any(opening in message["content"] for opening, _ in self.calls):
+            return True
+        headers = (header for header, _ in self._parts(reply))
+        return "tool_calls" not in message and (
+            any("invoke_tool_json" in header or _RECIPIENT.search(header) for header in headers)
+            or bool(self.has_bare_calls and _BARE_START.match(message["content"]))
+        )
 
     def _split_thought(self, reply: str, prompt: str | None) -> tuple[str, str]:
         """A thought comes first in a turn. Later on, its tags are text that the model quotes."""

@@ -34,12 +34,17 @@ class Completion:
         return cls(text, message, reply.finish_reason, reply.tokens, reply.log_probs)
 
 
+def request_for(
+    prompt: list[int], prompter: Prompter, settings: GenerateSettings, seed: tuple[int, ...]
+) -> Request:
+    """A reply ends with the model's context at the latest."""
+    return Request(prompt, min(settings.max_new_tokens, prompter.context - len(prompt)), seed)
+
+
 def requests_for(
     prompt: list[int], prompter: Prompter, settings: GenerateSettings, seed: tuple[int, ...]
 ) -> list[Request]:
-    """One for each sample. A reply ends with the model's context at the latest."""
-    room = min(settings.max_new_tokens, prompter.context - len(prompt))
-    return [Request(prompt, room, (*seed, sample)) for sample in range(settings.samples)]
+    return [request_for(prompt, prompter, settings, (*seed, sample)) for sample in range(settings.samples)]
 
 
 def complete(

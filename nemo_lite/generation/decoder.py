@@ -1,6 +1,7 @@
 """Runs the scheduler's work on this rank's layers, with their cache. On one GPU, a step is a CUDA graph."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,8 +23,10 @@ from nemo_lite.generation.scheduler import Result, Work
 from nemo_lite.model.cache import CachedPass, Recurrence
 from nemo_lite.model.network import OwnNetwork
 from nemo_lite.support.numbers import round_up
+from nemo_lite.support.threads import NO_CAPTURE
 
 _ROOM_FOR_GRAPHS = 4 * 2**30
+_SECONDS_FOR_A_REWARD = 0.1
 _COMPILED: WeakKeyDictionary[OwnNetwork, set[Any]] = WeakKeyDictionary()  # The kinds of step that have run.
 
 
@@ -94,8 +97,8 @@ class Decoder:
         self._copy_states(inputs.state_copies)
         if not is_step:
             self._has_read = True
-            _, routes = self._prepare(self._on_device(inputs), is_step=False)()
-            return Result([], self._of_all_ranks([routes]))
+            _, chosen = self._prepare(self._on_device(inputs), is_step=False)()
+            return Result([], self._of_all_ranks([chosen]))
         steps = [
             [each if each is None else each.clone() for each in step] for step in self._steps(inputs, work)
         ]
@@ -148,7 +151,7 @@ class Decoder:
                 count -= 1
                 yield step()
                 compiled.add(kind)
-            step = self._capture(static, step).replay
+            step = self._capture(static, step, _SECONDS_FOR_A_REWARD)
         for _ in range(count):
             yield step()
         self._capture_ahead(inputs)
@@ -172,12 +175,18 @@ class Decoder:
             per_token=per_token,
             tiles=per_token.new_zeros(kinds, max(3 * tiles // 2, 64), width, dtype=inputs.tiles.dtype),
         )
-        self._capture(static, self._prepare(static, is_step=True))
+        self._capture(static, self._prepare(static, is_step=True), 0)
 
-    def _capture(self, inputs: Inputs, step: Callable[[], _Outputs]) -> _Graph:
+    def _capture(
+        self, inputs: Inputs, step: Callable[[], _Outputs], patience: float
+    ) -> Callable[[], _Outputs]:
+        """The graph's replay, or the step as it is if a reward function runs for longer than we wait."""
+        if not NO_CAPTURE.acquire(timeout=patience):
+            return step
         # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the capture.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._network.capture_stream):
+        with ExitStack() as stack, torch.cuda.stream(self._network.capture_stream):
+            stack.callback(NO_CAPTURE.release)
+            graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # A save may run beside it.
             try:
                 outputs = step()
@@ -185,7 +194,7 @@ class Decoder:
                 graph.capture_end()
         assert self._graphs is not None
         self._graphs.append(_Graph(inputs, outputs, graph, step))
-        return self._graphs[-1]
+        return self._graphs[-1].replay
 
     def _prepare(self, inputs: Inputs, is_step: bool) -> Callable[[], _Outputs]:
         recurrence, seats = None, inputs.per_token[SEAT]

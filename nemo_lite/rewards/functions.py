@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import pkgutil
+import re
 from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -16,10 +17,15 @@ from torch import nn
 
 from nemo_lite.rewards.groups import Group
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.threads import OwnThread
 
 _KEYWORDS = (
     *("prompts", "completions", "completion_ids", "environments"),
     *("trainer_state", "log_metric", "log_extra"),
+)
+_OUR_METRIC = re.compile(
+    r"step|loss|lr|grad_norm|tokens_per_s|kl|entropy|reward|reward_std|frac_reward_zero_std|pass_at_k"
+    r"|(rewards|completions|tools|sampling|clip_ratio)/.*"
 )
 
 
@@ -47,7 +53,8 @@ class Call:
         }
         if any(group.environments for group in self.groups.values()):
             keywords["environments"] = [
-                group.environments[sample] if group.environments else None for group, sample in samples
+                group.environments[sample].instance if group.environments else None
+                for group, sample in samples
             ]
         return keywords | {
             "prompts": [deepcopy(group.prompt_of(sample)) for group, sample in samples],
@@ -59,7 +66,8 @@ class Call:
         }
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(str(name), []).append(float(value))
+        name = f"logged/{name}" if _OUR_METRIC.fullmatch(str(name)) else str(name)
+        self.metrics.setdefault(name, []).append(float(value))
 
     def log_extra(self, column: str, values: Any) -> None:
         """The values go to other ranks and into a JSON file, so they are made plain here."""
@@ -168,11 +176,17 @@ def check_options(key: str, label: str, options: Collection[str], accepted: Coll
         raise NemoLiteError(f"rewards.{key}.{unknown[0]} is not an option of {label}, which takes {takes}.")
 
 
-def environment_reward(kind: Any) -> Callable[..., Any]:
-    """As in TRL, an environment's `get_reward` scores only the completions of its own class."""
+def environment_reward(kind: Any, threads: dict[int, OwnThread]) -> Callable[..., Any]:
+    """As in TRL, an environment's `get_reward` scores only the completions of its own class.
+
+    `threads` has each environment's, by its id.
+    """
 
     def get_reward(environments: list[Any]) -> list[Any]:
-        return [each.get_reward() if type(each) is kind else None for each in environments]
+        calls = [
+            threads[id(each)].submit(each.get_reward) if type(each) is kind else None for each in environments
+        ]
+        return [call and call.result() for call in calls]
 
     async def await_reward(environments: list[Any]) -> list[Any]:
         async def one(environment: Any) -> Any:

@@ -1,5 +1,6 @@
 """What the rewards are given, and what they give back."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,10 +8,17 @@ import numpy as np
 
 from nemo_lite.data.rows.conversations import Message
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.threads import OwnThread
 
 
 class RewardFailed(NemoLiteError):
     """Every rank raises it, once the generation has ended."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    instance: Any
+    thread: OwnThread = field(default_factory=OwnThread)  # It is made there, and all its methods run there.
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Group:
     completions: list[Any]  # Texts, or lists of messages for a conversation, as TRL gives them.
     completion_ids: list[list[int]]  # With the end token, if there is one.
     is_cut: list[bool]
-    environments: list[Any] | None = None  # Only the rank that scores the group needs them.
+    environments: list[Environment] | None = None  # Only the rank that scores the group needs them.
     # The completions' messages, with reasoning and calls parsed. Built-in rewards and models read these.
     parsed: list[list[Message]] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # The row's tools and chat_template_kwargs.
@@ -44,6 +52,21 @@ class Scores:
     values: dict[int, np.ndarray]  # [samples, rewards], with NaN where a reward gave None.
     metrics: dict[str, float]  # The means of what went to `log_metric`.
     extras: dict[int, list[dict[str, Any]]]  # For each sample, what went to `log_extra`.
+
+    @classmethod
+    def joined(cls, parts: "list[Scores]") -> "Scores":
+        """The groups are numbered through. A part may lack an environment's reward, or a logged metric."""
+        weights = {name: weight for part in parts for name, weight in part.weights.items()}
+        values, logged = [], defaultdict[str, list[float]](list)
+        for part in parts:
+            for own in part.values.values():
+                values.append(np.full((len(own), len(weights)), np.nan))
+                values[-1][:, list(map(list(weights).index, part.names))] = own
+            for name, mean in part.metrics.items():
+                logged[name] += [mean] * len(part.values)
+        extras = (each for part in parts for each in part.extras.values())
+        metrics = {name: float(np.mean(means)) for name, means in logged.items()}
+        return cls(weights, dict(enumerate(values)), metrics, dict(enumerate(extras)))
 
     @property
     def names(self) -> list[str]:

@@ -7,7 +7,7 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from nemo_lite.rewards.groups import Group, RewardFailed, Scores
 from nemo_lite.rewards.models import RewardModel
 from nemo_lite.rewards.timeouts import TimedOut, event_loop, outcome_of, time_limit
 from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.support.threads import NO_CAPTURE
 
 _MOST_AWAITED = 1024  # Completions that async functions work on at once, on each rank.
 
@@ -74,9 +75,10 @@ class Rewards:
         for function in self.functions:
             if missing := function.missing_columns(columns):
                 what = "an answer, or a column named solution" if "solution" in missing else missing[0]
+                hint = " +data.columns.response=COLUMN makes one the answer." * ("solution" in missing)
                 raise NemoLiteError(
                     f"rewards.{function.key} ({function.label}) needs {what}, which no row of {key} has. "
-                    f"The rows have {', '.join(columns) or 'only a prompt'}."
+                    f"The rows have {', '.join(columns) or 'only a prompt'}.{hint * bool(columns)}"
                 )
         return replace(self, columns=tuple(dict.fromkeys([*self.columns, *is_filled])))
 
@@ -172,9 +174,11 @@ class _Share:
                 future.cancel()
 
     def _of_environments(self, groups: Collection[Group]) -> list[Function | BuiltIn]:
-        kinds = dict.fromkeys(type(each) for group in groups for each in group.environments or ())
+        environments = [each for group in groups for each in group.environments or ()]
+        kinds = dict.fromkeys(type(each.instance) for each in environments)
+        threads = {id(each.instance): each.thread for each in environments}
         return [
-            Function(_free_key(kind.__name__, self.rewards.weights), environment_reward(kind))
+            Function(_free_key(kind.__name__, self.rewards.weights), environment_reward(kind, threads))
             for kind in kinds
             if hasattr(kind, "get_reward")
         ]
@@ -183,8 +187,11 @@ class _Share:
         timeout = self.rewards.timeout
         with self._blaming(function):
             # `math` has a limit for each answer, so that no model can stop a run with what it writes.
-            with nullcontext() if isinstance(function, BuiltIn) else time_limit(timeout):
+            if isinstance(function, BuiltIn):
                 result = function(call)
+            else:
+                with NO_CAPTURE, time_limit(timeout):
+                    result = function(call)
             if inspect.isawaitable(result):
                 future = asyncio.run_coroutine_threadsafe(outcome_of(result, timeout), event_loop())
                 self._awaited.append((function, call, future))

@@ -4,16 +4,20 @@ import inspect
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nemo_lite.data.values import RowFault
+from nemo_lite.rewards import Environment
 from nemo_lite.rollouts.tools import imported, schemas_of
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.threads import OwnThread
 
 _COLUMN = "environment"  # With several environments, it names a row's.
 
@@ -26,7 +30,7 @@ class Toolkit:
     environment: Any
     schemas: dict[str | None, list[dict[str, Any]]]  # By environment.
     has_reward: bool
-    _idle: dict[str | None, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    _idle: dict[str | None, list[Environment]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
     def of(cls, tools: Sequence[Any], environment: Any) -> "Toolkit | None":
@@ -52,28 +56,37 @@ class Toolkit:
             )
         return name
 
-    def start(self, row: dict[str, Any], seed: tuple[int, ...]) -> tuple[Any, str]:
+    def start(self, row: dict[str, Any], seed: tuple[int, ...], timeout: float) -> tuple[Environment, str]:
         """An environment that is reset for the row, and the text that it adds to the prompt."""
         name = self.name_for(row)
-        idle = self._idle[name]
-        environment = idle.pop() if idle else _factories(self.environment)[name]()
+        if idle := self._idle[name]:
+            environment = idle.pop()
+        else:
+            thread = OwnThread()
+            environment = Environment(_result(thread, _factories(self.environment)[name], timeout), thread)
+        columns = {key: deepcopy(row[key]) for key in row if name is None or key != _COLUMN}
         with _seeded(seed):
-            text = environment.reset(
-                **{key: deepcopy(row[key]) for key in row if name is None or key != _COLUMN}
-            )
+            text = _result(environment.thread, partial(environment.instance.reset, **columns), timeout)
         if not isinstance(text, str | None):
             raise TypeError(f"reset must return a text or None, not {type(text).__name__}")
         return environment, text or ""
 
-    def give_back(self, environment: Any, row: dict[str, Any]) -> None:
+    def give_back(self, environment: Environment, row: dict[str, Any]) -> None:
         self._idle[self.name_for(row)].append(environment)
 
-    def functions(self, environment: Any) -> list[Callable[..., Any]]:
-        methods = [] if environment is None else _tool_names(type(environment))
-        return [
-            *(imported("task.tools", each) for each in self.tools),
-            *map(environment.__getattribute__, methods),
+    def functions(self, environment: Environment | None) -> list[Callable[..., Any]]:
+        functions = [imported("task.tools", each) for each in self.tools]
+        if environment is None:
+            return functions
+        return functions + [
+            getattr(environment.instance, name) for name in _tool_names(type(environment.instance))
         ]
+
+
+def _result(thread: OwnThread, call: Callable[[], Any], timeout: float) -> Any:
+    if not wait([future := thread.submit(call)], timeout).done:
+        raise TimeoutError(f"starting it took more than task.reward_timeout={timeout:g} seconds")
+    return future.result()
 
 
 def _factories(environment: Any) -> dict[str | None, Any]:

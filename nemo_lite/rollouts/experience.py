@@ -58,7 +58,7 @@ def _ties(rewards: np.ndarray) -> np.ndarray:
     return np.ma.masked_invalid(rewards).ptp(1).filled(0) == 0
 
 
-def as_examples(groups: Iterable[Sequence[Rollout]], weights: Iterable[float]) -> Iterator[Example]:
+def _as_examples(groups: Iterable[Sequence[Rollout]], weights: Iterable[float]) -> Iterator[Example]:
     """A rollout's targets are the tokens that the model wrote, each with its rollout's weight."""
     number, before, weight_of = -1, None, iter(weights)
     for rollout in (each for group in groups for each in group):
@@ -70,6 +70,12 @@ def as_examples(groups: Iterable[Sequence[Rollout]], weights: Iterable[float]) -
         # would add their gradients in an order that changes from run to run.
         sequence = TokenSequence.weighted(tokens, token_weights)
         yield Example((sequence,), len(prompt) - 1, _NO_LABEL, source_row=rollout.row, group=number)
+
+
+def for_distillation(sampled: Sampled) -> list[Example]:
+    pairs = zip(sampled.prompts, sampled.groups, strict=True)
+    weights = (prompt.row.fields.get("weight", 1) for prompt, group in pairs for _ in group)
+    return list(_as_examples(sampled.groups, weights))
 
 
 def for_grpo(
@@ -84,7 +90,7 @@ def for_grpo(
     examples = [
         _with_values(example, rollout, value)
         for example, rollout, value, weight in zip(
-            as_examples(groups, weights), rollouts, values, weights, strict=True
+            _as_examples(groups, weights), rollouts, values, weights, strict=True
         )
         if weight
     ]

@@ -13,10 +13,10 @@ from nemo_lite.config.schema import GenerateSettings, Settings
 from nemo_lite.data.prompts import Prompter, Question
 from nemo_lite.data.rows.fields import Row
 from nemo_lite.data.values import at
-from nemo_lite.generation.completions import requests_for
+from nemo_lite.generation.completions import request_for
 from nemo_lite.generation.requests import Generator
 from nemo_lite.parallel.collectives import gather_objects, without_timeout
-from nemo_lite.rewards import Group, RewardFailed, Rewards, Scores
+from nemo_lite.rewards import Environment, Group, RewardFailed, Rewards, Scores
 from nemo_lite.rollouts.environments import Toolkit
 from nemo_lite.rollouts.turns import Rollout, Turns, group_of
 from nemo_lite.support import console
@@ -25,9 +25,13 @@ from nemo_lite.support.errors import NemoLiteError
 
 @dataclass(frozen=True)
 class Prompt:
-    step: int  # Its samples' randomness follows from the run's seed, this and `index`.
+    step: int
     index: int  # Among the rows of its split.
     row: Row
+    repeat: int = 0  # A mixture may draw a row twice in a step. Its samples are then numbered on.
+
+    def seed(self, settings: Settings, sample: int, samples: int) -> tuple[int, ...]:
+        return settings.seed, self.step, self.index, self.repeat * samples + sample
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class Sampled:
     prompts: list[Prompt]
     groups: list[list[Rollout]]
     scores: Scores
+
+    @classmethod
+    def joined(cls, parts: "list[Sampled]") -> "Sampled":
+        prompts = [each for part in parts for each in part.prompts]
+        groups = [each for part in parts for each in part.groups]
+        return cls(prompts, groups, Scores.joined([part.scores for part in parts]))
 
 
 @dataclass
@@ -57,9 +67,6 @@ class Sampler:
         keeps_routes: bool = False,
     ) -> Sampled:
         """Every rank calls it alike. `progress` has the finished updates, and the run's planned ones."""
-        prompts = [prompt for prompt in prompts if self._fits(prompt)]
-        if not prompts:
-            raise RewardFailed("No row leaves room for a reply in the model's context.")
         environments, texts = self._start_environments(prompts, settings.samples)
         groups = [
             self._rollouts(
@@ -88,7 +95,7 @@ class Sampler:
         for number, used in environments.items():
             for environment in used:
                 self.toolkit.give_back(environment, prompts[number].row.original)  # type: ignore[union-attr]
-        return Sampled(prompts, groups, scores)
+        return Sampled(list(prompts), groups, scores)
 
     def _is_ours(self, number: int) -> bool:
         """The rank that scores a group also holds its environments, and runs its tools."""
@@ -106,7 +113,7 @@ class Sampler:
                     options = options | {"tools": schemas}
             return prompt, options, self.prompter.encode(prompt, options)
 
-    def _fits(self, prompt: Prompt) -> bool:
+    def fits(self, prompt: Prompt) -> bool:
         """The stored rows were measured without the tools' descriptions, or only as far as they train."""
         length = len(self._question(prompt.row)[2])
         if not (fits := 0 < length < self.prompter.context):
@@ -114,20 +121,18 @@ class Sampler:
         return fits
 
     def _start_environments(
-        self, prompts: list[Prompt], samples: int
-    ) -> tuple[dict[int, list[Any]], dict[int, list[str]]]:
+        self, prompts: Sequence[Prompt], samples: int
+    ) -> tuple[dict[int, list[Environment]], dict[int, list[str]]]:
         """By group: this rank's environments, and what all ranks' add to their prompts."""
         if self.toolkit is None or self.toolkit.environment is None:
             return {}, {}
-        environments, texts, failure = {}, {}, None
+        environments, texts, failure, timeout = {}, {}, None, self.settings.task.reward_timeout
         with without_timeout(self.control):
             try:
                 for number, prompt in enumerate(prompts):
                     if self._is_ours(number):
-                        seed = self.settings.seed, prompt.step, prompt.index
-                        started = [
-                            self.toolkit.start(prompt.row.original, (*seed, n)) for n in range(samples)
-                        ]
+                        seeds = (prompt.seed(self.settings, sample, samples) for sample in range(samples))
+                        started = [self.toolkit.start(prompt.row.original, seed, timeout) for seed in seeds]
                         environments[number], texts[number] = map(list, zip(*started, strict=True))
             except Exception as error:
                 if isinstance(error, NemoLiteError):
@@ -144,12 +149,12 @@ class Sampler:
         prompt: Prompt,
         settings: GenerateSettings,
         texts: list[str] | None,
-        environments: list[Any] | None,
+        environments: list[Environment] | None,
         is_ours: bool,
     ) -> list[Rollout]:
         texts = texts or [""] * settings.samples
         questions = {text: self._question(prompt.row, text) for text in set(texts)}
-        rollouts, seed = [], (self.settings.seed, prompt.step, prompt.index)
+        rollouts = []
         for sample, text in enumerate(texts):
             question, options, tokens = questions[text]
             if len(tokens) >= self.prompter.context:
@@ -157,10 +162,13 @@ class Sampler:
                     f"With the text from task.environment, the prompt of {prompt.row.place} has "
                     f"{len(tokens):,} tokens, and fills the model's context."
                 )
-            request = requests_for(tokens, self.prompter, settings, seed)[sample]
+            seed = prompt.seed(self.settings, sample, settings.samples)
+            request = request_for(tokens, self.prompter, settings, seed)
             rollouts.append(Rollout(prompt.index, sample, question, options, request))
             if self.toolkit is not None and "tools" in options:
                 rollouts[-1].can_call = True
                 if is_ours:
-                    rollouts[-1].functions = self.toolkit.functions(environments and environments[sample])
+                    environment = environments[sample] if environments else None
+                    rollouts[-1].functions = self.toolkit.functions(environment)
+                    rollouts[-1].thread = environment.thread if environment else None
         return rollouts

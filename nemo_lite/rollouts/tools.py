@@ -73,14 +73,14 @@ def run_calls(calls: list[dict[str, Any]], functions: Sequence[Callable[..., Any
         except (Exception, SystemExit) as error:
             content, failures = str({"error": str(error)}), failures + 1
         # A tokenizer refuses half of a surrogate pair.
-        messages.append({"role": "tool", "name": name, "content": content.encode(errors="replace").decode()})
+        name, content = (each.encode(errors="replace").decode() for each in (name, content))
+        messages.append({"role": "tool", "name": name, "content": content})
     return Results(messages, failures)
 
 
-def calls_in(message: Message, prompter: Prompter) -> list[dict[str, Any]]:
-    """The parser leaves a malformed call in the content. It counts as a call, and gets an error back."""
-    is_malformed = any(opening in message["content"] for opening, _ in prompter.parser.calls)
-    return [*message.get("tool_calls", ()), *[_UNREADABLE] * is_malformed]
+def calls_in(message: Message, text: str, prompter: Prompter) -> list[dict[str, Any]]:
+    """`message` is the parsed `text`. A malformed call counts as a call, and gets an error back."""
+    return [*message.get("tool_calls", ()), *[_UNREADABLE] * prompter.parser.has_bad_call(text, message)]
 
 
 def result_ids(

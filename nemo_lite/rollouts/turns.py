@@ -1,7 +1,6 @@
 """Generate each prompt's samples, over as many turns as their tool calls take. Tokens are only appended."""
 
 import math
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,8 +19,9 @@ from nemo_lite.data.values import at
 from nemo_lite.generation.completions import Completion
 from nemo_lite.generation.requests import Decoding, Generator, Reply, Request, before_stop
 from nemo_lite.parallel.collectives import gather_objects
-from nemo_lite.rewards import Group, RewardFailed
+from nemo_lite.rewards import Environment, Group, RewardFailed
 from nemo_lite.rollouts.tools import Results, calls_in, result_ids, run_calls
+from nemo_lite.support.threads import OwnThread
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -37,9 +37,8 @@ class Rollout:
     request: Request
     can_call: bool = False
     functions: list[Any] | None = None  # Only the rank that runs its tools has them.
-    tokens: list[int] = field(
-        default_factory=list
-    )  # All turns with their end tokens, and the tools' results.
+    thread: OwnThread | None = None  # Its environment's.
+    tokens: list[int] = field(default_factory=list)  # All turns with their ends, and the tools' results.
     log_probs: list[float] = field(default_factory=list)  # A result's tokens have NaN.
     entropy: float = 0.0
     routes: np.ndarray | None = None
@@ -77,7 +76,7 @@ class Rollout:
 
 
 def group_of(
-    row: Row, rollouts: list[Rollout], prompter: Prompter, environments: list[Any] | None = None
+    row: Row, rollouts: list[Rollout], prompter: Prompter, environments: list[Environment] | None = None
 ) -> Group:
     """A row's samples, as the rewards take them."""
     is_chat = is_conversation(rollouts[0].prompt)
@@ -117,23 +116,23 @@ class Turns:
         for replies in generator([each.request for each in rollouts], decoding):
             for index, reply in replies.items():
                 rollouts[index].add_turn(reply, prompter, settings.stop)
-                self._call_tools_or_end(index)
+                self._call_tools_or_end(index, reply)
             ended, self._ended = self._ended, []
             yield from ended
         yield from self._ended
 
-    def _call_tools_or_end(self, index: int) -> None:
+    def _call_tools_or_end(self, index: int, reply: Reply) -> None:
         rollout = self._rollouts[index]
         turns = sum(message["role"] == "assistant" for message in rollout.messages)
         may_call = rollout.can_call and not rollout.is_cut and turns != self._task.max_turns
-        if not (calls := calls_in(rollout.messages[-1], self._prompter) if may_call else []):
+        text = self._prompter.decode(reply.tokens) if may_call else ""
+        if not may_call or not (calls := calls_in(rollout.messages[-1], text, self._prompter)):
             self._ended.append(index)
             return
         self._calling[index] = time.monotonic(), calls
         if (functions := rollout.functions) is not None:
-            # Each has a thread of its own, so that none waits for another. A daemon cannot hold up the exit.
-            work = lambda: self._results.put((index, run_calls(calls, functions)))  # noqa: E731
-            threading.Thread(target=work, daemon=True).start()
+            thread = rollout.thread or OwnThread()  # No rollout waits for another's tools.
+            thread.submit(lambda: self._results.put((index, run_calls(calls, functions))))
 
     def _follow_ups(self, is_idle: bool) -> dict[int, Request]:
         requests: dict[int, Request] = {}

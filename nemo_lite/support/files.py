@@ -15,7 +15,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with whole_file(path) as draft, draft.open("w", encoding="utf-8") as file:
+    # A model may write half of a surrogate pair, which then becomes the escape that JSON has for it.
+    with whole_file(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(lines)
 
 

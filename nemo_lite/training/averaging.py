@@ -48,9 +48,8 @@ class _ShardedAveraging(WeightAveraging):
         if trainer.state.fn == "fit":
             module.average.use(True)
 
-    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.state.fn == "fit":
-            module.average.use(False)
+    def on_validation_epoch_end(self, *_: Any) -> None:
+        """The module takes the average out, once it has written its replies."""
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         module.average.use(True)

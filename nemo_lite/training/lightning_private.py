@@ -44,6 +44,19 @@ def validation_follows(trainer: lightning.Trainer) -> bool:
     return loop.epoch_loop._should_check_val_fx(loop._data_fetcher) and not loop.epoch_loop.val_loop.skip
 
 
+def validate_before_training(trainer: lightning.Trainer) -> None:
+    """A real validation takes the place of the sanity check, which a resumed run skips."""
+
+    def validate() -> None:
+        trainer.fit_loop.setup_data()
+        if trainer.enable_validation:
+            trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            trainer.training = True
+
+    _replace(trainer, "_run_sanity_check", validate)
+
+
 def set_device(module: lightning.LightningModule, device: Any) -> None:
     """Set `module.device` without `module.to`, which would take the weights out of Megatron's buffers."""
     _replace(module, "_device", device)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import batched, repeat
+from itertools import batched
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ from nemo_lite.generation.live import live_generator
 from nemo_lite.hf.export import write_export
 from nemo_lite.hf.model_card import write_model_card
 from nemo_lite.parallel.collectives import consume_on_first_rank
-from nemo_lite.rollouts.experience import as_examples, lines_of
+from nemo_lite.rollouts.experience import for_distillation, lines_of
 from nemo_lite.support import console
 from nemo_lite.support.errors import Diverged, NemoLiteError
 from nemo_lite.tasks import Scored
@@ -202,7 +202,11 @@ class GPTModule(lightning.LightningModule):
         }
 
     def on_validation_epoch_end(self) -> None:
-        self._end_evaluation("val")
+        try:
+            self._end_evaluation("val")
+        finally:  # The averaging callback's own hook comes before this one, which still generates.
+            if self.average is not None and self.trainer.state.fn == "fit":
+                self.average.use(False)
 
     def on_test_epoch_end(self) -> None:
         self._end_evaluation("test")
@@ -215,7 +219,7 @@ class GPTModule(lightning.LightningModule):
             of_replies = reply_metrics(sampled, prefix, self._rows_by_source(prefix))
             self.replies = lines_of(sampled, range(len(sampled.groups)))
             if self.teacher is not None and not has_answers:  # The teacher then judges the student's replies.
-                examples = list(as_examples(sampled.groups, repeat(1.0)))
+                examples = for_distillation(sampled)
                 batches = batched(examples, self.prepared.settings.data.global_batch_size)
                 parts = [self._score(self._data.step_of(batch)) for batch in batches]
                 rows = [example.source_row for example in examples]
@@ -281,6 +285,8 @@ class GPTModule(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         self.build()
+        if stage == "fit" and not self.global_step and "online" in vars(self):
+            self.online.pending = {}  # They were an earlier Trainer's.
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
             check_mode(f"{type(callback).__name__}.mode", monitor, mode, self.prepared.settings.task.spec)

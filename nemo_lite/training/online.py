@@ -1,10 +1,11 @@
 """The part of a run that generates: each step's rollouts, and the replies that a validation scores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import groupby, repeat
+from itertools import batched, count, groupby
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from nemo_lite.rollouts import experience as experiences
 from nemo_lite.rollouts.experience import Experience
 from nemo_lite.rollouts.sampler import Prompt, Sampled, Sampler
 from nemo_lite.support import console
+from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks.grpo import OLD, REFERENCE, GRPOTask, with_log_probs
 from nemo_lite.training.prepared_run import PreparedRun
 
@@ -65,7 +67,10 @@ class Online:
         settings, train = self._settings.task, self._prepared.data.train
         steps = range(first, (first // settings.steps_per_generation + 1) * settings.steps_per_generation)
         rows = [(step, row) for step in steps for row in train.source_rows[self._prepared.order.batch(step)]]
-        sampled = self._sample("train", rows, self._prepared.scoring.rewards, first, total_steps)
+        empty = dict.fromkeys(steps, Experience([], {}, []))
+        if not (prompts := self._prompts("train", rows)):
+            return empty
+        sampled = self._sample("train", prompts, self._prepared.scoring.rewards, first, total_steps)
         totals = np.array([sampled.scores.totals(number) for number in range(len(sampled.groups))])
         advantages, found = experiences.advantages(totals, settings.scale_rewards), {}
         for step, numbers in groupby(range(len(totals)), lambda number: sampled.prompts[number].step):
@@ -74,8 +79,8 @@ class Online:
                 old = self._engine.score_tokens(build(made.examples))
                 made = replace(made, examples=with_log_probs(made.examples, OLD, old))
             found[step] = made
-            self._warn_if_stuck(made.metrics)
-        return dict.fromkeys(steps, Experience([], {}, [])) | found
+            self._warn_if_stuck(made)
+        return empty | found
 
     def _for_distillation(self, step: int, total_steps: int) -> Experience:
         train, share = self._prepared.data.train, self._settings.task.on_policy
@@ -84,32 +89,44 @@ class Online:
         if share < 1:  # A conversation may be several examples.
             rows = [list(examples) for _, examples in groupby(stored, lambda each: each.source_row)]
         # The count is rounded so that the share holds over the steps, even where one has a single row.
-        count = math.floor(share * len(rows) * (step + 1) + 1e-6) - math.floor(
-            share * len(rows) * step + 1e-6
-        )
+        before, after = (math.floor(share * len(rows) * steps + 1e-6) for steps in (step, step + 1))
         order = np.random.RandomState([self._settings.seed, step]).permutation(len(rows))
-        kept = [example for index in sorted(order[count:]) for example in rows[index]]
-        if not count:
+        kept = [example for index in sorted(order[after - before :]) for example in rows[index]]
+        chosen = [(step, rows[index][0].source_row) for index in sorted(order[: after - before])]
+        if not (prompts := self._prompts("train", chosen)):
             return Experience(kept, {}, [])
-        chosen = [(step, rows[index][0].source_row) for index in sorted(order[:count])]
-        sampled = self._sample("train", chosen, self._no_rewards, step, total_steps)
+        sampled = self._sample("train", prompts, self._no_rewards, step, total_steps)
         rollouts = [each for group in sampled.groups for each in group]
         return Experience(
-            [*experiences.as_examples(sampled.groups, repeat(1.0)), *kept],
+            [*experiences.for_distillation(sampled), *kept],
             experiences.completion_metrics(rollouts),
             experiences.lines_of(sampled, range(len(sampled.groups))),
             experiences.written_tokens(rollouts),
         )
 
     def replies(self, split: str, rows: list[int], step: int, total_steps: int) -> Sampled:
-        """For a validation or a test."""
-        chosen = [(step, row) for row in dict.fromkeys(rows)]
-        return self._sample(split, chosen, self._prepared.scoring.rewards, step, total_steps)
+        """For a validation or a test. It starts no more environments at once than a step does."""
+        if not (prompts := self._prompts(split, [(step, row) for row in dict.fromkeys(rows)])):
+            raise NemoLiteError(f"No row of data.{split} leaves room for a reply in the model's context.")
+        scoring, generate, size = self._prepared.scoring, self._settings.generate, len(prompts)
+        if scoring.toolkit is not None and scoring.toolkit.environment is not None:
+            size = max(self._settings.data.global_batch_size * generate.samples // generate.val_samples, 1)
+        parts = batched(prompts, size)
+        return Sampled.joined(
+            [self._sample(split, each, scoring.rewards, step, total_steps) for each in parts]
+        )
+
+    def _prompts(self, split: str, rows: list[tuple[int, int]]) -> list[Prompt]:
+        """`rows` has each one's step and index. Those that leave no room for a reply are left out."""
+        repeats: dict[tuple[int, int], Iterator[int]] = defaultdict(count)
+        prompts = (
+            Prompt(step, int(row), self._rows_of(split)[row], next(repeats[step, row])) for step, row in rows
+        )
+        return list(filter(self.sampler.fits, prompts))
 
     def _sample(
-        self, split: str, rows: list[tuple[int, int]], rewards: Rewards, step: int, total_steps: int
+        self, split: str, prompts: Sequence[Prompt], rewards: Rewards, step: int, total_steps: int
     ) -> Sampled:
-        prompts = [Prompt(its_step, int(row), self._rows_of(split)[row]) for its_step, row in rows]
         settings, task = self._settings.generate, self._settings.task
         replays = split == "train" and task.name == "grpo" and task.replay_routes
         has_experts = self._engine.runtime.backend == "transformers" or self._prepared.architecture.experts
@@ -120,9 +137,14 @@ class Online:
         restore_handlers()
         return sampled
 
-    def _warn_if_stuck(self, metrics: dict[str, float]) -> None:
+    def _warn_if_stuck(self, experience: Experience) -> None:
         if self._prepared.scoring.is_bundled:
             return
+        if (metrics := experience.metrics).get("tools/failure_frequency", 0) >= _NEARLY_ALL:
+            self._warn_once(
+                "Nearly all of a step's tool calls failed. Read their errors in the run's rollouts/, to see "
+                "whether the model or the tool is at fault."
+            )
         if metrics["completions/clipped_ratio"] >= _NEARLY_ALL:
             lost = " With task.mask_truncated, they are not trained." * self._settings.task.mask_truncated
             self._warn_once(

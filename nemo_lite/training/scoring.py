@@ -77,5 +77,5 @@ def _checked_columns(rows: Any, used: set[int], prompter: Prompter, toolkit: Too
                 if not is_conversation(question.prompt):
                     raise RowFault("tools and environments need a prompt that is a conversation")
             elif is_conversation(question.prompt):
-                check_writes_tools(prompter.template, question.prompt, question.options)  # type: ignore[arg-type]
+                check_writes_tools(prompter.template, question.prompt, question.options)
             yield prompter.reward_columns(row, question)

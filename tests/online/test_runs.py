@@ -84,6 +84,66 @@ def test_a_failed_reward_saves_the_run_and_a_mended_one_goes_on(tmp_path):
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
+def test_a_validation_that_a_reward_broke_off_is_made_up_for(tmp_path):
+    def own(trainer_state, completions, **_):
+        assert trainer_state.global_step not in failures
+        return [{2: 2, 4: 1}.get(trainer_state.global_step, 0)] * len(completions)
+
+    recipe = [*inputs(tmp_path, "sft"), f"data.val={tmp_path}/rows.jsonl", "checkpoint.monitor=val_reward"]
+    recipe += ["trainer.max_steps=4", "resume=auto"]
+    for failures in (2,), (4,):
+        with pytest.raises(NemoLiteError, match=f"Step {failures[0]} is saved"):
+            train(tmp_path / "broken", *recipe, rewards=[own])
+    failures = ()
+    for name in "broken", "whole":
+        assert train(tmp_path / name, *recipe, rewards=[own]).metrics["step"] == 2
+        assert [line["step"] for line in metric_lines(tmp_path / name, "val_reward")] == [0, 2, 4]
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_validation_replies_come_from_the_average_that_is_exported(tmp_path):
+    recipe = [*inputs(tmp_path), REWARD, "optim.lr=0.05", "trainer.max_steps=2"]
+    average = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.9)
+    data = [f"data.{split}={tmp_path}/rows.jsonl" for split in ("val", "test")]
+    train(tmp_path / "run", *recipe, *data, callbacks=[average])
+    val, test = (lines_in(tmp_path / f"run/replies/{split}-step-000002.jsonl") for split in ("val", "test"))
+    assert val == test
+
+
+def test_a_row_that_is_drawn_twice_gets_other_samples(tmp_path):
+    recipe, few = [*inputs(tmp_path), REWARD, *EVERY_STEP], write_rows(tmp_path / "few.jsonl", ROWS[:1])
+    recipe += [f"data.train=[{tmp_path}/rows.jsonl,{few}]", "data.weights=[1,1]", "trainer.max_steps=1"]
+    train(tmp_path / "run", *recipe)
+    (lines,) = completions(tmp_path / "run").values()
+    assert len({row for row, *_ in lines}) == 3 and len({str(tokens) for *_, tokens in lines}) == 12
+
+
+def test_a_row_keeps_its_weight_when_the_student_answers_it(tmp_path):
+    recipe = inputs(tmp_path, "distill", [row | {"heavy": 100} for row in ROWS])
+    recipe += [f"model.teacher={make_model(tmp_path / 'teacher', hidden_size=64)}", "task.on_policy=0.5"]
+    plain = train(tmp_path / "plain", *recipe, "trainer.max_steps=1")
+    heavy = train(tmp_path / "heavy", *recipe, "trainer.max_steps=1", "+data.columns.weight=heavy")
+    assert heavy.metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=1e-5)
+
+
+def judged(completions, key, log_metric, **_):
+    log_metric("reward", 7)
+    return [len(key)] * len(completions)
+
+
+def test_a_reward_neither_leaks_its_key_nor_overwrites_our_metrics(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sk-hidden")
+    given = f"+rewards.judged={{function:{__name__}.judged,key:${{oc.env:JUDGE_KEY}}}}"
+    result = train(tmp_path / "run", *inputs(tmp_path), given, "trainer.max_steps=1", "logger=tensorboard")
+    assert (result.metrics["reward"], result.metrics["logged/reward"]) == (9, 7)
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"sk-hidden" in path.read_bytes()] == []
+    assert {path.name for path in files if b"JUDGE_KEY" in path.read_bytes()} >= {
+        "config.yaml",
+        "hparams.yaml",
+    }
+
+
 class Tokens(lightning.Callback):
     """The real tokens that each step's training passes compute."""
 
@@ -194,19 +254,20 @@ def test_validation_scores_replies_of_any_task_and_chooses_the_export(tmp_path):
     assert any(b"val_replies" in path.read_bytes() for path in (tmp_path / "run").rglob("events.*"))
 
 
-def test_evaluate_scores_the_prompts_of_grpo(tmp_path):
-    task, model, *_ = inputs(tmp_path)
-    given = [
-        task,
-        model,
-        f"data.test={tmp_path}/rows.jsonl",
-        "generate.max_new_tokens=4",
-        f"output_dir={tmp_path}/out",
-    ]
+@pytest.mark.parametrize(("overrides", "samples"), [([], 1), (["generate.samples=8"], 8)])
+def test_evaluate_scores_the_prompts_of_grpo(tmp_path, overrides, samples):
+    def tied(is_tied, completions):
+        seen.extend(completions)
+        return is_tied
+
+    (task, model, *_), seen = inputs(tmp_path), []
+    given = [task, model, f"data.test={tmp_path}/rows.jsonl", "generate.max_new_tokens=4", *overrides]
     nemo_lite.evaluate(
-        config_for("trainer.accelerator=cpu", *given), rewards=[lambda is_tied, completions: is_tied]
+        config_for("trainer.accelerator=cpu", f"output_dir={tmp_path}/out", *given), rewards=[tied]
     )
     assert metric_lines(tmp_path / "out", "test_reward")[0]["test_reward"] == 1 / 8
+    assert len(seen) == 8 * samples
+    assert f"  samples: {samples}\n" in (tmp_path / "out/config.yaml").read_text()
 
 
 def test_advantages_by_hand():

@@ -4,8 +4,12 @@ import asyncio
 import datetime
 import json
 import random
+import sqlite3
 import threading
+from itertools import compress
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -14,7 +18,9 @@ from nemo_lite import NemoLiteError
 from nemo_lite.data.prompts import Prompter
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.rollouts.tools import calls_in, check_template, result_ids, run_calls, schemas_of
-from tests.models import make_model, write_rows
+from nemo_lite.support import files
+from tests.data.tokens.helpers import TRL_TEMPLATES
+from tests.models import make_model, metric_lines, write_rows
 from tests.online.runs import completions, lines_in, train
 from tests.settings import settings_for
 
@@ -118,38 +124,34 @@ def test_results_are_context_and_a_slow_tool_holds_up_only_its_own_completion(tm
     }
     assert (result.metrics["tools/call_frequency"], result.metrics["tools/failure_frequency"]) == (1, 0.25)
 
-    folder = recipe[1].removeprefix("model.path=")
-    model, tokenizer = (
-        kind.from_pretrained(folder)
-        for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
-    total, lines = 0, lines_in(tmp_path / "rollouts/step-000001.jsonl")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(recipe[1].removeprefix("model.path="))
+    lines = lines_in(tmp_path / "rollouts/step-000001.jsonl")
     for line in lines:
-        whole = tokenizer.apply_chat_template(
-            ROWS[line["row"]]["prompt"] + line["messages"], tools=[look], tokenize=False
-        )
+        conversation = ROWS[line["row"]]["prompt"] + line["messages"]
+        whole = tokenizer.apply_chat_template(conversation, tools=[look], tokenize=False)
         assert json.loads(line["completion"].split("<tool_call>")[1].split("</")[0])["name"] == "look"
-        assert (
-            whole.count("<|im_start|>") == 4
-            and whole.split("</tool_call>")[1] == line["completion"].split("</tool_call>")[1] + "."
-        )
-        tokens = torch.tensor(line["prompt_ids"] + line["completion_ids"])
-        log_probs = (
-            (model(tokens[None]).logits[0, :-1] / 0.5).log_softmax(1).gather(1, tokens[1:, None])[:, 0]
-        )
-        total += (
-            -line["advantage"]
-            * (log_probs[-len(line["tool_mask"]) :] * torch.tensor(line["tool_mask"])).sum()
-        )
-        written = tokenizer.decode(
-            [id_ for id_, is_own in zip(line["completion_ids"], line["tool_mask"], strict=True) if is_own]
-        )
+        assert whole.count("<|im_start|>") == 4
+        assert whole.split("</tool_call>")[1] == line["completion"].split("</tool_call>")[1] + "."
+        written = tokenizer.decode(list(compress(line["completion_ids"], line["tool_mask"])))
         assert written.endswith("</tool_call><|im_end|>done<|im_end|>")
-    (total / sum(sum(line["tool_mask"]) for line in lines)).backward()
-    norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
-    assert result.metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)  # Twin samples nearly cancel.
     assert result.metrics["sampling/sampling_logp_difference/max"] < 1e-4
     assert result.metrics["completions/mean_length"] == sum(sum(line["tool_mask"]) for line in lines) / 8
+
+
+def test_only_what_the_model_wrote_has_a_gradient(tmp_path, recipe):
+    result = train(tmp_path, *recipe, "generate.temperature=1", environment=Drawer)
+    model = transformers.AutoModelForCausalLM.from_pretrained(recipe[1].removeprefix("model.path="))
+    total, lines = 0, lines_in(tmp_path / "rollouts/step-000001.jsonl")
+    for line in lines:
+        tokens, mask = (
+            torch.tensor(line["prompt_ids"] + line["completion_ids"]),
+            torch.tensor(line["tool_mask"]),
+        )
+        log_probs = model(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
+        total -= line["advantage"] * (log_probs[-len(mask) :] * mask).sum()
+    (total / sum(sum(line["tool_mask"]) for line in lines)).backward()
+    norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item()
+    assert norm > 1e-4 and result.metrics["grad_norm"] == pytest.approx(norm, rel=1e-3)
 
 
 def test_environments_draw_and_score_alike_in_any_layout_and_on_any_layers(tmp_path, recipe):
@@ -188,6 +190,63 @@ def test_a_tool_that_hangs_stops_the_run(tmp_path, recipe):
     released.set()
 
 
+class Database:
+    made = 0
+
+    def __init__(self):
+        self.connection, Database.made = sqlite3.connect(":memory:"), Database.made + 1
+
+    def reset(self, **_):
+        self.connection.executescript("drop table if exists seen; create table seen (key)")
+
+    def look(self, key: str) -> str:
+        """Look a key up.
+
+        Args:
+            key: What to look up.
+        """
+        self.connection.execute("insert into seen values (?)", [key])
+        return key.upper()
+
+    def get_reward(self):
+        return self.connection.execute("select count(*) from seen").fetchone()[0]
+
+
+def test_environments_keep_their_threads_and_a_validation_starts_no_more_than_a_step(tmp_path, recipe):
+    rows = recipe[2].replace("data.train", "data.val")
+    result = train(tmp_path, *recipe, rows, "data.global_batch_size=1", environment=Database)
+    assert result.metrics["tools/failure_frequency"] == 0 and Database.made == 2
+    assert result.metrics["val_rewards/Database"] == pytest.approx(
+        np.mean([len(line["messages"]) // 2 for line in lines_in(tmp_path / "replies/val-step-000001.jsonl")])
+    )
+    assert result.metrics["val_reward"] >= 0.75
+
+
+def test_a_reset_that_hangs_stops_the_run(tmp_path, recipe):
+    class Stuck(Drawer):
+        def reset(self, **_):
+            released.wait(20)
+
+    released = threading.Event()
+    with pytest.raises(NemoLiteError, match=r"starting it took more than task.reward_timeout=0.3"):
+        train(tmp_path, *recipe, "task.reward_timeout=0.3", environment=Stuck)
+    released.set()
+
+
+def test_a_step_whose_prompts_leave_no_room_beside_the_tools_is_empty(tmp_path, recipe):
+    context = json.loads((Path(recipe[1].partition("=")[2]) / "config.json").read_text())[
+        "max_position_embeddings"
+    ]
+    long = {"prompt": [{"role": "user", "content": "a" * (context - 21)}]}
+    given = [
+        f"data.train={write_rows(tmp_path / 'rows.jsonl', [long, ROWS[0]])}",
+        f"data.max_length={context}",
+    ]
+    given += ["data.global_batch_size=1", "trainer.max_steps=2"]
+    train(tmp_path / "run", *recipe, *given, tools=[look], rewards=[anything])
+    assert ["reward" in line for line in metric_lines(tmp_path / "run")] == [False, True]
+
+
 def prompter_of(*overrides):
     settings = settings_for(*overrides)
     return Prompter(ModelSource.open(settings.model), settings.data, datetime.date.today())
@@ -200,8 +259,8 @@ def test_a_bad_call_comes_back_as_text():
         '{"name": "look", "arguments": {"door": 1}}',
         '{"name": "look"',
     ]
-    message = prompter.message("".join(f"<tool_call>{call}</tool_call>" for call in calls), [])
-    results = run_calls(calls_in(message, prompter), [look])
+    reply = "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    results = run_calls(calls_in(prompter.message(reply, []), reply, prompter), [look])
     assert results.failures == 3
     for result, cause in zip(
         results.messages, ["lock not found", "argument 'door'", "malformed"], strict=True
@@ -211,6 +270,28 @@ def test_a_bad_call_comes_back_as_text():
     assert (
         text.startswith("\n<|im_start|>") and text.endswith("<|im_start|>assistant\n") and "malformed" in text
     )
+
+
+@pytest.mark.parametrize(
+    ("template", "reply"),
+    [
+        ("llama3_1", '{"name": "look", "parameters": {"key": '),
+        ("gptoss", ' to=functions.look<|channel|>commentary json<|message|>{"key": '),
+        (
+            "qwen3_6",
+            f"</think><tool_call><function=look><parameter=k>{'-' * 7000}</parameter></function></tool_call>",
+        ),
+        ("qwen3", '<tool_call>{"name": "\\ud83d", "arguments": {}}</tool_call>'),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_no_call_ends_a_run_or_goes_unanswered(tmp_path, template, reply):
+    prompter = prompter_of(f"data.chat_template={TRL_TEMPLATES}/{template}.jinja")
+    results = run_calls(calls_in(message := prompter.message(reply, []), reply, prompter), [look])
+    assert results.failures == 1 and results.messages[0]["name"].encode()
+    assert not calls_in(prompter.message("It is 3.", []), "It is 3.", prompter)
+    files.write_text(tmp_path / "line", json.dumps(message, ensure_ascii=False))
+    assert lines_in(tmp_path / "line") == [message]
 
 
 def test_a_template_whose_calls_cannot_be_read_is_refused():

@@ -113,9 +113,9 @@ class _Conversation:
                     f"This is more than the model's {self.prompter.context:,} tokens. /clear starts anew."
                 )
                 return None
-            reply, has_finished = self._reply(prompt, (*seed, count) if count else seed)
+            reply, calls = self._reply(prompt, (*seed, count) if count else seed)
             messages = [*messages, reply]
-            if not (calls := calls_in(reply, self.prompter) if self.functions and has_finished else []):
+            if not calls:
                 return messages
             try:
                 messages += [self._result(call, len(messages) + place) for place, call in enumerate(calls)]
@@ -124,19 +124,20 @@ class _Conversation:
         console.warn(f"The model has called tools {_MOST_TURNS} times in a row, so it is your turn.")
         return messages
 
-    def _reply(self, prompt: list[int], seed: tuple[int, ...]) -> tuple[Message, bool]:
-        """The message, and whether the model has finished it."""
+    def _reply(self, prompt: list[int], seed: tuple[int, ...]) -> tuple[Message, list[dict[str, Any]]]:
+        """The message, and the calls to run. An unfinished message has none."""
         (request,) = requests_for(prompt, self.prompter, self.decoding.settings, seed)
         printer, reply = _Printer(self.prompter, self.decoding.settings.stop), None
         with suppress(KeyboardInterrupt):  # It ends the reply, and the conversation goes on.
             (reply,) = all_replies(self.generator, [request], replace(self.decoding, watch=printer.watch))
             printer.watch(reply.tokens)
-        message = self.prompter.message(printer.end(), prompt, self.options.get("tools"))
+        message = self.prompter.message(text := printer.end(), prompt, self.options.get("tools"))
         if reply and reply.is_cut:
             console.warn(
                 f"The reply was cut off at {request.max_new_tokens} tokens (generate.max_new_tokens)."
             )
-        return message, reply is not None and not reply.is_cut
+        may_call = self.functions and reply is not None and not reply.is_cut
+        return message, calls_in(message, text, self.prompter) if may_call else []
 
     def _result(self, call: dict[str, Any], place: int) -> Message:
         """The call is shown before it runs. It gets an id, by which some templates find its result."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from nemo_lite.commands.coordinator import Coordinator
 from nemo_lite.commands.inference.predictions import write_metrics
@@ -53,19 +53,26 @@ def launch(config: DictConfig, settings: Settings, rewards: Sequence[Callable[..
                 f"The loss is not finite, so there are no metrics. Check the weights of {models}."
             )
         ranks.once(lambda: write_metrics(folder, metrics))
-        ranks.once(lambda: folder.write_config(config))
+        ranks.once(lambda: folder.write_config(_as_it_ran(config, settings)))
         console.info(f"The metrics are in {folder.metrics}")
 
 
 def _sampling_as_in_predict(settings: Settings) -> Settings:
     """No rows are trained here, so `generate.samples` and `.temperature` apply to the test."""
-    generate = settings.generate
-    if not any(is_given(settings, f"generate.{key}") for key in ("samples", "temperature")):
-        return settings
-    if generate.val_temperature:
+    generate, keys = settings.generate, ("samples", "temperature")
+    if generate.val_temperature and any(is_given(settings, f"generate.{key}") for key in keys):
         raise NemoLiteError("Set generate.samples and .temperature, or their val_ forms, but not both.")
+    if generate.val_temperature or not any(map(generate.is_given, keys)):
+        return settings
     update = {"val_samples": generate.samples, "val_temperature": generate.temperature}
     return settings.model_copy(update={"generate": generate.model_copy(update=update)})
+
+
+def _as_it_ran(config: DictConfig, settings: Settings) -> Any:
+    """In a saved config every value counts as given, so it must not show GRPO's defaults for training."""
+    if settings.generate.val_temperature or not settings.task.generates:
+        return config
+    return OmegaConf.merge(config, {"generate": {"samples": 1, "temperature": 0.0}})
 
 
 def _check_head(settings: Settings, source: ModelSource) -> None:

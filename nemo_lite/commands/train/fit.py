@@ -56,7 +56,7 @@ def _fit(job: Job) -> None:
     module, data = GPTModule(prepared), DataModule(prepared)
     with (
         handling(STOP_SIGNALS, stop),
-        run_logger(settings, job.record.id, job.folder.path.resolve().name) as logger,
+        run_logger(settings, job.record.id, job.folder) as logger,
     ):
         trainer = build_trainer(settings, job.hardware, logger=logger, **_trainer_arguments(job, checkpoints))
         try:

@@ -39,8 +39,8 @@ def shrunken(settings: Settings, layout: Layout, folder: Path) -> Settings:
     _, model = choose_layers(settings, source)
     config = _for_any_layers(source) if model.fallback_reason else _for_our_layers(source, model, layout)
     files.write_files(folder, source.side_files | {"config.json": json.dumps(config).encode()})
-    small = settings.model.model_copy(update={"path": str(folder), "revision": None, "random_init": True})
-    return settings.model_copy(update={"model": small})
+    update = {"path": str(folder), "revision": None, "random_init": True}
+    return settings.model_copy(update={"model": settings.model.model_copy(update=update)})
 
 
 def _for_any_layers(source: ModelSource) -> dict[str, Any]:

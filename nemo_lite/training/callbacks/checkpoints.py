@@ -22,7 +22,7 @@ from nemo_lite.launch.signals import StopRequest, restore_handlers
 from nemo_lite.parallel.collectives import on_first_rank
 from nemo_lite.support import console, files
 from nemo_lite.support.errors import NemoLiteError, Preempted
-from nemo_lite.training.lightning_private import validation_follows
+from nemo_lite.training.lightning_private import validate_before_training, validation_follows
 from nemo_lite.training.state import refuse_lost_edits
 from nemo_lite.training.strategy import strategy_of
 
@@ -47,6 +47,7 @@ class Checkpoints(Checkpoint):
                 "counts as the best. checkpoint.mode overrides that."
             )
         self._saved_step, self._saved_at = 0, time.monotonic()
+        self._is_validating = False
         self.best_step: int | None = None
         self._best_value = math.inf  # A metric for which higher is better is negated.
 
@@ -66,10 +67,13 @@ class Checkpoints(Checkpoint):
         # Each job gets the whole time limit. With the time used so far, it would stop after one step.
         checkpoint["callbacks"].pop("Timer", None)
         checkpoint["stopped_early_of"] = trainer.max_steps if stopped_early(trainer) else None
+        checkpoint["owes_validation"] = self._is_validating  # A reward failed in it.
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_step = checkpoint["global_step"]
         trainer.should_stop = checkpoint.get("stopped_early_of") == trainer.max_steps
+        if checkpoint.get("owes_validation") and trainer.state.fn == "fit":
+            validate_before_training(trainer)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         for stopper in trainer.early_stopping_callbacks:  # The run may have been given more steps.
@@ -82,6 +86,7 @@ class Checkpoints(Checkpoint):
         restore_handlers()
 
     def on_validation_start(self, *_: Any) -> None:
+        self._is_validating = True
         restore_handlers()
 
     def on_sanity_check_end(self, trainer: Trainer, module: Any) -> None:
@@ -99,6 +104,7 @@ class Checkpoints(Checkpoint):
             self._after_step(trainer, is_best=False)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self._is_validating = False
         if trainer.sanity_checking:
             return
         is_best = (value := trainer.strategy.broadcast(self._monitored(module))) < self._best_value

@@ -8,9 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+import yaml
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
+from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.config.instantiate import escaped
+from nemo_lite.config.saved import USERS_OPTIONS
 from nemo_lite.config.schema import Settings
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
@@ -29,7 +32,7 @@ _WRITING_METHODS = (
 
 
 @contextmanager
-def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
+def run_logger(settings: Settings, run_id: str, folder: RunFolder) -> Iterator[Any]:
     if not settings.logger:
         yield False
         return
@@ -38,11 +41,12 @@ def run_logger(settings: Settings, run_id: str, run_name: str) -> Iterator[Any]:
         if dist.get_rank() > 0:  # Lightning silences these ranks' loggers only once it has a Trainer.
             yield logger
             return
-        guard = _FailureGuard()
+        guard, saved = _FailureGuard(), yaml.safe_load(folder.config.read_text(encoding="utf-8"))
+        values |= {group: saved[group] for group in USERS_OPTIONS if group in saved}  # They have no secrets.
         with guard.watching_threads(), ExitStack() as running:
             with _plain_start_errors():
                 if isinstance(logger, WandbLogger):
-                    defaults = {"id": run_id, "name": run_name}
+                    defaults = {"id": run_id, "name": folder.path.resolve().name}
                     logger = running.enter_context(_wandb_run(settings.logger, defaults, guard))
                     logger.log_hyperparams(values)
                 else:

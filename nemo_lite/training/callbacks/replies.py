@@ -33,7 +33,7 @@ class ReplyFiles(Callback):
             return
         step, key = trainer.global_step, f"{split}_replies"
         lines = self._write(f"replies/{split}-step-{step:06}.jsonl", module.replies[:_REPLIES_KEPT], module)
-        table = [[line.get(name) for name in _SHOWN] for line in lines]
+        table: list[Any] = [[line.get(name) for name in _SHOWN] for line in lines]
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_text(key, list(_SHOWN), table, step=step)
