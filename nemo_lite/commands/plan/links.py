@@ -10,30 +10,36 @@ WITHIN_A_NODE, BETWEEN_NODES = 360e9, 45e9
 LATENCY = 20e-6
 
 
+def ring_seconds(ranks: int, on_a_node: int, size: float) -> float:
+    """An all-gather or a reduce-scatter, whose whole has `size` bytes."""
+    # A ring leaves a node through the cards of all its ranks there.
+    speed = WITHIN_A_NODE if on_a_node == ranks else min(WITHIN_A_NODE, on_a_node * BETWEEN_NODES)
+    return 0.0 if ranks == 1 else LATENCY + size * (ranks - 1) / ranks / speed
+
+
+def exchange_seconds(ranks: int, on_a_node: int, size: float) -> float:
+    """Each rank deals `size` bytes out to all."""
+    per_byte = max((on_a_node - 1) / WITHIN_A_NODE, (ranks - on_a_node) / BETWEEN_NODES) / ranks
+    return 0.0 if ranks == 1 else LATENCY + size * per_byte
+
+
 @dataclass(frozen=True)
 class Links:
     node_size: int
     order: tuple[str, ...]  # Neighbouring ranks differ in the first axis.
 
     def gather(self, layout: Layout, group: str, size: float) -> float:
-        """An all-gather or a reduce-scatter, whose whole has `size` bytes."""
-        ranks, on_a_node = self._members(layout, group)
-        # A ring leaves a node through the cards of all its ranks there.
-        speed = WITHIN_A_NODE if on_a_node == ranks else min(WITHIN_A_NODE, on_a_node * BETWEEN_NODES)
-        return 0.0 if ranks == 1 else LATENCY + size * (ranks - 1) / ranks / speed
+        return ring_seconds(*self._members(layout, group), size)
 
     def exchange(self, layout: Layout, size: float) -> float:
         """A rank sends `size` bytes to its tokens' experts."""
-        ranks, on_a_node = self._members(layout, "experts")
-        per_byte = max((on_a_node - 1) / WITHIN_A_NODE, (ranks - on_a_node) / BETWEEN_NODES) / ranks
-        return 0.0 if ranks == 1 else LATENCY + size * per_byte
+        return exchange_seconds(*self._members(layout, "experts"), size)
 
     def send(self, layout: Layout, size: float) -> float:
         """From one pipeline stage to the next."""
         ranks, on_a_node = self._members(layout, "pp")
-        return (
-            0.0 if ranks == 1 else LATENCY + size / (WITHIN_A_NODE if on_a_node == ranks else BETWEEN_NODES)
-        )
+        speed = WITHIN_A_NODE if on_a_node == ranks else BETWEEN_NODES
+        return 0.0 if ranks == 1 else LATENCY + size / speed
 
     def _members(self, layout: Layout, group: str) -> tuple[int, int]:
         """How many ranks a group has, and how many of them share a node."""
