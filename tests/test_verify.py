@@ -88,3 +88,11 @@ def test_in_bf16_the_tolerances_follow_transformers_and_a_loss_that_is_1_percent
     right, shifted = (run_checks({"": check}, *callbacks)[""] for callbacks in ([], [ShiftLoss()]))
     assert right.passed and max(right.tolerances.gradients.values()) < 0.1
     assert not shifted.passed and shifted.errors.gradients == right.errors.gradients
+
+
+def test_in_bf16_idle_experts_and_close_calls_between_groups_are_no_failure(tmp_path):
+    many = {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "moe_intermediate_size": 16}
+    check = prepare(
+        tmp_path, "sft", "precision=bf16 data.global_batch_size=2", FAMILIES["deepseek_v3"] | many
+    )
+    assert run_checks({"": check})[""].passed

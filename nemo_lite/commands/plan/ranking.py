@@ -10,7 +10,7 @@ from itertools import islice, product
 import numpy as np
 
 from nemo_lite.commands.plan.links import Links
-from nemo_lite.commands.plan.machine import Machine
+from nemo_lite.commands.plan.machine import GIB, Machine
 from nemo_lite.commands.plan.run import Overrides, PlannedRun
 from nemo_lite.commands.plan.speed import Speed
 from nemo_lite.config.schema import Settings
@@ -65,7 +65,8 @@ class Ranking:
     def seconds(self, run: PlannedRun) -> float:
         run = (self.is_at_max_length and run.at_max_length) or run
         model, loads = run.prepared.settings.model, self.speed.loads(run.packing)
-        return float(np.mean([self.speed.seconds(run.layout, load, model) for load in loads]))
+        free = max(self._room - run.resting_in(run.layout), GIB)
+        return float(np.mean([self.speed.seconds(run.layout, load, model, free) for load in loads]))
 
     def choices(self, kept: dict[str, int], keeps_recompute: bool) -> list[Choice]:
         """All have the `kept` degrees. Each recomputes as few layers as fit, or as the run does."""
@@ -106,14 +107,15 @@ class Ranking:
         run, model = self._run, self._run.prepared.settings.model
         depth, layer = run.prepared.architecture.depth, self.speed.layer
         per_token = 2 * depth * (layer.values + layer.rows) / (layout.tp * layout.cp)
-        fitting = (self._room - run.resting_in(layout)) / per_token
+        free = self._room - run.resting_in(layout)
+        fitting = free / per_token
         least = max(self._sample.longest_row, run.prepared.settings.data.micro_batch_tokens or LEAST_TOKENS)
         budget = min(max(fitting, least), run.runtime.saturating_tokens(run.prepared.architecture, layout))
         if not keeps_recompute:
             model = model.model_copy(
                 update={"recompute": math.ceil(max(1 - fitting / least, 0) * depth / layout.pp)}
             )
-        return self.speed.seconds(layout, self.speed.even_load(layout, budget), model)
+        return self.speed.seconds(layout, self.speed.even_load(layout, budget), model, free)
 
     def _worked_out(
         self, run: PlannedRun, layout: Layout, keeps_recompute: bool, least: str | int = "none"

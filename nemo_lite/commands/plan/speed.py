@@ -11,6 +11,7 @@ from nemo_lite.batching.packing import Packing
 from nemo_lite.commands.plan.links import Links
 from nemo_lite.config.schema import ModelSettings
 from nemo_lite.families.layers import Experts
+from nemo_lite.generation.pages import SHARE_FOR_THE_CACHE
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.training.prepared_run import PreparedRun
 
@@ -115,13 +116,13 @@ class Speed:
         )
         return Load(tokens, math.ceil(count), tokens / self.tokens)
 
-    def seconds(self, layout: Layout, load: Load, model: ModelSettings) -> float:
-        """One step. `model` says what is recomputed."""
+    def seconds(self, layout: Layout, load: Load, model: ModelSettings, free: float) -> float:
+        """One step. `model` says what is recomputed, and a GPU has `free` bytes between two steps."""
         layers = math.ceil(self._run.architecture.depth / layout.pp)
         again = 0.7 if model.recompute == "selective" else model.recomputed_layers(layers) / layers
         total = self._passes(layout, load, again) + self._scorings * self._passes(layout, load, None)
         total += self._teacher._passes(layout, load, None) if self._teacher else 0
-        return total + self._update(layout) + self._generation(layout)
+        return total + self._update(layout) + self._generation(layout, free)
 
     def _passes(self, layout: Layout, load: Load, recomputed: float | None) -> float:
         """All micro-batches. With None for the share that is recomputed, they only go forward."""
@@ -210,16 +211,18 @@ class Speed:
         links *= 1 - 0.3 * (parallel.overlap_grad_reduce + parallel.overlap_param_gather)
         return links + (36 * self._trained / layout.world_size + 4 * (dense + experts)) / _MEMORY_SPEED
 
-    def _generation(self, layout: Layout) -> float:
+    def _generation(self, layout: Layout, free: float) -> float:
         """Each new token reads all weights and the cache. Only a model on one GPU is free of the host."""
         settings, model, layer = self._run.settings, self._run.architecture, self.layer
         if not settings.task.generates:
             return 0.0
         copies = layout.data_ranks * layout.cp
         cache = sum(math.prod(each.cache_shapes(1, layout.tp)[0][0]) for each in model.attentions)
-        held = layer.dense / layout.tp + layer.experts / layout.expert_ranks
-        held += cache / model.depth * self.tokens / copies / 2
+        cache *= 2 * self.tokens / copies / model.depth  # The bytes of one layer, once all are written.
+        # Answers for which the cache has no room wait for a later round.
+        rounds = max(cache * model.depth / layout.pp / (SHARE_FOR_THE_CACHE * free), 1)
+        read = 2 * (layer.dense / layout.tp + layer.experts / layout.expert_ranks) + cache / rounds / 2
         is_split = layout.world_size > copies or layout.gtp * layout.expert_ranks > 1
         host = is_split * (HOST["layer"] + HOST["experts"] * layer.sparse_share + HOST["tp"])
-        each = max(2 * held / _MEMORY_SPEED, host, self._gathering_weights(layout))
-        return settings.generate.max_new_tokens * model.depth * each
+        each = max(read / _MEMORY_SPEED, host, self._gathering_weights(layout))
+        return rounds * settings.generate.max_new_tokens * model.depth * each
