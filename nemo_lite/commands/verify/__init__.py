@@ -16,11 +16,13 @@ def main(config: DictConfig, shrink: bool) -> bool:
     config = copy.deepcopy(config)
     config.output_dir = "."  # for interpolations only: nothing is written there
     settings = parse(config)
+    from nemo_lite.commands.plan.auto import decide
     from nemo_lite.commands.verify.check import Check
     from nemo_lite.commands.verify.shrink import shrunken
     from nemo_lite.launch.hardware import Hardware
     from nemo_lite.launch.ranks import run_on_ranks
 
+    settings = decide(config, settings)
     hardware = Hardware.resolve(settings)
     with tempfile.TemporaryDirectory() as scratch:
         if shrink:
