@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
 
     mode, argv = (argv[0], argv[1:]) if argv[:1] in (["generate"], ["online"]) else ("", argv)
     parser = _parser(mode, list(CASES))
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_intermixed_args(argv)
     overrides = [word for word in arguments.words if "=" in word]
     names = [word for word in arguments.words if "=" not in word] or _MODES[mode][1]
     if unknown := set(names) - {"all", *CASES}:
