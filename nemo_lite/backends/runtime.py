@@ -88,7 +88,8 @@ class Runtime:
 
     def fuses_norms(self, settings: Settings, model: Architecture, layout: Layout) -> bool:
         """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""
-        if self.backend != "te" or settings.peft.is_lora:  # An adapter must read the normed input.
+        # An adapter must read the normed input, and a layer in NF4 is not Transformer Engine's.
+        if self.backend != "te" or settings.peft.is_lora or settings.model.quantize:
             return False
         if self.precision == "fp8":
             # The fused layer writes FP8 directly, which saves a cast. Its backward pass fails under GTP.
