@@ -6,6 +6,7 @@ After a release, write them to released_api.txt. A fact is worded so that growth
 import dataclasses
 import inspect
 import json
+import re
 
 from omegaconf import OmegaConf
 
@@ -91,6 +92,9 @@ def config_facts():
         name = file.relative_to(CONF_DIR)
         yield f"conf/{name} exists"
         for key, value in flattened(OmegaConf.to_container(OmegaConf.load(file))):
+            # This form has the same value, and also tells us whether the user gave it.
+            if unset := re.fullmatch(r"\$\{oc\.select:unset\.\w+,(.+)\}", str(value)):
+                value = json.loads(unset[1])
             yield f"conf/{name} sets {key} to {json.dumps(value)}"
 
 

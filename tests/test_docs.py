@@ -26,6 +26,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 SCRIPT = re.compile(r"(?:recipes|tools)/(\w+)\.py")
 STEPS, MOST_RANKS = 2, 4
+# test_how_tos.py follows these.
+HOW_TOS = ("rewards", "tool-calling", "reasoning", "rejection-sampling", "harness", "grpo", "distillation")
 
 # They install, are other programs, or need a cluster or a GPU.
 # A command of ours behind one of them is still parsed.
@@ -72,7 +74,8 @@ def commands(page):
 
 
 def pages_with(find):
-    return pytest.mark.parametrize("page", [page for page in PAGES if list(find(page))], ids=lambda p: p.stem)
+    pages = [page for page in PAGES if page.stem not in HOW_TOS and list(find(page))]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
 
 
 @pytest.fixture(autouse=True)
@@ -155,7 +158,7 @@ def check_without_running(arguments):
     overrides = [word for word in arguments if "=" in word]
     if arguments[0] == "bench":
         names = [word for word in " ".join(arguments[1:]).split("--")[0].split() if "=" not in word]
-        assert set(names) <= {"all", "all-reduce", "generate", *CASES}
+        assert set(names) <= {"all", "all-reduce", "generate", "online", "rank", *CASES}
         overrides = ["task=dpo"] * any(name.startswith("dpo") for name in names) + overrides
     parse(load_config(overrides))
 

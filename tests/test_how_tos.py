@@ -14,7 +14,7 @@ from transformers.utils import get_json_schema
 
 from nemo_lite.cli import main
 from tests.data.tokens.helpers import Project, trl_template
-from tests.models import make_model, metric_lines, write_rows
+from tests.models import make_model, metric_lines, train, write_rows
 from tests.test_docs import BLOCK, ROOT, commands, empty_folder  # noqa: F401 (a fixture)
 
 BY_HEART = ["trainer.max_steps=90", "optim.lr=0.01", "data.global_batch_size=1", "peft=none", "logger=none"]
@@ -60,6 +60,24 @@ def test_rewards(models):
     follow("rewards", models)
     line = only_line("runs/tried/predictions.jsonl")
     assert (line["rewards"], line["scores"]) == ({"exact_match": [0], "short": [1]}, [0.5])
+
+
+def test_grpo(models):
+    follow("grpo", models, ["trainer.max_steps=1", "generate.max_new_tokens=8", "logger=none"])
+    short, shop = (metric_lines(Path("runs") / name)[0] for name in ("short", "shop"))
+    assert -1 <= short["rewards/short/mean"] < 0 < short["grad_norm"]
+    assert shop["rewards/Shop/mean"] == shop["tools/call_frequency"] == 0
+    assert "came. Ask the shop." in Path("runs/shop/rollouts/step-000001.jsonl").read_text()
+
+
+def test_distillation(models):
+    def with_a_teacher():
+        student = models["HuggingFaceTB/SmolLM2-135M-Instruct"]
+        train(Path("runs/sft"), f"model.path={student}", "data.train=sft.jsonl", *BY_HEART)
+
+    follow("distillation", models, [*BY_HEART, "trainer.val_check_interval=90"], with_a_teacher)
+    before, after = metric_lines(Path("runs/student"), "val_divergence")
+    assert after["val_divergence"] < before["val_divergence"] / 2
 
 
 def test_tool_calling(models, monkeypatch, capfd):

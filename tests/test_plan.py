@@ -25,8 +25,10 @@ from tests.settings import settings_for
 
 DOC = Path(__file__).parents[1] / "docs" / "performance.md"
 # The manual's tables are the one record of what was measured. A case's peak follows its MFU.
-PEAKS = dict(re.findall(r"^\| `([\w.-]+)` .*?% \| ([\d.]+) \|", DOC.read_text(), re.MULTILINE))
-RATES = dict(re.findall(r"^\| `([\w.-]+)` .*?([\d,]+) \| \d+% \|", DOC.read_text(), re.MULTILINE))
+MEASURED = re.findall(
+    r"^\| `([\w.-]+)` [^|]*\|(?: [^|]+ \|)? ([\d,]+) \| (?:\d+% )?\| ([\d.]+) \|", DOC.read_text(), re.M
+)
+RATES_AND_PEAKS = {case: (int(rate.replace(",", "")), float(peak)) for case, rate, peak in MEASURED}
 
 
 @pytest.fixture(autouse=True)
@@ -165,9 +167,10 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
     "case", sorted(CASES.keys() - {"sft-transformers", "moonlight-transformers", "dpo-cached"})
 )
 def test_the_estimates_are_near_the_measured_peak_and_rate(tmp_path, case):
-    run, machine = planned(*CASES[case].write(tmp_path))
-    assert run.peak.total / GIB == pytest.approx(float(PEAKS[case]), rel=0.05)
-    assert rate_of(run, machine) == pytest.approx(int(RATES[case].replace(",", "")), rel=0.2)
+    on_h200 = ["data.micro_batch_tokens=24576"] * (case == "distill")  # That card took larger micro-batches.
+    (run, machine), (rate, peak) = planned(*CASES[case].write(tmp_path), *on_h200), RATES_AND_PEAKS[case]
+    assert run.peak.total / GIB == pytest.approx(peak, rel=0.05)
+    assert rate_of(run, machine) == pytest.approx(rate, rel=0.2)
 
 
 class Counted(Exception):

@@ -13,7 +13,7 @@ from nemo_lite.support.errors import NemoLiteError
 _BASELINES = Path(__file__).parents[2] / "tools" / "baselines"
 _MODES = {  # What each does, and its default cases.
     "": (
-        "Train on one GPU and print tokens/s. The other modes are generate, online and all-reduce.",
+        "Train on one GPU and print tokens/s. The other modes are generate, online, rank and all-reduce.",
         ["sft", "sft-fp8", "dpo"],
     ),
     "generate": ("Generate with the cases' models on one GPU, and print tokens/s.", ["qwen3"]),
@@ -29,6 +29,10 @@ def main(argv: list[str]) -> None:
         from nemo_lite.bench import all_reduce
 
         return all_reduce.main(argv[1:])
+    if argv[:1] == ["rank"]:
+        from nemo_lite.bench import rank
+
+        return rank.main(argv[1:])
     from nemo_lite.bench.cases import CASES
 
     mode, argv = (argv[0], argv[1:]) if argv[:1] in (["generate"], ["online"]) else ("", argv)

@@ -17,8 +17,16 @@ from tests.settings import settings_for
 from tests.test_plan import model_folder, rows_file
 
 SCRIPT = Path(__file__).parents[2] / "recipes" / "two_nodes.sbatch"
-SHAPE_OF = {"meta-llama/Llama-3.1-8B-Instruct": "8b", "Qwen/Qwen3-30B-A3B": "moe-30b"}
-SHAPE_OF["zai-org/GLM-4.7-Flash"] = "glm-4.7-flash"
+SHAPE_OF = {
+    "meta-llama/Llama-3.1-8B-Instruct": SHAPES["8b"],
+    "Qwen/Qwen3-30B-A3B": SHAPES["moe-30b"],
+    "Qwen/Qwen3-1.7B": SHAPES["qwen3"],
+    "Qwen/Qwen3-8B": SHAPES["qwen3-8b"],
+    "Qwen/Qwen2.5-1.5B-Instruct": SHAPES["qwen3"]
+    | {"model_type": "qwen2", "hidden_size": 1536, "intermediate_size": 8960}
+    | {"num_attention_heads": 12, "num_key_value_heads": 2},
+    "zai-org/GLM-4.7-Flash": SHAPES["glm-4.7-flash"],
+}
 JOBS = sorted(file.stem for file in CONF_DIR.glob("experiment/*.yaml") if "model" in OmegaConf.load(file))
 GPU_GIB = {"qlora_8b_24gb": 22}  # That is what a card of 24 GB offers. The others are for an H100.
 
@@ -27,14 +35,22 @@ GPU_GIB = {"qlora_8b_24gb": 22}  # That is what a card of 24 GB offers. The othe
 def test_a_job_fits_its_gpus_with_rows_of_full_length(name, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     settings = settings_for(f"experiment={name}")
-    length, shape = settings.data.max_length, SHAPES[SHAPE_OF[settings.model.path]]
+    length, shape = settings.data.max_length, SHAPE_OF[settings.model.path]
     answers = ("chosen", "rejected") if settings.task.name == "dpo" else ("completion",)
     rows = [
         {"prompt": [number]} | {answer: [id_] * (length - 1) for id_, answer in enumerate(answers)}
         for number in range(settings.data.global_batch_size)
     ]
-    model = model_folder(tmp_path / "model", max_position_embeddings=40960, **shape)
-    plan.main(load_config([f"experiment={name}", model, rows_file(tmp_path, rows)]), GPU_GIB.get(name))
+    if name == "grpo_math":
+        rows = [{"question": f"{number:400}?", "answer": "#### 3"} for number in range(len(rows) * 2)]
+    given = [
+        model_folder(tmp_path / "model", max_position_embeddings=40960, **shape),
+        rows_file(tmp_path, rows),
+    ]
+    if teacher := settings.model.teacher:
+        model_folder(tmp_path / "teacher", max_position_embeddings=40960, **SHAPE_OF[teacher])
+        given.append(f"model.teacher={tmp_path / 'teacher'}")
+    plan.main(load_config([f"experiment={name}", *given]), GPU_GIB.get(name))
     shown = capsys.readouterr()
     assert "It fits" in shown.out and "Warning" not in shown.err
 
