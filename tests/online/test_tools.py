@@ -19,7 +19,8 @@ from nemo_lite.data.prompts import Prompter
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.rollouts.tools import calls_in, check_template, result_ids, run_calls, schemas_of
 from nemo_lite.support import files
-from tests.data.tokens.helpers import TRL_TEMPLATES
+from tests.data.tokens.helpers import TRL_TEMPLATES, Project, trl_template
+from tests.data.tokens.test_replies import NAMES, prompter_for
 from tests.models import make_model, metric_lines, write_rows
 from tests.online.runs import completions, lines_in, train
 from tests.settings import settings_for
@@ -292,6 +293,19 @@ def test_no_call_ends_a_run_or_goes_unanswered(tmp_path, template, reply):
     assert not calls_in(prompter.message("It is 3.", []), "It is 3.", prompter)
     files.write_text(tmp_path / "line", json.dumps(message, ensure_ascii=False))
     assert lines_in(tmp_path / "line") == [message]
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"cohere2"}))  # That one has no tool calls.
+def test_results_are_appended_as_each_template_writes_them(tmp_path, name):
+    prompter, options = prompter_for(Project(tmp_path), trl_template(name)), {"tools": schemas_of("", [look])}
+    call = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"key": "a"}}}
+    result = {"role": "tool", "name": "look", "content": "The result"}
+    turns = [*ROWS[0]["prompt"], {"role": "assistant", "content": "", "tool_calls": [call]}]
+    whole = prompter.template.render([*turns, result | {"tool_call_id": call["id"]}], options, True)
+    added = prompter.decode(result_ids([result], prompter, options, has_end=False))
+    assert (
+        "The result" in added and whole.endswith(added) and added.startswith(prompter.template.markers.ends)
+    )
 
 
 def test_a_template_whose_calls_cannot_be_read_is_refused():
