@@ -15,7 +15,7 @@ from nemo_lite.support.errors import NemoLiteError
 
 
 class AdamTensors(NamedTuple):
-    """Flat, equally long, and in fp32 but for the weight."""
+    """Flat and equally long. The master and the gradient are in fp32, and the others may be in bf16."""
 
     weight: Tensor  # The model computes with this. In an fp32 run it is the master's own memory.
     master: Tensor
@@ -32,6 +32,16 @@ class AdamStep:
     eps: float
     weight_decay: float
     grad_divisor: float  # A divisor above 1 clips the gradient.
+
+    @property
+    def dither(self) -> int:
+        """What is added to the low 16 bits of an fp32 moment before they are cut off for bf16.
+
+        Rounding to the nearest would lose the second moment's decay of 0.1%. With this, a value rounds up in
+        the right share of the steps. Multiples of the golden ratio are spread evenly, and unlike random
+        numbers they are the same in every layout and after a resume.
+        """
+        return self.number * 40503 % 2**16
 
 
 class HeadNorms(NamedTuple):

@@ -172,6 +172,14 @@ def adopt_edits(weight: Tensor, master: Tensor) -> None:
 def adam(shards: list[AdamTensors], step: AdamStep) -> None:
     if not shards:
         return
+    if shards[0].exp_avg.dtype == torch.bfloat16:
+        for shard in shards:  # Only one shard's moments are in fp32 at a time.
+            wide = shard._replace(exp_avg=shard.exp_avg.float(), exp_avg_sq=shard.exp_avg_sq.float())
+            adam([wide], step)
+            for stored, exact in (shard.exp_avg, wide.exp_avg), (shard.exp_avg_sq, wide.exp_avg_sq):
+                exact.view(torch.int32).add_(step.dither).bitwise_and_(-(2**16))
+                stored.copy_(exact)
+        return
     weights, masters, grads, exp_avgs, exp_avg_sqs = map(list, zip(*shards, strict=True))
     for weight, master in zip(weights, masters, strict=True):
         adopt_edits(weight, master)

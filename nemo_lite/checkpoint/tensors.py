@@ -92,7 +92,9 @@ def _append(box: Box, file: BinaryIO) -> StoredBox:
     position = file.tell()
     try:
         # Without the copy, torch would save the whole buffer that the box is a view of.
-        torch.save(box.values.to("cpu", copy=True, memory_format=torch.contiguous_format), file)
+        torch.save(
+            box.values.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format), file
+        )
     except RuntimeError as error:  # After a failed write, torch also fails to close its archive.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None

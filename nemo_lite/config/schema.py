@@ -219,6 +219,7 @@ class OptimSettings(Section):
     warmup_steps: NonNegative
     decay_steps: Positive = 0.1
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.0
+    moments: Literal["fp32", "bf16"] = "fp32"
 
 
 class PeftSettings(Section):

@@ -35,7 +35,9 @@ class Shard:
         return self.parameter.data.view(-1)[self.start : self.stop]
 
 
-def _shards_of(parameter: Any, owned: Any, master: Tensor, frozen: Sequence[Span]) -> Iterator[Shard]:
+def _shards_of(
+    parameter: Any, owned: Any, master: Tensor, frozen: Sequence[Span], dtype: torch.dtype
+) -> Iterator[Shard]:
     """Megatron's shard of a parameter, cut wherever frozen and trained values meet."""
     inner_edges = (edge for span in frozen for edge in span if owned.start < edge < owned.end)
     cuts = sorted({owned.start, owned.end, *inner_edges})
@@ -43,7 +45,9 @@ def _shards_of(parameter: Any, owned: Any, master: Tensor, frozen: Sequence[Span
         part = master if len(cuts) == 2 else master.detach()[start - owned.start : stop - owned.start]
         # The moments are made now, so a checkpoint can be loaded into them and step 1 needs no more memory.
         names = () if any(first <= start < last for first, last in frozen) else MOMENTS
-        yield Shard(parameter, start, stop, part, {name: torch.zeros_like(part) for name in names})
+        yield Shard(
+            parameter, start, stop, part, {name: torch.zeros_like(part, dtype=dtype) for name in names}
+        )
 
 
 class MegatronOptimizer(torch.optim.Optimizer):
@@ -79,11 +83,14 @@ class MegatronOptimizer(torch.optim.Optimizer):
             # Only Megatron's own scheduler would apply wd_mult, which spares norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
         self._shards: dict[Tensor, list[Shard]] = {}  # The keys are Megatron's masters.
+        dtype = torch.bfloat16 if settings.moments == "bf16" else torch.float32
         for each in self._megatron:
             for parameter, (number, index) in each.model_param_group_index_map.items():
                 master = each.optimizer.param_groups[number]["params"][index]
                 owned = owned_range(each, parameter)
-                self._shards[master] = list(_shards_of(parameter, owned, master, frozen_spans(parameter)))
+                self._shards[master] = list(
+                    _shards_of(parameter, owned, master, frozen_spans(parameter), dtype)
+                )
         self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         self.state.update({shard.master: shard.moments for shard in self.shards()})
 

@@ -63,14 +63,14 @@ def _worst_stage(
 ) -> Peak:
     activations, moments, resting = Activations(model, settings, runtime, layout, sizes), [], 0
     for number in range(layout.pp):
-        stage = _Stage(model, runtime, layout, number, bool(settings.model.quantize))
+        stage = _Stage(model, runtime, layout, number, settings)
         others, briefly, teachers_logits = dict[str, int](), [], 0
         if beside.has_reference:
             is_shared = settings.peft.is_lora and settings.model.reference is None
             others["The reference model"] = stage.trained_bytes if is_shared else stage.weight_bytes
         if beside.teacher is not None:
             its_model, its_settings = beside.teacher
-            teacher = _Stage(its_model, runtime, layout, number, bool(its_settings.model.quantize))
+            teacher = _Stage(its_model, runtime, layout, number, its_settings)
             width = its_model.architecture.hidden_size * runtime.dtype.itemsize * (number == layout.pp - 1)
             others |= {
                 "The teacher": teacher.weight_bytes,
@@ -114,8 +114,9 @@ def peak_of(
 
 class _Stage:
     def __init__(
-        self, model: TrainedModel, runtime: Runtime, layout: Layout, stage: int, quantizes: bool
+        self, model: TrainedModel, runtime: Runtime, layout: Layout, stage: int, settings: Settings
     ) -> None:
+        quantizes, self._moment_bytes = settings.model.quantize, 2 if settings.optim.moments == "bf16" else 4
         self._model, self._runtime, self._layout, self._stage = model, runtime, layout, stage
         self._size = runtime.dtype.itemsize
         self._is_first, self._is_last = stage == 0, stage == layout.pp - 1
@@ -151,7 +152,8 @@ class _Stage:
         # same values share them.
         peers = {True: layout.dp * layout.cp, False: layout.stage_size // layout.expert_ranks}
         optimizer = sum(
-            int(values * (8 * share + (0 if size == 4 else 4))) // peers[row.expert is None]
+            int(values * (2 * self._moment_bytes * share + (0 if size == 4 else 4)))
+            // peers[row.expert is None]
             for row, values, share in self._trained
         )
         return self._built | {"Optimizer state": optimizer} | self._buffers()

@@ -35,7 +35,8 @@ class Provenance:
         """What a resumed run may not change, by config key. Checkpoints store these keys as they are."""
         run, settings, data = self.run, self.run.settings, self.run.data
         task = (settings.task.model_fields_set | _OF_EVERY_TASK) - _MAY_CHANGE
-        include: Any = dict.fromkeys(("loss", "optim", "peft"), True) | {
+        include: Any = dict.fromkeys(("loss", "peft"), True) | {
+            "optim": type(settings.optim).model_fields.keys() - {"moments"},
             "task": task,
             "data": _DATA_INVARIANTS,
         }

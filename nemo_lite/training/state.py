@@ -77,8 +77,7 @@ def snapshot(
         weights, for_resuming = shard.master, _moments(shard)
         if average is not None and average.updates:
             weights, for_resuming[CURRENT] = average.averaged(shard), average.current(shard)
-        tensors = {WEIGHT: weights} | (for_resuming if with_moments else {})
-        return {prefix: values.float() for prefix, values in tensors.items()}
+        return {WEIGHT: weights} | (for_resuming if with_moments else {})
 
     manifest = Manifest(
         step=step,

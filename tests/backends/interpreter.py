@@ -24,6 +24,7 @@ from nemo_lite.backends import (  # noqa: E402
 from nemo_lite.backends.kernels import attention, divergence  # noqa: E402
 
 CALLED_BY_KERNELS = [
+    (kernels.adam, "_store_moment"),
     (kernels.softmax, "capped"),
     (divergence, "capped"),
     (divergence, "_mixture"),

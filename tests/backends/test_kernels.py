@@ -269,6 +269,20 @@ def test_adam_takes_over_an_edited_weight_and_keeps_the_other_masters(ours):
     assert torch.equal(master, expected) and torch.equal(weight, expected.bfloat16())
 
 
+@pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
+def test_moments_in_bf16_keep_changes_that_are_below_their_last_bit(ours):
+    moments = torch.rand(2, 500).add(0.5).bfloat16() * torch.tensor([[-1], [1]])
+    master, before = torch.zeros(500), moments.double()
+    for number in range(1, 201):
+        ours(
+            [AdamTensors(master, master, master * 0, *moments)],
+            AdamStep(number, 1e-3, (0.999,) * 2, 1e-8, 0, 1),
+        )
+    # Rounded to the nearest, no moment would have decayed.
+    ratios = moments / (before * 0.999**200)
+    assert (ratios - 1).abs().max() < 0.03 and abs(ratios.mean() - 1) < 0.005
+
+
 def attend_in_float64(query, key, value, spans):
     contexts, (queries, keys) = [], zip(*spans, strict=True)
     for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):

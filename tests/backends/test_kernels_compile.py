@@ -93,7 +93,8 @@ def launch_all(tokens, card):
     per_head, states = torch.zeros(2, tokens, 8), torch.zeros(1, 8, 128, 128)
     kernels.delta_step.delta_step(qkv[1], *qkv[1:], *per_head, states, whole)
     shard = AdamTensors(bf16(2**20), *torch.zeros(4, 2**20))
-    kernels.adam.update([shard], AdamStep(tokens, 1 / tokens, (0.9, 0.999), 1e-8, 0, tokens))
+    narrow = shard._replace(exp_avg=bf16(2**20), exp_avg_sq=bf16(2**20))
+    kernels.adam.update([shard, narrow], AdamStep(tokens, 1 / tokens, (0.9, 0.999), 1e-8, 0, tokens))
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -101,7 +102,7 @@ def test_every_kernel_fits_the_card_and_compiles_once_for_all_lengths(card, comp
     launch_all(16, card)
     first = list(compiled)
     assert {binary.name for binary in first} == {name for _, name in {*every_kernel()} - {*CALLED_BY_KERNELS}}
-    assert [binary.metadata.shared for binary in first if binary.name == "_adam"] == [0]
+    assert [binary.metadata.shared for binary in first if binary.name == "_adam"] == [0, 0]
     assert max(binary.metadata.shared for binary in first) <= CARDS[card][1] * 1024
     for tokens in (1, 23):
         compiled.clear()

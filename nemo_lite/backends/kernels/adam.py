@@ -12,8 +12,15 @@ _BLOCK = 512  # That is four values a thread in both types, so none is reordered
 
 
 @triton.jit
+def _store_moment(place, value, inside, dither):  # type: ignore[no-untyped-def]
+    if place.dtype.element_ty == tl.bfloat16:
+        value = ((value.to(tl.int32, bitcast=True) + dither) & -65536).to(tl.float32, bitcast=True)
+    tl.store(place, value, inside)
+
+
+@triton.jit(do_not_specialize=["dither"])
 def _adam(  # type: ignore[no-untyped-def]
-    weight, master, grad, exp_avg, exp_avg_sq, count,
+    weight, master, grad, exp_avg, exp_avg_sq, count, dither,
     grad_factor, mean_rate, square_rate, step_size, root_factor, eps, decay, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -22,13 +29,14 @@ def _adam(  # type: ignore[no-untyped-def]
     # A weight that is not its master, rounded, has been edited by a callback, and the master must follow.
     in_use = tl.load(weight + at, inside, 0.0)
     value = tl.where(in_use == value.to(in_use.dtype), value, in_use.to(tl.float32))
-    mean, square = tl.load(exp_avg + at, inside, 0.0), tl.load(exp_avg_sq + at, inside, 0.0)
+    mean = tl.load(exp_avg + at, inside, 0.0).to(tl.float32)
+    square = tl.load(exp_avg_sq + at, inside, 0.0).to(tl.float32)
     mean += mean_rate * (gradient - mean)
     square += square_rate * (gradient * gradient - square)
     # One subtraction: on its own, a decay of 1e-7 would be lost in the rounding of the weight.
     value -= step_size * mean / (tl.sqrt(square) * root_factor + eps) + decay * value
-    tl.store(exp_avg + at, mean, inside)
-    tl.store(exp_avg_sq + at, square, inside)
+    _store_moment(exp_avg + at, mean, inside, dither)
+    _store_moment(exp_avg_sq + at, square, inside, dither)
     tl.store(master + at, value, inside)
     tl.store(weight + at, value, inside)
 
@@ -46,4 +54,4 @@ def update(shards: list[AdamTensors], step: AdamStep) -> None:
     )
     for shard in shards:
         count = shard.master.numel()
-        _adam[(triton.cdiv(count, _BLOCK),)](*shard, count, *map(float, numbers), _BLOCK)
+        _adam[(triton.cdiv(count, _BLOCK),)](*shard, count, step.dither, *map(float, numbers), _BLOCK)
