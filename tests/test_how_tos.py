@@ -43,6 +43,7 @@ def follow(name, models, training=BY_HEART, edit=lambda: None):
         for file in re.findall(r"`([\w/]+\.(?:jsonl|py|yaml))`", sentence) if block[1] != "bash" else []:
             Path(file).parent.mkdir(exist_ok=True)
             Path(file).write_text(block[2])
+            sys.modules.pop(Path(file).stem, None)  # Another page may have a module of this name.
     edit()
     for program, command, *words in commands(page):
         if program == "nemo-lite":

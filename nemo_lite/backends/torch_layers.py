@@ -174,7 +174,7 @@ def adam(shards: list[AdamTensors], step: AdamStep) -> None:
         return
     if shards[0].exp_avg.dtype == torch.bfloat16:
         for shard in shards:  # Only one shard's moments are in fp32 at a time.
-            wide = shard._replace(exp_avg=shard.exp_avg.float(), exp_avg_sq=shard.exp_avg_sq.float())
+            wide = AdamTensors(*shard[:3], shard.exp_avg.float(), shard.exp_avg_sq.float())
             adam([wide], step)
             for stored, exact in (shard.exp_avg, wide.exp_avg), (shard.exp_avg_sq, wide.exp_avg_sq):
                 exact.view(torch.int32).add_(step.dither).bitwise_and_(-(2**16))

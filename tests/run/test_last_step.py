@@ -17,7 +17,7 @@ from tests.run.runs import At, assert_same_run, saved_steps, train, unbroken, va
 
 
 def failing(error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     return fail

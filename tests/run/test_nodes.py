@@ -69,7 +69,7 @@ def test_long_work_of_one_rank_outlasts_the_timeout(tmp_path):
 
 def die_in_the_export():
     module = importlib.import_module("nemo_lite.training.module")
-    module.write_export = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    module.write_export = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_first_rank_that_dies_in_the_export_ends_the_others_and_loses_no_step(tmp_path):

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from nemo_lite.checkpoint.run_folder import RunFolder
 from nemo_lite.config.instantiate import escaped
-from nemo_lite.config.saved import USERS_OPTIONS
+from nemo_lite.config.saved import without_secrets
 from nemo_lite.config.schema import Settings
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
@@ -41,8 +41,7 @@ def run_logger(settings: Settings, run_id: str, folder: RunFolder) -> Iterator[A
         if dist.get_rank() > 0:  # Lightning silences these ranks' loggers only once it has a Trainer.
             yield logger
             return
-        guard, saved = _FailureGuard(), yaml.safe_load(folder.config.read_text(encoding="utf-8"))
-        values |= {group: saved[group] for group in USERS_OPTIONS if group in saved}  # They have no secrets.
+        guard, values = _FailureGuard(), without_secrets(values, yaml.safe_load(folder.config.read_bytes()))
         with guard.watching_threads(), ExitStack() as running:
             with _plain_start_errors():
                 if isinstance(logger, WandbLogger):
