@@ -69,8 +69,10 @@ class Scoring:
 
 def _checked_columns(rows: Any, used: set[int], prompter: Prompter, toolkit: Toolkit | None) -> Any:
     """A row that no reply can follow must not end the run hours in."""
-    for index in sorted(used):
-        with at((row := rows[index]).place):
+    for index, row in enumerate(rows.with_faults()):  # Reading them one by one takes several times as long.
+        if index not in used:
+            continue
+        with at(row.place):
             question = Question.of(row.fields)
             if toolkit is not None:
                 toolkit.name_for(row.original)
