@@ -1,5 +1,6 @@
 """`config.yaml`: the resolved config of a run, which can be run again."""
 
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -15,6 +16,13 @@ def as_yaml(config: DictConfig) -> str:
     return OmegaConf.to_yaml(
         _merge(OmegaConf.to_container(config), OmegaConf.to_container(config, resolve=True))
     )
+
+
+def read_own_values(path: Path) -> dict[str, Any]:
+    """A saved config, resolved, but without the groups whose secrets this environment may lack."""
+    config: Any = OmegaConf.load(path)
+    values: Any = OmegaConf.masked_copy(config, [key for key in config if key not in _USERS_OPTIONS])
+    return OmegaConf.to_container(values, resolve=True)  # type: ignore[return-value]
 
 
 def without_secrets(values: Any, saved: Any) -> Any:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
 from nemo_lite.backends.runtime import device_type_for
 from nemo_lite.config.messages import plain_config_errors
+from nemo_lite.config.saved import read_own_values
 from nemo_lite.config.schema import DataSettings, PrecisionSettings, Settings
 from nemo_lite.families.splitting import check_blocks
 from nemo_lite.hf import nf4
@@ -50,7 +50,7 @@ def run_of(source: ModelSource) -> tuple[Path, dict[str, Any]] | None:
     if run is None or not (run / "config.yaml").is_file():
         return None
     with plain_config_errors():
-        config: Any = OmegaConf.to_container(OmegaConf.load(run / "config.yaml"), resolve=True)
+        config = read_own_values(run / "config.yaml")
     return (run, config) if "config_version" in config else None
 
 

@@ -144,6 +144,16 @@ def test_a_reward_neither_leaks_its_key_nor_overwrites_our_metrics(tmp_path, mon
     }
 
 
+def test_the_model_opens_where_its_rewards_key_is_not_set(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sk-hidden")
+    given = f"+rewards.judged={{function:{__name__}.judged,key:${{oc.env:JUDGE_KEY}}}}"
+    train(tmp_path / "run", *inputs(tmp_path), given, "trainer.max_steps=1")
+    monkeypatch.delenv("JUDGE_KEY")
+    paths = f"model.path={tmp_path}/run", f"data.test={tmp_path}/rows.jsonl", f"output_dir={tmp_path}/out"
+    nemo_lite.predict(config_for("trainer.accelerator=cpu", "generate.max_new_tokens=2", *paths))
+    assert len(lines_in(tmp_path / "out/predictions.jsonl")) == len(ROWS)
+
+
 class Tokens(lightning.Callback):
     """The real tokens that each step's training passes compute."""
 
