@@ -173,6 +173,15 @@ def test_the_estimates_are_near_the_measured_peak_and_rate(tmp_path, case):
     assert rate_of(run, machine) == pytest.approx(rate, rel=0.2)
 
 
+def test_moments_in_bf16_lower_the_peak_and_the_bound_that_rules_layouts_out_alike():
+    wide, narrow = (planned(f"optim.moments={kind}")[0] for kind in ("fp32", "bf16"))
+    saved = 4 * wide.prepared.model.updated_values()
+    assert wide.resting_in(wide.layout) - narrow.resting_in(narrow.layout) == saved
+    assert wide.peak.resting - narrow.peak.resting == pytest.approx(
+        saved, rel=0.1
+    )  # The vocabulary is padded.
+
+
 class Counted(Exception):
     pass
 

@@ -221,6 +221,11 @@ class OptimSettings(Section):
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.0
     moments: Literal["fp32", "bf16"] = "fp32"
 
+    @property
+    def moment_bytes(self) -> int:
+        """Of both of Adam's moments, for one trained value."""
+        return 4 if self.moments == "bf16" else 8
+
 
 class PeftSettings(Section):
     name: Literal["none", "lora"]

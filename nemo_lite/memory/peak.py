@@ -116,7 +116,7 @@ class _Stage:
     def __init__(
         self, model: TrainedModel, runtime: Runtime, layout: Layout, stage: int, settings: Settings
     ) -> None:
-        quantizes, self._moment_bytes = settings.model.quantize, 2 if settings.optim.moments == "bf16" else 4
+        quantizes, self._moment_bytes = settings.model.quantize, settings.optim.moment_bytes
         self._model, self._runtime, self._layout, self._stage = model, runtime, layout, stage
         self._size = runtime.dtype.itemsize
         self._is_first, self._is_last = stage == 0, stage == layout.pp - 1
@@ -152,8 +152,7 @@ class _Stage:
         # same values share them.
         peers = {True: layout.dp * layout.cp, False: layout.stage_size // layout.expert_ranks}
         optimizer = sum(
-            int(values * (2 * self._moment_bytes * share + (0 if size == 4 else 4)))
-            // peers[row.expert is None]
+            int(values * (self._moment_bytes * share + (0 if size == 4 else 4))) // peers[row.expert is None]
             for row, values, share in self._trained
         )
         return self._built | {"Optimizer state": optimizer} | self._buffers()

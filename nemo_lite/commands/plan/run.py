@@ -187,8 +187,8 @@ class PlannedRun:
             held[row.expert is not None] += (
                 each.whole * (quantized if row.is_projection else size) + 4 * each.trained
             )
-        state = 8 if size == 4 else 12  # In fp32 the weights are their own masters.
-        return held[0], held[1], trained * state
+        master = 0 if size == 4 else 4  # In fp32 the weights are their own masters.
+        return held[0], held[1], trained * (self.prepared.settings.optim.moment_bytes + master)
 
     @cached_property
     def peak(self) -> Peak:
