@@ -15,7 +15,6 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.support.errors import NemoLiteError
 
 _SHARE_FOR_WEIGHTS = 0.8  # The rest of a GPU's memory holds the keys and values of the replies.
-_NF4_BYTES = 0.5 + 4 / nf4.BLOCK  # A value has four bits, and its block has a scale.
 
 
 def gpus_needed(
@@ -27,7 +26,7 @@ def gpus_needed(
     size = sum(math.prod(shape) for _, shape in source.tensors.values()) * dtype.itemsize
     if source.rounds_to_nf4:
         projections = sum(row.size for row in describe_model(source).layer_tensors if row.is_projection)
-        size -= int(projections * (dtype.itemsize - _NF4_BYTES))
+        size -= int(projections * (dtype.itemsize - nf4.VALUE_BYTES))
     room = _room_for_weights(devices)
     if size > sum(room.values()):
         raise NemoLiteError(

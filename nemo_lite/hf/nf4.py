@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 64
+VALUE_BYTES = 0.5 + 4 / BLOCK  # Each value takes half a byte, and each block an fp32 scale.
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:

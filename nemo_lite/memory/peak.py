@@ -19,7 +19,6 @@ from nemo_lite.memory.activations import Activations, MicroBatchSizes
 from nemo_lite.parallel.layout import Layout
 
 Items = dict[str, int]
-NF4_BYTES = 0.5 + 4 / nf4.BLOCK  # Each value takes half a byte, and each block an fp32 scale.
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ class _Stage:
             self._linears[row.layer] += values * layout.gtp if row.is_dense_linear else 0
         self._quantized = [values for row, values in self._parameters if quantizes and row.is_projection]
         plain = sum(values for _, values in self._parameters) - sum(self._quantized)
-        self.weight_bytes = plain * self._size + int(sum(self._quantized) * NF4_BYTES)
+        self.weight_bytes = plain * self._size + int(sum(self._quantized) * nf4.VALUE_BYTES)
         self.trained_bytes = sum(values for _, values, _ in self._trained) * self._size
         self._built = {
             "Weights": self.weight_bytes,

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import json
 import math
-import pkgutil
 import re
 from collections.abc import Callable, Collection
 from copy import deepcopy
@@ -17,6 +16,7 @@ from torch import nn
 
 from nemo_lite.rewards.groups import Group
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.imports import imported
 from nemo_lite.support.threads import OwnThread
 
 _KEYWORDS = (
@@ -143,15 +143,7 @@ class Function:
         return function, options
 
     def _imported(self) -> Any:
-        function: Any = self.target
-        if isinstance(function, str):
-            try:
-                function = pkgutil.resolve_name(function)
-            except Exception as error:  # The module's own code may raise anything.
-                raise self._refusal(
-                    f"cannot be imported ({type(error).__name__}: {error}). It is module.function, where the "
-                    "module is installed, on PYTHONPATH or in the working directory"
-                ) from None
+        function = imported(f"rewards.{self.key}", self.target, "module.function")
         if isinstance(function, nn.Module) and hasattr(function, "save_pretrained"):
             raise self._refusal(f"is a model. Name its folder: '+rewards.{self.key}={{model:FOLDER}}'")
         try:

@@ -1,6 +1,7 @@
 """What the rewards are given, and what they give back."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ class RewardFailed(NemoLiteError):
 @dataclass(frozen=True)
 class Environment:
     instance: Any
-    thread: OwnThread = field(default_factory=OwnThread)  # It is made there, and all its methods run there.
+    thread: OwnThread  # It is made there, and all its methods run there.
 
 
 @dataclass(frozen=True)
@@ -90,3 +91,8 @@ class Scores:
         columns["pass_at_k"] = np.array(passed, float)
         means = {name: float(np.nanmean(each)) for name, each in columns.items() if not np.isnan(each).all()}
         return {prefix + name: value for name, value in (self.metrics | means).items()}
+
+
+def with_nulls(scores: Iterable[float]) -> list[float | None]:
+    """As JSON holds them: a missing score is None."""
+    return [None if np.isnan(score) else float(score) for score in scores]

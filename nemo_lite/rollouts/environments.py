@@ -15,8 +15,9 @@ import numpy as np
 
 from nemo_lite.data.values import RowFault
 from nemo_lite.rewards import Environment
-from nemo_lite.rollouts.tools import imported, schemas_of
+from nemo_lite.rollouts.tools import schemas_of
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.imports import imported
 from nemo_lite.support.threads import OwnThread
 
 _COLUMN = "environment"  # With several environments, it names a row's.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from nemo_lite.data.example import Example, TokenSequence
+from nemo_lite.rewards.groups import with_nulls
 from nemo_lite.rollouts.sampler import Sampled
 from nemo_lite.rollouts.turns import Rollout
 from nemo_lite.tasks.grpo import ADVANTAGE, SAMPLER, VALUE_WIDTH, GRPOTask
@@ -151,15 +152,15 @@ def lines_of(sampled: Sampled, numbers: Iterable[int]) -> list[dict[str, Any]]:
     """One for each rollout. The texts are added when a line is written."""
     scores, lines = sampled.scores, []
     for number in numbers:
-        for rollout, total in zip(sampled.groups[number], scores.totals(number), strict=True):
+        for rollout, total in zip(sampled.groups[number], with_nulls(scores.totals(number)), strict=True):
             line: dict[str, Any] = {"row": rollout.row, "sample": rollout.sample}
             line |= {"prompt_ids": rollout.request.prompt, "completion_ids": rollout.tokens}
             line["finish_reason"] = "length" if rollout.is_cut else "stop"
             if rollout.can_call:
                 line |= {"messages": rollout.messages, "tool_mask": rollout.is_written.astype(int).tolist()}
             if scores.names:
-                own = map(_plain, scores.values[number][rollout.sample])
-                line |= {"rewards": dict(zip(scores.names, own, strict=True)), "reward": _plain(total)}
+                own = with_nulls(scores.values[number][rollout.sample])
+                line |= {"rewards": dict(zip(scores.names, own, strict=True)), "reward": total}
             lines.append(
                 line
                 | {
@@ -169,7 +170,3 @@ def lines_of(sampled: Sampled, numbers: Iterable[int]) -> list[dict[str, Any]]:
                 }
             )
     return lines
-
-
-def _plain(score: float) -> float | None:
-    return None if np.isnan(score) else float(score)

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,17 +17,6 @@ from nemo_lite.support.errors import NemoLiteError
 
 _TAG = "ProbeArgument"
 _UNREADABLE = {"function": {"name": "unknown", "arguments": None}}
-
-
-def imported(key: str, target: Any) -> Any:
-    """`target` is an import path, or what one would name."""
-    try:
-        return pkgutil.resolve_name(target) if isinstance(target, str) else target
-    except Exception as error:  # The module's own code may raise anything.
-        raise NemoLiteError(
-            f"{key}: {target} cannot be imported ({type(error).__name__}: {error}). It is module.name, where "
-            "the module is installed, on PYTHONPATH or in the working directory."
-        ) from None
 
 
 def schemas_of(key: str, functions: Sequence[Any]) -> list[dict[str, Any]]:

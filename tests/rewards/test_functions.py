@@ -16,6 +16,7 @@ import torch.distributed as dist
 from nemo_lite import NemoLiteError
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.rewards import Environment, RewardFailed
+from nemo_lite.support.threads import OwnThread
 from tests.rewards.helpers import CPU, QUESTION, group, on_ranks, rewards_for, scored
 
 
@@ -104,7 +105,10 @@ def test_an_environments_reward_is_one_more():
         async def get_reward(self):
             return 3
 
-    groups = [replace(group(["a"]), environments=[Environment(kind())]) for kind in (Maze, Shop, object)]
+    groups = [
+        replace(group(["a"]), environments=[Environment(kind(), OwnThread())])
+        for kind in (Maze, Shop, object)
+    ]
     scores = scored(rewards_for(), groups)
     assert scores.weights == {"Maze": 1, "Shop": 1}
     np.testing.assert_equal([scores.totals(index) for index in range(3)], [[2], [3], [math.nan]])

@@ -18,9 +18,10 @@ from nemo_lite.generation.completions import requests_for
 from nemo_lite.generation.requests import Decoding, Generator, all_replies, before_stop
 from nemo_lite.launch.hardware import Hardware
 from nemo_lite.launch.ranks import run_on_ranks
-from nemo_lite.rollouts.tools import calls_in, check_template, imported, run_calls, schemas_of
+from nemo_lite.rollouts.tools import calls_in, check_template, run_calls, schemas_of
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.imports import imported
 
 _MOST_TURNS = 16  # Of the model, for one message. A small model may call a tool for ever.
 

@@ -1,7 +1,6 @@
 """`predict` with a language model: replies to each row of `data.test`, and their rewards."""
 
 import datetime
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from nemo_lite.hf.fingerprint import weight_hashes
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.launch.ranks import run_on_ranks
 from nemo_lite.rewards import Group, RewardFailed, Rewards, Scores
+from nemo_lite.rewards.groups import with_nulls
 from nemo_lite.rollouts.turns import Rollout, group_of
 from nemo_lite.support import console
 from nemo_lite.support.cache import hash_of
@@ -217,12 +217,12 @@ def _finish(
         }
         added.append(columns.copy() if samples > 1 else {name: values[0] for name, values in columns.items()})
         if scores is not None:
-            totals = _with_nulls(scores.totals(index))
+            totals = with_nulls(scores.totals(index))
             best = best_of(totals, columns["finish_reason"], settings.generate.min_reward)
             added[-1] |= {
                 "scores": totals,
                 "best": None if best is None else drawn[best].text,
-                "rewards": dict(zip(scores.names, map(_with_nulls, scores.values[index].T), strict=True)),
+                "rewards": dict(zip(scores.names, map(with_nulls, scores.values[index].T), strict=True)),
             } | ({"extras": scores.extras[index]} if has_extras else {})
         if answer := questions.answers.get(index):
             matches.append(sum(is_exact_match(each.message, answer) for each in drawn) / samples)
@@ -238,7 +238,3 @@ def _finish(
             f"{sum(each['best'] is not None for each in added):,} of {len(rows):,} rows have a best."
         )
     write_predictions(folder, rows, added, metrics, names)
-
-
-def _with_nulls(values: Iterable[float]) -> list[float | None]:
-    return [None if math.isnan(value) else float(value) for value in values]

@@ -16,8 +16,9 @@ from nemo_lite.config.parse import parse
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.data.store import Examples
+from nemo_lite.hf import nf4
 from nemo_lite.hf.source import ModelSource
-from nemo_lite.memory.peak import NF4_BYTES, Peak
+from nemo_lite.memory.peak import Peak
 from nemo_lite.parallel.grid import RankGrid
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.training.prepared_run import PreparedRun
@@ -180,7 +181,7 @@ class PlannedRun:
     def _resting(self) -> tuple[float, float, float]:
         """In all: the weights and gradients of the dense layers, those of the experts, and Adam's state."""
         model, size = self.prepared.model, self.runtime.dtype.itemsize
-        quantized = NF4_BYTES if self.prepared.settings.model.quantize else size
+        quantized = nf4.VALUE_BYTES if self.prepared.settings.model.quantize else size
         held, trained = [0.0, 0.0], 0
         for name, each in model.parameter_sizes.items():
             row, trained = model.table[name], trained + each.trained
