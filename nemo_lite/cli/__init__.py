@@ -9,6 +9,7 @@ from nemo_lite.cli import commands
 from nemo_lite.cli.arguments import build_parser
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError, Preempted
+from nemo_lite.support.startup import few_full_collections
 
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise
 
 
+@few_full_collections()
 def _run(argv: list[str]) -> int | None:
     if argv[:1] == ["bench"]:  # The benchmark reads its own arguments.
         commands.bench(argv[1:])

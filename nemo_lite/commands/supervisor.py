@@ -17,6 +17,7 @@ from nemo_lite.config.sampling import check_sampling
 from nemo_lite.launch.placement import Placement
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.startup import few_full_collections
 
 Callables = Sequence[Callable[..., Any]]
 
@@ -28,6 +29,7 @@ class RunResult:
     metrics: dict[str, float]  # Those of the model in `hf_dir`, with its `step`.
 
 
+@few_full_collections()
 def train(
     config: DictConfig,
     callbacks: Sequence[Any] = (),
@@ -65,6 +67,7 @@ def _needs_plot(folder: RunFolder) -> bool:
     return metrics.exists() and (not plot.exists() or plot.stat().st_mtime_ns < metrics.stat().st_mtime_ns)
 
 
+@few_full_collections()
 def evaluate(config: DictConfig, rewards: Callables = ()) -> None:
     config = copy.deepcopy(config)
     settings = parse(config)
@@ -75,6 +78,7 @@ def evaluate(config: DictConfig, rewards: Callables = ()) -> None:
     launch(config, settings, rewards)
 
 
+@few_full_collections()
 def predict(config: DictConfig, rewards: Callables = ()) -> None:
     """A model with a head scores the rows, and a language model replies to them."""
     config = copy.deepcopy(config)

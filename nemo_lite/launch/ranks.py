@@ -26,6 +26,7 @@ from nemo_lite.launch.placement import Placement, schedule_for_gloo
 from nemo_lite.launch.signals import STOP_SIGNALS, handling, nothing_to_save
 from nemo_lite.support.errors import NemoLiteError, Preempted
 from nemo_lite.support.quiet import quiet_libraries
+from nemo_lite.support.startup import few_full_collections
 
 _GRACE_SECONDS = 2  # The other ranks get this long to report, as the first failure may not be the cause.
 _HINTS = {
@@ -43,9 +44,10 @@ def run_on_ranks[T](work: Callable[[], T], hardware: Hardware, timeout: timedelt
 
 
 def _work_quietly[T](work: Callable[[], T]) -> T:
-    import_megatron()
-    with quiet_libraries():
-        return work()
+    with few_full_collections():
+        import_megatron()
+        with quiet_libraries():
+            return work()
 
 
 def _supervise[T](work: Callable[[], T], hardware: Hardware, timeout: timedelta) -> T:
