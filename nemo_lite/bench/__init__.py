@@ -1,6 +1,7 @@
 """`tools/bench.py`: the speed benchmark. docs/performance.md gives the method."""
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from nemo_lite.support.errors import NemoLiteError
 _BASELINES = Path(__file__).parents[2] / "tools" / "baselines"
 _MODES = {  # What each does, and its default cases.
     "": (
-        "Train on one GPU and print tokens/s. The other modes are generate, online, rank and all-reduce.",
+        "Train on one GPU and print tokens/s. The other modes are generate, online, rank, all-reduce and "
+        "commands.",
         ["sft", "sft-fp8", "dpo"],
     ),
     "generate": ("Generate with the cases' models on one GPU, and print tokens/s.", ["qwen3"]),
@@ -25,14 +27,8 @@ _MODES = {  # What each does, and its default cases.
 
 
 def main(argv: list[str]) -> None:
-    if argv[:1] == ["all-reduce"]:
-        from nemo_lite.bench import all_reduce
-
-        return all_reduce.main(argv[1:])
-    if argv[:1] == ["rank"]:
-        from nemo_lite.bench import rank
-
-        return rank.main(argv[1:])
+    if argv[:1] in (["all-reduce"], ["rank"], ["commands"]):  # These read their own arguments.
+        return importlib.import_module(f"nemo_lite.bench.{argv[0].replace('-', '_')}").main(argv[1:])
     from nemo_lite.bench.cases import CASES
 
     mode, argv = (argv[0], argv[1:]) if argv[:1] in (["generate"], ["online"]) else ("", argv)
