@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from nemo_lite.families.table import SCORE
 from nemo_lite.hf.adapter_notes import ADAPTER_NOTES, AdapterNotes
 from nemo_lite.hf.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG
+from nemo_lite.hf.stored_tensors import mapped_tensor
 from nemo_lite.support.errors import NemoLiteError
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class StoredAdapter:
     shapes: dict[str, tuple[int, ...]]  # The keys are without KEY_PREFIX.
     notes: AdapterNotes
     needed_files: tuple[str, ...]
+    stored_keys: dict[str, str]  # The file's key for each of those in `shapes`.
 
     @classmethod
     def open(cls, name: str, folder: Path) -> "StoredAdapter":
@@ -96,8 +98,9 @@ class StoredAdapter:
             raise NemoLiteError(f"{folder / file_name} is not valid ({reason}).") from None
         except (SafetensorError, ValueError) as error:
             raise NemoLiteError(f"A file of the adapter {name} is damaged or cut short ({error}).") from None
-        shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in stored.items()}
-        adapter = cls(name, folder, config, shapes, notes, needed_files)
+        keys = {key.removeprefix(KEY_PREFIX): key for key in stored}
+        shapes = {short: stored[key] for short, key in keys.items()}
+        adapter = cls(name, folder, config, shapes, notes, needed_files, keys)
         adapter._refuse_variants()
         return adapter
 
@@ -121,8 +124,7 @@ class StoredAdapter:
         return next(filter(None, (self.key(f"{module}.{wrapper}{leaf}") for wrapper in _WRAPPERS)), None)
 
     def read(self, key: str) -> "Tensor":
-        path = self.folder / ADAPTER_WEIGHTS
-        return _mapped_tensors(path, path.stat().st_ctime_ns)[key]
+        return mapped_tensor(self.folder / ADAPTER_WEIGHTS, self.stored_keys[key])
 
     @cached_property
     def _keys(self) -> dict[str, str]:
@@ -214,11 +216,3 @@ def adapter_in(export: Path) -> StoredAdapter | None:
     """The adapter that the export of a LoRA run holds beside its merged model."""
     folder = export / "adapter"
     return StoredAdapter.open(str(folder), folder) if (folder / ADAPTER_CONFIG).is_file() else None
-
-
-@lru_cache(2)
-def _mapped_tensors(path: Path, _changed_at: int) -> dict[str, "Tensor"]:
-    """An adapter of experts has so many tensors that parsing the header for each would take minutes."""
-    from safetensors.torch import load_file
-
-    return {key.removeprefix(KEY_PREFIX): tensor for key, tensor in load_file(path).items()}

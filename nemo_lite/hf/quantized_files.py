@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from nemo_lite.hf.stored_tensors import mapped_tensor
 from nemo_lite.support.errors import NemoLiteError
 
 if TYPE_CHECKING:
@@ -28,8 +29,7 @@ class Stored(NamedTuple):
     dtype: str
 
     def read(self, box: tuple[slice, ...]) -> "Tensor":
-        with safe_open(self.path, "pt") as file:
-            return file.get_slice(self.name)[box]
+        return mapped_tensor(self.path, self.name)[box]
 
 
 def read_header(path: Path) -> list[Stored]:

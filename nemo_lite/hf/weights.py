@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import safe_open
 from torch import Tensor
 
 from nemo_lite.config.schema import PeftSettings
@@ -23,6 +22,7 @@ from nemo_lite.hf.fingerprint import check_base
 from nemo_lite.hf.merge import merged
 from nemo_lite.hf.quantized_files import QuantizedTensor
 from nemo_lite.hf.source import Headers, ModelSource
+from nemo_lite.hf.stored_tensors import mapped_tensor
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 
@@ -104,38 +104,35 @@ class InitialWeights:
     def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
         """The tensor, to be sliced and sent to `device`. If it needs no edit, only the slices are read."""
         row, adapter = self.table.get(name), self.adapter
-        with self._open_stored(name, device) as values:
-            rounds = self.rounds_to_nf4 and row is not None and row.is_projection
-            # A run that continues the adapter keeps it unmerged, except in the tensors that it only carries.
-            update = adapter.update_of(name) if adapter and (not self.lora or row is None) else None
-            if row is None and update:
-                weight = values[:]
-                values = merged(weight.flatten(1), update, dtype=weight.dtype).view_as(weight)
-            elif row and (rounds or update):
-                values = merged(values[:], update, rounds, row.is_transposed, device=device)
-            if adapter and self.lora and ".lora_" in name:
-                values = adapter.continued(name, values, self.lora)
-            if row and name in self.resized:
-                values = with_mean_rows(values[:], row.shape[0])
-            if adapter and name in adapter.rows:
-                values = adapter.with_trained_rows(name, values[:])
-            if (ids := self.new_token_ids) and row and name in self.embedding_and_head:
-                # New tokens may take spare rows, which were never trained. So they start at the mean too.
-                values = values[:].clone()
-                values[list(ids)] = _mean(values[: min(ids)])
-            yield values
+        values = self._stored(name, device)
+        rounds = self.rounds_to_nf4 and row is not None and row.is_projection
+        # A run that continues the adapter keeps it unmerged, except in the tensors that it only carries.
+        update = adapter.update_of(name) if adapter and (not self.lora or row is None) else None
+        if row is None and update:
+            weight = values[:]
+            values = merged(weight.flatten(1), update, dtype=weight.dtype).view_as(weight)
+        elif row and (rounds or update):
+            values = merged(values[:], update, rounds, row.is_transposed, device=device)
+        if adapter and self.lora and ".lora_" in name:
+            values = adapter.continued(name, values, self.lora)
+        if row and name in self.resized:
+            values = with_mean_rows(values[:], row.shape[0])
+        if adapter and name in adapter.rows:
+            values = adapter.with_trained_rows(name, values[:])
+        if (ids := self.new_token_ids) and row and name in self.embedding_and_head:
+            # New tokens may take spare rows, which were never trained. So they start at the mean too.
+            values = values[:].clone()
+            values[list(ids)] = _mean(values[: min(ids)])
+        yield values
 
-    @contextmanager
-    def _open_stored(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
+    def _stored(self, name: str, device: torch.device | str = "cpu") -> Any:
         if name not in self.files:
-            yield self.draw(self.table[name], device)
-        elif self.adapter and name in self.adapter.whole:
-            yield self.adapter.adapter.read(self.adapter.whole[name])
-        elif name in self.quantized:
-            yield self.quantized[name]
-        else:
-            with safe_open(self.files[name], "pt") as file:
-                yield file.get_slice(self.aliases.get(name, name))
+            return self.draw(self.table[name], device)
+        if self.adapter and name in self.adapter.whole:
+            return self.adapter.adapter.read(self.adapter.whole[name])
+        if name in self.quantized:
+            return self.quantized[name]
+        return mapped_tensor(self.files[name], self.aliases.get(name, name))
 
     def read(self, name: str) -> Tensor:
         with self.open(name) as stored:
@@ -143,8 +140,7 @@ class InitialWeights:
 
     def read_stored(self, name: str, box: tuple[slice, ...] = ()) -> Tensor:
         """The tensor as its file has it, with no update, rounding or new rows."""
-        with self._open_stored(name) as stored:
-            return stored[box]
+        return self._stored(name)[box]
 
     def draw(self, row: TensorRow, device: torch.device | str = "cpu") -> Tensor:
         """Random values. The seed includes the tensor's name, so that every layout draws the same model."""
