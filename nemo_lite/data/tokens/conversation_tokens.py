@@ -11,7 +11,7 @@ from nemo_lite.data.tokens.chat import ChatTemplate, Options
 from nemo_lite.data.tokens.dropped import dropped_from_context, dropped_from_turn
 from nemo_lite.data.tokens.report import Finding
 from nemo_lite.data.tokens.thoughts import EMPTY_THOUGHT, answer_of, open_thought, reasoning_of
-from nemo_lite.data.tokens.turns import Turn, served_turn
+from nemo_lite.data.tokens.turns import Turn, served_turn, served_turns
 from nemo_lite.data.values import RowFault
 
 Span = tuple[int, int, float]  # A start and a stop in characters, and the loss weight between them.
@@ -58,12 +58,11 @@ class ConversationTokenizer:
 
     def _trained_turns(self, messages: list[Message], options: Options, start: int) -> dict[int, Turn]:
         indices = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
-        turns = {}
-        for index in indices[-1:] if self.last_turn else indices:
-            if (message := messages[index]).get("weight", 1) == 0:
-                continue
-            turn = served_turn(self.template, messages, index, options)
-            findings, is_trainable = dropped_from_turn(self.template, messages[: index + 1], options, turn)
+        indices = indices[-1:] if self.last_turn else indices
+        indices, turns = [index for index in indices if messages[index].get("weight", 1) != 0], {}
+        for index, (turn, rendered) in served_turns(self.template, messages, indices, options).items():
+            message = messages[index]
+            findings, is_trainable = dropped_from_turn(self.template, rendered, options, turn)
             self.findings |= findings
             if Finding.THINKING_IS_OFF in findings:  # A resumed run goes on without the reasoning.
                 plain = {key: value for key, value in message.items() if key != "reasoning_content"}

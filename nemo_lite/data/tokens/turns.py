@@ -4,12 +4,14 @@ The rendering of a whole conversation is not that. A generation prompt may open 
 turn lacks, and many templates write a turn in another way once more messages follow it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_lite.data.rows.conversations import Message
 from nemo_lite.data.tokens.chat import ChatTemplate, Options
 from nemo_lite.data.tokens.thoughts import EMPTY_THOUGHT, closes_thought, open_thought, reasoning_of
 from nemo_lite.data.values import RowFault
+
+_LONG_HISTORY = 24  # With fewer messages before a turn, rendering them all costs less than a shortcut.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,48 @@ def served_turn(template: ChatTemplate, messages: list[Message], index: int, opt
         if closes_thought(prompt):
             reply = EMPTY_THOUGHT.sub("", reply)
     return Turn(prompt, _with_thought_closed(prompt, reply, message), last.end, whole[last.stop :])
+
+
+def served_turns(
+    template: ChatTemplate, messages: list[Message], indices: list[int], options: Options
+) -> dict[int, tuple[Turn, list[Message]]]:
+    """Each of these turns, and the messages that were rendered for it, with its own as the last.
+
+    Rendering every turn's whole history takes time in the square of their number. So a turn that only adds
+    to the one before is rendered with little history. Each run of such turns is then checked against its last
+    one's true prompt, which must hold them all.
+    """
+
+    def in_full(index: int) -> tuple[Turn, list[Message]]:
+        return served_turn(template, messages, index, options), messages[: index + 1]
+
+    found: dict[int, tuple[Turn, list[Message]]] = {}
+    run_ends: set[int] = set()
+    for previous, index in zip([0, *indices], indices, strict=False):
+        may_shorten = previous > _LONG_HISTORY
+        if short := may_shorten and _added_to(
+            found[previous][0], template, messages, previous, index, options
+        ):
+            run_ends = run_ends - {previous} | {index}
+        found[index] = short or in_full(index)
+    if all(found[index][0] == in_full(index)[0] for index in run_ends):
+        return found
+    return {index: in_full(index) for index in indices}
+
+
+def _added_to(
+    before: Turn, template: ChatTemplate, messages: list[Message], previous: int, index: int, options: Options
+) -> tuple[Turn, list[Message]] | None:
+    """The turn at `index`, if its prompt goes on from the turn `before`, which is at `previous`."""
+    first = next(place for place in range(1, index) if messages[place]["role"] == "assistant")
+    short = messages[:first] + messages[previous : index + 1]
+    try:
+        earlier, turn = (served_turn(template, short, place, options) for place in (first, len(short) - 1))
+    except RowFault:
+        return None
+    if earlier.reply != before.reply or not turn.prompt.startswith(earlier.prompt + earlier.reply):
+        return None
+    return replace(turn, prompt=before.prompt + turn.prompt[len(earlier.prompt) :]), short
 
 
 def _with_thought_closed(prompt: str, reply: str, message: Message) -> str:
