@@ -3,6 +3,7 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import batched, takewhile, zip_longest
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,19 @@ _REWARDS = ("reward", "val_reward", "test_reward")
 _LEAST_WIDTH = 10
 
 
+class _ReadOnce(RunFolder):
+    """The tables and the plot all ask for the metrics, which a long run has many of."""
+
+    def metric_lines(self) -> list[dict[str, Any]]:
+        return self._lines
+
+    @cached_property
+    def _lines(self) -> list[dict[str, Any]]:
+        return super().metric_lines()
+
+
 def compare_runs(paths: Sequence[Path], plot: Path) -> None:
-    runs = {str(path): RunFolder(path.expanduser()) for path in paths}
+    runs: dict[str, RunFolder] = {str(path): _ReadOnce(path.expanduser()) for path in paths}
     for name, run in runs.items():
         if not run.config.is_file():
             holds_runs = any(run.path.glob("*/config.yaml"))
