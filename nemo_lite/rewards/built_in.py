@@ -78,7 +78,8 @@ def _reply(group: Group, sample: int) -> Message:
     reply = answers[-1] | {"content": answers[-1].get("content") or ""}
     if "reasoning_content" in reply:
         return reply
-    return reply | _THOUGHTS.parse(reply["content"], group.prompt if isinstance(group.prompt, str) else "")
+    prompt = group.prompts[sample]
+    return reply | _THOUGHTS.parse(reply["content"], prompt if isinstance(prompt, str) else "")
 
 
 def _solution(group: Group, column: str = "solution") -> Message | None:

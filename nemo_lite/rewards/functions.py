@@ -57,7 +57,7 @@ class Call:
                 for group, sample in samples
             ]
         return keywords | {
-            "prompts": [deepcopy(group.prompt_of(sample)) for group, sample in samples],
+            "prompts": [deepcopy(group.prompts[sample]) for group, sample in samples],
             "completions": [deepcopy(group.completions[sample]) for group, sample in samples],
             "completion_ids": [list(group.completion_ids[sample]) for group, sample in samples],
             "trainer_state": SimpleNamespace(**self.state),

@@ -26,7 +26,7 @@ class Environment:
 class Group:
     """One prompt's completions. Each list has an item for each of them."""
 
-    prompt: Any  # A text or a conversation.
+    prompts: list[Any]  # Texts or conversations. An environment may add another text to each.
     columns: dict[str, Any]  # The row's other columns, and `solution`.
     completions: list[Any]  # Texts, or lists of messages for a conversation, as TRL gives them.
     completion_ids: list[list[int]]  # With the end token, if there is one.
@@ -35,10 +35,6 @@ class Group:
     # The completions' messages, with reasoning and calls parsed. Built-in rewards and models read these.
     parsed: list[list[Message]] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # The row's tools and chat_template_kwargs.
-    own_prompts: list[Any] | None = None  # An environment may add another text to each sample's prompt.
-
-    def prompt_of(self, sample: int) -> Any:
-        return self.own_prompts[sample] if self.own_prompts else self.prompt
 
     def turns(self, sample: int) -> list[Message]:
         completion = (self.parsed or self.completions)[sample]

@@ -109,7 +109,7 @@ class RewardModel:
         if is_conversation(answer) and has_answer({"content": ""} | group.turns(sample)[-1]):
             answer = group.turns(sample)
         with at("A completion"):
-            (sequence,), _ = self._sequencer.answers(group.prompt_of(sample), [answer], group.options)
+            (sequence,), _ = self._sequencer.answers(group.prompts[sample], [answer], group.options)
         limit, overlong = resolve_max_length(self.settings.data, self.source), self.settings.data.overlong
         if len(sequence) > limit and overlong == "error":
             raise NemoLiteError(

@@ -22,13 +22,16 @@ from nemo_lite.rollouts.turns import Rollout, Turns, group_of
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 
+type _Question = tuple[Any, dict[str, Any], list[int]]  # The prompt, the template's options, and the tokens.
+
 
 @dataclass(frozen=True)
 class Prompt:
     step: int
     index: int  # Among the rows of its split.
     row: Row
-    repeat: int = 0  # A mixture may draw a row twice in a step. Its samples are then numbered on.
+    repeat: int  # A mixture may draw a row twice in a step. Its samples are then numbered on.
+    question: _Question  # With no text from an environment.
 
     def seed(self, settings: Settings, sample: int, samples: int) -> tuple[int, ...]:
         return settings.seed, self.step, self.index, self.repeat * samples + sample
@@ -101,8 +104,8 @@ class Sampler:
         """The rank that scores a group also holds its environments, and runs its tools."""
         return number % self.control.size() == self.control.rank()
 
-    def _question(self, row: Row, text: str = "") -> tuple[Any, dict[str, Any], list[int]]:
-        """The prompt with an environment's text, the template's options, and the tokens."""
+    def _question(self, row: Row, text: str = "") -> _Question:
+        """`text` is what an environment adds to the prompt."""
         with at(row.place):
             question = Question.of(row.fields)
             prompt: Any = question.prompt
@@ -113,12 +116,16 @@ class Sampler:
                     options = options | {"tools": schemas}
             return prompt, options, self.prompter.encode(prompt, options)
 
-    def fits(self, prompt: Prompt) -> bool:
-        """The stored rows were measured without the tools' descriptions, or only as far as they train."""
-        length = len(self._question(prompt.row)[2])
-        if not (fits := 0 < length < self.prompter.context):
-            console.warn(f"{prompt.row.place} gets no reply, as its prompt has {length:,} tokens.")
-        return fits
+    def prompt(self, step: int, index: int, row: Row, repeat: int) -> Prompt | None:
+        """None if it leaves no room for a reply.
+
+        The stored rows were measured without the tools' descriptions, or only as far as they train.
+        """
+        question = self._question(row)
+        if 0 < (length := len(question[2])) < self.prompter.context:
+            return Prompt(step, index, row, repeat, question)
+        console.warn(f"{row.place} gets no reply, as its prompt has {length:,} tokens.")
+        return None
 
     def _start_environments(
         self, prompts: Sequence[Prompt], samples: int
@@ -153,7 +160,9 @@ class Sampler:
         is_ours: bool,
     ) -> list[Rollout]:
         texts = texts or [""] * settings.samples
-        questions = {text: self._question(prompt.row, text) for text in set(texts)}
+        questions = {
+            text: self._question(prompt.row, text) if text else prompt.question for text in set(texts)
+        }
         rollouts = []
         for sample, text in enumerate(texts):
             question, options, tokens = questions[text]

@@ -85,7 +85,7 @@ def group_of(
         for each in rollouts
     ]
     return Group(
-        prompt=prompts[0],
+        prompts=prompts,
         columns=prompter.reward_columns(row, Question.of(row.fields)),
         completions=[each.for_rewards if is_chat else each.for_rewards[0] for each in rollouts],
         completion_ids=[each.tokens for each in rollouts],
@@ -93,7 +93,6 @@ def group_of(
         environments=environments,
         parsed=[each.messages for each in rollouts] if is_chat else None,
         options=rollouts[0].options,
-        own_prompts=prompts,
     )
 
 

@@ -120,9 +120,10 @@ class Online:
         """`rows` has each one's step and index. Those that leave no room for a reply are left out."""
         repeats: dict[tuple[int, int], Iterator[int]] = defaultdict(count)
         prompts = (
-            Prompt(step, int(row), self._rows_of(split)[row], next(repeats[step, row])) for step, row in rows
+            self.sampler.prompt(step, int(row), self._rows_of(split)[row], next(repeats[step, row]))
+            for step, row in rows
         )
-        return list(filter(self.sampler.fits, prompts))
+        return list(filter(None, prompts))
 
     def _sample(
         self, split: str, prompts: Sequence[Prompt], rewards: Rewards, step: int, total_steps: int

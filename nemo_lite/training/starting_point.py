@@ -36,6 +36,16 @@ def describe_policy(
     return settings, architecture
 
 
+def describe_frozen(settings: Settings, source: ModelSource) -> tuple[Settings, Architecture]:
+    """As `describe_policy`, for a model that only scores or replies.
+
+    Rounding a merged adapter to NF4 would wipe out most of its update, so it stays beside such a base.
+    """
+    peft = PeftSettings(name="lora" if source.adapter and settings.model.quantize else "none")
+    model = settings.model.model_copy(update={"freeze": [] if peft.is_lora else ["*"]})
+    return describe_policy(settings.model_copy(update={"model": model, "peft": peft}), source, None)
+
+
 def check_layout(architecture: Architecture, settings: Settings, layout: Layout) -> None:
     architecture.check_layout(layout)
     if settings.model.quantize:

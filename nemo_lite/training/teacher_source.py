@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nemo_lite.config.schema import PeftSettings, PrecisionSettings, Settings
+from nemo_lite.config.schema import PrecisionSettings, Settings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.hf.any_model.choice import describe_model
 from nemo_lite.hf.locate import has_weights
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.tokenizer import has_tokenizer, load_tokenizer
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.training.starting_point import describe_policy
+from nemo_lite.training.starting_point import describe_frozen
 
 
 @contextmanager
@@ -42,13 +42,10 @@ def open_teacher(settings: Settings, student: ModelSource) -> tuple[Settings, Mo
     _check_tokens(source, student)
     if asked.backend == "transformers" or describe_model(source).fallback_reason:
         model = model.model_copy(update={"backend": "auto"})
-    # Rounding a merged adapter to NF4 would wipe out most of its update, so it stays beside its base.
-    peft = PeftSettings(name="lora" if source.adapter and model.quantize else "none")
-    model = model.model_copy(update={"freeze": [] if peft.is_lora else ["*"]})
     precision = PrecisionSettings(name="bf16") if settings.precision.name == "fp8" else settings.precision
     seed = (settings.seed + 1) % 2**32  # Random weights must differ from the student's.
-    own = settings.model_copy(update={"model": model, "peft": peft, "precision": precision, "seed": seed})
-    own, architecture = describe_policy(own, source, None)
+    own = settings.model_copy(update={"model": model, "precision": precision, "seed": seed})
+    own, architecture = describe_frozen(own, source)
     return own, source, architecture
 
 

@@ -19,7 +19,7 @@ def group(texts, prompt=QUESTION, is_cut=False, **columns):
     ids = [list(text.encode()) for text in texts]
     if not isinstance(prompt, str):
         texts = [[{"role": "assistant", "content": text}] for text in texts]
-    return Group(prompt, columns, texts, ids, [is_cut] * len(texts))
+    return Group([prompt] * len(texts), columns, texts, ids, [is_cut] * len(texts))
 
 
 def on_ranks(work, *overrides):

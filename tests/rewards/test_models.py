@@ -22,7 +22,7 @@ def transformers_scores(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     rows = [tokenizer.apply_chat_template(QUESTION + each) for each in GROUPS[0].completions]
-    rows += [tokenizer(GROUPS[1].prompt + each + tokenizer.eos_token) for each in GROUPS[1].completions]
+    rows += [tokenizer(GROUPS[1].prompts[0] + each + tokenizer.eos_token) for each in GROUPS[1].completions]
     with torch.no_grad():
         return [model(torch.tensor([row["input_ids"]])).logits.item() for row in rows]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from nemo_lite.config.schema import PeftSettings, Settings
+from nemo_lite.config.schema import Settings
 from nemo_lite.families.architecture import Architecture, NoLayers
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.generation.on_transformers import TransformersGenerator
@@ -22,7 +22,7 @@ from nemo_lite.launch.hardware import Hardware
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
-from nemo_lite.training.starting_point import check_layout, describe_policy
+from nemo_lite.training.starting_point import check_layout, describe_frozen
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ class Replier:
             layout = replace(layout, dp=math.lcm(ranks, layout.expert_ranks) // ranks)
             devices = devices[: layout.world_size]
         hardware = replace(hardware, layout=layout, devices=[each[0] for each in devices])
-        if source.rounds_to_nf4:
-            settings, architecture = describe_policy(_with_quantized_base(settings, source), source, None)
+        if source.rounds_to_nf4:  # The layers then hold NF4, as in QLoRA.
+            quantized = settings.model.model_copy(update={"quantize": "nf4"})
+            settings, architecture = describe_frozen(settings.model_copy(update={"model": quantized}), source)
             source = replace(source, rounds_to_nf4=False)
         if architecture is None:
             return cls(settings, source, hardware, devices, None)
@@ -108,10 +109,3 @@ class Replier:
 
     def _own_devices(self) -> list[torch.device]:
         return self.devices[dist.get_rank() % len(self.devices)]
-
-
-def _with_quantized_base(settings: Settings, source: ModelSource) -> Settings:
-    """The layers hold NF4, as in QLoRA. An adapter stays apart, as rounding would wipe out its update."""
-    model = settings.model.model_copy(update={"quantize": "nf4", "freeze": [] if source.adapter else ["*"]})
-    peft = PeftSettings(name="lora") if source.adapter else settings.peft
-    return settings.model_copy(update={"model": model, "peft": peft})
