@@ -2,6 +2,7 @@
 
 import math
 import signal
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 
 import nemo_lite
 from nemo_lite import NemoLiteError, Preempted
+from nemo_lite.data.prompts import Prompter
 from nemo_lite.rollouts.experience import advantages
 from tests.models import FAMILIES, make_model, metric_lines, write_rows
 from tests.online.checks import ROWS, reward
 from tests.online.runs import REWARD, completions, inputs, lines_in, train
+from tests.online.test_tools import anything, look
 from tests.run.runs import Signal, assert_same_run, saved_steps, weights
 from tests.settings import config_for
 
@@ -116,6 +119,41 @@ def test_a_row_that_is_drawn_twice_gets_other_samples(tmp_path):
     train(tmp_path / "run", *recipe)
     (lines,) = completions(tmp_path / "run").values()
     assert len({row for row, *_ in lines}) == 3 and len({str(tokens) for *_, tokens in lines}) == 12
+
+
+def test_each_prompt_is_tokenized_once_a_step(tmp_path):
+    with mock.patch.object(Prompter, "encode", autospec=True, side_effect=Prompter.encode) as encode:
+        train(tmp_path / "run", *inputs(tmp_path), REWARD, "trainer.max_steps=1")
+    assert encode.call_count == 4
+
+
+def test_a_second_trainer_samples_anew_from_the_weights_as_they_are(tmp_path):
+    config = config_for("trainer.accelerator=cpu", *inputs(tmp_path), REWARD, "optim.lr=0.05")
+    module, sampled = nemo_lite.GPTModule.from_config(config), []
+    for _ in range(2):
+        trainer = lightning.Trainer(
+            strategy=nemo_lite.MegatronStrategy.from_config(config),
+            accelerator="cpu",
+            max_steps=1,
+            logger=False,
+            enable_checkpointing=False,
+        )
+        trainer.fit(module, datamodule=nemo_lite.DataModule.from_config(config))
+        sampled.append([line["completion_ids"] for line in module.rollouts])
+    torch.distributed.destroy_process_group()
+    assert len(sampled[1]) == 12 and sampled[1] != sampled[0]
+
+
+def test_rows_that_leave_no_room_for_a_reply_cost_only_their_own_samples(tmp_path, capsys):
+    """The rows were measured before the tool's description was added to them."""
+    texts = "a" * 1000, "b" * 1000, "c", "d" * 1000
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+    recipe = [*inputs(tmp_path, rows=rows, max_position_embeddings=1100), "data.chat_template=with_tools"]
+    recipe += [*EVERY_STEP, "data.global_batch_size=2", "data.shuffle=false"]
+    train(tmp_path / "run", *recipe, "trainer.max_steps=2", tools=[look], rewards=[anything])
+    assert [line["step"] for line in metric_lines(tmp_path / "run")] == [1, 2]
+    assert [row for lines in completions(tmp_path / "run").values() for row, *_ in lines] == [2, 2, 2]
+    assert "".join(capsys.readouterr()).count("gets no reply") == 3
 
 
 def test_a_row_keeps_its_weight_when_the_student_answers_it(tmp_path):

@@ -105,6 +105,19 @@ def anything(completion_ids, **_):
     return [number % 2 for number, _ in enumerate(completion_ids)]
 
 
+@pytest.mark.parametrize("failing", ["ab", "abcd"])
+def test_tools_that_nearly_always_fail_draw_one_warning(tmp_path, recipe, capsys, failing):
+    def flaky(key: str) -> str:
+        assert key not in failing
+        return look(key)
+
+    flaky.__name__, flaky.__doc__ = "look", look.__doc__
+    limits = "trainer.max_steps=2", "task.max_turns=2"
+    result = train(tmp_path, *recipe, *limits, tools=[flaky], rewards=[anything])
+    assert result.metrics["tools/failure_frequency"] == len(failing) / 4
+    assert "".join(capsys.readouterr()).count("tool calls failed") == (failing == "abcd")
+
+
 def test_results_are_context_and_a_slow_tool_holds_up_only_its_own_completion(tmp_path, recipe):
     others_are_scored, seen = threading.Event(), {}
 
