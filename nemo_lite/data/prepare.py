@@ -141,6 +141,9 @@ def _prepare(
     ]
     examples, summary = cached_examples(settings, template, sources, identity, build, conversations)
     summary.check(settings, is_resumed)
+    rows_of = partial(_rows_of, {"train": sources[first], "val": sources[first]} | sources, settings)
+    if summary.label_space and not (is_resumed or head or settings.task.problem_type):
+        labels.refuse_scores_as_classes(summary.label_space, partial(rows_of, first))
     return PreparedData(
         train=examples[first],
         val=examples.get("val"),
@@ -154,7 +157,7 @@ def _prepare(
             f"data.{split}": _origin(settings, template, sources.get(split, sources[first]), held_out)
             for split in examples.keys() - {"test"}
         },
-        rows_of=partial(_rows_of, {"train": sources[first], "val": sources[first]} | sources, settings),
+        rows_of=rows_of,
     )
 
 

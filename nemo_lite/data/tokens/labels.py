@@ -1,11 +1,13 @@
 """A classifier's labels: what they are, how a head's outputs stand for them, and each row's numbers."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_lite.config.labels import LabelSpace, ProblemType
+from nemo_lite.data.rows.cells import kind_of
 from nemo_lite.data.rows.table import Rows
 from nemo_lite.data.values import RowFault, cause_of, listed, show
 from nemo_lite.hf.source import ModelSource
@@ -151,6 +153,22 @@ def infer_label_space(rows: Rows, asked: ProblemType | None, head: LabelSpace | 
         found = f"only the class {names[0]!r}" if names else "no class"
         raise NemoLiteError(f"data.train has {found}, so a classifier has nothing to tell apart.")
     return LabelSpace(problem, names)
+
+
+def refuse_scores_as_classes(space: LabelSpace, rows: Callable[[], Rows]) -> None:
+    """One cell such as `n/a` or `1,250.75` turns a column of scores into names, with a class for each."""
+    kinds = {name: kind_of("label", name, delimiter=";") for name in space.names}
+    fractions = sum(kind in ("point", "comma") for kind in kinds.values())
+    odd = [name for name, kind in kinds.items() if kind in ("text", "formatted")]
+    if space.problem_type != SINGLE or not odd or 2 * fractions <= len(kinds):
+        return
+    for row in rows().with_faults():
+        if (label := row.fields.get("label")) in odd:
+            raise NemoLiteError(
+                f"{row.place} has {show(label)} as its label, but most labels are numbers with a fraction. "
+                "If they are scores, write each as a plain number, such as 1250.75, or delete its row. "
+                f"If they are classes, set task.problem_type={SINGLE}."
+            )
 
 
 def _fit_head(head: LabelSpace, names: tuple[str, ...], facts: _LabelFacts) -> tuple[str, ...]:

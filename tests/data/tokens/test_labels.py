@@ -149,3 +149,13 @@ def test_a_number_is_no_index_of_a_head_that_has_numbers_as_names(project):
         project.prepare(rows(0, 1, 2), "seq_cls")
     with pytest.raises(NemoLiteError, match="line 1: the label 0 is no class"):
         project.predict(rows(0, 1))
+
+
+@pytest.mark.parametrize("cell", ["n/a", '"1,250.75"', "#DIV/0!", "inf", "about 3.5"])
+def test_one_odd_cell_does_not_turn_scores_into_classes(project, cell):
+    (path := project.folder / "scores.csv").write_text(f"text,label\na,1.5\nb,{cell}\nc,2.25\nd,0.5\n")
+    with pytest.raises(NemoLiteError, match=r"scores.csv, line 3 has .* most labels are numbers"):
+        project.prepare(str(path), "seq_cls")
+    classes = tuple(sorted(["0.5", "1.5", "2.25", cell.strip('"')]))
+    for meant in {"problem_type": SINGLE}, {"is_resumed": True}:
+        assert project.prepare(str(path), "seq_cls", **meant).label_space == LabelSpace(SINGLE, classes)
