@@ -85,18 +85,18 @@ def _sweep(folder: Path, count: int) -> list[str]:
 
 
 CASES = {
-    task: _Case("train", 4 if task in _SAMPLING else 32, "rows", partial(_train, task), True)
+    task: _Case("train", 4 if task in _SAMPLING else 32, "row", partial(_train, task), True)
     for task in ("sft", "dpo", "kto", "reward", "seq_cls", "grpo", "distill")
 } | {
-    "resume": _Case("train", 2, "layers", _resume, True),
-    "sweep": _Case("train", 1, "jobs", _sweep),
-    "evaluate": _Case("evaluate", 100, "rows", _test, True),
-    "predict": _Case("predict", 100, "rows", _predict, True),
-    "chat": _Case("chat", 2, "turns", _chat),
-    "plan": _Case("plan", 1000, "rows", _plan),
-    "verify": _Case("verify", 2, "layers", _deep),
-    "export": _Case("export", 2, "layers", _export),
-    "compare": _Case("compare", 2, "runs", _compare),
+    "resume": _Case("train", 2, "layer", _resume, True),
+    "sweep": _Case("train", 1, "job", _sweep),
+    "evaluate": _Case("evaluate", 100, "row", _test, True),
+    "predict": _Case("predict", 32, "row", _predict, True),
+    "chat": _Case("chat", 2, "turn", _chat),
+    "plan": _Case("plan", 200, "row", _plan),
+    "verify": _Case("verify", 2, "layer", _deep),
+    "export": _Case("export", 2, "layer", _export),
+    "compare": _Case("compare", 2, "run", _compare),
 }
 
 
@@ -126,7 +126,7 @@ def _measure(name: str, size: int) -> str:
             arguments = case.arguments(folder, count)
         typed = _from_command_line(case.command, arguments, folder)
         called = f"{_from_python(case.command, arguments, folder):.1f}" if case.has_python_call else "no call"
-    return f"| `{name}` | {count:,} {case.unit} | {typed:.1f} | {called} |"
+    return f"| `{name}` | {count:,} {case.unit}{'s' * (count > 1)} | {typed:.1f} | {called} |"
 
 
 def _from_command_line(command: str, arguments: list[str], folder: Path) -> float:
