@@ -23,7 +23,7 @@ class GradientRecorder(lightning.Callback):
         from nemo_lite.training.state import boxes
 
         self.gradients = {name: torch.zeros(shape) for name, shape in module.prepared.trained.items()}
-        for box in boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=True):
+        for box in boxes(module.engine, lambda shard: {"": shard.grad}, each_once=True):
             box.within(self.gradients[box.key]).copy_(box.values)
 
 

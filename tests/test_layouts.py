@@ -5,6 +5,7 @@ import itertools
 import lightning
 import pytest
 
+from nemo_lite.parallel import layout
 from tests.models import FAMILIES, WITH_TOWERS
 from tests.parity import assert_matches, prepare, run_checks
 from tests.rows import TASKS, make_rows
@@ -23,7 +24,8 @@ OPTIONS = {
     "first": "model.recompute=1",
     "first_four": "model.recompute=4",
     "selective": "model.recompute=selective",
-    "overlap": "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
+    "no_overlap": "parallel.overlap_grad_reduce=false",
+    "offload": "optim.offload=true optim.moments=bf16",
     "rows": "data.micro_batch_tokens=null data.micro_batch_size=2",
     "unshared": "data.share_prompt=false",
     "custom": "parallel.all_reduce=custom",
@@ -81,6 +83,7 @@ MODELS = {
         "max_window_layers": 1,
     },
     "other_glu": {"swiglu_limit": 3.0, "swiglu_alpha": 1.2},
+    "top1": {"num_experts_per_tok": 1, "norm_topk_prob": False},  # Among four ranks, its rows are sent apart.
     "two_kv_heads": {"num_key_value_heads": 2},
     "one_kv_head": {"num_key_value_heads": 1},
     **FAMILIES,
@@ -103,7 +106,7 @@ CASES = {
     ]
     + [f"{task} {axis} lora" for task, axis in zip(TASKS, ("tp", "sp", "cp", "pp", "dp"), strict=True)]
     + ["sft tp custom", "dpo sp custom", "sft gtp one_row", "reward cp one_row", "sft sp lora some"]
-    + ["sft pp lora tied embeddings", "dpo tp lora embeddings", "sft gtp tied overlap", "dpo pp full lora"]
+    + ["sft pp lora tied embeddings", "dpo tp lora embeddings", "sft gtp tied no_overlap", "dpo pp full lora"]
     + ["sft tp pad tied", "sft gtp pad", "dpo pp pad tied lora embeddings"],
     # Every pair of axes. The tasks, the forms and the models' traits take turns.
     4: [
@@ -120,8 +123,8 @@ CASES = {
         "dpo sp cp pad",
         "seq_cls sp cp one_row",
     ]
-    + ["dpo gtp pp full pp_first", "sft sp dp overlap selective tied", "kto pp dp overlap tied"]
-    + ["reward sp cp lora", "sft sp pp lora full", "seq_cls cp dp overlap lora"],
+    + ["dpo gtp pp full pp_first", "sft sp dp no_overlap selective tied", "kto pp dp no_overlap tied"]
+    + ["reward sp cp lora", "sft sp pp lora full", "seq_cls cp dp no_overlap lora"],
 }
 CASES[1] += [f"sft {family} {form}" for family in FAMILIES for form in ("packed", "lora")]
 CASES[1] += ["dpo qwen3_moe balance", "kto mixtral balance rows", "reward granitemoe balance padded"]
@@ -149,7 +152,7 @@ CASES[4] += [
     for number, axis in enumerate(("sp", "cp", "pp", "gtp", "dp"))
     for shift, split in enumerate(("ep", "etp"))
 ]
-CASES[4] += ["dpo qwen2_moe sp cp ep etp balance full", "sft granitemoe ep4 gtp sp balance overlap"]
+CASES[4] += ["dpo qwen2_moe sp cp ep etp balance full", "sft granitemoe ep4 gtp sp balance no_overlap"]
 CASES[4] += [
     "kto glm4_moe pp ep lora selective",
     "reward qwen3_moe ep4 one_row balance",
@@ -157,8 +160,12 @@ CASES[4] += [
 ]
 CASES[1] += ["sft nf4 qwen2", "reward granitemoe blocks nf4 full"]
 CASES[2] += ["dpo sp blocks nf4", "kto tp blocks nf4", "sft qwen2_moe blocks etp nf4", "seq_cls pp nf4"]
-CASES[2] += ["dpo gtp lora three odd", "sft gtp lora tied embeddings overlap", "sft gtp frozen qwen2 three"]
-CASES[2] += ["dpo gtp frozen tied overlap", "kto gtp nf4 qwen2", "sft gtp lora qwen2_moe ep full"]
+CASES[2] += [
+    "dpo gtp lora three odd",
+    "sft gtp lora tied embeddings no_overlap",
+    "sft gtp frozen qwen2 three",
+]
+CASES[2] += ["dpo gtp frozen tied no_overlap", "kto gtp nf4 qwen2", "sft gtp lora qwen2_moe ep full"]
 CASES[4] += ["reward gtp sp lora", "dpo gtp pp blocks nf4"]
 CASES[2] += ["sft tp weighted dft", "sft gtp weighted padded", "sft qwen3_moe ep weighted dft lora"]
 CASES[4] += ["sft sp cp weighted dft gemma4_text", "sft pp dp weighted dft"]
@@ -187,12 +194,13 @@ CASES[4] += ["dpo gemma4_moe sp pp ep full", "kto gpt_oss sp cp ep etp", "sft ge
 # Latent attention.
 CASES[1] += ["dpo deepseek_v3 selective", "dpo deepseek_v3 blocks latent_blocks nf4"]
 CASES[2] += ["dpo deepseek_v3 sp lora", "kto glm4_moe_lite sp ep padded", "reward deepseek_v3 cp"]
-CASES[2] += ["sft deepseek_v3 gtp overlap", "seq_cls glm4_moe_lite pp lora"]
+CASES[2] += ["sft deepseek_v3 gtp no_overlap", "seq_cls glm4_moe_lite pp lora"]
 CASES[4] += ["sft deepseek_v3 tp4 ep4 full", "dpo deepseek_v3 blocks latent_blocks sp gtp nf4"]
 # Interleaved pipelines. The chunks do not divide the layers, and one row leaves all but fillers.
 CASES[2] += ["sft vpp five tied", "dpo vpp vpp3 nine lora first_four", "reward vpp five one_row"]
 CASES[2] += ["kto vpp qwen2_moe five balance padded full", "sft qwen3_moe gtp balance first"]
-CASES[4] += ["sft vpp five gtp overlap tied", "dpo vpp five deepseek_v3 sp ep", "sft vpp pp4 nine rows"]
+CASES[4] += ["sft vpp five gtp no_overlap tied", "dpo vpp five deepseek_v3 sp ep", "sft vpp pp4 nine rows"]
+CASES[4] += ["sft qwen3_moe top1 ep4 full offload", "dpo qwen2_moe top1 ep4 sp lora one_row"]
 
 
 def check_for(case, ranks, folder):
@@ -244,3 +252,17 @@ def test_the_check_fails_when_a_gradient_is_scaled_by_tp(tmp_path):
     assert not report.passed
     assert report.errors.loss < TOLERANCE
     assert [name for name, error in report.worst if error > TOLERANCE] == ["score.weight"]
+
+
+class SendRowsApart(lightning.Callback):
+    """As among more ranks than a test can start."""
+
+    def setup(self, trainer, module, stage):
+        layout.MOST_GATHERING = 1
+
+
+def test_rows_that_are_sent_to_the_slices_of_their_experts(tmp_path):
+    cases = "sft gpt_oss ep etp lora stacks full", "dpo gemma4_moe ep etp"
+    checks = {case: check_for(case, 4, tmp_path / case.split()[0]) for case in cases}
+    for report in run_checks(checks, SendRowsApart()).values():
+        assert_matches(report, TOLERANCE)

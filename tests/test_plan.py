@@ -214,7 +214,7 @@ class Counter(lightning.Callback):
         self.weights = sum(parameter.nbytes for parameter in engine.gpt.parameters())
         self.optimizer = sum(
             sum(moment.nbytes for moment in shard.moments.values())
-            + shard.master.nbytes * (shard.parameter.dtype != torch.float32)
+            + (0 if shard.remainder is None else shard.remainder.nbytes)
             for shard in engine.optimizer.shards()
         )
         raise Counted

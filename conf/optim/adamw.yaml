@@ -8,3 +8,4 @@ warmup_steps: 0
 decay_steps: 0.1  # for schedule=wsd
 min_lr_ratio: 0.0
 moments: fp32
+offload: false

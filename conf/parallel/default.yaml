@@ -11,6 +11,6 @@ order: [tp, cp, gtp, dp, pp]  # neighbouring ranks differ in the first axis
 groups: {}
 group_builder: grid
 all_reduce: native
-overlap_grad_reduce: false
-overlap_param_gather: false
+overlap_grad_reduce: true
+overlap_param_gather: ${.overlap_grad_reduce}
 timeout_minutes: 30

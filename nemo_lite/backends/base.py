@@ -3,22 +3,22 @@
 Shapes: T tokens, H hidden size, d head size, V this rank's share of the vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from nemo_lite.backends.master import Master
 from nemo_lite.batching.micro_batch import AttentionSpans
 from nemo_lite.families.layers import Activation, Attention, DeltaNet
 from nemo_lite.support.errors import NemoLiteError
 
 
 class AdamTensors(NamedTuple):
-    """Flat and equally long. The master and the gradient are in fp32, and the others may be in bf16."""
+    """Flat and equally long. The gradient is in fp32. The moments may be in bf16, and on the host."""
 
-    weight: Tensor  # The model computes with this. In an fp32 run it is the master's own memory.
-    master: Tensor
+    master: Tensor | Master  # An fp32 weight is its own master.
     grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
@@ -42,6 +42,17 @@ class AdamStep:
         numbers they are the same in every layout and after a resume.
         """
         return self.number * 40503 % 2**16
+
+
+class Rows(NamedTuple):
+    """The experts' rows. With `tokens`, row i is values[tokens[i]], so no token is copied for its experts."""
+
+    values: Tensor
+    tokens: Tensor | None = None
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return (self.values if self.tokens is None else self.tokens).shape[0]
 
 
 class HeadNorms(NamedTuple):
@@ -150,7 +161,9 @@ class Backend:
     join_latent_heads: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor, bool, AttentionSpans | None], tuple[Tensor, Tensor, Tensor]
     ]
+    rotate: Callable[[Tensor, Tensor, Tensor], Tensor]  # (heads [T, heads, d], cos, sin): RoPE alone
     glu: Callable[[Tensor, Activation], Tensor]
+    glu_of_parts: Callable[[Tensor, Tensor, Activation], Tensor]  # The gate and up are two tensors.
 
     # Gated DeltaNet.
     # (inputs [T, heads, d], filters [heads·d, width], positions, whether heads get a length of one)
@@ -159,13 +172,20 @@ class Backend:
     delta_rule: Callable[[DeltaNet], DeltaRule]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]  # (heads, gates, gain, eps) -> norm · SiLU
 
-    # Experts. Their rows are sorted by expert, and `ends` [E] says where each expert's rows end.
-    weighted_glu: Callable[[Tensor, Activation, Tensor], Tensor]  # It also multiplies each row by its weight.
-    sum_rows: Callable[[Tensor, Tensor], Tensor]  # (rows [N, H], places [T, K]) -> the sums of K rows, [T, H]
-    # (rows [N, I], matrices [E, I, O], ends) -> [N, O]
-    grouped_product: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # Experts. Their N rows are sorted by expert, and `ends` [E] says where each expert's rows end. Any rows
+    # after the last end are neither read nor written.
+    # (both, activation, weights [T, K], each row's place among the weights, ends) -> the weighted GLU
+    weighted_glu: Callable[[Tensor, Activation, Tensor, Tensor, Tensor], Tensor]
+    # (both, the result's gradient, and the rest as above) -> the result, and the gradients of `both` and of
+    # the weights. It may write over its first two arguments.
+    weighted_glu_gradients: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    # (rows [N, H], places [T, K], ends) -> the sums of K rows, [T, H]
+    sum_rows: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # (rows [N, I], matrices [E, I, O], ends, update) -> [N, O]. An update is a second such pair, whose
+    # product is added. The matrices are contiguous, or their transposes are.
+    grouped_product: Callable[[Rows, Tensor, Tensor, tuple[Tensor, Tensor] | None], Tensor]
     # fp32 [E, O, I] += each expert's [N, O]ᵀ [N, I], given `ends`
-    add_grouped_gradient: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    add_grouped_gradient: Callable[[Tensor, Rows, Rows, Tensor], None]
 
     # The chunked output layer. Only the first `real` columns of the logits [T, V] are in the vocabulary.
     # (logits, real, cap) -> fp32 [2, T]: that of the capped logits, and the largest logit before the cap
@@ -188,7 +208,7 @@ class Backend:
     # and in any batch.
     draw: Callable[[Tensor, Tensor | None, Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
-    adam: Callable[[list[AdamTensors], AdamStep], None]
+    adam: Callable[[Iterable[AdamTensors], AdamStep], None]
 
     def kernels_for(self, attention: Attention) -> list[type[AttentionKernel]]:
         traits = attention.scores.traits

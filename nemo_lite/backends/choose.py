@@ -28,6 +28,6 @@ def choose_backend(runtime: Runtime, packing: Packing, device: torch.device, is_
     def attention_kernels(layer: Attention) -> list[type[AttentionKernel]]:
         others = backend.attention_kernels(layer)
         has_cudnn = others[0] not in (FlashAttention, PlainAttention)
-        return attention.own_kernels(layer, packing.layout.cp > 1, has_cudnn) + others
+        return attention.own_kernels(layer, has_cudnn) + others
 
     return replace(backend, attention_kernels=attention_kernels, delta_rule=fastest_delta_rule)

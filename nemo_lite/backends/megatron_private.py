@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import fp8_utils, optimizer, parallel_state
+from megatron.core import fp8_utils, parallel_state
 from megatron.core.extensions import transformer_engine as te_extensions
 from megatron.core.fusions import fused_embedding_wgrad
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
@@ -81,11 +81,6 @@ def release_model(wrapped: Any) -> None:
     gtp._GTP_PARAMS[:] = [parameter for parameter in gtp._GTP_PARAMS if id(parameter) not in ours]
 
 
-def owned_range(distributed_optimizer: Any, parameter: Any) -> Any:
-    """Which of the parameter's flattened values this rank's optimizer updates."""
-    return distributed_optimizer._get_model_param_range_map(parameter)["param"]
-
-
 def view_of(module: torch.nn.Module, **changes: Any) -> Any:
     """A module with some other attributes or children. It shares all else with this one, its hooks too."""
     view = copy.copy(module)
@@ -130,8 +125,6 @@ def _for_explicit_groups(groups: ProcessGroups) -> list[Patch]:
         (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", True),
         # The row-parallel layer does not pass its group on to the function for frozen weights.
         (layers, "get_tensor_model_parallel_group_if_none", lambda group, *_, **__: group or tp),
-        # Megatron picks its inner Adam at import. It only holds the state here, and torch's suits any device.
-        (optimizer, "USING_PYTORCH_OPTIMIZER", True),
     ]
 
 
@@ -213,18 +206,12 @@ def _for_gtp_without_te() -> list[Patch]:
 
 
 def _for_cpu() -> list[Patch]:
-    def type_as_on_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        kind = torch._C.TensorBase.type(tensor, *args, **kwargs)
-        return f"torch.cuda.{kind.split('.')[-1]}" if isinstance(kind, str) else kind
-
     return [
         # Buffers, schedules and SP mappings allocate on "the current device" or on "cuda".
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch, "zeros", _off_cuda(torch.zeros)),
         (torch, "tensor", _off_cuda(torch.tensor)),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
-        # The distributed optimizer sorts parameters by the names of their CUDA types.
-        (torch.Tensor, "type", type_as_on_cuda),
         # DDP and GTP order their work by streams and events; on a CPU it is in order already.
         (torch.cuda, "Stream", _Idle),
         (torch.cuda, "Event", _Idle),

@@ -179,4 +179,4 @@ def import_megatron() -> None:
                     "Reinstall the `cuda` extra, or uninstall transformer-engine."
                 ) from None
         importlib.import_module("megatron.core.models.gpt")
-        importlib.import_module("megatron.core.optimizer")
+        importlib.import_module("megatron.core.optimizer")  # DDP asks it for the layout of its buffers.

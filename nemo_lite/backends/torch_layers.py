@@ -1,5 +1,6 @@
 """Plain torch layers, for any device."""
 
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor, nn
 
 from nemo_lite.backends import torch_decoding, torch_delta_net
-from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend, HeadNorms
+from nemo_lite.backends.base import AdamStep, AdamTensors, AttentionKernel, Backend, HeadNorms, Rows
 from nemo_lite.backends.torch_attention import LARGEST_FLASH_HEAD, FlashAttention, PlainAttention
 from nemo_lite.batching.micro_batch import AttentionSpans
 from nemo_lite.families.layers import SWIGLU, Activation, Attention
@@ -45,6 +46,12 @@ class ClosingNorm(RMSNorm):
         return residual + super().forward(branch)
 
 
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    cos, sin, pairs = cos[:, None], sin[:, None], cos.shape[1]
+    first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(heads.dtype)
+
+
 def split_and_rotate(
     qkv: Tensor,
     kv_heads: int,
@@ -53,19 +60,13 @@ def split_and_rotate(
     spans: AttentionSpans | None,
     norms: HeadNorms | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    cos, sin, pairs = cos[:, None], sin[:, None], cos.shape[1]
-
-    def rotate(heads: Tensor) -> Tensor:
-        first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
-
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms is not None:
         query, key = (
             rms_norm(x.contiguous(), gain, norms.eps, norms.is_centred)
             for x, gain in ((query, norms.query_gain), (key, norms.key_gain))
         )
-    return rotate(query), *_for_each_answer(rotate(key), value.contiguous(), spans)
+    return rotate(query, cos, sin), *_for_each_answer(rotate(key, cos, sin), value.contiguous(), spans)
 
 
 def join_latent_heads(
@@ -79,15 +80,15 @@ def join_latent_heads(
 ) -> tuple[Tensor, Tensor, Tensor]:
     cos, sin, plain_dim = cos[:, None], sin[:, None], query.shape[2] - rotary_key.shape[1]
 
-    def rotate(heads: Tensor) -> Tensor:
+    def turn(heads: Tensor) -> Tensor:
         shape, within_pair = ((-1, 2), 3) if is_interleaved else ((2, -1), 2)
         first, second = heads.unflatten(2, shape).unbind(within_pair)
         turned = torch.stack([first * cos - second * sin, second * cos + first * sin], within_pair)
         return turned.flatten(2).to(heads.dtype)
 
     (query, rotary_query), (key, value) = (each.tensor_split([plain_dim], 2) for each in (query, expanded))
-    query = torch.cat([query, rotate(rotary_query)], 2)
-    key = torch.cat([key, rotate(rotary_key[:, None]).expand(-1, key.shape[1], -1)], 2)
+    query = torch.cat([query, turn(rotary_query)], 2)
+    key = torch.cat([key, turn(rotary_key[:, None]).expand(-1, key.shape[1], -1)], 2)
     return query, *_for_each_answer(key, value.contiguous(), spans)
 
 
@@ -99,6 +100,10 @@ def _for_each_answer(key: Tensor, value: Tensor, spans: AttentionSpans | None) -
 
 def glu(both: Tensor, activation: Activation) -> Tensor:
     gate, up = both.unflatten(-1, (-1, 2)).unbind(-1) if activation.is_interleaved else both.chunk(2, dim=-1)
+    return glu_of_parts(gate, up, activation)
+
+
+def glu_of_parts(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     if activation == SWIGLU:
         return F.silu(gate) * up
     if (limit := activation.limit) is not None:
@@ -107,27 +112,43 @@ def glu(both: Tensor, activation: Activation) -> Tensor:
     return gate * opening * (up + activation.up_offset)
 
 
-def weighted_glu(both: Tensor, activation: Activation, weights: Tensor) -> Tensor:
-    return glu(both, activation) * weights[:, None].to(both.dtype)
+def weighted_glu(
+    both: Tensor, activation: Activation, weights: Tensor, places: Tensor, _ends: Tensor
+) -> Tensor:
+    return glu(both, activation) * weights.view(-1, 1)[places].to(both.dtype)
 
 
-def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
-    return rows[places].sum(1)
+@torch.enable_grad()
+def weighted_glu_gradients(
+    both: Tensor, grad: Tensor, activation: Activation, weights: Tensor, places: Tensor, ends: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    both, weights = (each.detach().requires_grad_() for each in (both, weights))
+    result = weighted_glu(both, activation, weights, places, ends)
+    for_both, for_weights = torch.autograd.grad(result, (both, weights), grad)
+    return result.detach(), for_both, for_weights
 
 
-def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    is_aligned = all(size % 8 == 0 for size in matrices.shape[1:])  # torch's kernel needs rows of 16 bytes.
-    if rows.is_cuda and rows.dtype == torch.bfloat16 and is_aligned and len(rows):
-        return F.grouped_mm(rows, matrices, offs=ends)
-    spans = pairwise([0, *ends.tolist()])
-    return torch.cat(
-        [rows[start:stop] @ matrix for matrix, (start, stop) in zip(matrices, spans, strict=True)]
-    )
+def sum_rows(rows: Tensor, places: Tensor, ends: Tensor) -> Tensor:
+    is_used = places < ends[-1]
+    return rows[places * is_used].masked_fill_(~is_used[..., None], 0).sum(1)
 
 
-def add_grouped_gradient(total: Tensor, grads: Tensor, rows: Tensor, ends: Tensor) -> None:
-    for matrix, (start, stop) in zip(total, pairwise([0, *ends.tolist()]), strict=True):
-        add_weight_gradient(matrix, grads[start:stop], rows[start:stop])
+def _by_expert(rows: Rows, ends: Tensor) -> Iterator[Tensor]:
+    for start, stop in pairwise([0, *ends.tolist()]):
+        yield rows.values[start:stop] if rows.tokens is None else rows.values[rows.tokens[start:stop]]
+
+
+def grouped_product(
+    rows: Rows, matrices: Tensor, ends: Tensor, update: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    parts = [part @ matrices[expert] for expert, part in enumerate(_by_expert(rows, ends)) if len(part)]
+    results = torch.cat([*parts, matrices.new_zeros(rows.count - sum(map(len, parts)), matrices.shape[2])])
+    return results if update is None else results.add_(grouped_product(Rows(update[0]), update[1], ends))
+
+
+def add_grouped_gradient(total: Tensor, grads: Rows, rows: Rows, ends: Tensor) -> None:
+    for each in zip(total, _by_expert(grads, ends), _by_expert(rows, ends), strict=True):
+        add_weight_gradient(*each)
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -163,44 +184,30 @@ def add_weight_gradient(total: Tensor, grads: Tensor, hidden: Tensor) -> None:
         total.add_(grads.T @ hidden)
 
 
-def adopt_edits(weight: Tensor, master: Tensor) -> None:
-    """Where a weight is not its master, rounded, a callback has edited it, and the master must follow."""
-    if weight.dtype != master.dtype:
-        torch.where(weight == master.to(weight.dtype), master, weight, out=master)
-
-
-def adam(shards: list[AdamTensors], step: AdamStep) -> None:
-    if not shards:
-        return
-    if shards[0].exp_avg.dtype == torch.bfloat16:
-        for shard in shards:  # Only one shard's moments are in fp32 at a time.
-            wide = AdamTensors(*shard[:3], shard.exp_avg.float(), shard.exp_avg_sq.float())
-            adam([wide], step)
-            for stored, exact in (shard.exp_avg, wide.exp_avg), (shard.exp_avg_sq, wide.exp_avg_sq):
+def adam(shards: Iterable[AdamTensors], step: AdamStep) -> None:
+    for stored_master, grad, *stored_moments in shards:  # Only one shard is widened at a time.
+        master, *moments = (each.to(grad.device, torch.float32) for each in (stored_master, *stored_moments))
+        torch._fused_adamw_(
+            [master],
+            [grad],
+            moments[:1],
+            moments[1:],
+            max_exp_avg_sqs=[],
+            state_steps=[grad.new_full((), step.number)],
+            lr=step.lr,
+            beta1=step.betas[0],
+            beta2=step.betas[1],
+            weight_decay=step.weight_decay,
+            eps=step.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=grad.new_full((), step.grad_divisor) if step.grad_divisor > 1 else None,
+        )
+        stored_master.copy_(master)
+        for stored, exact in zip(stored_moments, moments, strict=True):
+            if stored.dtype == torch.bfloat16:
                 exact.view(torch.int32).add_(step.dither).bitwise_and_(-(2**16))
-                stored.copy_(exact)
-        return
-    weights, masters, grads, exp_avgs, exp_avg_sqs = map(list, zip(*shards, strict=True))
-    for weight, master in zip(weights, masters, strict=True):
-        adopt_edits(weight, master)
-    torch._fused_adamw_(
-        masters,
-        grads,
-        exp_avgs,
-        exp_avg_sqs,
-        max_exp_avg_sqs=[],
-        state_steps=[masters[0].new_full((), step.number)] * len(masters),
-        lr=step.lr,
-        beta1=step.betas[0],
-        beta2=step.betas[1],
-        weight_decay=step.weight_decay,
-        eps=step.eps,
-        amsgrad=False,
-        maximize=False,
-        grad_scale=masters[0].new_full((), step.grad_divisor) if step.grad_divisor > 1 else None,
-    )
-    for weight, master in zip(weights, masters, strict=True):
-        weight.copy_(master)
+            stored.copy_(exact)
 
 
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
@@ -221,11 +228,14 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         tunes_for_each_size=False,
         split_and_rotate=split_and_rotate,
         join_latent_heads=join_latent_heads,
+        rotate=rotate,
         glu=glu,
+        glu_of_parts=glu_of_parts,
         convolve=torch_delta_net.convolve,
         delta_rule=lambda _: torch_delta_net.PLAIN_DELTA_RULE,
         gated_norm=torch_delta_net.gated_norm,
         weighted_glu=weighted_glu,
+        weighted_glu_gradients=weighted_glu_gradients,
         sum_rows=sum_rows,
         grouped_product=grouped_product,
         add_grouped_gradient=add_grouped_gradient,

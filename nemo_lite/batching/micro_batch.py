@@ -20,7 +20,7 @@ from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.support.numbers import round_up
 
 _EMPTY: np.ndarray = np.zeros(0, np.int64)
-_FEW_KEYS = 3072  # Up to here our Triton attention kernel beats cuDNN. At 4,096 they are level.
+FEW_KEYS = 3072  # Up to here our Triton attention kernel beats cuDNN. At 4,096 they are level.
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ def _attention_spans(
         next_copies=next_copies,
         slot_bounds=_bounds([slot.size for slot in slots]),
         longest_slot=max(len(slot.prefix) + slot.size for slot in slots),
-        is_short=sum(queries * seen for queries, seen in spans) <= _FEW_KEYS * len(holdings[cp_rank]),
+        is_short=sum(queries * seen for queries, seen in spans) <= FEW_KEYS * len(holdings[cp_rank]),
         padded_rows=None if packing.packed else len(slots),
     )
 

@@ -18,6 +18,7 @@ class Case:
     micro_batch_tokens: int | None = 16384  # The Megatron baseline has this budget. None takes the default.
     row_length: int | None = None  # in place of the workload's lengths
     step_tokens: int = 32768  # with row_length
+    rows: int | None = None  # Those of a step, in place of the workload's number.
     teacher: str | None = None  # A shape.
     overrides: tuple[str, ...] = ()
     baselines: tuple[str, ...] = ()
@@ -26,7 +27,7 @@ class Case:
     def rows_per_step(self) -> int:
         if self.row_length:
             return self.step_tokens // self.row_length
-        return workload.ROWS_PER_STEP["dpo" if self.task in ("dpo", "reward") else "sft"]
+        return self.rows or workload.ROWS_PER_STEP["dpo" if self.task in ("dpo", "reward") else "sft"]
 
     def write(self, folder: Path) -> list[str]:
         """Write the model's config and the rows, and return the recipe's overrides."""
@@ -103,6 +104,9 @@ CASES = {
     ),
     "moe-30b": _MOE_30B,
     "moe-30b-nf4": replace(_MOE_30B, micro_batch_tokens=8192, overrides=(*_MOE_30B.overrides, _TORCH, _NF4)),
+    "granite-moe": Case(shape="granite-moe", micro_batch_tokens=None),
+    "phi4-mini": Case(shape="phi4-mini", micro_batch_tokens=None, overrides=(_LORA,)),
+    "offload-8b": Case(shape="8b", micro_batch_tokens=None, rows=256, overrides=("optim.offload=true",)),
     "moonlight": _MOONLIGHT,
     "moonlight-transformers": replace(_MOONLIGHT, overrides=("model.backend=transformers",)),
     "lora-3b": Case(shape="3b", micro_batch_tokens=None, overrides=(_LORA,)),
@@ -118,3 +122,4 @@ CASES |= {
     for shape, rows in {"qwen3.5": 2, "gemma3": 16, "gemma4": 4, "gpt-oss": 2}.items()
 }
 CASES |= {f"rows-{k}k": Case(row_length=k * 1024, micro_batch_tokens=k * 1024) for k in (4, 8, 16, 32)}
+CASES |= {f"{name}-torch": replace(CASES[name], overrides=(_TORCH,)) for name in ("rows-16k", "rows-32k")}

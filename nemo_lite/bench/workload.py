@@ -29,8 +29,16 @@ SHAPES: dict[str, dict[str, Any]] = {
     "8b": _LLAMA | _sizes(4096, 14336, 32, tied=False),
     "qwen3": _QWEN3 | _sizes(2048, 6144, 28, tied=True) | {"num_attention_heads": 16},  # Qwen3-1.7B
     "qwen3-8b": _QWEN3 | _sizes(4096, 12288, 36, tied=False) | {"num_attention_heads": 32},
+    "qwen3-32b": _QWEN3 | _sizes(5120, 25600, 64, tied=False) | {"num_attention_heads": 64},
     "moe-30b": _QWEN3_MOE | _sizes(2048, 6144, 48, tied=False),  # Qwen3-30B-A3B
     "moe": _QWEN3_MOE | _sizes(2048, 6144, 4, tied=False) | {"vocab_size": 12800},  # A twelfth of it.
+    # Granite-3.1-3B-A800M
+    "granite-moe": {"model_type": "granitemoe", "vocab_size": 49155, "num_attention_heads": 24}
+    | _sizes(1536, 512, 32, tied=True)
+    | {"num_key_value_heads": 8, "num_local_experts": 40, "num_experts_per_tok": 8},
+    "phi4-mini": {"model_type": "phi3", "vocab_size": 200064, "num_attention_heads": 24}
+    | _sizes(3072, 8192, 32, tied=True)
+    | {"num_key_value_heads": 8, "partial_rotary_factor": 0.75},
     # These are transformers' default shapes, cut in depth so that the baselines fit one card too.
     "qwen3.5": {"model_type": "qwen3_5_text", "vocab_size": 248320, "num_hidden_layers": 4},  # Qwen3.5-9B
     "gemma3": {"model_type": "gemma3_text", "vocab_size": 262208, "num_hidden_layers": 12},

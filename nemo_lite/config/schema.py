@@ -220,11 +220,11 @@ class OptimSettings(Section):
     decay_steps: Positive = 0.1
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.0
     moments: Literal["fp32", "bf16"] = "fp32"
+    offload: bool = False
 
-    @property
-    def moment_bytes(self) -> int:
-        """Of both of Adam's moments, for one trained value."""
-        return 4 if self.moments == "bf16" else 8
+    def state_bytes(self, weight_bytes: int) -> int:
+        """For one trained value: Adam's two moments, and what its weight lacks of an fp32 master."""
+        return (4 if self.moments == "bf16" else 8) + 4 - weight_bytes
 
 
 class PeftSettings(Section):

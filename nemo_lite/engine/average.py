@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_swa_avg_fn
 
-from nemo_lite.engine.adamw import MegatronOptimizer, Shard
+from nemo_lite.engine.adamw import MegatronOptimizer
+from nemo_lite.engine.shards import Shard
 
 
 class WeightAverage:
@@ -25,7 +26,7 @@ class WeightAverage:
         self._avg_fn, self._multi_avg_fn = avg_fn or get_swa_avg_fn(), multi_avg_fn
         # These hold the average or, while that is in the model, the weights that training goes on from.
         self._spares = {
-            shard.master: torch.zeros_like(shard.master, device=device)
+            shard: torch.zeros_like(shard.grad, device=device)
             for shard in optimizer.shards()
             if shard.moments
         }
@@ -39,14 +40,16 @@ class WeightAverage:
 
     def _spare(self, shard: Shard) -> Tensor:
         """Frozen values are their own average."""
-        return self._spares.get(shard.master, shard.master)
+        return self._spares.get(shard, shard.master)
+
+    def _pairs(self) -> list[tuple[Shard, Tensor]]:
+        return [(shard, self._spares[shard]) for shard in self._optimizer.shards() if shard.moments]
 
     @torch.no_grad()
     def update(self) -> None:
-        self._optimizer.adopt_edits()
         updates = torch.tensor(self.updates)
-        for master, average in self._spares.items():
-            values = master.to(average.device)
+        for shard, average in self._pairs():
+            values = shard.master.to(average.device)
             if self.updates == 0:
                 average.copy_(values)
             elif self._multi_avg_fn is not None:
@@ -60,10 +63,9 @@ class WeightAverage:
         """Put the average into the model, or take it out. Before the first update there is none to put in."""
         if self.updates == 0 or in_model == self._is_in_model:
             return
-        self._optimizer.adopt_edits()
-        for master, spare in self._spares.items():
-            replaced = master.clone()
-            master.copy_(spare)
+        for shard, spare in self._pairs():
+            replaced = shard.master.to(spare.device, copy=True)
+            shard.master.copy_(spare)
             spare.copy_(replaced)
         self._is_in_model = in_model
         self._optimizer.masters_changed()

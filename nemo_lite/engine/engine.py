@@ -1,6 +1,5 @@
 """This rank's model, and the two things that it does with a step: score it, or make its gradients."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core import distributed
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from nemo_lite.backends.base import Backend
-from nemo_lite.backends.megatron_private import Patches, choose_gtp_reduction, release_model
+from nemo_lite.backends.megatron_private import Patches, choose_gtp_reduction
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.step import Step
 from nemo_lite.batching.targets import TokenGradient
@@ -21,6 +19,7 @@ from nemo_lite.config.schema import Settings
 from nemo_lite.engine.adamw import MegatronOptimizer
 from nemo_lite.engine.frozen import UnsavedValues, frozen_spans
 from nemo_lite.engine.pipeline import run_schedule
+from nemo_lite.engine.replicas import Replicas
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
@@ -116,33 +115,14 @@ class Engine:
     def prepare_to_train(self) -> MegatronOptimizer:
         """Add the gradient buffers and the optimizer state, which scoring alone does not need."""
         if self.optimizer is None:
-            settings, groups, config = self.settings, self.groups.collection, self.gpt.config
-            options = distributed.DistributedDataParallelConfig(
-                use_distributed_optimizer=True,
-                grad_reduce_in_fp32=True,
-                overlap_grad_reduce=settings.parallel.overlap_grad_reduce,
-                overlap_param_gather=settings.parallel.overlap_param_gather,
-            )
             with self.megatron_running():
-                self._wrapped = distributed.DistributedDataParallel(
-                    config, options, self.gpt, pg_collection=groups
-                )
                 self.optimizer = MegatronOptimizer(
-                    self._wrapped,
-                    settings.optim,
-                    groups,
-                    self.patches,
+                    Replicas(self.gpt, self.settings.parallel, self.groups, self.patches),
+                    self.settings.optim,
                     self.backend,
                     lambda parameter: frozen_spans(self.pieces[parameter], parameter.numel(), self.model),
                 )
-            weakref.finalize(self, release_model, self._wrapped)
-            config.no_sync_func = self._wrapped.no_sync
-            # The loss is divided already, so the schedule's count of tokens is dropped. An interleaved
-            # schedule's chunks are all views of the one model.
-            wrapped = [self._wrapped]
-            config.finalize_model_grads_func = lambda _chunks, _tokens, **options: (
-                distributed.finalize_model_grads(wrapped, **options)
-            )
+            self._wrapped = self.optimizer.replicas.wrapped
         return self.optimizer
 
     def warm_up(self, steps: Iterable[Step]) -> None:
@@ -159,6 +139,8 @@ class Engine:
     @contextmanager
     def initial_weights(self, other: InitialWeights | None = None) -> Iterator[None]:
         """Hold the weights of `model.path`, or `other`. Those that the model has now come back afterwards."""
+        with self.megatron_running():
+            ensure_params_ready(self.pieces)
         edited = {}
         if other is not None or checksums(self.pieces) != self._initial_checksums:
             edited = {parameter: parameter.data.to("cpu", copy=True) for parameter in self.pieces}
@@ -220,7 +202,7 @@ class Engine:
             choose_gtp_reduction(self.pieces)
         with self.megatron_running():
             balance_loss, balance_gradient = self._balance(step)
-            self._wrapped.zero_grad_buffer()
+            optimizer.replicas.start_gradients()
             shares = self._run(
                 step, loss_of, token_gradient, counts_routing=True, balance_gradient=balance_gradient
             )

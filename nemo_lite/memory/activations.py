@@ -11,7 +11,7 @@ from itertools import chain
 from operator import eq, mul
 
 from nemo_lite.backends.runtime import LEAST_QUERY_BLOCK, SINK_COLUMNS, Runtime
-from nemo_lite.batching.micro_batch import MicroBatch
+from nemo_lite.batching.micro_batch import FEW_KEYS, MicroBatch
 from nemo_lite.batching.packing import last_layer_rows
 from nemo_lite.batching.sequences import CHUNK
 from nemo_lite.config.schema import Settings
@@ -130,10 +130,12 @@ class Activations:
         hidden, mlp = self._model.hidden_size, layer.mlp
         if isinstance(mlp, Mlp):
             return recomputed + 2 * tokens * (mlp.width // self._layout.tp + hidden) * self._size
-        # The rows' gradient exists twice, and twice more while it is exchanged or an adapter adds to it.
-        copies = 1 + (self._layout.expert_ranks > 1 or self._is_lora)
-        inner = 2 * mlp.width // self._layout.expert_tp
-        return recomputed + self._expert_rows(mlp, tokens) * (copies * hidden + inner) * self._size
+        arriving, rows = self._expert_rows(mlp, tokens)
+        # The gate and up are made again if they were not kept. The tokens that arrive have a gradient
+        # before the experts and one after them.
+        is_kept = not (self._layout.gathers_for_experts(mlp.chosen) or recomputed)
+        inner = (1 if is_kept else 3) * mlp.width // self._layout.expert_tp
+        return recomputed + (rows * (hidden + inner) + 2 * arriving * hidden) * self._size
 
     def _layer(self, index: int, mlp_tokens: int) -> int:
         layer, tokens, hidden = self._model.layers[index], self._sizes.tokens, self._hidden(mlp_tokens)
@@ -183,7 +185,7 @@ class Activations:
     def _heads(self, attention: Attention) -> int:
         sizes, runtime, tp = self._sizes, self._runtime, self._layout.tp
         # torch's attention kernels need keys and values of one size, so the narrower are padded.
-        is_padded = not runtime.has_kernels or (runtime.backend != "te" and self._layout.cp > 1)
+        is_padded = not runtime.has_kernels
         both = attention.head_dim, attention.value_dim
         size = max(both) if is_padded else sum(both) // 2
         query, key = attention.heads // tp * size, attention.local_kv_heads(tp) * size
@@ -198,8 +200,9 @@ class Activations:
                 # Each block of queries has a mask over the keys that it sees.
                 core += sizes.tokens * min(sizes.keys_in_span, window + max(window, LEAST_QUERY_BLOCK))
         else:
-            # Transformer Engine passes the keys round the CP ranks, and each keeps only its own.
-            keys = sizes.tokens if runtime.backend == "te" and self._layout.cp > 1 else sizes.keys
+            # Transformer Engine passes long rows' keys round the CP ranks, and each keeps only its own.
+            is_ring = runtime.backend == "te" and self._layout.cp > 1 and sizes.keys_in_span > FEW_KEYS
+            keys = sizes.tokens if is_ring else sizes.keys
             core = 2 * sizes.tokens * query + 2 * keys * key
             is_copied = runtime.precision == "fp8" and not self._is_lora
         is_copied |= is_padded and attention.value_dim < size
@@ -237,27 +240,36 @@ class Activations:
         inputs = self._input(self._hidden(tokens), linears[0]) + self._input(inner, linears[1])
         return self._glu(mlp.activation, inner) + inputs + self._narrow(tokens, *linears)
 
-    def _expert_rows(self, experts: Experts, tokens: int) -> int:
-        """With an even load, a rank receives as many rows as it sends."""
-        return tokens // self._split * experts.chosen * self._layout.expert_tp
+    def _expert_rows(self, experts: Experts, tokens: int) -> tuple[int, int]:
+        """The hidden states that arrive at this rank's experts, and the rows that they have room for."""
+        layout, own = self._layout, tokens // self._split
+        if layout.expert_ranks == 1 or layout.gathers_for_experts(experts.chosen):
+            arriving = own * layout.expert_ranks
+            return arriving, arriving * min(experts.chosen, experts.count // layout.ep)
+        # With an even load, a rank receives as many rows as it sends.
+        return own * experts.chosen * layout.expert_tp, own * experts.chosen * layout.expert_tp
 
     def _experts(self, experts: Experts, tokens: int) -> int:
-        rows, linears = self._expert_rows(experts, tokens), ("mlp.experts.gate_up", "mlp.experts.down")
-        inner = rows * experts.width // self._layout.expert_tp
-        kept = 0 if self._runtime.has_kernels else inner  # torch keeps the rows before their weighting too.
-        for linear, inputs in zip(linears, (rows * self._model.hidden_size, inner), strict=True):
-            kept += inputs if not self._is_lora or linear in self._adapted else 0
-        if experts.shared is None and not self._is_lora:  # A shared expert keeps the router's input anyway.
+        (arriving, rows), layout = self._expert_rows(experts, tokens), self._layout
+        kept, narrow = arriving * self._model.hidden_size, 0
+        if not layout.gathers_for_experts(experts.chosen):
+            kept += rows * 2 * experts.width // layout.expert_tp
+            narrow = self._narrow(rows, "mlp.experts.gate_up")
+        # A shared expert keeps the router's input anyway, and so do experts that need no exchange.
+        if experts.shared is None and not self._is_lora and layout.expert_ranks > 1:
             kept += self._hidden(tokens)
+        elif experts.shared is not None and layout.expert_ranks == 1 and not experts.has_own_norms:
+            kept -= self._input(self._hidden(tokens), "mlp.shared.gate_up") // self._size
         kept += self._hidden(tokens) if experts.shared_is_gated else 0
-        if experts.has_biases:  # These are the ones and zeros that pick each row's bias.
-            kept += 2 * rows * experts.count // self._layout.ep
         if experts.has_own_norms:  # The router has an input of its own, and two norms close the branches.
             kept += 3 * self._norm(self._hidden(tokens)) // self._size
-        scores = tokens // self._split * experts.count * 4
+        if ranks := self._rank * self._adapted["mlp.experts.gate_up"]:  # The adapters' B, spread out.
+            kept += experts.count // layout.ep * ranks * 2 * experts.width // layout.expert_tp
+        if self._adapted["mlp.experts.down"]:
+            kept += experts.count // layout.ep * self._rank * self._model.hidden_size
+        scores_and_order = tokens // self._split * experts.count * 4 + rows * 28
         shared = self._dense(experts.shared, tokens, "mlp.shared") if experts.shared else 0
-        glu = self._glu(experts.activation, inner)
-        return kept * self._size + glu + scores + shared + self._narrow(rows, *linears)
+        return kept * self._size + scores_and_order + shared + narrow
 
     def _hidden(self, tokens: int) -> int:
         """The values of a hidden state, which SP splits."""

@@ -8,12 +8,16 @@ from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.memory.activations import NotEstimated
+from nemo_lite.memory.peak import Peak
 from nemo_lite.support.numbers import round_up
 
 # Below this a GPU idles, so a run that does not fit needs another remedy.
 LEAST_TOKENS = 2048
-# The estimate may be a tenth too low, and the CUDA context and the allocator's gaps need room as well.
-_SAFE_SHARE = 0.85
+# The rest of a GPU is left to what is no tensor: the CUDA context, NCCL's buffers and the allocator's gaps.
+TENSOR_SHARE = 0.9
+_MARGIN = (
+    0.08  # The estimate of what a step adds to the weights and their state may be too low by this share.
+)
 
 
 def chooses_budget(settings: Settings, runtime: Runtime) -> bool:
@@ -31,13 +35,17 @@ def with_planned_budget(
     model: Architecture,
     runtime: Runtime,
     gpu_bytes: float,
-    peak_bytes: Callable[[Packing], int],
+    peak_of: Callable[[Packing], Peak],
 ) -> Packing:
-    """`peak_bytes` estimates the run under a packing. Where it cannot, the fixed default stays."""
+    """`peak_of` estimates the run under a packing. Where it cannot, the fixed default stays."""
     trial = replace(packing, token_budget=runtime.saturating_tokens(model, packing.layout))
     try:
-        while trial.token_budget > LEAST_TOKENS and peak_bytes(trial) > _SAFE_SHARE * gpu_bytes:
+        while trial.token_budget > LEAST_TOKENS and not _fits(peak_of(trial), gpu_bytes):
             trial = replace(trial, token_budget=smaller(trial.token_budget))
     except NotEstimated:
         return packing
     return trial
+
+
+def _fits(peak: Peak, gpu_bytes: float) -> bool:
+    return peak.total + _MARGIN * (peak.total - peak.resting) <= TENSOR_SHARE * gpu_bytes

@@ -115,7 +115,7 @@ class _Stage:
     def __init__(
         self, model: TrainedModel, runtime: Runtime, layout: Layout, stage: int, settings: Settings
     ) -> None:
-        quantizes, self._moment_bytes = settings.model.quantize, settings.optim.moment_bytes
+        quantizes, self._optim = settings.model.quantize, settings.optim
         self._model, self._runtime, self._layout, self._stage = model, runtime, layout, stage
         self._size = runtime.dtype.itemsize
         self._is_first, self._is_last = stage == 0, stage == layout.pp - 1
@@ -125,7 +125,7 @@ class _Stage:
         # The tensors of one parameter are treated alike, so the first stands for them all.
         held = [rows[0] for rows in model.on_stage(layout, stage).values()]
         self._parameters = [(row, self._values(row)) for row in held]
-        # A parameter that is frozen in part has a whole gradient and master, but moments only for the rest.
+        # A parameter that is frozen in part has a whole gradient, but optimizer state only for the rest.
         self._trained = [
             (row, values, updated / self._whole_size(row))
             for row, values in self._parameters
@@ -144,17 +144,21 @@ class _Stage:
         }
 
     @property
-    def state(self) -> Items:
-        """What is held between two steps."""
-        layout, size = self._layout, self._size
-        # Two moments and an fp32 master, which in an fp32 run is the weight itself. The ranks that hold the
-        # same values share them.
+    def optimizer_bytes(self) -> int:
+        """The ranks that hold the same values share their state."""
+        layout, each = self._layout, self._optim.state_bytes(self._size)
         peers = {True: layout.dp * layout.cp, False: layout.stage_size // layout.expert_ranks}
-        optimizer = sum(
-            int(values * (self._moment_bytes * share + (0 if size == 4 else 4))) // peers[row.expert is None]
-            for row, values, share in self._trained
+        return sum(
+            int(values * share * each) // peers[row.expert is None] for row, values, share in self._trained
         )
-        return self._built | {"Optimizer state": optimizer} | self._buffers()
+
+    @property
+    def state(self) -> Items:
+        """What the device holds between two steps."""
+        is_offloaded = self._optim.offload and self._runtime.device_type == "cuda"
+        return (
+            self._built | {"Optimizer state": 0 if is_offloaded else self.optimizer_bytes} | self._buffers()
+        )
 
     def moments(self, activations: Activations, targets: int, teachers_logits: int) -> list[Items]:
         """What is held at each of the points where the peak can be."""

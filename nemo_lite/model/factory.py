@@ -32,6 +32,7 @@ class BatchContext(PackedSeqParams):
     routed: dict[int, Tensor] | None = None
     balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
     routes: Tensor | None = None  # [tokens, layers, K]: the experts to take. -1 leaves it to the router.
+    most_tokens: int | None = None  # Of any rank that shares the experts. The first mixture finds it out.
     cache: CachedPass | None = None  # In generation this takes the place of `batch`.
 
 
@@ -111,24 +112,6 @@ class LayerFactory:
 def no_norm(hidden: Tensor) -> tuple[Tensor, Tensor]:
     """It stands for the norm that opens a branch, where the branch holds that norm itself."""
     return hidden, hidden
-
-
-class AddProduct(torch.autograd.Function):
-    """outputs + narrow · bᵀ, written over `outputs`: no backward pass reads a linear layer's own result."""
-
-    @staticmethod
-    def forward(ctx: Any, outputs: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(narrow, b)
-        return outputs.data.flatten(0, -2).addmm_(narrow, b.T).view(outputs.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (narrow, b), rows, (_, for_narrow, for_b) = (
-            ctx.saved_tensors,
-            grad.flatten(0, -2),
-            ctx.needs_input_grad,
-        )
-        return grad, rows @ b if for_narrow else None, rows.T @ narrow if for_b else None
 
 
 def already_added(weight: Any) -> Tensor | None:

@@ -48,16 +48,18 @@ class DecoderLayer(nn.Module):
             self.attention = GatedDeltaNet(layer.attention, factory)
         self.attention_closing_norm = self._closing_norm()
         unfused = replace(factory, fuses_norms=False)  # A router must read the normed input.
+        only_adds = not (layer.has_closing_norms or layer.has_output_scale)
         self.mlp: nn.Module
         if isinstance(layer.mlp, Mlp):
             self.mlp_norm, self.mlp = factory.residual_norm(), GatedMlp(layer.mlp, factory)
         elif layer.mlp.has_own_norms:
             self.mlp_norm, self.mlp = no_norm, ExpertsWithOwnNorms(layer.mlp, index, unfused)
         else:
-            self.mlp_norm, self.mlp = unfused.residual_norm(), MixtureOfExperts(layer.mlp, index, unfused)
+            self.mlp_norm = unfused.residual_norm()
+            self.mlp = MixtureOfExperts(layer.mlp, index, unfused, only_adds)
         self.mlp_closing_norm = self._closing_norm()
         self.output_scale = factory.parameter(1, dtype=torch.float32) if layer.has_output_scale else None
-        is_plain = layer.residual_scale == 1 and not (layer.has_closing_norms or layer.has_output_scale)
+        is_plain = layer.residual_scale == 1 and only_adds
         self.takes_sums = is_plain and all(
             hasattr(each, "after_sum") for each in (self.attention_norm, self.mlp_norm)
         )

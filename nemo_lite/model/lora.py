@@ -1,7 +1,7 @@
 """LoRA (Hu et al. 2021, arXiv 2106.09685), with PEFT's factors: an A and a B for each projection."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,27 +10,15 @@ from torch import Tensor, nn
 from nemo_lite.families.table import OUTPUTS, ROUTER, RankPlace, TensorRow
 from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.across_tp import after_split_inputs, before_split_outputs
-from nemo_lite.model.factory import AddProduct, LayerFactory
+from nemo_lite.model.factory import LayerFactory
+from nemo_lite.model.low_rank import AddProduct, Narrow
 from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
 
 
-class _Narrow(torch.autograd.Function):
-    """It gives inputs · aᵀ, and hands the inputs on to the linear layer.
-
-    So the backward pass gets that layer's gradient of the inputs, and the product adds to it in place. Left
-    to autograd, writing a second gradient and adding the two would move twice as many bytes.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(inputs, a)
-        return inputs.squeeze(1) @ a.T, inputs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, from_linear: Tensor) -> tuple[Tensor, Tensor | None]:
-        inputs, a = ctx.saved_tensors
-        for_a = grad.T @ inputs.squeeze(1) if ctx.needs_input_grad[1] else None
-        return from_linear.squeeze(1).addmm_(grad, a).view_as(inputs), for_a
+@cache
+def _second_stream(device: torch.device) -> Any:
+    """There is only one, as cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
 
 
 class Adapter(nn.Module):
@@ -66,11 +54,20 @@ class Adapter(nn.Module):
         self.a = factory.parameter(count * rank, inputs, **marks)
         self.b = factory.parameter(len(self.places[0]), rank, sequence_parallel=not self.splits_outputs)
         self.held: Tensor | None = None  # While the model generates, this is `spread_b`, which cannot change.
+        self.beside = _second_stream(self.a.device) if self.a.is_cuda else None
 
     def forward(self, linear: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, None]:
         """It stands in for `linear`, which is the adapted layer's own `forward`."""
-        narrow, inputs = _Narrow.apply(inputs, self.a)
-        outputs, _ = linear(inputs)
+        if self.beside is not None and torch.cuda.is_current_stream_capturing():
+            # With few tokens the narrow product is all latency, so a graph runs it beside the layer's own.
+            self.beside.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.beside):
+                narrow = inputs.squeeze(1) @ self.a.T
+            outputs, _ = linear(inputs)
+            torch.cuda.current_stream().wait_stream(self.beside)
+        else:
+            narrow, inputs = Narrow.apply(inputs, self.a)
+            outputs, _ = linear(inputs)
         # The linear layer's exchange between TP ranks is repeated here, on values as narrow as the rank.
         if not self.reads_latent:
             across_tp = before_split_outputs if self.splits_outputs else after_split_inputs

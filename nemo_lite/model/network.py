@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.choose import choose_backend
+from nemo_lite.backends.long_spans import long_spans
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.packing import Packing, last_layer_rows
@@ -151,9 +152,12 @@ class OwnNetwork(Network):
             tokens = len(batch.tokens) // (layout.tp if layout.sequence_parallel else 1)
             attention = [(size - 1).bit_length() for size in batch.spans.sizes]
             read = 0 if context.read is None else last_layer_rows(len(context.read))
+            if not seen:
+                self._compile([*one_of_each_kind, layers[-1]], tokens, context)
             # The rows' lengths decide the attention kernel.
             windows = {window for window in self.model.architecture.windows if window}
             attention += [batch.spans.is_short, *(batch.spans.longest_slot > window for window in windows)]
+            attention += [each for span in long_spans(batch.spans.lengths) for each in span.shape]
             for chosen, sizes in (
                 (one_of_each_kind, (tokens, *attention)),
                 (layers[-1:], (read,)),
@@ -162,6 +166,14 @@ class OwnNetwork(Network):
                     seen.add(sizes)
                     for layer in chosen:
                         self._run_on_zeros(layer, tokens, context)
+
+    def _compile(self, layers: list[Any], tokens: int, context: BatchContext) -> None:
+        if self.runtime.has_kernels and self.runtime.scaling != "delayed":  # That would remember the garbage.
+            from nemo_lite.backends.kernels.ahead import compiling_only
+
+            with compiling_only(self.device):
+                for layer in dict.fromkeys(layers):
+                    self._run_on_zeros(layer, tokens, context)
 
     def _run_on_zeros(self, layer: Any, tokens: int, context: BatchContext) -> None:
         """Forward and backward, with none of DDP's gradient hooks fired."""
@@ -222,14 +234,8 @@ class OwnNetwork(Network):
     @property
     def never_waits(self) -> bool:
         """Whether a step of generation waits for neither the host nor a peer, so that it can be a graph."""
-        layout, model = self.groups.layout, self.model.architecture
-        if not self.runtime.has_kernels or layout.tp * layout.pp * layout.gtp * layout.expert_ranks > 1:
-            return False
-        if model.experts is None:
-            return True
-        # Otherwise torch's grouped product is a loop on the host.
-        is_aligned = model.hidden_size % 8 == model.experts.width % 8 == 0
-        return is_aligned and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+        layout = self.groups.layout
+        return self.runtime.has_kernels and layout.tp * layout.pp * layout.gtp * layout.expert_ranks == 1
 
     @cached_property
     def capture_stream(self) -> Any:

@@ -37,6 +37,7 @@ class ProcessGroups:
     world: dist.ProcessGroup  # This one is for tensors on the run's device.
     control: dist.ProcessGroup  # Decisions and objects go over gloo, so that they never wait for the GPU.
     experts: dist.ProcessGroup  # The EP and expert TP ranks, which exchange tokens.
+    experts_control: dist.ProcessGroup  # The same ranks, over gloo.
 
     @property
     def data_rank(self) -> int:
@@ -61,7 +62,7 @@ def build_groups(
         if groups != (expected := grid.groups(*_FIELD_AXES[field])):
             raise NemoLiteError(f"The collection's {field} groups are {groups}; its axes give {expected}.")
 
-    def make_groups(groups: Groups, purpose: str = "model") -> Any:
+    def make_groups(groups: Groups, purpose: str = "model", backend: str = backend) -> Any:
         """Every rank must take part in making every group. This returns the one that it belongs to."""
         made = [group_of(ranks, backend, parallel, purpose) for ranks in groups]
         return next(
@@ -88,7 +89,10 @@ def build_groups(
         expt_gtp_remat=None,
         tp_ep_pp=fields["mp"],
     )
-    return ProcessGroups(layout, collection, fields["intra_dist_opt"], control, expert_groups["experts"])
+    experts = hosts = expert_groups["experts"]
+    if layout.expert_ranks > 1:
+        hosts = make_groups(grid.expert_groups(layout)["experts"], "experts", "gloo")
+    return ProcessGroups(layout, collection, fields["intra_dist_opt"], control, experts, hosts)
 
 
 def group_of(ranks: Sequence[int], backend: str, parallel: ParallelSettings, purpose: str = "model") -> Any:

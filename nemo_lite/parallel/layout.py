@@ -9,6 +9,8 @@ from nemo_lite.config.schema import ParallelSettings, PrecisionSettings
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.numbers import round_up
 
+MOST_GATHERING = 8  # A rank needs room for up to this many times its usual rows.
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -63,6 +65,13 @@ class Layout:
     def expert_ranks(self) -> int:
         """How many ranks hold one copy of a layer's experts between them."""
         return self.ep * self.expert_tp
+
+    def gathers_for_experts(self, chosen: int) -> bool:
+        """Whether each of those ranks gets all their tokens, in place of only its own experts' rows.
+
+        That needs no wait for the routers. With many ranks for a token's `chosen` experts, it moves too much.
+        """
+        return self.expert_ranks > 1 and self.ep <= min(2 * chosen, MOST_GATHERING)
 
     @property
     def data_ranks(self) -> int:

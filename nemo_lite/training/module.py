@@ -3,6 +3,7 @@
 import datetime
 import gc
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from omegaconf import DictConfig
 from torch import Tensor
 
@@ -331,7 +333,15 @@ class GPTModule(lightning.LightningModule):
             self._must_check_rows = False
         self.score_reference()
 
-    on_train_start = on_validation_start = on_test_start = on_predict_start = _before_the_first_batch
+    on_validation_start = on_test_start = on_predict_start = _before_the_first_batch
+
+    def on_train_start(self) -> None:
+        self._before_the_first_batch()
+        watchers = self, *self.trainer.callbacks  # type: ignore[attr-defined]
+        self.engine.prepare_to_train().replicas.gather_in_forward(not any(map(_may_read_weights, watchers)))
+
+    def on_train_end(self) -> None:
+        self.engine.prepare_to_train().replicas.gather_in_forward(False)
 
     def score_reference(self) -> None:
         """The reference is scored once, before a checkpoint or an update replaces the initial weights."""
@@ -440,6 +450,13 @@ def _engine_of(run: PreparedRun, groups: Any, device: torch.device) -> Engine:
     return Engine(
         run.settings, run.model, run.weights, groups, device, run.source, only_scores=run.is_teacher
     )
+
+
+def _may_read_weights(watcher: Any) -> bool:
+    """A user's hook must find all weights up to date, which an overlapped gather leaves for later."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(watcher).__mro__}
+    known = {"nemo_lite", "lightning", "torch", *sys.stdlib_module_names}
+    return isinstance(watcher, LambdaCallback) or not packages <= known
 
 
 def _forget_best_values(callback_states: dict[str, Any]) -> None:

@@ -280,10 +280,10 @@ class PreparedRun:
         ):
             return packing
 
-        def peak_bytes(trial: Packing) -> int:
-            return self.peak(runtime, trial, self.largest_rows(trial, self.order.steps_per_epoch)).total
+        def peak_with(trial: Packing) -> Peak:
+            return self.peak(runtime, trial, self.largest_rows(trial, self.order.steps_per_epoch))
 
-        return with_planned_budget(packing, self.architecture, runtime, gpu_bytes, peak_bytes)
+        return with_planned_budget(packing, self.architecture, runtime, gpu_bytes, peak_with)
 
     def report(self) -> None:
         report_start(self.settings, self.source, self.model, self.data)

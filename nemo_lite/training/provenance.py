@@ -36,7 +36,7 @@ class Provenance:
         run, settings, data = self.run, self.run.settings, self.run.data
         task = (settings.task.model_fields_set | _OF_EVERY_TASK) - _MAY_CHANGE
         include: Any = dict.fromkeys(("loss", "peft"), True) | {
-            "optim": type(settings.optim).model_fields.keys() - {"moments"},
+            "optim": type(settings.optim).model_fields.keys() - {"moments", "offload"},
             "task": task,
             "data": _DATA_INVARIANTS,
         }

@@ -12,9 +12,9 @@ from torch import Tensor
 from nemo_lite.checkpoint.io import Snapshot
 from nemo_lite.checkpoint.manifest import Manifest, StoredCheckpoint
 from nemo_lite.checkpoint.tensors import CURRENT, WEIGHT, Box, load_boxes
-from nemo_lite.engine.adamw import Shard
 from nemo_lite.engine.average import WeightAverage
 from nemo_lite.engine.engine import Engine
+from nemo_lite.engine.shards import Shard
 from nemo_lite.model.pieces import cut, trained_parts
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
@@ -39,11 +39,10 @@ def boxes(engine: Engine, values_of: Callable[[Shard], dict[str, Tensor]], each_
 def _shards(engine: Engine) -> Iterator[Shard]:
     """A tensor is held whole if there is no optimizer, or if it was frozen before that was built."""
     if engine.optimizer is not None:
-        engine.optimizer.adopt_edits()
         yield from engine.optimizer.shards()
     for parameter, pieces in engine.pieces.items():
         if not hasattr(parameter, "main_grad") and any(trained_parts(pieces, engine.model)):
-            yield Shard(parameter, 0, parameter.numel(), parameter.data, {})
+            yield Shard(parameter, 0, parameter.numel(), {})
 
 
 def _is_saved_by_this_rank(parameter: Any, engine: Engine) -> bool:
@@ -130,7 +129,8 @@ def gather_weights(engine: Engine) -> Iterator[tuple[str, Tensor]]:
         whole = torch.empty(shape) if is_first else None
         for slab in _slabs(name, shape, engine.device):
             for box in mine[name]:
-                slab.fill_from(box.values, box.offsets)
+                part = box.overlap(slab.offsets, slab.values.shape)
+                slab.fill_from(part.values.to(engine.device), part.offsets)
             dist.reduce(slab.values, 0, group=engine.groups.world)
             if whole is not None:
                 slab.within(whole).copy_(slab.values)

@@ -19,7 +19,6 @@ OPTIONS = {
     "balance": "model.router_aux_loss_coef=0.5",
     "padded": "data.padding_free=false",
     "one_row": "data.micro_batch_size=1",
-    "overlap": "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true",
     "long": "data.max_length=64",
 }
 # (task, family and options): why its rows must be padded, if they must.
@@ -53,7 +52,7 @@ ON_ONE_RANK = {
     "dpo longrope": "",
     "sft dynamic long": "",
 }
-ON_TWO_RANKS = ["sft gpt2 one_row overlap", "dpo qwen3_moe balance overlap", "dpo lfm2 lora one_row"]
+ON_TWO_RANKS = ["sft gpt2 one_row", "dpo qwen3_moe balance", "dpo lfm2 lora one_row"]
 
 
 def prepared(case, folder, ranks=1):

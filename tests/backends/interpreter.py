@@ -1,6 +1,7 @@
 """Run the GPU's Triton kernels on the CPU."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import lightning
 import pytest
@@ -17,6 +18,7 @@ import_megatron()
 from nemo_lite.backends import (  # noqa: E402
     choose,
     kernels,
+    long_spans,
     torch_attention,
     torch_delta_net,  # noqa: F401
     torch_layers,
@@ -30,6 +32,8 @@ CALLED_BY_KERNELS = [
     (divergence, "_mixture"),
     (kernels.delta_net, "_tile"),
     (kernels.draw, "_mix"),
+    (kernels.experts, "_add_product"),
+    (kernels.experts, "_read_rows"),
     (kernels.latent_heads, "_move"),
     *((kernels.rope, name) for name in ("_turn", "read", "write_copies", "sum_copies")),
     *((attention, name) for name in ("_my_tile", "_rows", "_keys_seen", "load_ragged")),
@@ -80,14 +84,33 @@ def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _in_float64(run, *arguments):
+    """torch's CPU kernel follows the same rules as cuDNN's. Like the dot above, it rounds only once."""
+    *tensors, is_causal, scale = arguments
+    return [each.float() for each in run(*(each.double() for each in tensors), 0.0, is_causal, scale=scale)]
+
+
 @contextmanager
 def interpreted():
     # The interpreter rewrites these and does not put all of it back, which would break the compiler.
     owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    aten = torch.ops.aten
     originals = [dict(vars(owner)) for owner in owners]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        patch.setattr(kernels.tiles, "shared_memory", lambda: 227 * 1024)
+        patch.setattr(
+            kernels.tiles, "_card", lambda: {"max_shared_mem": 227 * 1024, "multiprocessor_count": 1}
+        )
+        patch.setattr(kernels.experts, "_WAVES", 3)  # So that programs take several tiles.
+        patch.setattr(kernels.activation, "_MOST_PROGRAMS", 2)
+        patch.setattr(
+            long_spans, "_forward", partial(_in_float64, aten._scaled_dot_product_flash_attention_for_cpu)
+        )
+        patch.setattr(
+            long_spans,
+            "_backward",
+            partial(_in_float64, aten._scaled_dot_product_flash_attention_for_cpu_backward),
+        )
         patch.setitem(attention.TILES, 16, attention.TILES[64])
         patch.setattr(InterpreterBuilder, "cast_impl", cast_as_a_gpu_does)
         patch.setattr(InterpreterBuilder, "create_dot", dot_alike_on_every_cpu)
@@ -98,7 +121,7 @@ def interpreted():
         # As plain functions these are much faster.
         for owner, name in [
             *CALLED_BY_KERNELS,
-            *((tl, name) for name in ("max", "min", "sum", "sigmoid", "zeros")),
+            *((tl, name) for name in ("max", "min", "sum", "sigmoid", "zeros", "cumsum")),
         ]:
             patch.setattr(owner, name, InterpretedFunction(getattr(owner, name).fn).rewrite())
         try:

@@ -9,14 +9,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms
+from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, Rows
+from nemo_lite.backends.master import Master
 from nemo_lite.batching.micro_batch import build_micro_batch
 from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.data.example import Example, TokenSequence
 from nemo_lite.families.layers import GEGLU, SWIGLU, Activation
 from nemo_lite.parallel.layout import Layout
-from tests.backends.interpreter import attention, interpreted, kernels, torch_delta_net, torch_layers
+from tests.backends.interpreter import (
+    attention,
+    interpreted,
+    kernels,
+    long_spans,
+    torch_delta_net,
+    torch_layers,
+)
 
 CLAMPED = Activation(slope=1.702, up_offset=1.0, limit=1.0, is_interleaved=True)
 
@@ -97,36 +105,86 @@ def test_join_latent_heads(device, heads, key_heads, plain, pairs, value, is_int
     assert_same_values_and_gradient(ours, twin, torch.randn(len(angles), sum(widths)))
 
 
-@pytest.mark.parametrize(("rows", "width"), [(3, 24), (2, 1100), (0, 8)])
-@pytest.mark.parametrize("activation", [SWIGLU, CLAMPED])
-def test_weighted_glu(activation, rows, width):
-    def with_weights(weighted_glu, leaf):
-        return weighted_glu(leaf[:, 1:], activation, leaf[:, 0])
+@pytest.mark.parametrize(("size", "pairs"), [(16, 8), (24, 5)])
+def test_rotate(size, pairs):
+    def of_a_projection(rotate, leaf, angles):
+        return rotate(leaf[:, 1:4], angles.cos(), angles.sin())
 
-    ours, plain = (partial(with_weights, each.weighted_glu) for each in (kernels.activation, torch_layers))
-    assert_same_values_and_gradient(ours, plain, torch.randn(rows, 1 + 2 * width))
+    ours, plain = (partial(of_a_projection, each.rotate) for each in (kernels.rope, torch_layers))
+    assert_same_values_and_gradient(ours, plain, torch.randn(4, 5, size), torch.randn(4, pairs))
+
+
+@pytest.mark.parametrize(("used", "width"), [(5, 24), (2, 1100), (0, 8)])
+@pytest.mark.parametrize("activation", [SWIGLU, CLAMPED])
+def test_weighted_glu(activation, used, width):
+    both, grad, weights = torch.randn(6, 2 * width), torch.randn(6, width), torch.randn(4, 2)
+    both[used:], places, ends = torch.nan, torch.randperm(8)[:6], torch.tensor([0, used]).int()
+    leaves = both[:used].double().requires_grad_(), weights.double().requires_grad_()
+    exact = torch_layers.glu(leaves[0], activation) * leaves[1].view(-1, 1)[places[:used]]
+    expected = exact, exact, *torch.autograd.grad(exact, leaves, grad[:used].double())
+    result = kernels.activation.weighted_glu(both, activation, weights, places, ends)
+    again, for_both, for_weights = kernels.activation.weighted_glu_gradients(
+        both, grad, activation, weights, places, ends
+    )
+    found = result[:used], again[:used], for_both[:used], for_weights
+    torch.testing.assert_close(found, [each.float() for each in expected])
 
 
 @pytest.mark.parametrize(("count", "width"), [(1, 24), (3, 2100)])
-def test_sum_rows(count, width):
-    rows, places = torch.randn(7, width), torch.randint(7, (4, count))
-    torch.testing.assert_close(kernels.experts.sum_rows(rows, places), rows[places].sum(1))
+@pytest.mark.parametrize("backend", [kernels.experts, torch_layers], ids=["triton", "torch"])
+def test_sum_rows_leaves_out_the_unused(backend, count, width):
+    rows, places = torch.randn(7, width), torch.randint(9, (6, count))
+    expected = F.pad(rows[:5], (0, 0, 0, 4))[places].sum(1)
+    rows[5:] = torch.nan
+    torch.testing.assert_close(backend.sum_rows(rows, places, torch.tensor([2, 5]).int()), expected)
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(136, 24), (8, 264)])
-def test_the_experts_products_with_some_experts_idle(device, outputs, inputs):
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "rank", "counts"),
+    [
+        (264, 24, 0, [0, 129, 1, 0, 128, 0]),
+        (8, 264, 17, [0, 65, 1, 64, 0]),
+        (72, 136, 8, [1, 0, 17, *[2] * 9]),
+    ],
+)
+@pytest.mark.parametrize("is_by_token", [False, True])
+@pytest.mark.parametrize("backend", [kernels.experts, torch_layers], ids=["triton", "torch"])
+def test_the_experts_products_with_some_experts_idle(
+    device, backend, is_by_token, outputs, inputs, rank, counts
+):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16  # The interpreter has no bf16 product.
-    counts = torch.tensor([0, 65, 1, 0, 64, 0])
-    experts, ends = torch.arange(6).repeat_interleave(counts), counts.cumsum(0).int()
-    rows, grads, weight = (
-        torch.randn(shape).to(dtype) for shape in ((130, inputs), (130, outputs), (6, outputs, inputs))
+    counts, used = torch.tensor(counts), sum(counts)
+    experts, ends = torch.arange(len(counts)).repeat_interleave(counts), counts.cumsum(0).int()
+
+    def draw(*shape):
+        return torch.randn(shape).to(dtype)
+
+    def draw_rows(width, is_by_token):
+        """With three unused rows, and the values of the others in float64."""
+        rows = Rows(draw(used + 3, width), torch.randint(used, (used + 3,)) if is_by_token else None)
+        rows.values[used:] = torch.nan
+        return rows, (rows.values[rows.tokens] if is_by_token else rows.values)[:used].double()
+
+    (rows, exact_rows), (grads, exact_grads) = (
+        draw_rows(inputs, is_by_token),
+        draw_rows(outputs, not is_by_token),
     )
-    total = torch.randn(6, outputs, inputs)
-    exact = total.double().index_add(0, experts, grads.double()[:, :, None] * rows.double()[:, None])
-    kernels.experts.add_grouped_gradient(total, grads, rows, ends)
+    total = torch.randn(len(counts), outputs, inputs)
+    exact = total.double().index_add(0, experts, exact_grads[:, :, None] * exact_rows[:, None])
+    backend.add_grouped_gradient(total, grads, rows, ends)
     assert_near(total, exact, torch.float32)
-    exact = (weight.double()[experts] @ rows.double()[..., None])[..., 0]
-    assert_near(torch_layers.grouped_product(rows, weight.mT, ends), exact, dtype)
+
+    matrices, factors = (
+        draw(len(counts), outputs, size).mT if is_by_token else draw(len(counts), size, outputs)
+        for size in (inputs, rank)
+    )
+    narrow, exact_narrow = draw_rows(rank, False)
+    exact = (
+        torch.cat([exact_rows, exact_narrow], 1)[:, None]
+        @ torch.cat([matrices, factors], 1).double()[experts]
+    )
+    found = backend.grouped_product(rows, matrices, ends, (narrow.values, factors) if rank else None)
+    assert_near(found[:used], exact[:, 0], dtype)
 
 
 def test_the_glu_hands_the_quantizer_the_largest_magnitude():
@@ -144,6 +202,9 @@ def test_the_glu_hands_the_quantizer_the_largest_magnitude():
 def test_glu(activation, width):
     both = torch.randn(3, 1, 2 * width)
     assert_same_values_and_gradient(kernels.activation.glu, torch_layers.glu, both, activation)
+    if not activation.is_interleaved:
+        apart = lambda both, kind: kernels.activation.glu_of_parts(*both.chunk(2, -1), kind)  # noqa: E731
+        assert_same_values_and_gradient(apart, torch_layers.glu, both, activation)
 
 
 @pytest.mark.parametrize(("heads", "size", "normalizes"), [(2, 12, True), (1, 16, False)])
@@ -233,23 +294,48 @@ def test_the_norm_adds_the_residuals_gradient(monkeypatch, device, tokens, width
         assert_near(norm.weight.grad, exact_weight.grad, dtype)
 
 
+def split(values):
+    master = Master(
+        torch.empty_like(values, dtype=torch.bfloat16), torch.empty_like(values, dtype=torch.int16)
+    )
+    master.copy_(values)
+    return master
+
+
+STAYING = AdamStep(1, 0.0, (0.9, 0.9), 1e-8, 0.0, 1.0)
+
+
+@pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
+def test_a_weight_and_its_remainder_are_the_master_exactly(ours, device):
+    ties = torch.tensor([1 + 2**-8, -1 - 2**-8, 1 + 3 * 2**-8])
+    nan = torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)  # As a GPU makes it.
+    values = torch.cat([ties, torch.randn(5000) * torch.randn(5000).mul(10).exp(), torch.zeros(1), nan])
+    master = split(values)
+    for _ in range(2):
+        torch.testing.assert_close(master.to(device), values, rtol=0, atol=0, equal_nan=True)
+        assert master.weight[:3].tolist() == [1 + 2**-7, -1 - 2**-7, 1 + 2**-6] and master.weight[-1].isnan()
+        assert torch.equal(master.weight[3:-1], values[3:-1].bfloat16())
+        ours([AdamTensors(master, *torch.zeros(3, len(values)))], STAYING)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
 def test_adam_follows_torchs_in_float64_and_stays_inside_its_shards(ours, dtype):
     options = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": 0.3}
-    masters, moments = torch.randn(4000), torch.zeros(2, 4000)
-    weights = masters.to(dtype)  # in fp32, the same memory
-    exact = masters.double().requires_grad_()
-    reference, before = torch.optim.AdamW([exact], **options), masters.clone()
+    before, moments = torch.randn(4000), torch.zeros(2, 4000)
+    stored = before.clone() if dtype == torch.float32 else split(before)
+    exact = before.double().requires_grad_()
+    reference = torch.optim.AdamW([exact], **options)
     parts = [slice(3, 40), slice(64, 64 + 2048), slice(2201, 3900)]
     for number, divisor in enumerate([1.0, 7.0, 1.5], 1):
         grads = torch.randn(4000) * 0.1
         exact.grad = grads.double() / divisor
         reference.step()
-        shards = [AdamTensors(*(x[part] for x in (weights, masters, grads, *moments))) for part in parts]
+        shards = [AdamTensors(*(x[part] for x in (stored, grads, *moments))) for part in parts]
         ours(shards, AdamStep(number, grad_divisor=divisor, **options))
 
-    outside = torch.ones(4000, dtype=torch.bool)
+    outside, masters = torch.ones(4000, dtype=torch.bool), stored.to(before.device)
+    weights = getattr(stored, "weight", stored)
     for part in parts:
         outside[part] = False
         assert_near(masters[part], exact[part], torch.float32)
@@ -257,16 +343,17 @@ def test_adam_follows_torchs_in_float64_and_stays_inside_its_shards(ours, dtype)
         for moment, name in zip(moments, ("exp_avg", "exp_avg_sq"), strict=True):
             assert_near(moment[part], reference.state[exact][name][part], torch.float32)
     assert torch.equal(masters[outside], before[outside]) and not moments[:, outside].any()
-    assert torch.equal(weights[outside], before[outside].to(dtype))
 
 
 @pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
-def test_adam_takes_over_an_edited_weight_and_keeps_the_other_masters(ours):
-    master = torch.randn(100).bfloat16().float() * (1 + 2**-10)
-    weight, expected = master.bfloat16(), master.clone()
-    weight[::3] = expected[::3] = 7.0
-    ours([AdamTensors(weight, master, *torch.zeros(3, 100))], AdamStep(1, 0.0, (0.9, 0.9), 1e-8, 0.0, 1.0))
-    assert torch.equal(master, expected) and torch.equal(weight, expected.bfloat16())
+def test_adam_takes_over_an_edited_weight_and_keeps_the_other_masters(ours, device):
+    values = torch.randn(99)
+    master = split(values)
+    master.weight[::3], master.weight[1::3] = 7.0, 0.0
+    ours([AdamTensors(master, *torch.zeros(3, 99))], STAYING)
+    sevens, zeros, others = master.to(device).view(-1, 3).T
+    assert (master.weight[::3] == 7).all() and (sevens - 7).abs().max() <= 2**-6
+    assert not zeros.any() and torch.equal(others, values[2::3])
 
 
 @pytest.mark.parametrize("ours", [kernels.adam.update, torch_layers.adam], ids=["triton", "torch"])
@@ -275,7 +362,7 @@ def test_moments_in_bf16_keep_changes_that_are_below_their_last_bit(ours):
     master, before = torch.zeros(500), moments.double()
     for number in range(1, 201):
         ours(
-            [AdamTensors(master, master, master * 0, *moments)],
+            [AdamTensors(master, master * 0, *moments)],
             AdamStep(number, 1e-3, (0.999,) * 2, 1e-8, 0, 1),
         )
     # Rounded to the nearest, no moment would have decayed.
@@ -319,6 +406,34 @@ def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups,
         assert_near(ours, exact, dtype)
     for again in runs[1:]:
         torch.testing.assert_close(again, runs[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_long_spans_among_short_ones(monkeypatch, device, size):
+    # Whole spans on the grid and off it, and spans that go on from earlier keys.
+    spans = [(3, 3), (256, 256), (301, 301), (5, 70), (270, 811), (256, 512), (1, 1)]
+    for name in ("LEAST_QUERIES", "LEAST_KEYS"):
+        monkeypatch.setattr(long_spans, name, 128)
+    assert [span.shape for span in long_spans.long_spans(spans)] == [
+        (0, 256),
+        (0, 304),
+        (528, 288),
+        (256, 256),
+    ]
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    queries, keys = map(sum, zip(*spans, strict=True))
+    shapes = (queries, 4, size), (keys, 2, size), (keys, 2, size)
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    upstream, exact_inputs = (
+        torch.randn(queries, 4 * size).to(dtype),
+        [x.detach().double().requires_grad_() for x in inputs],
+    )
+    exact = attend_in_float64(*exact_inputs, spans)
+    expected = exact, *torch.autograd.grad(exact, exact_inputs, upstream.double())
+    monkeypatch.setattr(torch, "empty_like", partial(torch.full_like, fill_value=torch.nan))
+    context = attention.attend(*inputs, SimpleNamespace(lengths=spans), 0.1)
+    for ours, exact in zip((context, *torch.autograd.grad(context, inputs, upstream)), expected, strict=True):
+        assert_near(ours, exact, dtype)
 
 
 def test_attention_reads_nothing_past_the_end_of_a_span(device):

@@ -7,7 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, PagedKeys
+from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, PagedKeys, Rows
+from nemo_lite.backends.master import Master
 from nemo_lite.backends.torch_divergence import Logits
 from nemo_lite.families.layers import SWIGLU, Activation, Attention, LatentAttention
 from tests.backends.interpreter import CALLED_BY_KERNELS, attention, divergence, every_kernel, kernels
@@ -19,7 +20,8 @@ CARDS = {"ampere": (80, 163), "ada": (89, 99), "hopper": (90, 227), "blackwell":
 @pytest.fixture
 def compiled(card, monkeypatch, tmp_path):
     """In place of running, each launch is compiled for the card and noted here."""
-    monkeypatch.setattr(kernels.tiles, "shared_memory", lambda: CARDS[card][1] * 1024)
+    facts = {"max_shared_mem": CARDS[card][1] * 1024, "multiprocessor_count": 132}
+    monkeypatch.setattr(kernels.tiles, "_card", lambda: facts)
     driver = SimpleNamespace(
         get_current_device=lambda: card,
         get_current_stream=lambda _: 0,
@@ -60,15 +62,21 @@ def launch_all(tokens, card):
     hidden, norm = bf16(tokens, 1, 2048), SimpleNamespace(weight=bf16(2048), eps=1e-5, is_centred=True)
     results += kernels.norm._Norm.apply(hidden, norm.weight, None, norm)
     results.append(kernels.norm._Norm.apply(hidden, norm.weight.detach(), hidden, norm))
-    clamped, weights = Activation(limit=7.0, is_interleaved=True), torch.zeros(tokens, requires_grad=True)
-    results.append(kernels.activation.weighted_glu(bf16(tokens, 1536), clamped, weights))
+    results.append(kernels.activation.glu_of_parts(bf16(tokens, 8192), bf16(tokens, 8192), SWIGLU))
+    results.append(kernels.rope.rotate(bf16(tokens, 24, 128), *turning))
+    ends, picks = torch.zeros(2, dtype=torch.int32), torch.zeros(tokens, dtype=torch.int64)
+    weighting = Activation(limit=7.0, is_interleaved=True), torch.zeros(tokens, 8), picks, ends
+    inner = kernels.activation.weighted_glu(bf16(tokens, 1536), *weighting)
+    kernels.activation.weighted_glu_gradients(bf16(tokens, 1536), inner, *weighting)
     heads = kernels.delta_net.convolve(bf16(tokens, 16, 128), bf16(2048, 4), torch.arange(tokens), True)
     results.append(kernels.delta_net.gated_norm(heads, bf16(tokens, 16, 128), bf16(128), 1e-6))
-    kernels.experts.sum_rows(bf16(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64))
-    ends = torch.zeros(2, dtype=torch.int32)
-    kernels.experts.add_grouped_gradient(
-        torch.zeros(2, 1536, 2048), bf16(tokens, 1536), bf16(tokens, 2048), ends
-    )
+    kernels.experts.sum_rows(bf16(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64), ends)
+    for count in (tokens, 100 + tokens):  # Few rows have tiles of their own.
+        rows, narrow = Rows(bf16(tokens, 2048), picks.new_zeros(count)), bf16(count, 16)
+        both = kernels.experts.grouped_product(
+            rows, bf16(2, 1536, 2048).mT, ends, (narrow, bf16(2, 16, 1536))
+        )
+    kernels.experts.add_grouped_gradient(torch.zeros(2, 1536, 2048), Rows(both), rows, ends)
     sum(result.sum() for result in results).backward()
     logits, numbers = bf16(tokens, 128256), torch.zeros(tokens)
     kernels.softmax.log_sum_exp(logits, 128256)
@@ -92,7 +100,7 @@ def launch_all(tokens, card):
     kernels.cached_attention.attend_cached(query, key, None, bf16(1, 1, tokens, 576), paged, latent, None)
     per_head, states = torch.zeros(2, tokens, 8), torch.zeros(1, 8, 128, 128)
     kernels.delta_step.delta_step(qkv[1], *qkv[1:], *per_head, states, whole)
-    shard = AdamTensors(bf16(2**20), *torch.zeros(4, 2**20))
+    shard = AdamTensors(Master(bf16(2**20), torch.zeros(2**20, dtype=torch.int16)), *torch.zeros(3, 2**20))
     narrow = shard._replace(exp_avg=bf16(2**20), exp_avg_sq=bf16(2**20))
     kernels.adam.update([shard, narrow], AdamStep(tokens, 1 / tokens, (0.9, 0.999), 1e-8, 0, tokens))
 

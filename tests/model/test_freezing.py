@@ -118,7 +118,9 @@ def test_lora_trains_only_the_new_rows_and_so_does_a_run_that_goes_on(tmp_path, 
 def test_verify_plan_and_the_optimizer_know_of_them(tmp_path, capsys):
     overrides = f"{TOKENS} model.freeze=[model.embed_tokens.*,*.k_proj.*] precision=fp32"
     check, seen = parity.prepare(tmp_path, "dpo", overrides), []
-    count = runs.At(1, lambda module: seen.extend(module.engine.optimizer.state.values()))
+    count = runs.At(
+        1, lambda module: seen.extend(shard.moments for shard in module.engine.optimizer.shards())
+    )
     parity.assert_matches(parity.run_checks({"frozen": check}, count)["frozen"], 1e-5)
     shapes = check.prepared.architecture.shapes(None)
     trained = 2 * 64 + sum(

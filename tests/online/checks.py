@@ -69,7 +69,7 @@ class Record(lightning.Callback):
     def on_before_optimizer_step(self, trainer, module, _):
         from nemo_lite.training.state import boxes
 
-        ours = boxes(module.engine, lambda shard: {"": shard.master.grad}, each_once=False)
+        ours = boxes(module.engine, lambda shard: {"": shard.grad}, each_once=False)
         self.boxes = [box for each in gather_objects(ours, module.engine.groups.control) for box in each]
 
     def on_train_batch_end(self, trainer, module, outputs, *_):

@@ -49,7 +49,7 @@ class Look(lightning.Callback):
         weights = [p for p in module.parameters() if getattr(p, "is_gtp_weight_remat", False)]
         self.groups = {tuple(dist.get_process_group_ranks(weight.group)) for weight in weights}
         self.weights = sum(parameter.nbytes for parameter in module.parameters())
-        self.optimizer = sum(3 * shard.master.nbytes for shard in module.engine.optimizer.shards())
+        self.optimizer = sum(3 * shard.grad.nbytes for shard in module.engine.optimizer.shards())
 
 
 @pytest.fixture(scope="module")

@@ -30,3 +30,9 @@ def test_a_resume_may_change_it_and_the_layout(tmp_path, order):
     train(tmp_path, order[1], "resume=auto", "trainer.devices=2", "parallel.gtp=2")
     ours, theirs = ([line["loss"] for line in metric_lines(each)] for each in (tmp_path, unbroken()))
     assert ours != theirs and ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_resume_may_offload_and_a_bf16_run_keeps_every_bit_of_its_masters(tmp_path):
+    preempt(tmp_path, 2, "precision=bf16")
+    train(tmp_path, "precision=bf16", "resume=auto", "optim.offload=true")
+    assert_same_run(tmp_path, unbroken("precision=bf16"))

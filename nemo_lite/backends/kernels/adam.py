@@ -1,12 +1,16 @@
 """AdamW in one pass, which also clips the gradient and rounds the weight that the model uses.
 
-It moves 32 bytes a parameter. torch's fused kernel, with the passes before and after it, moves about 55.
+It moves 28 bytes a parameter. torch's fused kernel, with the passes before and after it, moves about 55.
+Offloaded state is read and written where it lies in host memory, so the link carries both ways at once.
 """
+
+from collections.abc import Iterable
 
 import triton
 import triton.language as tl
 
 from nemo_lite.backends.base import AdamStep, AdamTensors
+from nemo_lite.backends.master import Master
 
 _BLOCK = 512  # That is four values a thread in both types, so none is reordered through shared memory.
 
@@ -20,15 +24,16 @@ def _store_moment(place, value, inside, dither):  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["dither"])
 def _adam(  # type: ignore[no-untyped-def]
-    weight, master, grad, exp_avg, exp_avg_sq, count, dither,
+    weight, remainder, grad, exp_avg, exp_avg_sq, count, dither,
     grad_factor, mean_rate, square_rate, step_size, root_factor, eps, decay, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
-    value, gradient = tl.load(master + at, inside, 0.0), tl.load(grad + at, inside, 0.0) * grad_factor
-    # A weight that is not its master, rounded, has been edited by a callback, and the master must follow.
-    in_use = tl.load(weight + at, inside, 0.0)
-    value = tl.where(in_use == value.to(in_use.dtype), value, in_use.to(tl.float32))
+    value, gradient = tl.load(weight + at, inside, 0.0).to(tl.float32), tl.load(grad + at, inside, 0.0)
+    if remainder is not None:  # As in `Master`.
+        bits = value.to(tl.int32, bitcast=True) + tl.load(remainder + at, inside, 0)
+        value = tl.where(value == 0, value, bits.to(tl.float32, bitcast=True))
+    gradient *= grad_factor
     mean = tl.load(exp_avg + at, inside, 0.0).to(tl.float32)
     square = tl.load(exp_avg_sq + at, inside, 0.0).to(tl.float32)
     mean += mean_rate * (gradient - mean)
@@ -37,11 +42,14 @@ def _adam(  # type: ignore[no-untyped-def]
     value -= step_size * mean / (tl.sqrt(square) * root_factor + eps) + decay * value
     _store_moment(exp_avg + at, mean, inside, dither)
     _store_moment(exp_avg_sq + at, square, inside, dither)
-    tl.store(master + at, value, inside)
+    if remainder is not None:
+        bits = tl.where(value == value, value.to(tl.int32, bitcast=True), 0x7FC00000)  # The usual NaN.
+        tl.store(remainder + at, bits.to(tl.int16), inside)
+        value = (bits - bits.to(tl.int16)).to(tl.float32, bitcast=True)
     tl.store(weight + at, value, inside)
 
 
-def update(shards: list[AdamTensors], step: AdamStep) -> None:
+def update(shards: Iterable[AdamTensors], step: AdamStep) -> None:
     beta1, beta2 = step.betas
     numbers = (
         1 / step.grad_divisor,
@@ -52,6 +60,9 @@ def update(shards: list[AdamTensors], step: AdamStep) -> None:
         step.eps,
         step.lr * step.weight_decay,
     )
-    for shard in shards:
-        count = shard.master.numel()
-        _adam[(triton.cdiv(count, _BLOCK),)](*shard, count, step.dither, *map(float, numbers), _BLOCK)
+    for master, *others in shards:
+        parts = (master.weight, master.remainder) if isinstance(master, Master) else (master, None)
+        count = master.numel()
+        _adam[(triton.cdiv(count, _BLOCK),)](
+            *parts, *others, count, step.dither, *map(float, numbers), _BLOCK
+        )

@@ -26,13 +26,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
+from nemo_lite.backends import long_spans
 from nemo_lite.backends.base import AttentionKernel
 from nemo_lite.backends.kernels.tiles import fitted
+from nemo_lite.backends.torch_attention import gather_keys
 from nemo_lite.batching.micro_batch import AttentionSpans, send
 from nemo_lite.families.layers import Attention
 from nemo_lite.support.numbers import round_up
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_CUDNN_SIZES = 64, 128, 192  # With these heads, long spans go to cuDNN.
 # By head size, the fastest settings on an H100 for `_attend`, `_query_gradient` and `_key_gradients`. TILE is
 # how many rows or keys one program owns, and STEP how far its loop advances.
 TILES: dict[int, list[dict[str, int]]] = {
@@ -241,8 +244,9 @@ def _key_gradients(  # type: ignore[no-untyped-def]
 
 @lru_cache(maxsize=32)  # Every layer asks for the same.
 def _list_tiles(
-    spans: tuple[tuple[int, int], ...], per_group: int | None, tile: int, device: torch.device
-) -> Tensor:
+    spans: tuple[tuple[int, int], ...], left_out: tuple[int, ...], per_group: int | None, tile: int,
+    device: torch.device,
+) -> Tensor:  # fmt: skip
     """Tiles of rows, or without `per_group` of keys.
 
     A line holds the span's first query and key, its counts of them, and the tile's start. A span's tiles
@@ -251,6 +255,8 @@ def _list_tiles(
     counts = np.array(spans)
     sizes, order = (counts[:, 0] * per_group, -1) if per_group else (counts[:, 1], 1)
     starts = [np.arange(0, size, tile)[::order] for size in sizes]
+    for number in left_out:
+        starts[number] = starts[number][:0]
     lines = np.hstack([counts.cumsum(0) - counts, counts]).repeat(list(map(len, starts)), 0)
     table = np.column_stack([lines, np.concatenate(starts)])
     return send(torch.from_numpy(table.astype(np.int32, order="C")), device)
@@ -264,7 +270,11 @@ def _launch(ctx: Any, number: int, query: Tensor, key: Tensor, value: Tensor, *o
     tiles, pair_bytes = TILES[size + extra][number], 2 * (2 * size + extra)
     tiles = fitted(tiles, fixed_bytes=tiles["TILE"] * pair_bytes, bytes_per_step=pair_bytes)
     rows = None if kernel is _key_gradients else per_group
-    table = _list_tiles(ctx.lengths, rows, tiles["TILE"], query.device)
+    if len(ctx.long) == len(ctx.lengths):
+        return
+    table = _list_tiles(
+        ctx.lengths, tuple(span.number for span in ctx.long), rows, tiles["TILE"], query.device
+    )
     keys: list[Any] = [key, value]
     if kernel is not _key_gradients:
         keys = [
@@ -287,6 +297,10 @@ class _Attention(torch.autograd.Function):
             (stride, scale, groups, per_group, size, head_dim - size),
             tuple(spans.lengths),
         )
+        # cuDNN adds up the queries' gradient in no fixed order.
+        has_cudnn = head_dim in _CUDNN_SIZES and not torch.are_deterministic_algorithms_enabled()
+        ctx.long, ctx.scale = list(long_spans.long_spans(spans.lengths)) if has_cudnn else [], scale
+        ctx.long_totals = [long_spans.attend(span, (query, key, value), context, scale) for span in ctx.long]
         _launch(ctx, 0, query, key, value, context, totals)
         ctx.save_for_backward(query, key, value, context, totals)
         return context
@@ -298,7 +312,10 @@ class _Attention(torch.autograd.Function):
         by_row = totals, grad.contiguous(), means
         _launch(ctx, 1, *inputs, context, *by_row, grad_query)
         _launch(ctx, 2, *inputs, *by_row, grad_key, grad_value)
-        return grad_query, grad_key, grad_value, None, None
+        grads = grad_query, grad_key, grad_value
+        for span, its_totals in zip(ctx.long, ctx.long_totals, strict=True):
+            long_spans.gradients(span, inputs, context, its_totals, by_row[1], ctx.scale, grads)
+        return *grads, None, None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float) -> Tensor:
@@ -317,7 +334,7 @@ class TritonAttention(AttentionKernel):
         return spans.longest_slot < self._longest
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans) -> Tensor:
-        return attend(query, key, value, spans, self.scale)
+        return attend(query, *gather_keys(key, value, spans, self.cp_group), spans, self.scale)
 
 
 class ShortTritonAttention(TritonAttention):
@@ -327,9 +344,9 @@ class ShortTritonAttention(TritonAttention):
         return spans.is_short
 
 
-def own_kernels(layer: Attention, layout_has_cp: bool, has_cudnn: bool) -> list[type[AttentionKernel]]:
+def own_kernels(layer: Attention, has_cudnn: bool) -> list[type[AttentionKernel]]:
     """Our kernel, where it is the fastest. Before Hopper, torch's FlashAttention-2 already suits the card."""
     is_tuned = layer.head_dim in TILES and layer.value_dim == triton.next_power_of_2(layer.head_dim + 1) // 2
-    if not is_tuned or layout_has_cp or torch.cuda.get_device_capability() < (9, 0):
+    if not is_tuned or torch.cuda.get_device_capability() < (9, 0):
         return []
     return [ShortTritonAttention if has_cudnn else TritonAttention]

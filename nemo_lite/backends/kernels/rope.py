@@ -205,3 +205,35 @@ def split_and_rotate(
     return _SplitAndRotate.apply(
         qkv.contiguous(), *(norms or (None, None, 0.0, False)), kv_heads, cos, sin, spans
     )
+
+
+@triton.jit
+def _rotate_alone(  # type: ignore[no-untyped-def]
+    heads, turned, cos, sin, STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    _turn(
+        heads, None, token * STRIDE, turned, token, None, cos + token * HALF, sin + token * HALF,
+        None, None, 0, 0.0, 0, HEADS, SIZE, HALF,
+    )  # fmt: skip
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        (tokens, count, size), ctx.angles = heads.shape, (cos, sin)
+        heads, turned = (
+            heads if heads.stride()[1:] == (size, 1) else heads.contiguous(),
+            heads.new_empty(heads.shape),
+        )
+        sizes = count, size, cos.shape[1]
+        _rotate_alone[(tokens,)](heads, turned, cos, sin, heads.stride(0), *sizes, num_warps=_warps(*sizes))
+        return turned
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return rotate(grad, ctx.angles[0], -ctx.angles[1]), None, None
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotate.apply(heads, cos, sin)

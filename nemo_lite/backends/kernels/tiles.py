@@ -7,15 +7,19 @@ import triton
 
 
 @cache
-def shared_memory() -> int:
-    """The bytes that one program may use. All of a run's GPUs are taken to be alike."""
+def _card() -> dict[str, int]:
+    """All of a run's GPUs are taken to be alike."""
     driver = triton.runtime.driver.active
-    return driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
+    return driver.utils.get_device_properties(driver.get_current_device())
+
+
+def multiprocessors() -> int:
+    return _card()["multiprocessor_count"]
 
 
 def fitted(tiles: dict[str, Any], fixed_bytes: int, bytes_per_step: int) -> dict[str, Any]:
     """Tiles are tuned on an H100. With less shared memory, fewer and shorter steps are loaded ahead."""
     stages, step = tiles["num_stages"], tiles["STEP"]
-    while fixed_bytes + stages * step * bytes_per_step > shared_memory() and step > 16:
+    while fixed_bytes + stages * step * bytes_per_step > _card()["max_shared_mem"] and step > 16:
         stages, step = (stages - 1, step) if stages > 2 else (stages, step // 2)
     return tiles | {"num_stages": stages, "STEP": step}

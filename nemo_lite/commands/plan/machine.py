@@ -7,12 +7,12 @@ import torch
 
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.config.schema import Settings
+from nemo_lite.memory.budget import TENSOR_SHARE
 from nemo_lite.support.errors import NemoLiteError
 
 GIB = 2**30
 _H100_GIB = 79
-# The rest is left to what is no tensor: the CUDA context, NCCL's buffers and the allocator's gaps.
-TENSOR_SHARE, _LEFT_FREE = 0.9, 4 * GIB
+_LEFT_FREE = 4 * GIB
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from nemo_lite.checkpoint.run_folder import save_periods
 from nemo_lite.commands.disk import DiskNeed
-from nemo_lite.commands.plan.machine import GIB, TENSOR_SHARE, Machine
+from nemo_lite.commands.plan.machine import GIB, Machine
 from nemo_lite.commands.plan.ranking import Choice, Ranking
 from nemo_lite.commands.plan.remedies import Search
 from nemo_lite.commands.plan.run import PlannedRun
@@ -16,6 +16,7 @@ from nemo_lite.config.schema import PrecisionSettings
 from nemo_lite.engine.schedule import RateCurve
 from nemo_lite.generation.pages import SHARE_FOR_THE_CACHE
 from nemo_lite.memory.activations import NotEstimated
+from nemo_lite.memory.budget import TENSOR_SHARE
 from nemo_lite.memory.peak import reply_cache
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
@@ -231,6 +232,9 @@ def _memory(run: PlannedRun, machine: Machine) -> bool:
         _cache(fullest, machine)
     if machine.memory is None:
         return True
+    if run.prepared.settings.optim.offload:
+        on_a_node = run.optimizer_bytes / run.prepared.settings.trainer.num_nodes
+        console.info(f"The optimizer's state takes {_amount(on_a_node)} of each node's host memory.")
     room = f"{_amount(TENSOR_SHARE * machine.memory)} ({TENSOR_SHARE:.0%} of {_amount(machine.memory)})"
     if machine.holds(peak.total):
         console.info(f"It fits: tensors may take {room}.")

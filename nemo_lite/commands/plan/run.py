@@ -182,14 +182,20 @@ class PlannedRun:
         """In all: the weights and gradients of the dense layers, those of the experts, and Adam's state."""
         model, size = self.prepared.model, self.runtime.dtype.itemsize
         quantized = nf4.VALUE_BYTES if self.prepared.settings.model.quantize else size
-        held, trained = [0.0, 0.0], 0
+        held = [0.0, 0.0]
         for name, each in model.parameter_sizes.items():
-            row, trained = model.table[name], trained + each.trained
+            row = model.table[name]
             held[row.expert is not None] += (
                 each.whole * (quantized if row.is_projection else size) + 4 * each.trained
             )
-        master = 0 if size == 4 else 4  # In fp32 the weights are their own masters.
-        return held[0], held[1], trained * (self.prepared.settings.optim.moment_bytes + master)
+        is_offloaded = self.prepared.settings.optim.offload and self.runtime.device_type == "cuda"
+        return held[0], held[1], 0 if is_offloaded else self.optimizer_bytes
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """Of all ranks together."""
+        trained = sum(each.trained for each in self.prepared.model.parameter_sizes.values())
+        return trained * self.prepared.settings.optim.state_bytes(self.runtime.dtype.itemsize)
 
     @cached_property
     def peak(self) -> Peak:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from nemo_lite.backends.runtime import Runtime
+from nemo_lite.batching.micro_batch import FEW_KEYS
 from nemo_lite.batching.packing import Packing
 from nemo_lite.commands.plan.links import Links
 from nemo_lite.config.schema import ModelSettings
@@ -23,7 +24,6 @@ BYTES = {"value": 8.5, "row": 20.0, "gradient": 3.0}
 HOST = {"layer": 7.5e-4, "experts": 1.7e-3, "lora": 9.5e-4, "tp": 6e-4, "ep": 4e-4}
 _MEMORY_SPEED = 2.8e12  # bytes a second
 _STEPS_SAMPLED = 8
-_SHORT_KEYS = 3072  # Transformer Engine's back end gives longer rows to cuDNN.
 
 
 @dataclass(frozen=True)
@@ -174,8 +174,7 @@ class Speed:
     def _attention(self, layout: Layout) -> float:
         """The forward pass of the average layer, over all of a step's rows."""
         lengths, flops = self._lengths, self._attention_flops
-        is_long = layout.cp > 1 or (lengths @ lengths) / lengths.sum() > _SHORT_KEYS
-        rate = FLOPS["cudnn" if is_long and self._runtime.backend == "te" else "triton"]
+        rate = FLOPS["cudnn" if (lengths @ lengths) / lengths.sum() > FEW_KEYS else "triton"]
         return flops / (layout.tp * layout.cp) / (rate if self._runtime.has_kernels else FLOPS["fp32"])
 
     @cached_property

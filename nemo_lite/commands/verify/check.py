@@ -133,7 +133,7 @@ class Check:
 
 
 def _gradient(shard: Any) -> dict[str, Any]:
-    return {"": shard.master.grad} if shard.moments else {}  # Frozen values have no moments.
+    return {"": shard.grad} if shard.moments else {}  # Frozen values have no moments.
 
 
 class _Compare(lightning.Callback):

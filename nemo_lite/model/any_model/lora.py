@@ -4,7 +4,7 @@ A plain linear layer gets its update added to its output. Any other module, such
 what it likes with its weight, so it is handed the weight with the update in it, as PEFT does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from nemo_lite.families.table import ROUTER, TensorRow
 from nemo_lite.families.trained import TrainedModel
+from nemo_lite.model.low_rank import AddProduct, Narrow
 from nemo_lite.model.pieces import Piece
 from nemo_lite.model.quantized import QuantizedProduct, dequantized, is_quantized
 
@@ -50,10 +51,10 @@ class Adapter(nn.Module):
         parts, update = weight.reshape(self.part_count, -1), update.flatten(1).to(weight.dtype)
         return parts.index_add(0, self.places, update, alpha=self.scale).view(weight.shape)
 
-    def add_to_output(self, _linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        a, b = (factor.squeeze(0).to(output.dtype) for factor in (self.a, self.b))
-        narrow = inputs[0].reshape(-1, a.shape[1]) @ a.T
-        return torch.addmm(output.reshape(-1, len(b)), narrow, b.T, alpha=self.scale).view(output.shape)
+    def add_to_output(self, linear: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        a, b = (factor.squeeze(0).to(inputs.dtype) for factor in (self.a, self.b))
+        narrow, inputs = Narrow.apply(inputs, a)
+        return AddProduct.apply(linear(inputs), narrow * self.scale, b)
 
 
 class _Dequantize(nn.Module):
@@ -85,7 +86,7 @@ def convert_when_used(owner: Any, attribute: str, dtype: torch.dtype) -> None:
 def add_adapter(owner: Any, attribute: str, adapter: Adapter, called: set[nn.Module]) -> None:
     if owner in called and adapter.part_count == 1:
         owner.adapter = adapter
-        owner.register_forward_hook(adapter.add_to_output)
+        owner.forward = partial(adapter.add_to_output, owner.forward)
         return
     if adapter.is_router:  # Its weight is small enough to keep, and its choices are made once.
         parametrize.register_parametrization(owner, attribute, adapter, unsafe=True)

@@ -24,8 +24,10 @@ from nemo_lite.hf.source import ModelSource
 from nemo_lite.hf.weights import InitialWeights
 from nemo_lite.model.any_model import balance
 from nemo_lite.model.any_model.body import Body
+from nemo_lite.model.any_model.functions import with_our_functions
 from nemo_lite.model.any_model.logits import LogitRule
 from nemo_lite.model.any_model.lora import Adapter, add_adapter, convert_when_used, watch_linears
+from nemo_lite.model.any_model.mlps import fuse_mlps
 from nemo_lite.model.any_model.norms import fuse_norms
 from nemo_lite.model.any_model.parameters import allocate
 from nemo_lite.model.any_model.routers import Routers
@@ -89,7 +91,11 @@ class TransformersNetwork(Network):
         for owner, attribute in owners.values():
             convert_when_used(owner, attribute, runtime.dtype)
         fuse_norms(text_model(model))
+        fuse_mlps(text_model(model), self.backend)
         self._choose_delta_rule(model)
+        decorate = with_our_functions(text_model(model), self.backend, self.device)
+        for _, block in blocks(model):
+            block.forward = decorate(block.forward)
         with watch_linears(model) as called:
             self._probe(model)
         self.routers = Routers(model)
@@ -99,11 +105,12 @@ class TransformersNetwork(Network):
         self.pieces |= added
         for parameter, pieces in self.pieces.items():
             parameter.requires_grad_(any(self.model.has_updates(piece.name) for piece in pieces))
-        self._outside_blocks = set(self.pieces)
+        inside = {parameter for _, block in blocks(model) for parameter in block.parameters()}
+        # In a list, since all ranks must gather them in the same order.
+        self._outside_blocks = [parameter for parameter in self.pieces if parameter not in inside]
         recomputed = settings.model.recomputed_layers(len(list(blocks(model))))
         for number, (_, block) in enumerate(blocks(model)):
-            self._outside_blocks -= set(block.parameters())
-            if settings.parallel.overlap_param_gather:
+            if settings.parallel.overlap_param_gather and self.groups.layout.dp > 1:
                 # A block may read a weight without calling its module, and so miss Megatron's own wait.
                 block.register_forward_pre_hook(lambda block, _: ensure_params_ready(block.parameters()))
             if number < recomputed:

@@ -1,13 +1,17 @@
-"""This rank's experts. Their rows arrive sorted by expert, and `ends` says where each expert's rows end."""
+"""This rank's experts, as one step of autograd that keeps little and hides its exchanges behind products."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
+from nemo_lite.backends.base import Rows
 from nemo_lite.families.layers import Experts
-from nemo_lite.model.factory import AddProduct, LayerFactory, already_added
+from nemo_lite.model.factory import LayerFactory, already_added
+from nemo_lite.model.moe.order import Order
+from nemo_lite.model.moe.peers import Alone, Peers
 from nemo_lite.model.quantized import dequantized, quantized_parameter
 
 
@@ -17,24 +21,13 @@ class LocalExperts(nn.Module):
         width, hidden = experts.width // factory.ranks.layout.expert_tp, factory.config.hidden_size
         self.gate_up = GroupedLinear(experts, 2 * width, hidden, True, factory)
         self.down = GroupedLinear(experts, hidden, width, False, factory)
-        self.description, self.weighted_glu = experts, factory.backend.weighted_glu
-        self.expert_tp = factory.groups.expt_tp
+        self.activation, self.backend = experts.activation, factory.backend
 
-    def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        both = self.gate_up(rows, ends)
-        if self.description.has_biases:
-            # As a product with these ones and zeros, a bias gets a gradient that is summed in fp32.
-            is_before_end = torch.arange(len(rows), device=rows.device)[:, None] < ends
-            owners = is_before_end.to(rows.dtype).diff(prepend=rows.new_zeros(len(rows), 1))
-            both = AddProduct.apply(both, owners, self.gate_up.bias.T)
-        # The weights apply before the last product, where rows are narrow, so its result need not be kept.
-        results = self.down(self.weighted_glu(both, self.description.activation, weights), ends)
-        if not self.description.has_biases:
-            return results
-        # Each slice of an expert adds its share of this bias, so the gradient is summed over the slices.
-        bias = copy_to_tensor_model_parallel_region(self.down.bias, group=self.expert_tp)
-        shares = (weights / self.expert_tp.size()).to(rows.dtype)
-        return AddProduct.apply(results, owners * shares[:, None], bias.T)
+    def forward(
+        self, tokens: Tensor, choices: Tensor, weights: Tensor, peers: Alone, is_read: bool
+    ) -> Tensor:
+        """The weighted sum of each token's experts. Unless it `is_read`, only its backward pass is right."""
+        return _Experts.apply(tokens, weights, choices, self, peers, is_read, *self.gate_up(), *self.down())
 
 
 class GroupedLinear(nn.Module):
@@ -43,7 +36,11 @@ class GroupedLinear(nn.Module):
     ) -> None:
         super().__init__()
         count = experts.count // factory.ranks.layout.ep
-        self.backend, self.splits_outputs = factory.backend, splits_outputs
+        self.backend, self.splits_outputs, self.expert_tp = (
+            factory.backend,
+            splits_outputs,
+            factory.groups.expt_tp,
+        )
         self.shape = count, outputs, inputs
         # A weight lies as it is stored, unless it is quantized: NF4's blocks must run along the inputs.
         self.is_transposed = experts.is_transposed and not factory.quantizes
@@ -53,33 +50,129 @@ class GroupedLinear(nn.Module):
         else:
             shape = (count, inputs, outputs) if self.is_transposed else self.shape
             self.weight = factory.parameter(*shape, allreduce=False)
-        if experts.has_biases:
-            self.bias = factory.parameter(count, outputs, allreduce=False)
+        self.bias = factory.parameter(count, outputs, allreduce=False) if experts.has_biases else None
         self.adapter: nn.Module | None = None
 
-    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        outputs = _GroupedProduct.apply(rows, self.weight, ends, self)
-        return outputs if self.adapter is None else self.adapter(rows, outputs, ends)
+    def forward(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The weight, and the A and B of a low-rank update. A bias is one more column of B."""
+        a, b = (None, None) if self.adapter is None else self.adapter()
+        if (bias := self.bias) is not None:
+            if (
+                not self.splits_outputs
+            ):  # Each slice of an expert adds its share, so their gradients are summed.
+                bias = (
+                    copy_to_tensor_model_parallel_region(bias, group=self.expert_tp) / self.expert_tp.size()
+                )
+            b = bias[..., None] if b is None else torch.cat([b, bias[..., None]], 2)
+        return self.weight, a, b
 
     def matrices(self, dtype: torch.dtype) -> Tensor:
         """[experts, outputs, inputs]"""
         return self.weight.mT if self.is_transposed else dequantized(self.weight, dtype)
 
 
-class _GroupedProduct(torch.autograd.Function):
+@dataclass
+class _Product:
+    """outputs = inputs · weightᵀ + narrow · bᵀ, on one micro-batch's rows."""
+
+    linear: GroupedLinear
+    order: Order
+    a: Tensor | None
+    b: Tensor | None
+    narrow: Any = None  # inputs · aᵀ, and then the factor of each row's bias.
+    for_narrow: Any = None
+
+    def start(self, inputs: Rows, weights: Tensor | None = None) -> None:
+        """A bias is multiplied by the choices' `weights`, if the inputs have been."""
+        parts = [] if self.a is None else [self._times(inputs, self.a.mT)]
+        if self.linear.bias is not None:
+            ones = inputs.values.new_ones(inputs.count, 1)
+            parts.append(ones if weights is None else weights.view(-1, 1)[self.order.choices].to(ones))
+        self.narrow = torch.cat(parts, 1) if len(parts) > 1 else next(iter(parts), None)
+
+    def forward(self, inputs: Rows, weights: Tensor | None = None) -> Tensor:
+        self.start(inputs, weights)
+        update = None if self.b is None else (self.narrow, self.b.mT)
+        return self._times(inputs, self.linear.matrices(inputs.values.dtype).mT, update)
+
+    def backward(self, grad: Rows) -> Tensor:
+        self.for_narrow = None if self.b is None else self._times(grad, self.b)
+        update = None if self.a is None else (self._for_adapter(), self.a)
+        return self._times(grad, self.linear.matrices(grad.values.dtype), update)
+
+    def parameter_gradients(self, grad: Rows, inputs: Rows) -> tuple[Tensor | None, ...]:
+        weight, ends, add = self.linear.weight, self.order.ends, self.linear.backend.add_grouped_gradient
+        if weight.requires_grad:
+            add(weight.main_grad, *((inputs, grad) if self.linear.is_transposed else (grad, inputs)), ends)
+        for_a, for_b = (
+            None if each is None else torch.zeros_like(each, dtype=torch.float32) for each in (self.a, self.b)
+        )
+        if for_a is not None:
+            add(for_a, Rows(self._for_adapter()), inputs, ends)
+        if for_b is not None:
+            add(for_b, grad, Rows(self.narrow), ends)
+        return already_added(weight), for_a, for_b
+
+    def _for_adapter(self) -> Tensor:
+        return self.for_narrow if self.linear.bias is None else self.for_narrow[:, :-1].contiguous()
+
+    def _times(self, rows: Rows, matrices: Tensor, update: Any = None) -> Tensor:
+        return self.linear.backend.grouped_product(rows, matrices, self.order.ends, update)
+
+
+class _Experts(torch.autograd.Function):
     """With no rows at all it still stays in the graph, as the other ranks wait for its backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, linear: GroupedLinear) -> Tensor:
-        ctx.linear = linear
-        ctx.save_for_backward(rows if weight.requires_grad else None, ends)
-        return linear.backend.grouped_product(rows, linear.matrices(rows.dtype).mT, ends)
+    def forward(
+        ctx: Any, tokens: Tensor, weights: Tensor, choices: Tensor, experts: LocalExperts, peers: Alone,
+        is_read: bool, *parameters: Any,
+    ) -> Tensor:  # fmt: skip
+        backend, factors = experts.backend, (*parameters[1:3], *parameters[4:])
+        choices, weights = peers.routes(choices, weights)
+        arriving, order = peers.gather(tokens), Order.of(choices, experts.gate_up.shape[0])
+        first, second = _products(experts, order, factors)
+        inputs, both = Rows(arriving(), order.tokens), None
+        if is_read:
+            both = first.forward(inputs)
+            # The weights apply before the last product, where rows are narrow.
+            inner = backend.weighted_glu(both, experts.activation, weights, order.choices, order.ends)
+            rows = second.forward(Rows(inner), weights)
+            result = peers.scatter(backend.sum_rows(rows, order.places, order.ends))()
+        else:
+            result = torch.zeros_like(tokens)
+        # Among peers most of `both` is unused. It is made again while the result's gradient is on its way.
+        kept = (None, None) if isinstance(peers, Peers) else (both, first.narrow)
+        ctx.experts, ctx.peers = experts, peers
+        ctx.save_for_backward(inputs.values, weights, *kept, *order, *factors)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, ends), linear, grad = ctx.saved_tensors, ctx.linear, grad.contiguous()
-        if rows is not None:
-            sides = (rows, grad) if linear.is_transposed else (grad, rows)
-            linear.backend.add_grouped_gradient(linear.weight.main_grad, *sides, ends)
-        for_rows = linear.backend.grouped_product(grad, linear.matrices(grad.dtype), ends)
-        return for_rows, already_added(linear.weight), None, None
+        experts, peers, backend = ctx.experts, ctx.peers, ctx.experts.backend
+        tokens, weights, both, narrow, *others = ctx.saved_tensors
+        arriving, order = peers.gather(grad), Order(*others[:4])
+        (first, second), inputs = _products(experts, order, others[4:]), Rows(tokens, order.tokens)
+        if both is None:
+            both = first.forward(inputs)
+        else:
+            first.narrow = narrow
+        upstream = Rows(arriving(), order.tokens)
+        inner, for_both, for_weights = backend.weighted_glu_gradients(
+            both, second.backward(upstream), experts.activation, weights, order.choices, order.ends
+        )
+        if experts.down.bias is not None:
+            by_bias = backend.sum_rows(second.for_narrow[:, -1:], order.places.view(-1, 1), order.ends)
+            for_weights += by_bias.view_as(for_weights)
+        for_tokens = backend.sum_rows(first.backward(Rows(for_both)), order.places, order.ends)
+        leaving = peers.scatter(for_tokens), peers.scatter(for_weights)
+        second.start(Rows(inner), weights)
+        for_parameters = (
+            *first.parameter_gradients(Rows(for_both), inputs),
+            *second.parameter_gradients(upstream, Rows(inner)),
+        )
+        return leaving[0](), leaving[1](), None, None, None, None, *for_parameters
+
+
+def _products(experts: LocalExperts, order: Order, factors: Any) -> tuple[_Product, _Product]:
+    return _Product(experts.gate_up, order, *factors[:2]), _Product(experts.down, order, *factors[2:])

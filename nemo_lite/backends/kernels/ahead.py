@@ -1,0 +1,33 @@
+"""Compile Triton kernels side by side. One after another, they take most of a cold start."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from triton import JITFunction
+from triton.runtime.autotuner import Autotuner
+
+_MOST_THREADS = 8
+
+
+@contextmanager
+def compiling_only(device: torch.device) -> Iterator[None]:
+    """Within this, a launch only starts the kernel's compilation, so its results are garbage."""
+    launch, tune = JITFunction.run, Autotuner.run
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+    def build(*arguments: Any, **options: Any) -> None:
+        with torch.cuda.device(device):
+            _ = launch(*arguments, **options | {"warmup": True}).run  # Reading this builds its launcher too.
+
+    with ThreadPoolExecutor(threads) as pool:
+        # An error is dropped here, as the real launch meets it again.
+        JITFunction.run = lambda *arguments, **options: pool.submit(build, *arguments, **options)
+        Autotuner.run = lambda tuner, *arguments, warmup, **options: tuner.warmup(*arguments, **options)
+        try:
+            yield
+        finally:
+            JITFunction.run, Autotuner.run = launch, tune
