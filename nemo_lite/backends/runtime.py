@@ -18,6 +18,7 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.numbers import round_up
 from nemo_lite.support.quiet import quiet_libraries
+from nemo_lite.support.startup import without_extras
 
 # A micro-batch's work is its tokens x the hidden size x the MLP's size. With less than this, the GPU waits
 # for the host to launch kernels.
@@ -27,6 +28,11 @@ _MOST_TOKENS = 32768
 # Under a window SDPA takes at least this many queries at once. For a sink it widens the heads by these
 # columns, as a GPU's kernel takes only multiples of eight.
 LEAST_QUERY_BLOCK, SINK_COLUMNS = 256, 8
+_MEGATRON_MODULES = (
+    *("models.gpt", "optimizer"),
+    # Megatron would import these when it first checks a TransformerConfig.
+    *("models.gpt.experimental_attention_variant_module_specs", "ssm.gdn_kernel_backend"),
+)
 
 
 @dataclass(frozen=True)
@@ -178,5 +184,7 @@ def import_megatron() -> None:
                     f"Transformer Engine is installed but does not load ({type(error).__name__}: {error}). "
                     "Reinstall the `cuda` extra, or uninstall transformer-engine."
                 ) from None
-        importlib.import_module("megatron.core.models.gpt")
-        importlib.import_module("megatron.core.optimizer")  # DDP asks it for the layout of its buffers.
+        # We use neither Megatron's compiled functions, nor its logging to W&B, nor its Gated DeltaNet.
+        with without_extras("wandb", "fla"):
+            for name in _MEGATRON_MODULES:
+                importlib.import_module(f"megatron.core.{name}")

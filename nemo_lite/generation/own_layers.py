@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -40,7 +40,10 @@ class OwnGenerator:
         free = torch.tensor(free_bytes(engine.device, layout.world_size // engine.settings.trainer.num_nodes))
         dist.all_reduce(free, dist.ReduceOp.MIN, groups.control)
         pace = self._pace((1 - SHARE_FOR_THE_CACHE) * free.item(), decoding, in_lockstep)
-        size = self._cache_size(list(ours.values()), pace, SHARE_FOR_THE_CACHE * free.item(), decoding)
+        largest = list(ours.values())
+        if decoding.longest_prompt:
+            largest = [replace(each, prompt=[0] * decoding.longest_prompt) for each in requests]
+        size = self._cache_size(largest, pace, SHARE_FOR_THE_CACHE * free.item(), decoding)
         scheduler = Scheduler(ours, decoding, size, pace)
         with self._running():
             ensure_params_ready(engine.gpt.parameters())

@@ -14,9 +14,8 @@ import numpy as np
 
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.families.layers import Attention
-from nemo_lite.generation.requests import Request
+from nemo_lite.generation.requests import CacheTooSmall, Request
 from nemo_lite.parallel.layout import Layout
-from nemo_lite.support.errors import NemoLiteError
 
 # Padding writes to seat 0 and page 0. The recurrent state of seat 1 stays zero, for new prompts to copy.
 PADDING_SEAT, BLANK_SEAT = 0, 1
@@ -126,7 +125,7 @@ class CacheSize:
             for pages in (least, wanted)
         )
         if least_bytes > room:
-            raise NemoLiteError(
+            raise CacheTooSmall(
                 f"The longest prompt and its reply need {least_bytes / 2**30:.1f} GiB of cache, and "
                 f"{max(room, 0) / 2**30:.1f} GiB are free. Lower data.max_length or generate.max_new_tokens, "
                 "or split the model with parallel.tp or parallel.pp."

@@ -14,6 +14,10 @@ from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support.errors import NemoLiteError
 
 
+class CacheTooSmall(NemoLiteError):
+    pass
+
+
 @dataclass(frozen=True)
 class Request:
     """Neighbouring requests with the same prompt share its work."""
@@ -56,6 +60,8 @@ class Decoding:
     # For several turns. All ranks call it between rounds, and it gives requests that go on from replies that
     # have ended, by their indices. If it is told that nothing else is left, it waits for some or gives none.
     follow_ups: Callable[[bool], dict[int, Request]] = lambda _is_idle: {}
+    # For a chat. The prompt then stays in the cache, and a follow-up may extend it to this many tokens.
+    longest_prompt: int | None = None
 
 
 @dataclass

@@ -61,6 +61,8 @@ class Scheduler:
         """Those that go on from another scheduler's replies are passed over."""
         for index, request in requests.items():
             if (prompt := self._prompt_of.get(index)) is not None:
+                if self._decoding.longest_prompt:
+                    prompt.tokens = request.prompt[:-1]
                 own = Segment(request.prompt[-1:] + request.begun, len(prompt.tokens), self._own_piece)
                 self._waiting.append(Sample(index, prompt, own, Draft(request), stream_key(request.seed)))
 
@@ -126,6 +128,8 @@ class Scheduler:
     def _release(self, samples: list[Sample]) -> None:
         for sample in samples:
             self.pages.release(sample.own)
+        if self._decoding.longest_prompt:
+            return
         needed = {each.prompt for each in (*self._running, *islice(self._waiting, 1))}
         for prompt in [each for each in self._prompts if each not in needed]:
             self.pages.release(prompt)
