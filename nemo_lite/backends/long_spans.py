@@ -14,8 +14,7 @@ from torch import Tensor
 from nemo_lite.support.numbers import round_up
 
 # With fewer queries, or fewer keys for the average query, padding and copies cost more than is gained.
-LEAST_QUERIES, LEAST_KEYS = 2048, 3072
-_LENGTHS_PER_OCTAVE = 16
+LEAST_QUERIES, LEAST_KEYS = 2048, 4096
 
 
 class LongSpan(NamedTuple):
@@ -35,7 +34,8 @@ def long_spans(lengths: Sequence[tuple[int, int]]) -> Iterator[LongSpan]:
     first_query = first_key = 0
     for number, (queries, keys) in enumerate(lengths):
         if queries >= LEAST_QUERIES and keys - queries // 2 >= LEAST_KEYS:
-            grid = 2 ** (queries.bit_length() - 1) // _LENGTHS_PER_OCTAVE
+            # A finer grid would pad less, but have more shapes.
+            grid = 2 ** min(queries.bit_length() - 5, keys.bit_length() - 6)
             far = (keys - queries) // grid * grid
             yield LongSpan(
                 number,
@@ -45,6 +45,12 @@ def long_spans(lengths: Sequence[tuple[int, int]]) -> Iterator[LongSpan]:
                 (keys - queries - far, round_up(keys, grid) - keys),
             )
         first_query, first_key = first_query + queries, first_key + keys
+
+
+def attend_alone(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """For a micro-batch that is one span on the grid. Nothing is copied, and torch has the backward pass."""
+    context, _ = _forward(_padded(query, 0, 0), _padded(key, 0, 0), _padded(value, 0, 0), True, scale)
+    return context.squeeze(0).transpose(0, 1)
 
 
 def attend(span: LongSpan, inputs: Sequence[Tensor], context: Tensor, scale: float) -> Tensor:

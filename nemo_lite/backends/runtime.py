@@ -24,7 +24,7 @@ from nemo_lite.support.startup import without_extras
 # for the host to launch kernels.
 _HOST_BOUND_WORK = 8192 * 2048 * 8192
 _SATURATING_WORK = 2 * _HOST_BOUND_WORK  # More work than this makes a step no faster.
-_MOST_TOKENS = 32768
+MOST_TOKENS = 32768
 # Under a window SDPA takes at least this many queries at once. For a sink it widens the heads by these
 # columns, as a GPU's kernel takes only multiples of eight.
 LEAST_QUERY_BLOCK, SINK_COLUMNS = 256, 8
@@ -104,23 +104,22 @@ class Runtime:
             # The fused norm is recomputed together with the MLP, which saves memory.
             return True
         tokens = settings.data.micro_batch_tokens or self.saturating_tokens(model, layout)
-        return waits_for_the_host(tokens, model, layout)
+        # One call is quicker for the host than two, but a layer that is not split is quicker still.
+        return layout.tp * layout.gtp > 1 and waits_for_the_host(tokens, model, layout)
 
     def saturating_tokens(self, model: Architecture, layout: Layout) -> int:
         """The size from which a larger micro-batch gains nothing on a GPU. It shrinks as the layers grow."""
         if layout.pp > 1:  # A pipeline idles unless it has many micro-batches.
             return DEFAULT_TOKENS["cuda"]
         if model.experts:  # Each micro-batch reads all experts and adds to all their gradients.
-            return _MOST_TOKENS * layout.tp * layout.cp
+            return MOST_TOKENS * layout.tp * layout.cp
         wanted = (
             _SATURATING_WORK
             / (model.hidden_size * model.layers[0].mlp.active_width)
             * (2 if self.scaling else 1)
         )
         return (
-            min(max(round_up(int(wanted), 4096), DEFAULT_TOKENS["cuda"]), _MOST_TOKENS)
-            * layout.tp
-            * layout.cp
+            min(max(round_up(int(wanted), 4096), DEFAULT_TOKENS["cuda"]), MOST_TOKENS) * layout.tp * layout.cp
         )
 
     def _check_gpu(self, gpu: int) -> None:

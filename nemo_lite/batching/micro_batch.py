@@ -167,7 +167,10 @@ def _lay_out(examples: list[Example], packing: Packing) -> tuple[list[_Slot], li
             if packing.share_prompt:
                 prefix = places[-1][: example.prompt_length]
     if (packing.packed or not slots) and (tail := packing.pack_length(end) - end):
-        slots.append(_Slot(end, tail, _EMPTY, _EMPTY))
+        if slots and slots[-1].size > FEW_KEYS:  # Attention is fastest on one long span of a round length.
+            slots[-1].size += tail
+        else:
+            slots.append(_Slot(end, tail, _EMPTY, _EMPTY))
     return slots, places
 
 

@@ -271,10 +271,14 @@ class Engine:
 
             return self.network.forward(model, batch, this_pass), on_last_stage
 
-        self.gpt.train(loss_of is not None)
+        self._set_mode(is_training=loss_of is not None)
         run_schedule(self.gpt, self._wrapped, self.groups, forward, step.micro_batches, loss_of is None)
-        self.gpt.train()
+        self._set_mode(is_training=True)
         return shares
+
+    def _set_mode(self, is_training: bool) -> None:
+        if self.gpt.training != is_training:  # The device would idle while every module is visited.
+            self.gpt.train(is_training)
 
     @contextmanager
     def megatron_running(self) -> Iterator[None]:

@@ -76,6 +76,7 @@ class Activations:
         self._recomputed = set(chain.from_iterable(firsts))
         # By the time that a layer is recomputed, any later ones that were not have freed as much as it needs.
         self._recomputes_at_peak = any(map(eq, firsts, stages)) or (layout.vpp > 1 and any(firsts))
+        self._has_balance_loss = settings.model.router_aux_loss_coef > 0
         self._is_lora, self._rank = model.peft.is_lora, model.peft.rank
         # This counts the projections of each linear layer that have an adapter.
         adapted = {(row.parameter.removesuffix(".weight"), row.target) for row in model.adapted}
@@ -132,10 +133,10 @@ class Activations:
             return recomputed + 2 * tokens * (mlp.width // self._layout.tp + hidden) * self._size
         arriving, rows = self._expert_rows(mlp, tokens)
         # The gate and up are made again if they were not kept. The tokens that arrive have a gradient
-        # before the experts and one after them.
-        is_kept = not (self._layout.gathers_for_experts(mlp.chosen) or recomputed)
-        inner = (1 if is_kept else 3) * mlp.width // self._layout.expert_tp
-        return recomputed + (rows * (hidden + inner) + 2 * arriving * hidden) * self._size
+        # before the experts and one after them, and those that are gathered come again.
+        gathers = self._layout.gathers_for_experts(mlp.chosen)
+        inner = (3 if gathers else 1) * mlp.width // self._layout.expert_tp
+        return recomputed + (rows * (hidden + inner) + (2 + gathers) * arriving * hidden) * self._size
 
     def _layer(self, index: int, mlp_tokens: int) -> int:
         layer, tokens, hidden = self._model.layers[index], self._sizes.tokens, self._hidden(mlp_tokens)
@@ -251,15 +252,15 @@ class Activations:
 
     def _experts(self, experts: Experts, tokens: int) -> int:
         (arriving, rows), layout = self._expert_rows(experts, tokens), self._layout
-        kept, narrow = arriving * self._model.hidden_size, 0
-        if not layout.gathers_for_experts(experts.chosen):
+        own, gathers = self._hidden(tokens), layout.gathers_for_experts(experts.chosen)
+        kept, narrow = own, 0
+        if not gathers:
             kept += rows * 2 * experts.width // layout.expert_tp
             narrow = self._narrow(rows, "mlp.experts.gate_up")
-        # A shared expert keeps the router's input anyway, and so do experts that need no exchange.
-        if experts.shared is None and not self._is_lora and layout.expert_ranks > 1:
-            kept += self._hidden(tokens)
-        elif experts.shared is not None and layout.expert_ranks == 1 and not experts.has_own_norms:
-            kept -= self._input(self._hidden(tokens), "mlp.shared.gate_up") // self._size
+        if layout.expert_ranks > 1 and not gathers:
+            kept += arriving * self._model.hidden_size
+        if experts.shared is not None and not experts.has_own_norms:  # It keeps the same input.
+            kept -= self._input(own, "mlp.shared.gate_up") // self._size
         kept += self._hidden(tokens) if experts.shared_is_gated else 0
         if experts.has_own_norms:  # The router has an input of its own, and two norms close the branches.
             kept += 3 * self._norm(self._hidden(tokens)) // self._size
@@ -267,7 +268,9 @@ class Activations:
             kept += experts.count // layout.ep * ranks * 2 * experts.width // layout.expert_tp
         if self._adapted["mlp.experts.down"]:
             kept += experts.count // layout.ep * self._rank * self._model.hidden_size
-        scores_and_order = tokens // self._split * experts.count * 4 + rows * 28
+        scores_and_order = tokens // self._split * experts.chosen * 24 + rows * 28
+        if experts.routing.scores != "softmax" or not experts.routing.renormalizes or self._has_balance_loss:
+            kept += tokens // self._split * experts.count * 4 // self._size  # These are all scores.
         shared = self._dense(experts.shared, tokens, "mlp.shared") if experts.shared else 0
         return kept * self._size + scores_and_order + shared + narrow
 

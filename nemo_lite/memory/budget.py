@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nemo_lite.backends.runtime import Runtime
+from nemo_lite.backends.runtime import MOST_TOKENS, Runtime
 from nemo_lite.batching.packing import Packing
 from nemo_lite.config.schema import Settings
 from nemo_lite.families.architecture import Architecture
@@ -49,3 +49,9 @@ def with_planned_budget(
 
 def _fits(peak: Peak, gpu_bytes: float) -> bool:
     return peak.total + _MARGIN * (peak.total - peak.resting) <= TENSOR_SHARE * gpu_bytes
+
+
+def measured_budget(tokens: int, resting: int, peak: int, gpu_bytes: float) -> int:
+    """From the bytes that were held between steps and during a trial of `tokens` tokens."""
+    fitting = tokens * (TENSOR_SHARE * gpu_bytes - resting) / ((peak - resting) * (1 + _MARGIN))
+    return min(int(fitting) // 1024 * 1024, MOST_TOKENS)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_lite.backends.base import Backend
 from nemo_lite.backends.torch_decoding import linear
+from nemo_lite.model.linear import WholeLinear
 from nemo_lite.model.lora import Adapter
 from nemo_lite.parallel.layout import Layout
 
@@ -22,7 +23,7 @@ def direct_linears(gpt: Any, backend: Backend, layout: Layout) -> Iterator[None]
                 module.held = module.spread_b().data
                 undo.callback(setattr, module, "held", None)
             if layout.tp * layout.gtp == 1 and isinstance(
-                module, (backend.column_linear, backend.row_linear)
+                module, (WholeLinear, backend.column_linear, backend.row_linear)
             ):
                 undo.callback(_restore, module, vars(module).get("forward"))
                 direct = partial(_product, module)

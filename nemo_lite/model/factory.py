@@ -14,6 +14,7 @@ from nemo_lite.batching.micro_batch import MicroBatch
 from nemo_lite.batching.sequences import WholeSequences
 from nemo_lite.families.layers import Rope
 from nemo_lite.model.cache import CachedPass
+from nemo_lite.model.linear import WholeLinear
 from nemo_lite.model.quantized import QuantizedLinear
 from nemo_lite.parallel.groups import ProcessGroups
 
@@ -27,12 +28,14 @@ class BatchContext(PackedSeqParams):
     rotations: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict)
     sequences: WholeSequences = None  # type: ignore[assignment]  # Only a model with Gated DeltaNet has them.
     read: Tensor | None = None  # The tokens whose final hidden state is needed. None keeps them all.
-    # If this is set, each router notes here, under its layer's index, how often it chose each expert and the
-    # sum of each one's probabilities.
-    routed: dict[int, Tensor] | None = None
+    # If this is set, each router notes here, under its layer's index, its choices and, for a balance loss,
+    # the sum of each expert's probabilities.
+    routed: dict[int, tuple[Tensor, Any]] | None = None
+    has_balance_loss: bool = False
     balance_gradient: Tensor | None = None  # d loss / d (a token's probability of each expert)
     routes: Tensor | None = None  # [tokens, layers, K]: the experts to take. -1 leaves it to the router.
     most_tokens: int | None = None  # Of any rank that shares the experts. The first mixture finds it out.
+    latest_peers: Any = None  # Those of the last mixture so far that will have a backward pass.
     cache: CachedPass | None = None  # In generation this takes the place of `batch`.
 
 
@@ -103,6 +106,11 @@ class LayerFactory:
         )
 
     def _linear(self, kind: Any, inputs: int, outputs: int, **options: Any) -> Any:
+        is_whole = self.ranks.layout.tp * self.ranks.layout.gtp == 1
+        if is_whole and not self.config.fp8 and kind is not self.backend.norm_and_column_linear:
+            return WholeLinear(
+                self.parameter(outputs, inputs), self.parameter(outputs) if options["bias"] else None
+            )
         options |= {"config": self.config, "init_method": self.config.init_method, "skip_bias_add": False}
         return kind(
             inputs, outputs, is_expert=False, tp_group=self.groups.tp, pg_collection=self.groups, **options
@@ -112,14 +120,3 @@ class LayerFactory:
 def no_norm(hidden: Tensor) -> tuple[Tensor, Tensor]:
     """It stands for the norm that opens a branch, where the branch holds that norm itself."""
     return hidden, hidden
-
-
-def already_added(weight: Any) -> Tensor | None:
-    """What a backward pass returns for a weight whose `main_grad` it has added to.
-
-    DDP's hook must still fire.
-    """
-    if not weight.requires_grad:
-        return None
-    weight.grad_added_to_main_grad = True
-    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)

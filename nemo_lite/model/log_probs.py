@@ -19,7 +19,7 @@ from nemo_lite.backends.runtime import chunk_rows
 from nemo_lite.backends.torch_decoding import linear
 from nemo_lite.backends.torch_layers import capped
 from nemo_lite.batching.targets import Targets, TokenGradient
-from nemo_lite.model.factory import already_added
+from nemo_lite.model.linear import already_added
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Adapter(nn.Module):
             narrow, inputs = Narrow.apply(inputs, self.a)
             outputs, _ = linear(inputs)
         # The linear layer's exchange between TP ranks is repeated here, on values as narrow as the rank.
-        if not self.reads_latent:
+        if self.tp.size() > 1 and not self.reads_latent:
             across_tp = before_split_outputs if self.splits_outputs else after_split_inputs
             narrow = across_tp(narrow, self.tp, self.sequence_parallel)
         if self.held is not None:

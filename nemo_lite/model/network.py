@@ -28,6 +28,7 @@ from nemo_lite.model.chunks import layers_by_chunk
 from nemo_lite.model.factory import BatchContext
 from nemo_lite.model.layers import Sum
 from nemo_lite.model.log_probs import OutputLayer
+from nemo_lite.model.moe import balance
 from nemo_lite.model.passes import Pass
 from nemo_lite.model.pieces import Piece, Placement, load_weights
 from nemo_lite.model.readout import Readout
@@ -110,11 +111,12 @@ class OwnNetwork(Network):
     def forward(self, wrapped: Any, batch: MicroBatch, this_pass: Pass) -> Tensor:
         readout, context = self._describe(batch, this_pass)
         context.routed = None if this_pass.routed is None else {}
+        context.has_balance_loss = self.settings.model.router_aux_loss_coef > 0
         context.balance_gradient = this_pass.balance_gradient
         result = wrapped(batch.tokens[None], None, None, packed_seq_params=context, output_processor=readout)
-        if this_pass.routed is not None:
-            for layer, tally in (context.routed or {}).items():
-                this_pass.routed[layer] += tally
+        if this_pass.routed is not None and context.routed:
+            tp = self.groups.collection.tp
+            balance.add_tallies(this_pass.routed, context.routed, batch.uses.chunk(tp.size())[tp.rank()])
         return result
 
     @property

@@ -18,7 +18,7 @@ from nemo_lite.batching.step import Step, StepBuilder
 from nemo_lite.config.parse import parse
 from nemo_lite.data.example import Example
 from nemo_lite.data.store import Examples
-from nemo_lite.memory.budget import LEAST_TOKENS, chooses_budget, smaller
+from nemo_lite.memory.budget import LEAST_TOKENS, chooses_budget, measured_budget, smaller
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.support import console
 from nemo_lite.training.prepared_run import PreparedRun
@@ -77,10 +77,14 @@ class DataModule(lightning.LightningDataModule):
         runtime = Runtime.resolve(
             prepared.settings, strategy.root_device.type, [strategy.root_device.index or 0]
         )
-        packing = prepared.packing(runtime, groups.layout, _least_gpu_memory(strategy))
+        self._gpu_bytes = _least_gpu_memory(strategy)
+        packing = prepared.packing(runtime, groups.layout, self._gpu_bytes)
         for engine in getattr(self.trainer.lightning_module, "engines", ()):
             packing = engine.network.fitted(packing)
         self._may_shrink = chooses_budget(prepared.settings, runtime) and groups.layout.world_size == 1
+        # A padded row's attention may grow with its length squared, which a trial need not show.
+        self._may_grow = chooses_budget(prepared.settings, runtime) and runtime.backend == "transformers"
+        self._may_grow &= packing.packed
         if stage == "fit":
             _report_budget(prepared, runtime, packing)
             _report_unshared_prompts(prepared, packing)
@@ -95,9 +99,22 @@ class DataModule(lightning.LightningDataModule):
     def step_of(self, examples: Sequence[Example]) -> Step:
         return self._build(examples)
 
+    def grow_micro_batches(self, trial: Step) -> bool:
+        """transformers' layers have no estimate of their memory, so the latest trial tells what fits."""
+        packing, may_grow, self._may_grow = self._build.packing, self._may_grow, False
+        if not may_grow or self._gpu_bytes is None or self.trainer is None:
+            return False
+        memory = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        budget = measured_budget(len(trial.micro_batches[0].tokens), *memory, self._gpu_bytes)
+        budget = min(gather_objects(budget, strategy_of(self.trainer).groups.control))
+        if budget > packing.token_budget:
+            self._build.packing = replace(packing, token_budget=budget)
+            console.info(f"The GPU has room to spare, so micro-batches grow to {budget:,} tokens.")
+        return budget > packing.token_budget
+
     def shrink_micro_batches(self) -> bool:
         """Only a lone rank can try again with a smaller budget, as other ranks would wait in a collective."""
-        packing = self._build.packing
+        packing, self._may_grow = self._build.packing, False
         if not self._may_shrink or packing.token_budget <= LEAST_TOKENS:
             return False
         self._build.packing = replace(packing, token_budget=smaller(packing.token_budget))

@@ -307,13 +307,16 @@ class GPTModule(lightning.LightningModule):
         """
         while True:
             try:
-                return self._try_largest_step()
+                if not self._data.grow_micro_batches(self._try_largest_step()):
+                    return
             except OutOfMemory:
                 if not self._data.shrink_micro_batches():
                     raise
             gc.collect()  # The failed pass holds its activations in reference cycles.
 
-    def _try_largest_step(self) -> None:
+    def _try_largest_step(self) -> Step:
+        if self.engine.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         step = self._data.largest_step(self._total_steps())
         if self.task.needs_token_reference:  # It takes its memory at its first pass.
             self.online.reference.score_tokens(step)  # type: ignore[union-attr]
@@ -324,6 +327,7 @@ class GPTModule(lightning.LightningModule):
         totals = Scored.without_outputs(step).totals
         gradient = self.task.token_gradient(totals)
         self.engine.forward_backward(step, lambda outputs, _: outputs.sum() * 0.1 / totals.rows, gradient)
+        return step
 
     def _before_the_first_batch(self) -> None:
         if self._must_check_rows:  # No checkpoint was loaded, so a new run's checks of the rows apply.

@@ -409,7 +409,8 @@ def test_attention_on_both_sides_of_every_tile_edge(monkeypatch, device, groups,
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_long_spans_among_short_ones(monkeypatch, device, size):
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_long_spans_among_short_ones(monkeypatch, device, size, is_alone):
     # Whole spans on the grid and off it, and spans that go on from earlier keys.
     spans = [(3, 3), (256, 256), (301, 301), (5, 70), (270, 811), (256, 512), (1, 1)]
     for name in ("LEAST_QUERIES", "LEAST_KEYS"):
@@ -420,6 +421,7 @@ def test_long_spans_among_short_ones(monkeypatch, device, size):
         (528, 288),
         (256, 256),
     ]
+    spans = spans[1:2] if is_alone else spans
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     queries, keys = map(sum, zip(*spans, strict=True))
     shapes = (queries, 4, size), (keys, 2, size), (keys, 2, size)

@@ -22,6 +22,7 @@ def compiled(card, monkeypatch, tmp_path):
     """In place of running, each launch is compiled for the card and noted here."""
     facts = {"max_shared_mem": CARDS[card][1] * 1024, "multiprocessor_count": 132}
     monkeypatch.setattr(kernels.tiles, "_card", lambda: facts)
+    kernels.experts._tiles.cache_clear()
     driver = SimpleNamespace(
         get_current_device=lambda: card,
         get_current_stream=lambda _: 0,
@@ -35,7 +36,8 @@ def compiled(card, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    return binaries
+    yield binaries
+    kernels.experts._tiles.cache_clear()
 
 
 def launch_all(tokens, card):

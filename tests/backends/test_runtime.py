@@ -30,11 +30,12 @@ def test_what_needs_a_gpu_is_refused_on_a_cpu(override, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "layout", "fuses"),
     [
-        ("data.micro_batch_tokens=4096", Layout(), True),
-        ("data.micro_batch_tokens=8192", Layout(), False),
+        ("data.micro_batch_tokens=4096", Layout(), False),
+        ("data.micro_batch_tokens=4096", Layout(gtp=2), True),
+        ("data.micro_batch_tokens=8192", Layout(gtp=2), False),
         ("data.micro_batch_tokens=8192", Layout(tp=2), True),
-        ("data.micro_batch_tokens=4096 peft=lora", Layout(), False),
-        ("data.micro_batch_tokens=4096 model.quantize=nf4", Layout(), False),
+        ("data.micro_batch_tokens=4096 peft=lora", Layout(gtp=2), False),
+        ("data.micro_batch_tokens=4096 model.quantize=nf4", Layout(gtp=2), False),
     ],
 )
 def test_little_work_a_layer_takes_the_norm_with_fewer_launches(overrides, layout, fuses):

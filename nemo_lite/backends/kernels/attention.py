@@ -287,7 +287,7 @@ def _launch(ctx: Any, number: int, query: Tensor, key: Tensor, value: Tensor, *o
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, long: Any, scale: float
     ) -> Tensor:
         (tokens, heads, head_dim), (_, groups, size) = query.shape, value.shape
         per_group, context = heads // groups, torch.empty_like(query[..., :size])
@@ -297,9 +297,7 @@ class _Attention(torch.autograd.Function):
             (stride, scale, groups, per_group, size, head_dim - size),
             tuple(spans.lengths),
         )
-        # cuDNN adds up the queries' gradient in no fixed order.
-        has_cudnn = head_dim in _CUDNN_SIZES and not torch.are_deterministic_algorithms_enabled()
-        ctx.long, ctx.scale = list(long_spans.long_spans(spans.lengths)) if has_cudnn else [], scale
+        ctx.long, ctx.scale = long, scale
         ctx.long_totals = [long_spans.attend(span, (query, key, value), context, scale) for span in ctx.long]
         _launch(ctx, 0, query, key, value, context, totals)
         ctx.save_for_backward(query, key, value, context, totals)
@@ -315,11 +313,17 @@ class _Attention(torch.autograd.Function):
         grads = grad_query, grad_key, grad_value
         for span, its_totals in zip(ctx.long, ctx.long_totals, strict=True):
             long_spans.gradients(span, inputs, context, its_totals, by_row[1], ctx.scale, grads)
-        return *grads, None, None
+        return *grads, None, None, None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: AttentionSpans, scale: float) -> Tensor:
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), spans, scale).flatten(1)
+    inputs = query.contiguous(), key.contiguous(), value.contiguous()
+    # cuDNN adds up the queries' gradient in no fixed order.
+    has_cudnn = query.shape[2] in _CUDNN_SIZES and not torch.are_deterministic_algorithms_enabled()
+    long = list(long_spans.long_spans(spans.lengths)) if has_cudnn else []
+    if long and len(spans.lengths) == 1 and long[0].shape == (0, len(query)):
+        return long_spans.attend_alone(*inputs, scale).flatten(1)
+    return _Attention.apply(*inputs, spans, long, scale).flatten(1)
 
 
 class TritonAttention(AttentionKernel):

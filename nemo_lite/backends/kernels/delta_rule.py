@@ -1,10 +1,12 @@
 """The delta rule on flash-linear-attention's kernels."""
 
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import Tensor
+from triton.runtime.autotuner import Autotuner
 
 from nemo_lite.backends.base import DeltaRule
 from nemo_lite.backends.torch_delta_net import PLAIN_DELTA_RULE
@@ -16,9 +18,45 @@ from nemo_lite.support import console
 # every size there. Heads of this size, which are Qwen3.5's, are tested against the plain rule.
 _SOUND_HEAD_SIZE = 128
 
+# The library would compile and time about 90 settings before the first step. These win on Hopper with heads
+# of that size: by module and kernel, the tiles, the warps and the stages.
+FASTEST = {
+    "common.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": ({"BV": 64}, 4, 2),
+    "common.chunk_delta_h:chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": ({"BV": 32}, 4, 2),
+    "common.chunk_o:chunk_fwd_kernel_o": ({"BK": 64, "BV": 64}, 4, 3),
+    "common.chunk_o:chunk_bwd_kernel_dv_local": ({}, 2, 2),
+    "gated_delta_rule.chunk_fwd_intra:chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": ({"BK": 32}, 1, 2),
+    "gated_delta_rule.chunk_fwd_intra:chunk_gated_delta_rule_fwd_kernel_inter_solve": (
+        {"BK": 64, "BV": 64},
+        2,
+        3,
+    ),
+    "gated_delta_rule.chunk_fwd_wy:chunk_gated_delta_rule_fwd_kernel_wy": ({}, 4, 3),
+    "gated_delta_rule.chunk_bwd_wy:chunk_gated_delta_rule_bwd_kernel_wy_dqkg": ({"BK": 64, "BV": 128}, 4, 2),
+}
 
+
+@cache
 def _kernels() -> Any:
-    return import_module("fla.ops.common.chunk_o")
+    kernels = import_module("fla.ops.common.chunk_o")
+    for name, setting in FASTEST.items() if kernels.IS_NVIDIA_HOPPER else ():
+        tuner = tuner_of(name)
+        tuner.early_config_prune = partial(_candidates, setting, tuner.early_config_prune)
+    return kernels
+
+
+def tuner_of(name: str) -> Any:
+    kernel = resolve_name(f"fla.ops.{name}")
+    return kernel if isinstance(kernel, Autotuner) else kernel.fn
+
+
+def _candidates(
+    fastest: Any, prune: Any, configs: list[Any], arguments: dict[str, Any], **options: Any
+) -> Any:
+    allowed = prune(configs, arguments, **options) if prune else configs
+    if (arguments | options)["K"] != _SOUND_HEAD_SIZE:
+        return allowed
+    return [each for each in allowed if (each.kwargs, each.num_warps, each.num_stages) == fastest] or allowed
 
 
 def library_refuses() -> bool:

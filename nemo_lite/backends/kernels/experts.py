@@ -4,6 +4,7 @@ torch's grouped product needs the rows copied into order, and outside Hopper and
 loop on the host.
 """
 
+from functools import cache
 from typing import Any
 
 import triton
@@ -16,12 +17,11 @@ from nemo_lite.backends.kernels.tiles import fitted, multiprocessors
 
 # The fastest of those tried on an H100. A program makes ROWS by COLUMNS results, and loops in STEPs.
 TILES = {
-    "product": {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 3},
-    "few rows": {"ROWS": 16, "COLUMNS": 64, "STEP": 128, "num_warps": 4, "num_stages": 4},
+    "product": {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 4},
+    "few rows": {"ROWS": 16, "COLUMNS": 128, "STEP": 128, "num_warps": 4, "num_stages": 3},
     "gradient": {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 4},
 }
 _FEW_ROWS = 16  # For an average expert. Up to here the product takes as long as reading the weights.
-_WAVES = 32  # No more programs than this for each multiprocessor are started, as many may find no rows.
 
 
 @triton.jit
@@ -109,6 +109,7 @@ def _grouped_product(  # type: ignore[no-untyped-def]
         tl.store(outputs + row[:, None] * OUTPUTS + column[None, :], result, is_real)
 
 
+@cache
 def _tiles(kind: str, **sizes: int) -> dict[str, Any]:
     """An adapter's factors are so thin that they get smaller tiles."""
     tiles = TILES[kind]
@@ -124,10 +125,12 @@ def grouped_product(
     (experts, inputs, outputs), count = matrices.shape, rows.count
     narrow, factors = update or (None, matrices)
     tiles = _tiles("few rows" if count <= _FEW_ROWS * experts else "product", COLUMNS=outputs, STEP=inputs)
-    most = (count // tiles["ROWS"] + min(experts, count)) * triton.cdiv(outputs, tiles["COLUMNS"])
+    most = (count // tiles["ROWS"] + min(experts, count)) * -(-outputs // tiles["COLUMNS"])
+    # No more programs start than run at once, as many would find no rows. Each goes on to further tiles.
+    at_once = multiprocessors() * (1 if tiles["num_warps"] == 8 else 4)
     results = rows.values.new_empty(count, outputs)
     if count:
-        _grouped_product[(min(most, _WAVES * multiprocessors()),)](
+        _grouped_product[(min(most, at_once),)](
             *rows, matrices, narrow, factors, results, ends, experts, inputs, outputs,
             not matrices.is_contiguous(), factors.shape[1], not factors.is_contiguous(), **tiles,
         )  # fmt: skip
@@ -135,10 +138,8 @@ def grouped_product(
 
 
 @triton.jit
-def _read_rows(values, tokens, row, stop, column, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    place = row.to(tl.int64) if tokens is None else tl.load(tokens + row, row < stop, 0)
-    is_real = (row < stop)[:, None] & (column < WIDTH)[None, :]
-    return tl.load(values + place[:, None] * WIDTH + column[None, :], is_real, 0.0)
+def _places(tokens, row, stop):  # type: ignore[no-untyped-def]
+    return (row if tokens is None else tl.load(tokens + row, row < stop, 0))[:, None].to(tl.int64)
 
 
 @triton.jit
@@ -154,10 +155,18 @@ def _add_grouped_gradient(  # type: ignore[no-untyped-def]
     outputs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     inputs = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     result = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for first in range(start, stop, STEP):
-        row = first + tl.arange(0, STEP)
-        grad = _read_rows(grads, grad_tokens, row, stop, outputs, OUTPUTS)
-        result = tl.dot(tl.trans(grad), _read_rows(values, tokens, row, stop, inputs, INPUTS), result)
+    row = start + tl.arange(0, STEP)
+    grad_places, places = _places(grad_tokens, row, stop), _places(tokens, row, stop)
+    for _ in range(start, stop, STEP):
+        is_row = (row < stop)[:, None]
+        grad = tl.load(
+            grads + outputs[None, :] + grad_places * OUTPUTS, is_row & (outputs < OUTPUTS)[None, :], 0.0
+        )
+        value = tl.load(values + inputs[None, :] + places * INPUTS, is_row & (inputs < INPUTS)[None, :], 0.0)
+        result = tl.dot(tl.trans(grad), value, result)
+        # The places are read a step ahead, or each step's rows would have to wait for them.
+        row += STEP
+        grad_places, places = _places(grad_tokens, row, stop), _places(tokens, row, stop)
     total += (expert.to(tl.int64) * OUTPUTS + outputs[:, None]) * INPUTS + inputs[None, :]
     # Only this program adds here. The atomic form just lets it go on without waiting for the old values.
     tl.atomic_add(total, result, (outputs < OUTPUTS)[:, None] & (inputs < INPUTS)[None, :], sem="relaxed")
@@ -166,10 +175,6 @@ def _add_grouped_gradient(  # type: ignore[no-untyped-def]
 def add_grouped_gradient(total: Tensor, grads: Rows, rows: Rows, ends: Tensor) -> None:
     experts, outputs, inputs = total.shape
     tiles = _tiles("gradient", ROWS=outputs, COLUMNS=inputs)
-    if (
-        grads.tokens is not None or rows.tokens is not None
-    ):  # Half of the stages fetch only the tokens' numbers.
-        tiles["num_stages"] = 2 * tiles["num_stages"] - 1
     grid = triton.cdiv(inputs, tiles["COLUMNS"]), triton.cdiv(outputs, tiles["ROWS"]), experts
     if rows.count:
         _add_grouped_gradient[grid](total, *grads, *rows, ends, outputs, inputs, **tiles)

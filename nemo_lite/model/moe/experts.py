@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from nemo_lite.backends.base import Rows
 from nemo_lite.families.layers import Experts
-from nemo_lite.model.factory import LayerFactory, already_added
+from nemo_lite.model.factory import LayerFactory
+from nemo_lite.model.linear import already_added
 from nemo_lite.model.moe.order import Order
 from nemo_lite.model.moe.peers import Alone, Peers
 from nemo_lite.model.quantized import dequantized, quantized_parameter
@@ -130,27 +131,32 @@ class _Experts(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         backend, factors = experts.backend, (*parameters[1:3], *parameters[4:])
         choices, weights = peers.routes(choices, weights)
-        arriving, order = peers.gather(tokens), Order.of(choices, experts.gate_up.shape[0])
+        arriving = peers.gather(tokens) if is_read else None
+        order, both = Order.of(choices, experts.gate_up.shape[0]), None
         first, second = _products(experts, order, factors)
-        inputs, both = Rows(arriving(), order.tokens), None
-        if is_read:
-            both = first.forward(inputs)
+        if arriving is not None:
+            both = first.forward(Rows(arriving(), order.tokens))
             # The weights apply before the last product, where rows are narrow.
             inner = backend.weighted_glu(both, experts.activation, weights, order.choices, order.ends)
             rows = second.forward(Rows(inner), weights)
             result = peers.scatter(backend.sum_rows(rows, order.places, order.ends))()
         else:
             result = torch.zeros_like(tokens)
-        # Among peers most of `both` is unused. It is made again while the result's gradient is on its way.
-        kept = (None, None) if isinstance(peers, Peers) else (both, first.narrow)
+        kept: Any = tokens.contiguous(), both, first.narrow
+        if isinstance(
+            peers, Peers
+        ):  # Most of `both` is unused. It is made again while the gradient is on its way.
+            peers.keep(tokens)
+            kept = None, None, None
         ctx.experts, ctx.peers = experts, peers
-        ctx.save_for_backward(inputs.values, weights, *kept, *order, *factors)
+        ctx.save_for_backward(weights, *kept, *order, *factors)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         experts, peers, backend = ctx.experts, ctx.peers, ctx.experts.backend
-        tokens, weights, both, narrow, *others = ctx.saved_tensors
+        weights, tokens, both, narrow, *others = ctx.saved_tensors
+        tokens = peers.kept() if tokens is None else tokens
         arriving, order = peers.gather(grad), Order(*others[:4])
         (first, second), inputs = _products(experts, order, others[4:]), Rows(tokens, order.tokens)
         if both is None:
@@ -166,6 +172,8 @@ class _Experts(torch.autograd.Function):
             for_weights += by_bias.view_as(for_weights)
         for_tokens = backend.sum_rows(first.backward(Rows(for_both)), order.places, order.ends)
         leaving = peers.scatter(for_tokens), peers.scatter(for_weights)
+        if isinstance(peers, Peers) and peers.earlier is not None:
+            peers.earlier.prefetch()
         second.start(Rows(inner), weights)
         for_parameters = (
             *first.parameter_gradients(Rows(for_both), inputs),

@@ -57,7 +57,10 @@ class MixtureOfExperts(nn.Module):
             dist.all_reduce(most := torch.tensor(tokens), dist.ReduceOp.MAX, self.ranks.experts_control)
             context.most_tokens = int(most)
         first_expert = self.ranks.collection.ep.rank() * self.local_count
-        return Peers(self.ranks.experts, first_expert, tokens, context.most_tokens)
+        peers = Peers(self.ranks.experts, first_expert, tokens, context.most_tokens)
+        if torch.is_grad_enabled() and not _AUTOGRAD.is_bw:
+            peers.earlier, context.latest_peers = context.latest_peers, peers
+        return peers
 
     def _as_slices(self, choices: Tensor) -> Tensor:
         """An expert's slices add up to it, so a token chooses each slice as if it were an expert.

@@ -26,17 +26,35 @@ class Alone:
         return values.contiguous
 
 
-@dataclass(frozen=True)
+@dataclass
 class Peers(Alone):
     """Every rank gets all tokens, and each token's rank gets the sum of their results.
 
-    No size depends on the routers' choices, so the host never waits for the device.
+    No size depends on the routers' choices, so the host never waits for the device. The gathered tokens are
+    not kept. Each layer's backward pass starts to gather those of the layer before, while it still has work.
     """
 
     group: Any
     first_expert: int
     own: int  # This rank's tokens.
     most: int  # Those of the rank with the most.
+    earlier: "Peers | None" = None
+    _kept: Tensor | None = None
+    _arriving: Pending | None = None
+
+    def keep(self, tokens: Tensor) -> None:
+        self._kept = tokens.detach()
+
+    def prefetch(self) -> None:
+        if self._kept is not None:
+            self._arriving, self._kept = self.gather(self._kept), None
+
+    def kept(self) -> Tensor:
+        """All ranks' tokens, once more."""
+        self.prefetch()
+        arriving, self._arriving = self._arriving, None
+        assert arriving is not None
+        return arriving()
 
     def routes(self, choices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         weights, choices = self.gather(torch.cat([weights, choices], 1), -1)().chunk(2, 1)

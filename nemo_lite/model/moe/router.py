@@ -30,7 +30,16 @@ class Router(nn.Module):
         """[T, H] in; the chosen experts and their fp32 weights out, each [T, K]."""
         routing = self.experts.routing
         logits = self._logits(hidden)
-        scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
+        # The shares of the chosen experts in a softmax are the softmax of their own logits.
+        is_short_cut = routing.scores == "softmax" and routing.renormalizes
+        is_short_cut &= not (routing.has_selection_bias or context.has_balance_loss)
+        scores = (
+            logits
+            if is_short_cut
+            else logits.softmax(-1)
+            if routing.scores == "softmax"
+            else logits.sigmoid()
+        )
         selection_scores = scores.detach() + self.selection_bias if routing.has_selection_bias else logits
         choices = self.choose(selection_scores.detach(), context)
         if context.routes is not None:
@@ -39,11 +48,16 @@ class Router(nn.Module):
         if context.cache is not None and context.cache.chosen is not None:
             context.cache.chosen[self.layer] = choices
         if context.routed is not None and self.layer not in context.routed:  # A recomputation counts nothing.
-            context.routed[self.layer] = _tally(choices, scores.detach(), self.mine(context.batch.uses))
+            sums = None
+            if context.has_balance_loss:
+                sums = (scores.detach() * self.mine(context.batch.uses)[:, None]).sum(0)
+            context.routed[self.layer] = choices, sums
         if context.balance_gradient is not None:
             scores = _AddGradient.apply(scores, self.mine(context.batch.uses), context.balance_gradient)
         weights = scores.gather(1, choices)
-        if routing.renormalizes:
+        if is_short_cut:
+            weights = weights.softmax(-1)
+        elif routing.renormalizes:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         if self.experts.has_own_norms:
             weights = weights * self.expert_scales.float().expand_as(scores).gather(1, choices)
@@ -92,12 +106,6 @@ class BestExperts(nn.Module):
     def _of_groups(self, scores: Tensor) -> Tensor:
         """A group is as good as its two best experts."""
         return scores.unflatten(1, (self.groups, -1)).topk(2).values.sum(-1)
-
-
-def _tally(choices: Tensor, scores: Tensor, uses: Tensor) -> Tensor:
-    """[2, E]: how often each expert is chosen, and the sum of its scores. Padding has no uses."""
-    chosen = torch.zeros_like(scores).scatter_(1, choices, 1)
-    return (torch.stack([chosen, scores]) * uses[:, None]).sum(1)
 
 
 class _Logits(torch.autograd.Function):
