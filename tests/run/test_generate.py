@@ -130,7 +130,7 @@ def scripted(tmp_path, monkeypatch):
 
     def write(_model, requests, decoding):
         (request,) = requests
-        prompts.append(tokenizer.decode(request.prompt))
+        prompts.append(tokenizer.decode(request.prompt + request.begun))
         tokens = tokenizer.encode(replies.pop(0), add_special_tokens=False)
         if decoding.watch:
             decoding.watch(tokens)

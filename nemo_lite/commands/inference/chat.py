@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nemo_lite.commands.inference.kept_cache import keeping_cache
 from nemo_lite.commands.inference.remote import remote_generator
 from nemo_lite.commands.inference.replier import Replier
 from nemo_lite.config.schema import Settings
@@ -75,7 +76,9 @@ def chat(settings: Settings, system: str | None, tools: Sequence[str] = ()) -> N
     if replier.hardware.layout.world_size > 1:
         converse(remote_generator(replier, decoding))
     else:
-        run_on_ranks(lambda: converse(replier.loaded()), replier.hardware, settings.parallel.timeout)
+        run_on_ranks(
+            lambda: converse(keeping_cache(replier.loaded())), replier.hardware, settings.parallel.timeout
+        )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from nemo_lite.commands.inference.kept_cache import keeping_cache
 from nemo_lite.commands.inference.replier import Replier
 from nemo_lite.generation.requests import Decoding, Generator, Reply, Request, all_replies
 from nemo_lite.launch.ranks import run_on_ranks
@@ -72,7 +73,7 @@ def _knock(address: str) -> None:
 
 def _serve(replier: Replier, decoding: Decoding, address: str) -> None:
     control = replier.control()
-    with replier.loaded() as generator:
+    with keeping_cache(replier.loaded()) as generator:
         terminal: Any = Client(address) if control.rank() == 0 else None
 
         def next_job() -> Any:
