@@ -1,8 +1,6 @@
 """Tell one model from another, by the hashes of its weights and by its description."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +48,7 @@ def check_base(source: ModelSource, cache: Path | None) -> None:
 
 def weight_hashes(source: ModelSource, cache: Path | None) -> list[Any]:
     """The hashes of the weight files. For an adapter, its own file and its scaling are added."""
-    with ThreadPoolExecutor(8) as readers:  # A model's first use waits for this.
-        hashes: list[Any] = list(readers.map(partial(_file_hash, cache=cache), source.weight_files))
+    hashes: list[Any] = [_file_hash(path, cache) for path in source.weight_files]
     if (adapter := source.adapter) is not None:
         scales = adapter.config.model_dump(include={"lora_alpha", "use_rslora", "alpha_pattern"})
         hashes += [_file_hash(adapter.folder / ADAPTER_WEIGHTS, cache), scales, adapter.notes.quantize]
