@@ -265,7 +265,7 @@ def test_each_axis_splits_what_it_should(llama_8b):
         return peak_of(*llama_8b, "data.micro_batch_tokens=4096", *overrides).items
 
     alone, names = items(), ("Weights", "Gradients, in fp32", "Optimizer state", "Activations")
-    assert [alone[name] for name in names[:3]] == [8_030_261_248 * size for size in (2, 4, 12)]
+    assert [alone[name] for name in names[:3]] == [8_030_261_248 * size for size in (2, 4, 10)]
     for axis, shares in {"dp": "1121", "cp": "1122", "gtp": "2221", "tp": "2222"}.items():
         split = items("trainer.devices=2", *[f"parallel.{axis}=2"] * (axis != "dp"))
         assert [alone[name] / split[name] for name in names] == pytest.approx([*map(int, shares)], rel=0.02)

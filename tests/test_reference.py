@@ -11,7 +11,6 @@ import transformers
 from nemo_lite.data.example import Example, TokenSequence
 from tests.models import make_model, metric_lines, train, write_rows
 from tests.rows import make_rows
-from tests.test_layouts import OPTIONS
 
 
 class ReferencePasses(lightning.Callback):
@@ -118,7 +117,7 @@ class ScoreNewRows(lightning.Callback):
         ("peft=lora model.reference={folder}/other", "other"),
         ("trainer.devices=2 parallel.gtp=2", "model"),
         (
-            f"trainer.devices=2 peft=lora {OPTIONS['overlap']}",
+            "trainer.devices=2 peft=lora",
             "model",
         ),
     ],

@@ -56,7 +56,8 @@ def attend_alone(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Ten
 def attend(span: LongSpan, inputs: Sequence[Tensor], context: Tensor, scale: float) -> Tensor:
     """Fill the span's rows of `context` from the queries, keys and values. It returns each log-sum-exp."""
     query = _padded(inputs[0][span.queries], *span.padding)
-    (result, totals), *far = (_forward(query, *part, scale) for _, *part in _parts(span, *inputs[1:]))
+    parts = _parts(span, *inputs[1:])
+    (result, totals), *far = (_forward(query, key, value, causal, scale) for _, key, value, causal in parts)
     for other, its_totals in far:
         share = (its_totals - totals).sigmoid().view(*result.shape[:3], 1)
         result, totals = result.lerp_(other, share.to(result.dtype)), totals.logaddexp(its_totals)

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import xxhash
@@ -101,12 +101,7 @@ class Architecture:
     @cached_property
     def layer_tensors(self) -> list[TensorRow]:
         tensors_of = FAMILIES[self.model_type].spellings[self.spelling]
-        return [
-            replace(row, name=f"{self.prefix}layers.{index}.{row.name}", layer=index)
-            for index, layer in enumerate(self.layers)
-            # Matrices come first, because the fingerprints in stored checkpoints hash this order.
-            for row in sorted(tensors_of(layer, self.hidden_size), key=lambda row: len(row.shape) == 1)
-        ]
+        return _layer_tensors(tensors_of, self.layers, self.hidden_size, self.prefix)
 
     @cached_property
     def experts(self) -> Experts | None:
@@ -202,6 +197,19 @@ def _ropes(config: dict[str, Any]) -> list[dict[str, Any]]:
     """A config has one RoPE, or one for each type of layer."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     return [each for each in rope.values() if isinstance(each, dict)] or [rope]
+
+
+@lru_cache(maxsize=4)  # A run or a plan makes many copies of a model, which may have 45,000 tensors.
+def _layer_tensors(tensors_of: Any, layers: tuple[Layer, ...], hidden: int, prefix: str) -> list[TensorRow]:
+    # Matrices come first, because the fingerprints in stored checkpoints hash this order.
+    of_kind = {
+        kind: sorted(tensors_of(kind, hidden), key=lambda row: len(row.shape) == 1) for kind in set(layers)
+    }
+    return [
+        replace(row, name=f"{prefix}layers.{index}.{row.name}", layer=index)
+        for index, layer in enumerate(layers)
+        for row in of_kind[layer]
+    ]
 
 
 def _check_kinds(name: str, model_type: str | None, config: dict[str, Any]) -> None:

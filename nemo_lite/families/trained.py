@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -132,6 +132,12 @@ class TrainedModel:
         known = list(dict.fromkeys(row.target for row in self.base.values() if row.target))
         targets = _resolve_targets(self.peft.targets, known)
         return [row for row in self.base.values() if row.target in targets]
+
+    @cached_property
+    def adapters_per_linear(self) -> Counter[str]:
+        """By its path within a layer, how many of a linear layer's projections have an adapter."""
+        adapted = {(row.parameter.removesuffix(".weight"), row.target) for row in self.adapted}
+        return Counter(module for module, _ in adapted)
 
     def factors(self, weight: TensorRow) -> tuple[TensorRow, TensorRow]:
         """LoRA's A and B. TP splits the factor that has the dimension which it splits in the weight."""

@@ -4,7 +4,6 @@ Each term is a tensor that a layer or a back end saves. Those of one number a to
 such as a norm's scale, are left out.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -78,9 +77,7 @@ class Activations:
         self._recomputes_at_peak = any(map(eq, firsts, stages)) or (layout.vpp > 1 and any(firsts))
         self._has_balance_loss = settings.model.router_aux_loss_coef > 0
         self._is_lora, self._rank = model.peft.is_lora, model.peft.rank
-        # This counts the projections of each linear layer that have an adapter.
-        adapted = {(row.parameter.removesuffix(".weight"), row.target) for row in model.adapted}
-        self._adapted = Counter(module for module, _ in adapted)
+        self._adapted = model.adapters_per_linear
         self._fuses_norms = runtime.fuses_norms(settings, model.architecture, layout)
         self._split = layout.tp if layout.sequence_parallel else 1
         for layer in self._model.layers:

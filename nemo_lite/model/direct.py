@@ -17,14 +17,13 @@ from nemo_lite.parallel.layout import Layout
 @contextmanager
 def direct_linears(gpt: Any, backend: Backend, layout: Layout) -> Iterator[None]:
     """With few tokens, Megatron's and Transformer Engine's layers take longer to call than to compute."""
+    kinds: Any = WholeLinear, backend.column_linear, backend.row_linear
     with ExitStack() as undo:
         for module in gpt.decoder.modules():
             if isinstance(module, Adapter):  # An adapter's B cannot change meanwhile.
                 module.held = module.spread_b().data
                 undo.callback(setattr, module, "held", None)
-            if layout.tp * layout.gtp == 1 and isinstance(
-                module, (WholeLinear, backend.column_linear, backend.row_linear)
-            ):
+            if layout.tp * layout.gtp == 1 and isinstance(module, kinds):
                 undo.callback(_restore, module, vars(module).get("forward"))
                 direct = partial(_product, module)
                 module.forward = partial(module.adapter, direct) if hasattr(module, "adapter") else direct

@@ -147,7 +147,7 @@ class OwnNetwork(Network):
         )
         if entangled or not self.backend.tunes_for_each_size:
             return
-        layers, seen = self.module.decoder.layers, set()
+        layers, seen = self.module.decoder.layers, set[Any]()
         one_of_each_kind = {layer.description: layer for layer in reversed(layers)}.values()
         for batch in (batch.to(self.device) for batch in batches):
             _, context = self._describe(batch, Pass())

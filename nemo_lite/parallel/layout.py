@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from operator import sub
 
@@ -113,17 +114,7 @@ class Layout:
 
     def in_flight(self, stage: int) -> set[tuple[int, ...]]:
         """At each point where a backward pass begins, how many micro-batches each of the chunks holds."""
-        if self.vpp == 1:
-            return {(self.pp - stage,)}
-        # These follow Megatron's schedule. Its backward passes take the chunks in reverse order.
-        ahead, period = 2 * (self.pp - stage - 1) + (self.vpp - 1) * self.pp + 1, self.pp * self.vpp
-
-        def passes(count: int) -> list[int]:
-            return [
-                sum(each // self.pp % self.vpp == chunk for each in range(count)) for chunk in range(self.vpp)
-            ]
-
-        return {tuple(map(sub, passes(ahead + done), passes(done)[::-1])) for done in range(period)}
+        return _in_flight(self.pp, self.vpp, stage)
 
     def padded_vocab(self, vocab_size: int) -> int:
         return round_up(vocab_size, 16 * self.tp * self.gtp)
@@ -144,6 +135,20 @@ class Layout:
         return requested
 
 
+@cache
+def _in_flight(pp: int, vpp: int, stage: int) -> set[tuple[int, ...]]:
+    if vpp == 1:
+        return {(pp - stage,)}
+    # These follow Megatron's schedule. Its backward passes take the chunks in reverse order.
+    ahead = 2 * (pp - stage - 1) + (vpp - 1) * pp + 1
+
+    def passes(count: int) -> list[int]:
+        return [sum(each // pp % vpp == chunk for each in range(count)) for chunk in range(vpp)]
+
+    return {tuple(map(sub, passes(ahead + done), passes(done)[::-1])) for done in range(pp * vpp)}
+
+
+@cache
 def _shares(count: int, parts: int) -> list[int]:
     """The last stage and chunk also run the output layer, so the last share is never one of the larger."""
     return [math.ceil((part + 1) * count / parts) - math.ceil(part * count / parts) for part in range(parts)]

@@ -1,13 +1,18 @@
 """Loss and gradients against transformers on each row alone, and how the rows were laid out."""
 
 import re
+from unittest.mock import Mock
 
 import lightning
 import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
+from nemo_lite.model.any_model import functions, mlps
 from tests.any_model.families import check_for
 from tests.models import metric_lines, train, write_rows
 from tests.parity import assert_matches, run_checks
+from tests.run.runs import At
 
 TOLERANCE = 2e-5
 OPTIONS = {
@@ -111,3 +116,30 @@ def test_data_parallelism_changes_nothing(tmp_path):
     checks = {case: prepared(case, tmp_path / str(at), ranks=2) for at, case in enumerate(ON_TWO_RANKS)}
     for report in run_checks(checks).values():
         assert_matches(report, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("family", "turns", "gates"),
+    [("phi3", True, True), ("gemma3", True, True), ("cohere", False, True), ("gpt_neox", True, False)],
+)
+def test_our_kernels_stand_in_only_where_a_family_computes_the_same(
+    family, turns, gates, tmp_path, monkeypatch
+):
+    """Cohere turns other pairs of values, and GPT-NeoX has no gate."""
+    turned, gated = Mock(wraps=functions._turned), Mock(wraps=mlps._gated)
+    monkeypatch.setattr(functions, "_turned", turned)
+    monkeypatch.setattr(mlps, "_gated", gated)
+    forget_the_probes = At(1, lambda _: (turned.reset_mock(), gated.reset_mock()))
+    (report,) = run_checks({family: prepared(f"sft {family}", tmp_path)}, forget_the_probes).values()
+    assert_matches(report, TOLERANCE)
+    assert (turned.called, gated.called) == (turns, gates)
+
+
+def test_an_mlp_that_clamps_is_left_alone():
+    class Clamped(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=500)) * self.up_proj(x))
+
+    config = LlamaConfig(hidden_size=32, intermediate_size=8)
+    mlps.fuse_mlps(both := torch.nn.Sequential(LlamaMLP(config), Clamped(config)), None)
+    assert ["forward" in vars(each) for each in both] == [True, False]

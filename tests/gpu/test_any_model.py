@@ -15,6 +15,8 @@ CASES = {
     "dpo llama nf4 full": (WIDE, True),
     "sft llama padded": (WIDE, False),
     "dpo gpt2 lora": (WIDE, True),
+    "sft phi3 lora": (WIDE, True),
+    "sft olmoe": (WIDE, True),
     "sft phi": (WIDE, True),
     "reward gemma3": (WIDE | {"head_dim": 256}, True),
     "sft gemma4_text": (WIDE | {"head_dim": 64, "global_head_dim": 512}, True),

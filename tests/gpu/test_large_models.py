@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu import test_generation
-from tests.gpu.test_layouts import EP, GTP, MOE, NF4, OVERLAP, PP, TORCH, assert_all_match, on_gpu
+from tests.gpu.test_layouts import EP, GTP, MOE, NF4, NO_OVERLAP, PP, TORCH, assert_all_match, on_gpu
 from tests.models import FAMILIES
 from tests.parity import prepare
 from tests.rows import make_rows
@@ -29,7 +29,7 @@ GROUPS = {
     "tp_gtp": (2, [("sft", each, DEEPSEEK) for each in (f"parallel.tp=2 {EP}", GTP)]),
     "vpp": (
         2,
-        [("sft", f"{VPP} {each}", LLAMA) for each in (OVERLAP, "precision=fp8 data.global_batch_size=1")],
+        [("sft", f"{VPP} {each}", LLAMA) for each in (NO_OVERLAP, "precision=fp8 data.global_batch_size=1")],
     ),
 }
 

@@ -11,7 +11,7 @@ from tests.backends.interpreter import attention
 from tests.models import FAMILIES, WITH_TOWERS
 from tests.parity import prepare, run_checks, summary
 from tests.rows import TASKS, make_rows
-from tests.test_layouts import MIXTURES, OPTIONS
+from tests.test_layouts import MIXTURES, MODELS, OPTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +36,7 @@ EP, BALANCE, NF4 = "parallel.ep=2", "model.router_aux_loss_coef=0.5", "peft=lora
 PADDED, TORCH = "data.padding_free=false", "model.backend=torch"
 TP_CP, PP, GTP = "parallel.tp=2 parallel.cp=2", "parallel.pp=2", "parallel.gtp=2"
 OWN_NORM = f"data.micro_batch_tokens={2**22}"  # a small budget takes Transformer Engine's norm
-OVERLAP = "parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
+NO_OVERLAP = "parallel.overlap_grad_reduce=false"
 DELAYED, BLOCKWISE = (f"precision=fp8 precision.scaling={kind}" for kind in ("delayed", "blockwise"))
 
 # A multiple of 16, but after TP and CP have split it a rank would hold 92 tokens, which FP8 kernels refuse.
@@ -89,7 +89,11 @@ GROUPS = {
     ),
     "ep_with_others": (
         4,
-        [("sft", f"{EP} parallel.tp=2", MOE["qwen2_moe"]), ("dpo", f"{EP} {PP}", MOE["glm4_moe"])],
+        [
+            ("sft", f"{EP} parallel.tp=2", MOE["qwen2_moe"]),
+            ("dpo", f"{EP} {PP}", MOE["glm4_moe"]),
+            ("sft", "parallel.ep=4 model.recompute=1", MOE["qwen2_moe"] | MODELS["top1"]),
+        ],
     ),
     "torch": (1, [(task, f"{TORCH} {form}", {}) for task in TASKS for form in ("", PADDED)]),
     "options": (
@@ -119,12 +123,13 @@ GROUPS = {
             *((task, PP, TIED) for task in TASKS),
             ("sft", f"{PP} {DELAYED}", {}),
             ("dpo", f"{PP} peft=lora model.recompute=full", {}),
-            ("sft", OVERLAP, TIED),
+            ("sft", NO_OVERLAP, TIED),
+            ("dpo", "optim.offload=true optim.moments=bf16 model.recompute=1", TIED),
             ("sft", f"{PP} {OWN_NORM}", TIED),
             ("dpo", "parallel.tp=2", QWEN3),
             ("sft", "parallel.tp=2 parallel.sequence_parallel=false peft=lora", {}),
             ("dpo", f"parallel.cp=2 {TORCH}", {}),
-            ("sft", f"parallel.tp=2 {TORCH} {OVERLAP}", TIED),
+            ("sft", f"parallel.tp=2 {TORCH} {NO_OVERLAP}", TIED),
             ("sft", "parallel.cp=2", WINDOW),
         ],
     ),
@@ -148,7 +153,7 @@ GROUPS = {
             ("sft", f"{GTP} +parallel.groups.gtp=[[0,2],[1,3]]", TIED),
             *((task, f"{GTP} parallel.tp=2", QWEN2) for task in TASKS),
             ("dpo", f"{GTP} {PP} model.recompute=full", {}),
-            ("dpo", f"{GTP} {OVERLAP}", {}),
+            ("dpo", f"{GTP} {NO_OVERLAP}", {}),
             ("sft", f"{GTP} {OWN_NORM}", {}),
             ("sft", f"{GTP} {TORCH}", {}),
             ("sft", f"{GTP} precision=fp8", {}),
@@ -162,7 +167,7 @@ GROUPS = {
             ("sft", f"{GTP} peft=lora precision=fp8", {}),
             ("sft", f"{GTP} {NF4} model.recompute=full", {}),
             ("sft", f"{GTP} {OPTIONS['frozen']}", {}),
-            ("dpo", f"{GTP} {OPTIONS['frozen']} {TORCH} {OVERLAP}", TIED),
+            ("dpo", f"{GTP} {OPTIONS['frozen']} {TORCH} {NO_OVERLAP}", TIED),
         ],
     ),
 }
@@ -206,8 +211,10 @@ def test_a_step_that_uses_both_attention_kernels(tmp_path, monkeypatch):
     assert {len(call.args[0]) > 4400 for call in cudnn.call_args_list} == {True}
 
 
-def test_a_long_row_on_the_torch_back_end(tmp_path):
-    rows = [{"prompt": [7, 8, 9, 10] * 1100, "chosen": [11, 12, 13] * 9, "rejected": [14, 15] * 9}]
-    overrides = f"{on_gpu(1)} {TORCH} cache_dir={tmp_path}/cache"
-    model = MODEL | WIDE_HEADS | {"max_position_embeddings": 8192}
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_long_row_on_the_torch_back_end(tmp_path, ranks):
+    """Its spans go to cuDNN, also under CP."""
+    rows = [{"prompt": [7, 8, 9, 10] * 2150, "chosen": [11, 12, 13] * 9, "rejected": [14, 15] * 9}]
+    overrides = f"{on_gpu(ranks)} parallel.cp={ranks} {TORCH} cache_dir={tmp_path}/cache"
+    model = MODEL | WIDE_HEADS | {"max_position_embeddings": 16384}
     assert_all_match({"dpo": prepare(tmp_path, "dpo", overrides, model, rows)})

@@ -18,6 +18,7 @@ from tests.models import make_model, metric_lines, train, write_rows
 from tests.parallel.test_custom_training import assert_custom_equals_native
 from tests.parity import GradientRecorder
 from tests.rows import HEADS, TASKS, make_rows
+from tests.run import runs
 
 pytestmark = pytest.mark.gpu
 ON_GPU = ("trainer.accelerator=gpu", "checkpoint.keep_last=0")
@@ -51,6 +52,27 @@ def test_the_adam_kernel_ends_at_the_weights_of_torchs(tmp_path, monkeypatch):
         for other in (found, first)
     )
     assert error < 5e-2 * moved
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_offloaded_state_takes_no_gpu_memory_and_gives_the_same_bits(tmp_path, precision):
+    def note(module):
+        shards = module.engine.optimizer.shards()
+        places.append({each.is_cuda for shard in shards for each in shard.moments.values()})
+
+    model, places = make_model(tmp_path / "model", **MODEL), []
+    recipe = [f"model.path={model}", f"precision={precision}", "trainer.accelerator=gpu", "trainer.devices=1"]
+    recipe += ["trainer.max_steps=4", "+trainer.deterministic=true"]
+    try:
+        runs.train(tmp_path / "plain", *recipe, callbacks=[runs.At(4, note)])
+        runs.preempt(tmp_path / "run", 2, *recipe, "optim.offload=true")
+        runs.train(
+            tmp_path / "run", *recipe, "optim.offload=true", "resume=auto", callbacks=[runs.At(4, note)]
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert places == [{True}, {False}]
+    runs.assert_same_run(tmp_path / "run", tmp_path / "plain")
 
 
 def test_200_fp8_steps_end_within_two_percent_of_bf16(tmp_path):

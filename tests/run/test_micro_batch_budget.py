@@ -54,3 +54,14 @@ def test_fp8_warns_where_the_host_would_be_the_limit(budget, warns, tmp_path, ca
     run, _ = planned(*CASES["qwen3-fp8"].write(tmp_path), f"data.micro_batch_tokens={budget}")
     datamodule._report_budget(run.prepared, run.runtime, run.packing)
     assert ("precision=bf16 is probably faster" in capsys.readouterr().err) == warns
+
+
+def test_on_transformers_layers_the_budget_grows_to_what_a_trial_shows_to_fit(
+    recipe, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(datamodule, "_least_gpu_memory", lambda _: 10_000)
+    # The trial's 2,000 tokens take 2,000 bytes, and 7,000 are left for them.
+    for name, size in {"memory_allocated": 2000, "max_memory_allocated": 4000}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda size=size: size)
+    train(tmp_path / "run", *recipe, "model.backend=transformers")
+    assert capsys.readouterr().out.count("micro-batches grow to 6,144 tokens") == 1

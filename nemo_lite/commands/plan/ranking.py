@@ -18,12 +18,14 @@ from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.memory.budget import LEAST_TOKENS, chooses_budget
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
+from nemo_lite.support.numbers import round_up
 
 AXES = ("tp", "cp", "gtp", "pp", "vpp", "ep")
 MOST_CP = 16
 # Beyond this, a rank has so few experts that an uneven load fills it.
 USUAL_EP = 64
 _CHUNKS = [1, 2, 4]
+_WORTH_IT = 0.95  # Of the time. A smaller gain would be lost to the recomputation.
 _WORKED_OUT, _MOST_TRIED = 8, 150  # Of the layouts in the order of a quick guess: those that fit, and all.
 
 
@@ -32,6 +34,7 @@ class Choice:
     overrides: Overrides
     seconds: float  # Of one step.
     peak: int
+    budget: int  # The tokens of a micro-batch.
 
     def degree(self, axis: str) -> int:
         return self.overrides[f"parallel.{axis}"]
@@ -72,15 +75,36 @@ class Ranking:
         """All have the `kept` degrees. Each recomputes as few layers as fit, or as the run does."""
         guessed = sorted(self._layouts(kept), key=lambda layout: self._guess(layout, keeps_recompute))
         tried = (self._worked_out(self._sample, each, keeps_recompute) for each in guessed[:_MOST_TRIED])
-        found = sorted(islice(filter(None, tried), _WORKED_OUT), key=lambda choice: choice.seconds)
+        found = list(islice(filter(None, tried), _WORKED_OUT))
+        found = found if keeps_recompute else list(map(self._with_larger_micro_batches, found))
+        found.sort(key=lambda choice: choice.seconds)
         while found:  # A run may take the first, so that one must fit every step, and not only the sample.
-            degrees = {axis: found[0].degree(axis) for axis in AXES}
             least = found[0].overrides.get("model.recompute", "none")
-            first = self._worked_out(self._run, self._layout(degrees), keeps_recompute, least)
+            tokens = found[0].overrides.get("data.micro_batch_tokens", 0)
+            first = self._worked_out(self._run, self._layout_of(found[0]), keeps_recompute, least, tokens)
             if first is not None:
                 return [first, *found[1:]]
             del found[0]
         return []
+
+    def _with_larger_micro_batches(self, choice: Choice) -> Choice:
+        """Where the device waits for the host, recomputing more layers to make room for them can pay."""
+        run, layout = self._sample, self._layout_of(choice)
+        if not chooses_budget(run.prepared.settings, run.runtime):
+            return choice
+        now = max(choice.budget // run.longest_row, 1) * run.longest_row
+        tokens, model = round_up(2 * now, 1024), run.prepared.settings.model
+        before, after = (
+            self.speed.seconds(layout, self.speed.even_load(layout, each), model, GIB)
+            for each in (now, tokens)
+        )
+        if after > _WORTH_IT * before:
+            return choice
+        larger = self._worked_out(run, layout, False, choice.overrides["model.recompute"], tokens)
+        return larger if larger and larger.seconds < choice.seconds else choice
+
+    def _layout_of(self, choice: Choice) -> Layout:
+        return self._layout({axis: choice.degree(axis) for axis in AXES})
 
     def _layout(self, degrees: dict[str, int]) -> Layout:
         parallel = self._run.prepared.settings.parallel
@@ -106,7 +130,7 @@ class Ranking:
         """The seconds of a step, with only a rough count of the activations."""
         run, model = self._run, self._run.prepared.settings.model
         depth, layer = run.prepared.architecture.depth, self.speed.layer
-        per_token = 2 * depth * (layer.values + layer.rows) / (layout.tp * layout.cp)
+        per_token = 2 * depth * layer.values / (layout.tp * layout.cp)
         free = self._room - run.resting_in(layout)
         fitting = free / per_token
         least = max(self._sample.longest_row, run.prepared.settings.data.micro_batch_tokens or LEAST_TOKENS)
@@ -118,10 +142,17 @@ class Ranking:
         return self.speed.seconds(layout, self.speed.even_load(layout, budget), model, free)
 
     def _worked_out(
-        self, run: PlannedRun, layout: Layout, keeps_recompute: bool, least: str | int = "none"
+        self,
+        run: PlannedRun,
+        layout: Layout,
+        keeps_recompute: bool,
+        least: str | int = "none",
+        tokens: int = 0,
     ) -> Choice | None:
+        """It recomputes the `least` layers or more. With `tokens`, its micro-batches have that size."""
         overrides: Overrides = {f"parallel.{axis}": getattr(layout, axis) for axis in AXES}
-        smallest = chooses_budget(run.prepared.settings, run.runtime)
+        overrides |= {"data.micro_batch_tokens": tokens} if tokens else {}
+        smallest = chooses_budget(run.prepared.settings, run.runtime) and not tokens
         trial = overrides | ({"data.micro_batch_tokens": LEAST_TOKENS} if smallest else {})
 
         def fits(recompute: Overrides) -> bool:
@@ -146,4 +177,9 @@ class Ranking:
         timed = planned
         if run is self._run.at_max_length and not self.is_at_max_length:  # Real rows decide the budget.
             timed = self._one_step.changed(overrides | counts[0], self._machine.memory)
-        return Choice(overrides | counts[0], self.seconds(timed), planned.fullest.peak.total)
+        return Choice(
+            overrides | counts[0],
+            self.seconds(timed),
+            planned.fullest.peak.total,
+            planned.packing.token_budget,
+        )

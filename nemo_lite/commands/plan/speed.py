@@ -17,12 +17,13 @@ from nemo_lite.parallel.layout import Layout
 from nemo_lite.training.prepared_run import PreparedRun
 
 # These are fitted to the figures of docs/performance.md, and the tests hold them to those.
-FLOPS = {"bf16": 690e12, "fp8": 1080e12, "fp32": 50e12, "experts": 600e12, "triton": 280e12, "cudnn": 370e12}
+FLOPS = {"bf16": 690e12, "fp8": 1080e12, "fp32": 50e12, "experts": 540e12, "triton": 280e12, "cudnn": 370e12}
 # The bytes that kernels move for a layer's value, for a value sent to an expert, and for a weight's gradient.
-BYTES = {"value": 8.5, "row": 20.0, "gradient": 3.0}
-# The host's seconds to launch a layer's forward pass, and what experts, adapters, TP and EP add to them.
-HOST = {"layer": 7.5e-4, "experts": 1.7e-3, "lora": 9.5e-4, "tp": 6e-4, "ep": 4e-4}
-_MEMORY_SPEED = 2.8e12  # bytes a second
+BYTES = {"value": 8.5, "row": 10.0, "gradient": 3.0}
+# The host's seconds to launch a layer's forward pass, and what experts, adapters and each split add to them.
+HOST = {"layer": 5.5e-4, "experts": 9e-4, "lora": 8e-4, "tp": 8e-4, "gtp": 8e-4, "ep": 4e-4}
+_PIPELINE_DELAY = 1.05  # A guess: stages also wait for each other where their micro-batches are not alike.
+_MEMORY_SPEED, _HOST_LINK_SPEED = 2.8e12, 30e9  # bytes a second
 _STEPS_SAMPLED = 8
 
 
@@ -37,6 +38,7 @@ class _Layer:
     values: float  # What its linear layers read and write for one token.
     rows: float  # The values that one token sends to its experts.
     keys: float  # The values of one token's keys and values.
+    chosen: int  # How many experts a token takes.
 
     @classmethod
     def of(cls, run: PreparedRun) -> "_Layer":
@@ -56,7 +58,9 @@ class _Layer:
             sum(each.kv_heads * (each.head_dim + each.value_dim) for each in model.attentions) / model.depth
         )
         values = sum(widths) / model.depth + 5 * model.hidden_size
-        return cls(dense, routed, chosen / count, sparse, values, sparse * chosen * model.hidden_size, keys)
+        return cls(
+            dense, routed, chosen / count, sparse, values, sparse * chosen * model.hidden_size, keys, chosen
+        )
 
 
 @dataclass(frozen=True)
@@ -137,32 +141,42 @@ class Speed:
         head += self._links.gather(layout, "gtp", vocabulary * (12 if trains and not self._is_lora else 4))
         stage = max(math.ceil(model.depth / layout.pp) * layer, model.depth // layout.pp * layer + head)
         stage += (1 + trains) * layout.vpp * self._links.send(layout, tokens * model.hidden_size * 2)
-        return stage * count / (1 - layout.idle_share(count))
+        return stage * count / (1 - layout.idle_share(count)) * (_PIPELINE_DELAY if layout.pp > 1 else 1)
 
     def _layer(self, layout: Layout, tokens: float, share: float, recomputed: float | None) -> float:
         """One micro-batch, of which a GPU does the work of `tokens` tokens."""
         layer, links, is_lora = self.layer, self._links, self._is_lora
         forward, backward = 1 + (recomputed or 0), recomputed is not None
         held = layer.dense / layout.tp + layer.experts / layout.expert_ranks
-        products = layer.dense / self._flops(True) + layer.experts * layer.chosen_share / self._expert_flops
-        moved = tokens * (layer.values * BYTES["value"] + layer.rows * layout.expert_tp * BYTES["row"]) / 3
-        device = 2 * tokens * products * (forward + backward * (2 - is_lora))
+        gathers = layout.gathers_for_experts(layer.chosen)
+        # Experts whose result is not needed again, or was not kept, repeat only their first product.
+        expert_passes = 1 + backward * (2 - is_lora + 2 / 3 * (1 if gathers else recomputed or 0))
+        experts = 2 * tokens * layer.experts * layer.chosen_share / self._expert_flops
+        device = 2 * tokens * layer.dense / self._flops(True) * (forward + backward * (2 - is_lora))
+        device += experts * expert_passes
+        sent = layer.rows * (1 if gathers else layout.expert_tp * (1 + (layout.expert_ranks > 1)))
+        moved = tokens * (layer.values * BYTES["value"] + sent * BYTES["row"]) / 3
         others = moved * (1 + 0.5 * is_lora) / _MEMORY_SPEED + self._attention(layout) * share
         device += others * (forward + 2 * backward)
         device += backward * (not is_lora) * held * BYTES["gradient"] / _MEMORY_SPEED
         sends = layer.sparse_share * (layout.expert_ranks > 1)
         host = HOST["layer"] + HOST["lora"] * is_lora + HOST["tp"] * (layout.tp > 1)
+        host += HOST["gtp"] * (layout.gtp > 1)
         host += HOST["experts"] * layer.sparse_share + HOST["ep"] * sends
         host *= (forward + 2 * backward) * (1.5 if self._runtime.precision == "fp8" else 1)
-        # The host runs ahead of the device, except where EP has it wait for each layer's counts.
-        power = 2 if sends else 6
+        # The host runs ahead of the device, except where it must wait for each layer's counts of rows.
+        power = 2 if sends and not gathers else 6
         seconds = (device**power + host**power) ** (1 / power)
 
         hidden = tokens * layout.tp * self._run.architecture.hidden_size * 2
         seconds += links.gather(layout, "tp", hidden) * 4 * (forward + backward)
         seconds += links.gather(layout, "cp", tokens * layout.cp * layer.keys * 2) * (forward + backward)
-        rows = tokens * layer.rows * layout.expert_tp * 2
-        seconds += links.exchange(layout, rows) * 2 * (forward + backward)
+        if gathers:  # The backward pass hides about two of its three exchanges.
+            arriving = hidden / layout.tp * layout.expert_ranks
+            seconds += links.gather(layout, "experts", arriving) * layer.sparse_share * (2 + backward)
+        else:
+            rows = tokens * layer.rows * layout.expert_tp * 2
+            seconds += links.exchange(layout, rows) * 2 * (forward + backward)
         # GTP gathers the next weight meanwhile, unless layers are recomputed or quantized.
         weights = self._gathering_weights(layout) * (forward + backward * (2 - is_lora))
         is_ahead = not recomputed and not self._run.settings.model.quantize
@@ -208,7 +222,10 @@ class Speed:
         links += self._links.gather(layout, "expert_dp", experts * 6)
         parallel = self._run.settings.parallel
         links *= 1 - 0.3 * (parallel.overlap_grad_reduce + parallel.overlap_param_gather)
-        return links + (36 * self._trained / layout.world_size + 4 * (dense + experts)) / _MEMORY_SPEED
+        shard, optim = self._trained / layout.world_size, self._run.settings.optim
+        state = shard * optim.state_bytes(self._runtime.dtype.itemsize)
+        adam = state / _HOST_LINK_SPEED if optim.offload else 2 * state / _MEMORY_SPEED
+        return links + adam + (12 * shard + 4 * (dense + experts)) / _MEMORY_SPEED
 
     def _generation(self, layout: Layout, free: float) -> float:
         """Each new token reads all weights and the cache. Only a model on one GPU is free of the host."""
