@@ -22,7 +22,7 @@ def mapped_tensor(path: Path, name: str) -> "Tensor":
     status = path.stat()
     start, stop, dtype, shape = _places(path, status.st_size, status.st_ctime_ns)[name]
     storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=status.st_size)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage[start:stop], 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage[start:stop]).view(shape)
 
 
 @lru_cache(1024)

@@ -50,6 +50,9 @@ def without_timeout(group: dist.ProcessGroup) -> Iterator[None]:
     A thread of each rank keeps voting on whether all are done, so no single wait is long. A rank that has
     died stops voting, and so still ends the others.
     """
+    if group.size() == 1:  # An export enters this block for each tensor, and a thread is slow to start.
+        yield
+        return
     state, has_left = _WORKING, threading.Event()
 
     def vote() -> None:
