@@ -14,6 +14,8 @@ from nemo_lite.model.factory import LayerFactory
 from nemo_lite.model.low_rank import AddProduct, Narrow
 from nemo_lite.model.moe.lora import ExpertAdapter, RouterAdapter
 
+_FEW_TOKENS = 32  # With more, the layer's own product fills the GPU, and one beside it only gets in its way.
+
 
 @cache
 def _second_stream(device: torch.device) -> Any:
@@ -58,7 +60,11 @@ class Adapter(nn.Module):
 
     def forward(self, linear: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, None]:
         """It stands in for `linear`, which is the adapted layer's own `forward`."""
-        if self.beside is not None and torch.cuda.is_current_stream_capturing():
+        if (
+            self.beside is not None
+            and len(inputs) <= _FEW_TOKENS
+            and torch.cuda.is_current_stream_capturing()
+        ):
             # With few tokens the narrow product is all latency, so a graph runs it beside the layer's own.
             self.beside.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.beside):

@@ -143,3 +143,15 @@ def test_an_mlp_that_clamps_is_left_alone():
     config = LlamaConfig(hidden_size=32, intermediate_size=8)
     mlps.fuse_mlps(both := torch.nn.Sequential(LlamaMLP(config), Clamped(config)), None)
     assert ["forward" in vars(each) for each in both] == [True, False]
+
+
+@pytest.mark.parametrize("case", ["sft olmoe nf4", "sft gpt_oss lora", "dpo olmoe lora full", "sft olmoe"])
+def test_stacked_experts_take_our_grouped_product_also_when_recomputed(case, tmp_path, monkeypatch):
+    """As on a GPU. An adapted or quantized stack runs again in the backward pass, outside its layer."""
+    monkeypatch.setattr("nemo_lite.model.any_model.network.exact_kernels", lambda *_: {})
+    monkeypatch.setattr(
+        functions._GroupedProduct, "apply", ours := Mock(wraps=functions._GroupedProduct.apply)
+    )
+    (report,) = run_checks({case: prepared(case, tmp_path)}).values()
+    assert_matches(report, TOLERANCE)
+    assert ours.called

@@ -21,6 +21,8 @@ from nemo_lite.model.low_rank import AddProduct, Narrow
 from nemo_lite.model.pieces import Piece
 from nemo_lite.model.quantized import QuantizedProduct, dequantized, is_quantized
 
+Decorator = Callable[[Any], Any]  # For a module's `forward`.
+
 
 class Adapter(nn.Module):
     """The factors of one parameter, whose equal `parts` are the table's tensors: one, or some an expert."""
@@ -72,18 +74,20 @@ class _Swap(nn.Module):
         return weight.mT
 
 
-def convert_when_used(owner: Any, attribute: str, dtype: torch.dtype) -> None:
+def convert_when_used(owner: Any, attribute: str, dtype: torch.dtype, as_in_a_layer: Decorator) -> None:
     """Have the module see the weight that it expects, where we hold it quantized or transposed."""
     weight = getattr(owner, attribute)
     if is_quantized(weight):
         if _is_plain_linear(owner):
             owner.forward = partial(_quantized_linear, owner)
-        _compute_weight(owner, attribute, _Dequantize(dtype))
+        _compute_weight(owner, attribute, _Dequantize(dtype), as_in_a_layer)
     elif weight.is_swapped:
         parametrize.register_parametrization(owner, attribute, _Swap(), unsafe=True)
 
 
-def add_adapter(owner: Any, attribute: str, adapter: Adapter, called: set[nn.Module]) -> None:
+def add_adapter(
+    owner: Any, attribute: str, adapter: Adapter, called: set[nn.Module], as_in_a_layer: Decorator
+) -> None:
     if owner in called and adapter.part_count == 1:
         owner.adapter = adapter
         owner.forward = partial(adapter.add_to_output, owner.forward)
@@ -93,7 +97,7 @@ def add_adapter(owner: Any, attribute: str, adapter: Adapter, called: set[nn.Mod
         return
     if _is_plain_linear(owner):
         vars(owner).pop("forward", None)  # `_quantized_linear` would pass the adapter by.
-    _compute_weight(owner, attribute, adapter)
+    _compute_weight(owner, attribute, adapter, as_in_a_layer)
 
 
 def _quantized_linear(linear: Any, inputs: Tensor) -> Tensor:
@@ -101,11 +105,12 @@ def _quantized_linear(linear: Any, inputs: Tensor) -> Tensor:
     return outputs if linear.bias is None else outputs + linear.bias
 
 
-def _compute_weight(owner: Any, attribute: str, step: nn.Module) -> None:
+def _compute_weight(owner: Any, attribute: str, step: nn.Module, as_in_a_layer: Decorator) -> None:
     if "forward" not in vars(owner):
         # A loop over experts reads the weight many times, so it is cached for one call. The backward pass
-        # computes it again, or every layer's would be kept.
-        owner.forward = partial(checkpoint, parametrize.cached()(owner.forward), use_reentrant=False)
+        # computes it again, or every layer's would be kept. It then calls this module without its layer.
+        forward = as_in_a_layer(parametrize.cached()(owner.forward))
+        owner.forward = partial(checkpoint, forward, use_reentrant=False)
     parametrize.register_parametrization(owner, attribute, step, unsafe=True)
 
 

@@ -88,14 +88,14 @@ class TransformersNetwork(Network):
         self.pieces = allocate(model, table, self.device, settings.model.quantize is not None)
         self.load(weights)
         owners = {weight: _owner(model, path) for path, weight in model.named_parameters()}
+        self._with_our_functions = with_our_functions(text_model(model), self.backend, self.device)
         for owner, attribute in owners.values():
-            convert_when_used(owner, attribute, runtime.dtype)
+            convert_when_used(owner, attribute, runtime.dtype, self._with_our_functions)
         fuse_norms(text_model(model))
         fuse_mlps(text_model(model), self.backend)
         self._choose_delta_rule(model)
-        decorate = with_our_functions(text_model(model), self.backend, self.device)
         for _, block in blocks(model):
-            block.forward = decorate(block.forward)
+            block.forward = self._with_our_functions(block.forward)
         with watch_linears(model) as called:
             self._probe(model)
         self.routers = Routers(model)
@@ -175,7 +175,7 @@ class TransformersNetwork(Network):
             parts = [self.model.base[piece.name] for piece in self.pieces[weight]]
             if any(row.name in adapted for row in parts):
                 adapter = Adapter(parts, adapted, self.model, like, weight.is_swapped)
-                add_adapter(owner, attribute, adapter, called)
+                add_adapter(owner, attribute, adapter, called, self._with_our_functions)
                 pieces |= adapter.pieces
         return pieces
 
