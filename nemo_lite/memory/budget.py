@@ -15,9 +15,8 @@ from nemo_lite.support.numbers import round_up
 LEAST_TOKENS = 2048
 # The rest of a GPU is left to what is no tensor: the CUDA context, NCCL's buffers and the allocator's gaps.
 TENSOR_SHARE = 0.9
-_MARGIN = (
-    0.08  # The estimate of what a step adds to the weights and their state may be too low by this share.
-)
+# The estimate of what a step adds to the weights and their state may be too low by this share.
+_MARGIN = 0.06
 
 
 def chooses_budget(settings: Settings, runtime: Runtime) -> bool:
