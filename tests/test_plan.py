@@ -24,11 +24,20 @@ from tests.models import FAMILIES, make_model
 from tests.settings import settings_for
 
 DOC = Path(__file__).parents[1] / "docs" / "performance.md"
-# The manual's tables are the one record of what was measured. A case's peak follows its MFU.
+# The manual's tables are the record of what was measured. A case's peak follows its MFU.
 MEASURED = re.findall(
-    r"^\| `([\w.-]+)` [^|]*\|(?: [^|]+ \|)? ([\d,]+) \| (?:\d+% )?\| ([\d.]+) \|", DOC.read_text(), re.M
+    r"^\| `([\w.-]+)` [^|]*\|(?: [^|]+ \|)? ([\d,]*) ?\| (?:\d+% )?\| ([\d.]*) ?\|", DOC.read_text(), re.M
 )
-RATES_AND_PEAKS = {case: (int(rate.replace(",", "")), float(peak)) for case, rate, peak in MEASURED}
+RATES = {case: int(rate.replace(",", "")) for case, rate, _ in MEASURED if rate}
+PEAKS = {case: float(peak) for case, _, peak in MEASURED if peak}
+# These were measured on H100s with whole fp32 master weights, which take 2 more bytes for each trained value.
+PEAKS_WITH_WHOLE_MASTERS = {
+    **{"sft-torch": 40.0, "sft-fp8": 40.9, "dpo": 39.8, "kto": 40.1, "reward": 38.3, "seq_cls": 38.7},
+    **{"qwen3": 61.6, "qwen3-torch": 61.6, "qwen3-fp8": 62.5, "rows-4k": 26.1, "rows-8k": 31.0},
+    **{"qwen3.5": 55.0, "gemma3": 45.5, "gemma4": 47.2},
+}
+# transformers' layers have no estimate, and a plan cannot know that the reference's numbers are on disk.
+NOT_ESTIMATED = {"sft-transformers", "moonlight-transformers", "phi4-mini", "dpo-cached"}
 
 
 @pytest.fixture(autouse=True)
@@ -163,14 +172,17 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 # Memory
 
 
-@pytest.mark.parametrize(
-    "case", sorted(CASES.keys() - {"sft-transformers", "moonlight-transformers", "dpo-cached"})
-)
+@pytest.mark.parametrize("case", sorted(CASES.keys() - NOT_ESTIMATED))
 def test_the_estimates_are_near_the_measured_peak_and_rate(tmp_path, case):
-    on_h200 = ["data.micro_batch_tokens=24576"] * (case == "distill")  # That card took larger micro-batches.
-    (run, machine), (rate, peak) = planned(*CASES[case].write(tmp_path), *on_h200), RATES_AND_PEAKS[case]
-    assert run.peak.total / GIB == pytest.approx(peak, rel=0.05)
-    assert rate_of(run, machine) == pytest.approx(rate, rel=0.2)
+    run, machine = planned(*CASES[case].write(tmp_path))
+    assert case in RATES or case in PEAKS
+    if case in RATES:
+        assert rate_of(run, machine) == pytest.approx(RATES[case], rel=0.2)
+    if case in PEAKS:
+        assert run.peak.total / GIB == pytest.approx(PEAKS[case], rel=0.05)
+    elif case in PEAKS_WITH_WHOLE_MASTERS:
+        peak = run.peak.total + 2 * run.prepared.model.updated_values()
+        assert peak / GIB == pytest.approx(PEAKS_WITH_WHOLE_MASTERS[case], rel=0.05)
 
 
 def test_moments_in_bf16_lower_the_peak_and_the_bound_that_rules_layouts_out_alike():
@@ -268,6 +280,8 @@ def test_each_axis_splits_what_it_should(llama_8b):
     assert [alone[name] for name in names[:3]] == [8_030_261_248 * size for size in (2, 4, 10)]
     for axis, shares in {"dp": "1121", "cp": "1122", "gtp": "2221", "tp": "2222"}.items():
         split = items("trainer.devices=2", *[f"parallel.{axis}=2"] * (axis != "dp"))
+        if axis == "cp":  # A rank's first and last quarter of a row see 1,024 and 4,096 gathered keys.
+            split["Activations"] -= (1024 + 4096 - 2048) * 32 * 2 * 1024 * 2
         assert [alone[name] / split[name] for name in names] == pytest.approx([*map(int, shares)], rel=0.02)
     # The first of four stages holds a quarter of the layers, for four micro-batches.
     piped = items("trainer.devices=4", "parallel.pp=4")

@@ -15,10 +15,9 @@ from nemo_lite.config.parse import parse
 from tests.run.runs import assert_same_run, train, unbroken
 from tests.test_plan import DOC, model_folder, planned, rate_of, rows_file
 
-SHAPES = workload.SHAPES | {"moe-half": workload.SHAPES["moe-30b"] | {"num_hidden_layers": 24}}
-# The manual's table of simulated jobs: the shape, the rows and their length, the overrides, and the rate.
+# The manual's table of simulated jobs: the shape, the rows and their length, the overrides, rate and peak.
 SIMULATED = re.findall(
-    r"^\| `([\w-]+)` \| (\d+) of ([\w,-]+)[^|]*\| `(.*)` \| ([\d,]+) \|",
+    r"^\| `([\w-]+)` \| (\d+) of ([\w,-]+)[^|]*\| `(.*)` \| ([\d,]+) \| \d+% \| ([\d.]+) \|",
     DOC.with_name("plan.md").read_text(),
     re.MULTILINE,
 )
@@ -31,7 +30,7 @@ def no_gpu(monkeypatch):
 
 def job(folder, shape, rows, length):
     """On eight GPUs. Without a `length` the rows have the benchmark's lengths."""
-    model = model_folder(folder / "model", **{"max_position_embeddings": 32768} | SHAPES[shape])
+    model = model_folder(folder / "model", **{"max_position_embeddings": 32768} | workload.SHAPES[shape])
     made = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in workload.rows(rows, 0, length)]
     step = [f"data.global_batch_size={rows}", "trainer.max_steps=1", "data.val_fraction=0"]
     return [model, rows_file(folder, made), *step, "trainer.devices=8"]
@@ -43,11 +42,26 @@ def decided(*overrides, gpu_memory=None):
     return decide(config, settings, Machine.assume(settings, gpu_memory))
 
 
-@pytest.mark.parametrize("number", range(6))
-def test_the_estimate_is_near_the_simulated_rate(tmp_path, number):
-    shape, rows, length, overrides, rate = (each.replace(",", "") for each in SIMULATED[number])
-    recipe = job(tmp_path, shape, int(rows), int(length) if length.isdigit() else None)
-    assert rate_of(*planned(*recipe, *overrides.split())) == pytest.approx(int(rate), rel=0.2)
+def simulated(folder, number):
+    shape, rows, length, overrides, rate, peak = (each.replace(",", "") for each in SIMULATED[number])
+    recipe = job(folder, shape, int(rows), int(length) if length.isdigit() else None)
+    return recipe, overrides.split(), int(rate), float(peak)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_the_estimates_are_near_the_simulated_rate_and_peak(tmp_path, number):
+    recipe, overrides, rate, peak = simulated(tmp_path, number)
+    run, machine = planned(*recipe, *overrides)
+    assert rate_of(run, machine) == pytest.approx(rate, rel=0.2)
+    assert run.peak.total / GIB == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_auto_takes_the_layout_that_was_simulated(tmp_path, number):
+    recipe, overrides, *_ = simulated(tmp_path, number)
+    given = [each for each in overrides if each.startswith(("optim.", "model.backend"))]
+    auto, measured = decided(*recipe, *given, "parallel=auto"), parse(load_config(recipe + overrides))
+    assert (auto.parallel, auto.model, auto.data) == (measured.parallel, measured.model, measured.data)
 
 
 def test_each_ranked_layout_is_a_recipe_that_fits_and_auto_takes_the_first(tmp_path):

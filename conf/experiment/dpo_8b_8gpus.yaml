@@ -10,6 +10,6 @@ data:
   max_length: 4096
   global_batch_size: 64
 parallel:
-  tp: 2
+  gtp: 4
 trainer:
   devices: 8

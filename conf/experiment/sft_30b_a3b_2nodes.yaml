@@ -7,12 +7,11 @@ defaults:
 
 model:
   path: Qwen/Qwen3-30B-A3B
-  recompute: full
 data:
   max_length: 32768
   global_batch_size: 128
-parallel:  # TP and EP stay within a node, so only DP's gradients and weights cross the network.
-  tp: 2
+parallel:  # CP and EP stay within a node, so only DP's gradients and weights cross the network.
+  cp: 4
   ep: 8
 trainer:
   devices: 8

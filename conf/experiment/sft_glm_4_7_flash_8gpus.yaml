@@ -6,11 +6,15 @@ defaults:
 
 model:
   path: zai-org/GLM-4.7-Flash
-  recompute: full
+  recompute: 6
 data:
   max_length: 4096
+  micro_batch_tokens: 8192
+optim:
+  moments: bf16  # In fp32 they would leave little room for activations.
 parallel:
-  tp: 4
-  ep: 8
+  pp: 2
+  vpp: 4
+  ep: 4
 trainer:
   devices: 8

@@ -111,7 +111,7 @@ class Runtime:
         """The size from which a larger micro-batch gains nothing on a GPU. It shrinks as the layers grow."""
         if layout.pp > 1:  # A pipeline idles unless it has many micro-batches.
             return DEFAULT_TOKENS["cuda"]
-        # Each micro-batch reads all experts and adds to all their gradients, or under GTP gathers all weights.
+        # Each micro-batch reads all experts and adds to all their gradients, and GTP gathers all weights.
         if model.experts or layout.gtp > 1:
             return MOST_TOKENS * layout.tp * layout.cp
         wanted = (

@@ -12,9 +12,11 @@ from omegaconf import OmegaConf
 from nemo_lite import load_config
 from nemo_lite.bench.workload import SHAPES
 from nemo_lite.commands import plan
+from nemo_lite.commands.plan.ranking import Ranking
+from nemo_lite.commands.plan.run import with_overrides
 from nemo_lite.config.conf_folder import CONF_DIR
 from tests.settings import settings_for
-from tests.test_plan import model_folder, rows_file
+from tests.test_plan import model_folder, planned, rows_file
 
 SCRIPT = Path(__file__).parents[2] / "recipes" / "two_nodes.sbatch"
 SHAPE_OF = {
@@ -53,6 +55,16 @@ def test_a_job_fits_its_gpus_with_rows_of_full_length(name, tmp_path, capsys, mo
     plan.main(load_config([f"experiment={name}", *given]), GPU_GIB.get(name))
     shown = capsys.readouterr()
     assert "It fits" in shown.out and "Warning" not in shown.err
+
+
+@pytest.mark.parametrize("name", [name for name in JOBS if name.endswith(("gpus", "nodes"))])
+def test_a_job_on_several_gpus_has_the_plans_first_layout(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    shape = SHAPE_OF[settings_for(f"experiment={name}").model.path]
+    shipped = [f"experiment={name}", model_folder(tmp_path / "m", max_position_embeddings=40960, **shape)]
+    run, machine = planned(*shipped, "data.micro_batch_tokens=null")
+    first, *_ = Ranking(run, machine).choices({}, keeps_recompute=False)
+    assert with_overrides(run.prepared.settings, first.overrides) == settings_for(*shipped)
 
 
 def test_the_slurm_script_asks_for_the_ranks_of_its_experiment_and_passes_a_failure_on(tmp_path):
