@@ -92,7 +92,11 @@ class Packing:
         if self.row_budget:
             count = math.ceil(len(tokens) / self.row_budget)
         else:
-            count = math.ceil(sum(min(size, budget) for size in tokens) / budget)
+            sizes = np.clip([tokens[row] for row in longest_first], 1, budget)
+            # Of the n longest rows, a pack holds only as many as the shortest of them fits into it. Without
+            # this bound, long rows of one length would make the loop below try nearly every count.
+            by_number = np.arange(1, len(sizes) + 1) / (budget // sizes)
+            count = math.ceil(by_number.max(initial=sizes.sum() / budget))
         count = round_up(max(count, 1), multiple)
         while True:
             bins: list[list[int]] = [[] for _ in range(count)]
