@@ -30,15 +30,21 @@ class MegatronOptimizer(torch.optim.Optimizer):
         self._frozen = [parameter for parameter in named.values() if not parameter.requires_grad]
         # Norms and biases do not decay.
         spared = {each for name, each in named.items() if each.dim() == 1 or name.endswith(".bias")}
+        trained = [shard for shard in self._shards if shard.moments]
+        # A group's number is in the names that Lightning logs, so one that no parameter needs is left out.
+        decaying = {each not in spared for each in named.values() if each.requires_grad} or {True}
+        kinds = sorted(decaying, reverse=True)
         self._groups = [
-            [shard for shard in self._shards if shard.moments and (shard.parameter in spared) == is_spared]
-            for is_spared in (False, True)
+            [each for each in trained if (each.parameter not in spared) == kind] for kind in kinds
         ]
         groups = [
-            {"params": [shard.weight for shard in shards], "weight_decay": decay}
-            for shards, decay in zip(self._groups, (settings.weight_decay, 0.0), strict=True)
+            {"params": [shard.weight for shard in shards], "weight_decay": settings.weight_decay * decays}
+            for shards, decays in zip(self._groups, kinds, strict=True)
         ]
         super().__init__(groups, {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps})
+        for shard in trained:  # A callback finds these where any optimizer has them, and may change them.
+            shard.weight.grad_dtype = shard.grad.dtype
+            shard.weight.grad, self.state[shard.weight] = shard.grad, shard.moments
 
     def shards(self) -> list[Shard]:
         if self._shards.is_on_host:  # The GPU may still be writing there.

@@ -179,6 +179,9 @@ class MegatronStrategy(DDPStrategyWithoutIdleLauncher):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         pass
 
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Lightning's would move offloaded state to the device."""
+
 
 def strategy_of(trainer: lightning.Trainer) -> MegatronStrategy:
     if not isinstance(trainer.strategy, MegatronStrategy):
