@@ -12,5 +12,5 @@ groups: {}
 group_builder: grid
 all_reduce: native
 overlap_grad_reduce: true
-overlap_param_gather: ${.overlap_grad_reduce}
+overlap_param_gather: null  # as the key above
 timeout_minutes: 30

@@ -112,7 +112,7 @@ def _refuse_ignored_options(settings: Settings) -> None:
             parallel.all_reduce != "native" and parallel.tp == 1
         ),
         "parallel.overlap_param_gather needs parallel.overlap_grad_reduce=true.": (
-            parallel.overlap_param_gather and not parallel.overlap_grad_reduce
+            bool(parallel.overlap_param_gather) and not parallel.overlap_grad_reduce
         ),
         f"precision=fp8 needs Transformer Engine's layers, not model.backend={model.backend}.": (
             settings.precision.name == "fp8" and model.backend in ("torch", "transformers")

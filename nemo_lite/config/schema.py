@@ -195,8 +195,12 @@ class ParallelSettings(Section):
     group_builder: Literal["grid"] | dict[str, Any]
     all_reduce: Literal["native", "custom"] | dict[str, Any]
     overlap_grad_reduce: bool
-    overlap_param_gather: bool
+    overlap_param_gather: bool | None
     timeout_minutes: Annotated[Positive, Field(le=1e12)]
+
+    @property
+    def overlaps_gather(self) -> bool:
+        return self.overlap_grad_reduce and self.overlap_param_gather is not False
 
     @property
     def timeout(self) -> timedelta:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core import distributed
+from megatron.core.tensor_parallel import gtp_api
 from megatron.core.utils import ensure_params_ready
 
 from nemo_lite.backends.megatron_private import Patches, release_model
@@ -27,7 +28,7 @@ class Replicas:
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=parallel.overlap_grad_reduce and has_peers,
-            overlap_param_gather=parallel.overlap_param_gather and has_peers,
+            overlap_param_gather=parallel.overlaps_gather and has_peers,
             bucket_size=BUCKET_VALUES,
         )
         self.wrapped = distributed.DistributedDataParallel(
@@ -63,6 +64,8 @@ class Replicas:
 def _finish_gradients(wrapped: Any, buckets: Any, _chunks: Any, _tokens: Any, **options: Any) -> None:
     """The loss is divided already, and an interleaved schedule's chunks are all views of the one model."""
     if buckets is not None:
+        if wrapped.config.gtp_weight_remat_size > 1:  # Its last gradients may still be on another stream.
+            gtp_api.wait_for_gtp_grad_reduction_on_current_stream()
         buckets.start_the_rest()
         ensure_params_ready(wrapped.params_with_grad)  # No gather may be under way during the update.
     distributed.finalize_model_grads([wrapped], **options)

@@ -110,7 +110,7 @@ class TransformersNetwork(Network):
         self._outside_blocks = [parameter for parameter in self.pieces if parameter not in inside]
         recomputed = settings.model.recomputed_layers(len(list(blocks(model))))
         for number, (_, block) in enumerate(blocks(model)):
-            if settings.parallel.overlap_param_gather and self.groups.layout.dp > 1:
+            if settings.parallel.overlaps_gather and self.groups.layout.dp > 1:
                 # A block may read a weight without calling its module, and so miss Megatron's own wait.
                 block.register_forward_pre_hook(lambda block, _: ensure_params_ready(block.parameters()))
             if number < recomputed:
