@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nemo_lite import NemoLiteError, load_config, train
 from nemo_lite.bench.cases import CASES
@@ -192,6 +193,21 @@ def test_moments_in_bf16_lower_the_peak_and_the_bound_that_rules_layouts_out_ali
     assert wide.peak.resting - narrow.peak.resting == pytest.approx(
         saved, rel=0.1
     )  # The vocabulary is padded.
+
+
+@pytest.mark.parametrize(("heads", "ranks", "parts"), [(4, 1, 1), (4, 2, 2), (1, 2, 1)])
+def test_a_reward_models_weights_are_counted_as_it_is_split(tmp_path, heads, ranks, parts):
+    judge = make_model(tmp_path / "judge", head=1, num_attention_heads=heads, num_key_value_heads=heads)
+    values = sum(each.numel() for each in load_file(judge / "model.safetensors").values())
+    recipe = [
+        "task=grpo",
+        f"+rewards.judge.model={judge}",
+        f"trainer.devices={ranks}",
+        f"parallel.tp={ranks}",
+    ]
+    run, machine = planned(*recipe)
+    assert run.peak.items["The reward models"] == pytest.approx(2 * values / parts, rel=0.01)
+    assert Ranking(run, machine).choices({}, keeps_recompute=False)
 
 
 class Counted(Exception):

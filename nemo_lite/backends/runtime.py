@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from nemo_lite.batching.packing import DEFAULT_TOKENS
-from nemo_lite.config.schema import Settings, TrainerSettings
+from nemo_lite.config.schema import OptimSettings, Settings, TrainerSettings
 from nemo_lite.families.architecture import Architecture
 from nemo_lite.parallel.layout import Layout
 from nemo_lite.support.errors import NemoLiteError
@@ -91,6 +91,10 @@ class Runtime:
     def chunk_logits(self) -> int:
         """How many logits exist at once. Without the kernels, fp32 copies of them exist too."""
         return 2**29 if self.has_kernels else 2**27 if self.device_type == "cuda" else 2**25
+
+    def offloads(self, optim: OptimSettings) -> bool:
+        """A CPU's state is on the host in any case."""
+        return optim.offload and self.device_type == "cuda"
 
     def fuses_norms(self, settings: Settings, model: Architecture, layout: Layout) -> bool:
         """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""

@@ -9,13 +9,7 @@ from nemo_lite.backends.runtime import import_megatron
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.support.quiet import quiet_libraries
 
-_IMPORTED_BY_EVERY_RANK = (
-    "nemo_lite.training.module",
-    "nemo_lite.launch.ranks",
-    # Megatron imports these, and with them flash-linear-attention, when it checks a TransformerConfig.
-    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
-    "megatron.core.ssm.gdn_kernel_backend",
-)
+_IMPORTED_BY_EVERY_RANK = ("nemo_lite.training.module", "nemo_lite.launch.ranks")
 
 with suppress(NemoLiteError, ImportError), quiet_libraries():  # A rank meets the error again and reports it.
     import_megatron()

@@ -39,9 +39,9 @@ class Beside:
     has_reference: bool = False  # For tokens that become known only as it runs.
     longest_generated: int = 0  # A prompt and its reply.
     teacher: tuple[TrainedModel, Settings] | None = None
-    targets: int = (
-        0  # Those of a rank in one step. The teacher's hidden states for them wait for the student.
-    )
+    # Those of a rank in one step. The teacher's hidden states for them wait for the student.
+    targets: int = 0
+    reward_values: int = 0  # The reward models' weights on a rank.
 
 
 def reply_cache(model: Architecture, runtime: Runtime, layout: Layout, tokens: int) -> int:
@@ -63,7 +63,8 @@ def _worst_stage(
     activations, moments, resting = Activations(model, settings, runtime, layout, sizes), [], 0
     for number in range(layout.pp):
         stage = _Stage(model, runtime, layout, number, settings)
-        others, briefly, teachers_logits = dict[str, int](), [], 0
+        briefly, teachers_logits = [], 0
+        others = {"The reward models": beside.reward_values * runtime.dtype.itemsize}
         if beside.has_reference:
             is_shared = settings.peft.is_lora and settings.model.reference is None
             others["The reference model"] = stage.trained_bytes if is_shared else stage.weight_bytes
@@ -155,7 +156,7 @@ class _Stage:
     @property
     def state(self) -> Items:
         """What the device holds between two steps."""
-        is_offloaded = self._optim.offload and self._runtime.device_type == "cuda"
+        is_offloaded = self._runtime.offloads(self._optim)
         return (
             self._built | {"Optimizer state": 0 if is_offloaded else self.optimizer_bytes} | self._buffers()
         )

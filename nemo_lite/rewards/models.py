@@ -15,7 +15,14 @@ from nemo_lite.batching.packing import Packing
 from nemo_lite.batching.step import StepBuilder
 from nemo_lite.config.conf_folder import packaged
 from nemo_lite.config.rewards import RewardEntry
-from nemo_lite.config.schema import ModelSettings, PeftSettings, PrecisionSettings, Settings, TaskSettings
+from nemo_lite.config.schema import (
+    ModelSettings,
+    ParallelSettings,
+    PeftSettings,
+    PrecisionSettings,
+    Settings,
+    TaskSettings,
+)
 from nemo_lite.config.task_specs import REWARD
 from nemo_lite.data.example import Example
 from nemo_lite.data.prompts import has_answer
@@ -84,6 +91,16 @@ class RewardModel:
             raise NemoLiteError(f"rewards.{entry.key}.model: {problem}") from None
         return cls(entry.key, settings, source, model, weights, datetime.date.today())
 
+    def values_beside(self, run: Settings, layout: Layout) -> int:
+        """How many of its weights a rank holds, in a run of these settings and this layout."""
+        try:
+            _check_split(self.model.architecture, run.parallel.model_copy(update=_PLAIN_RANKS))
+        except NemoLiteError:
+            layout = Layout()
+        rows = self.model.table.values()
+        shares = (row.size // (layout.tp if row.expert is None else layout.expert_ranks) for row in rows)
+        return sum(shares) // layout.pp
+
     def score(
         self, groups: dict[int, Group], control: dist.ProcessGroup, device: torch.device
     ) -> dict[int, list[float]]:
@@ -94,7 +111,7 @@ class RewardModel:
             for sample in range(len(group.completions))
         }
         scores = {index: [np.nan] * len(group.completions) for index, group in groups.items()}
-        engine, build = self._load(control, device)
+        engine, build = self.load(control, device)
         for some in batched(((key, each) for key, each in examples.items() if each), _ROWS_AT_ONCE):
             outputs = engine.score(build([example for _, example in some]))
             if not outputs.isfinite().all():
@@ -125,7 +142,7 @@ class RewardModel:
         template = ChatTemplate.of(self.source, self.settings.data, self.date)
         return SequenceBuilder(ConversationTokenizer(template, False, False), needs_targets=False)
 
-    def _load(self, control: dist.ProcessGroup, device: torch.device) -> tuple[Any, StepBuilder]:
+    def load(self, control: dist.ProcessGroup, device: torch.device) -> tuple[Any, StepBuilder]:
         """It stays loaded for as long as these ranks live."""
         from nemo_lite.engine.engine import Engine
         from nemo_lite.parallel.groups import build_groups
@@ -164,8 +181,12 @@ def _in_a_layout(settings: Settings, source: ModelSource) -> tuple[Settings, Arc
     parallel = settings.parallel
     with suppress(NemoLiteError):
         split, architecture = choose_layers(settings, source)
-        ranks = parallel.tp * parallel.pp * parallel.ep * parallel.expert_tp
-        architecture.check_layout(Layout.resolve(parallel, ranks))
+        _check_split(architecture, parallel)
         return split, architecture
     whole = settings.model_copy(update={"parallel": parallel.model_copy(update=_UNSPLIT)})
     return choose_layers(whole, source)
+
+
+def _check_split(architecture: Architecture, parallel: ParallelSettings) -> None:
+    ranks = parallel.tp * parallel.pp * parallel.ep * parallel.expert_tp
+    architecture.check_layout(Layout.resolve(parallel, ranks))

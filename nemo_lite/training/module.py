@@ -305,6 +305,8 @@ class GPTModule(lightning.LightningModule):
 
         Its gradients are dropped. They also give delayed FP8 scaling its first scales, after a resume too.
         """
+        for model in self.prepared.reward_models:  # The trial must find their memory taken.
+            model.load(self.engine.groups.control, self.engine.device)
         while True:
             try:
                 if not self._data.grow_micro_batches(self._try_largest_step()):
@@ -342,7 +344,10 @@ class GPTModule(lightning.LightningModule):
     def on_train_start(self) -> None:
         self._before_the_first_batch()
         watchers = self, *self.trainer.callbacks  # type: ignore[attr-defined]
-        self.engine.prepare_to_train().replicas.gather_in_forward(not any(map(_may_read_weights, watchers)))
+        # The ranks must gather alike, also where only one of them has such a callback.
+        may_wait = not any(map(_may_read_weights, watchers))
+        may_wait = strategy_of(self.trainer).reduce_boolean_decision(may_wait)
+        self.engine.prepare_to_train().replicas.gather_in_forward(may_wait)
 
     def on_train_end(self) -> None:
         self.engine.prepare_to_train().replicas.gather_in_forward(False)

@@ -13,6 +13,7 @@ from typing import Any
 from nemo_lite.backends.runtime import Runtime
 from nemo_lite.batching.order import RowOrder, fullest_micro_batch, largest_micro_batch
 from nemo_lite.batching.packing import Packing
+from nemo_lite.config.rewards import reward_entries
 from nemo_lite.config.schema import Settings
 from nemo_lite.data.example import Example
 from nemo_lite.data.prepare import PreparedData, prepare_data
@@ -30,6 +31,7 @@ from nemo_lite.memory.activations import NotEstimated
 from nemo_lite.memory.budget import chooses_budget, with_planned_budget
 from nemo_lite.memory.peak import Beside, Peak, peak_of
 from nemo_lite.parallel.layout import Layout
+from nemo_lite.rewards.models import RewardModel
 from nemo_lite.support import console
 from nemo_lite.support.errors import NemoLiteError
 from nemo_lite.tasks import Task, build_task
@@ -113,6 +115,13 @@ class PreparedRun:
     @cached_property
     def scoring(self) -> Scoring:
         return Scoring.of(self.settings, self.functions, self.data, lambda: self.prompter)
+
+    @cached_property
+    def reward_models(self) -> list[RewardModel]:
+        """A plan of other rows or another layout takes these over, as they are slow to open."""
+        return (
+            self.scoring.rewards.models if any(each.model for each in reward_entries(self.settings)) else []
+        )
 
     @property
     def longest_sequence(self) -> int:
@@ -252,7 +261,8 @@ class PreparedRun:
     def _beside(self, runtime: Runtime, layout: Layout) -> Beside:
         settings, beside = self.settings, Beside(has_reference=self.task.needs_token_reference)
         if settings.task.generates or settings.rewards:
-            beside = replace(beside, longest_generated=self.longest_sequence)
+            values = sum(each.values_beside(settings, layout) for each in self.reward_models)
+            beside = replace(beside, longest_generated=self.longest_sequence, reward_values=values)
         if (teacher := self.teacher) is None:
             return beside
         if teacher.settings.model.backend == "transformers":

@@ -1,3 +1,4 @@
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,7 +6,7 @@ import transformers
 
 from nemo_lite.parallel.collectives import gather_objects
 from nemo_lite.rewards import RewardFailed
-from tests.models import make_model, train
+from tests.models import make_model, metric_lines, train
 from tests.rewards.helpers import CPU, QUESTION, group, on_ranks, rewards_for, scored
 
 GROUPS = [group(["Yes.", "No, not at all.", ""]), group([" ant", " bee"], prompt="An animal:")]
@@ -49,3 +50,17 @@ def test_a_completion_beyond_its_context_is_not_passed_over(run):
         scored(rewards_for(entry), long)
     first, second = scored(rewards_for(entry, "+rewards.judge.overlong=truncate"), long).totals(0)
     assert first == pytest.approx(second)
+
+
+class AfterTheTrial(lightning.Callback):
+    def on_train_start(self, trainer, module):
+        assert [bool(each._loaded) for each in module.prepared.scoring.rewards.models] == [True]
+
+
+def test_it_takes_its_memory_before_the_first_step_and_serves_any_layout(run, tmp_path):
+    recipe = ["task=grpo", f"+rewards.judge.model={run}", "generate.max_new_tokens=4", "trainer.max_steps=2"]
+    recipe += ["data.global_batch_size=2", "data.val_fraction=0"]
+    train(tmp_path / "one", *recipe, callbacks=[AfterTheTrial()])
+    train(tmp_path / "two", *recipe, "trainer.devices=2", "parallel.gtp=2", callbacks=[AfterTheTrial()])
+    one, two = ([line["grad_norm"] for line in metric_lines(tmp_path / each)] for each in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-4) and min(one) > 0

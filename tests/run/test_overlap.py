@@ -4,7 +4,9 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from omegaconf import OmegaConf
 
+from nemo_lite.config.parse import parse
 from nemo_lite.engine import replicas
 from nemo_lite.training import module as gpt_module
 from tests.models import FAMILIES, make_model
@@ -99,3 +101,21 @@ def test_a_users_callback_finds_the_new_weights_and_may_freeze_them(tmp_path):
     train(tmp_path / "off", *TWO, OFF, callbacks=[FreezeForAWhile()])
     assert watch.early > 8 and watch.stale == 0
     assert_same_run(tmp_path / "on", tmp_path / "off", 1e-6)
+
+
+class OnlyOnTheFirstRank(lightning.Callback):
+    def setup(self, trainer, module, stage):
+        gpt_module._may_read_weights = lambda _: trainer.is_global_zero
+
+
+def test_a_callback_that_only_one_rank_has_leaves_none_waiting(tmp_path):
+    train(tmp_path / "on", *TWO, "parallel.timeout_minutes=0.5", callbacks=[OnlyOnTheFirstRank()])
+    train(tmp_path / "off", *TWO, OFF)
+    assert_same_run(tmp_path / "on", tmp_path / "off", 1e-6)
+
+
+def test_one_key_turns_both_overlaps_off_in_a_stored_config(tmp_path):
+    train(tmp_path, "trainer.max_steps=1")
+    stored = OmegaConf.load(tmp_path / "config.yaml")
+    assert parse(stored).parallel.overlaps_gather
+    assert not parse(OmegaConf.merge(stored, OmegaConf.from_dotlist([OFF]))).parallel.overlaps_gather

@@ -95,6 +95,7 @@ class PlannedRun:
         """For overrides that give the same model and tokens. The layout and the packing stay as they are."""
         prepared = replace(self.prepared, settings=with_overrides(self.prepared.settings, overrides))
         vars(prepared)["order"] = self.prepared.order
+        vars(prepared)["reward_models"] = self.prepared.reward_models
         if "peft" not in overrides:  # A table of experts is slow to build again.
             vars(prepared)["model"] = self.prepared.model
         return replace(self, prepared=prepared)
@@ -122,6 +123,7 @@ class PlannedRun:
     def _on(self, rows: _OneStep) -> "PlannedRun":
         prepared = replace(self.prepared, data=replace(self.prepared.data, train=rows))
         vars(prepared).update(model=self.prepared.model, order=RowOrder(len(rows), len(rows)))
+        vars(prepared)["reward_models"] = self.prepared.reward_models
         return replace(
             self, prepared=prepared, packing=prepared.packing(self.runtime, self.layout, self.gpu_bytes)
         )
@@ -188,7 +190,7 @@ class PlannedRun:
             held[row.expert is not None] += (
                 each.whole * (quantized if row.is_projection else size) + 4 * each.trained
             )
-        is_offloaded = self.prepared.settings.optim.offload and self.runtime.device_type == "cuda"
+        is_offloaded = self.runtime.offloads(self.prepared.settings.optim)
         return held[0], held[1], 0 if is_offloaded else self.optimizer_bytes
 
     @property

@@ -221,10 +221,10 @@ class Speed:
         links = self._links.gather(layout, "dp_cp", dense * 6)
         links += self._links.gather(layout, "expert_dp", experts * 6)
         parallel = self._run.settings.parallel
-        links *= 1 - 0.3 * (parallel.overlap_grad_reduce + parallel.overlap_param_gather)
+        links *= 1 - 0.3 * (parallel.overlap_grad_reduce + parallel.overlaps_gather)
         shard, optim = self._trained / layout.world_size, self._run.settings.optim
         state = shard * optim.state_bytes(self._runtime.dtype.itemsize)
-        adam = state / _HOST_LINK_SPEED if optim.offload else 2 * state / _MEMORY_SPEED
+        adam = state / _HOST_LINK_SPEED if self._runtime.offloads(optim) else 2 * state / _MEMORY_SPEED
         return links + adam + (12 * shard + 4 * (dense + experts)) / _MEMORY_SPEED
 
     def _generation(self, layout: Layout, free: float) -> float:
