@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 
 from nemo_lite import load_config
 from nemo_lite.bench.cases import CASES
+from nemo_lite.bench.commands import CASES as COMMANDS
 from nemo_lite.cli import main
 from nemo_lite.config.parse import parse
 from tests.models import FAMILIES, make_model, train, write_rows
@@ -158,6 +159,9 @@ def check_without_running(arguments):
     overrides = [word for word in arguments if "=" in word]
     if arguments[0] == "bench":
         names = [word for word in " ".join(arguments[1:]).split("--")[0].split() if "=" not in word]
+        if names[:1] == ["commands"]:
+            assert set(names[1:]) <= set(COMMANDS)
+            return
         assert set(names) <= {"all", "all-reduce", "generate", "online", "rank", *CASES}
         overrides = ["task=dpo"] * any(name.startswith("dpo") for name in names) + overrides
     parse(load_config(overrides))
