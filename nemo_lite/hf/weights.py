@@ -1,7 +1,5 @@
 """The weights that a run starts from. A rank reads only its own slice of each tensor."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,8 +98,7 @@ class InitialWeights:
             )
         return weights
 
-    @contextmanager
-    def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
+    def sliceable(self, name: str, device: torch.device | str = "cpu") -> Any:
         """The tensor, to be sliced and sent to `device`. If it needs no edit, only the slices are read."""
         row, adapter = self.table.get(name), self.adapter
         values = self._stored(name, device)
@@ -123,7 +120,7 @@ class InitialWeights:
             # New tokens may take spare rows, which were never trained. So they start at the mean too.
             values = values[:].clone()
             values[list(ids)] = _mean(values[: min(ids)])
-        yield values
+        return values
 
     def _stored(self, name: str, device: torch.device | str = "cpu") -> Any:
         if name not in self.files:
@@ -135,8 +132,7 @@ class InitialWeights:
         return mapped_tensor(self.files[name], self.aliases.get(name, name))
 
     def read(self, name: str) -> Tensor:
-        with self.open(name) as stored:
-            return stored[()]  # This is all of it, also of a scalar.
+        return self.sliceable(name)[()]  # This is all of it, also of a scalar.
 
     def read_stored(self, name: str, box: tuple[slice, ...] = ()) -> Tensor:
         """The tensor as its file has it, with no update, rounding or new rows."""

@@ -126,12 +126,12 @@ def load_weights(pieces: dict[Any, list[Piece]], weights: InitialWeights) -> Non
     def load(parameter: Tensor) -> None:
         parameter.data.zero_()  # Padding rows stay zero.
         for name, its_pieces in groupby(pieces[parameter], lambda piece: piece.name):
-            with weights.open(name, parameter.device) as stored:
-                for piece in its_pieces:
-                    if is_quantized(parameter):
-                        write_quantized(parameter, piece.start, stored[piece.box])
-                    else:
-                        piece.view(parameter.data).copy_(stored[piece.box])
+            stored = weights.sliceable(name, parameter.device)
+            for piece in its_pieces:
+                if is_quantized(parameter):
+                    write_quantized(parameter, piece.start, stored[piece.box])
+                else:
+                    piece.view(parameter.data).copy_(stored[piece.box])
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as readers:
         list(readers.map(load, pieces))

@@ -3,7 +3,6 @@
 import json
 import math
 import weakref
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import lightning
@@ -60,9 +59,9 @@ class Watch(lightning.Callback):
                 self.name = name
 
             def __getitem__(self, box):
-                with module.prepared.weights.open(self.name) as stored:
-                    seen["source"] += stored[box].numel() * (".experts." in self.name)
-                    return stored[box]
+                values = module.prepared.weights.sliceable(self.name)[box]
+                seen["source"] += values.numel() * (".experts." in self.name)
+                return values
 
         def counted_box(stored, folder):
             seen["checkpoint"] += math.prod(stored.sizes) * is_expert_weight(stored)
@@ -74,7 +73,7 @@ class Watch(lightning.Callback):
                 seen["export"] = max(seen["export"], sum(each.numel() for each in alive))
                 yield name, tensor
 
-        module.engine.network.load(SimpleNamespace(open=lambda name, _: nullcontext(Counted(name))))
+        module.engine.network.load(SimpleNamespace(sliceable=lambda name, _: Counted(name)))
         tensors.read_box, state.gather_weights, export_folder.SHARD_BYTES = counted_box, counted_gather, 2**16
 
     def on_test_end(self, trainer, _):
