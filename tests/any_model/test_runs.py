@@ -194,7 +194,8 @@ def test_plan_and_a_shrunken_verify_need_no_weights(tmp_path, capsys):
     weights, trained = (
         int(count.replace(",", "")) for count in re.search(r"(\S+) weights, (\S+) values", said).groups()
     )
-    assert f"take {(2 * weights + (2 + 4 + 12) * trained) / 2**20:.1f} MiB" in said
+    # A trained value has a weight, a gradient, its master's remainder and two moments.
+    assert f"take {(2 * weights + (2 + 4 + 2 + 8) * trained) / 2**20:.1f} MiB" in said
     assert main(["verify", "--shrink", path, "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 0
 
 
