@@ -19,16 +19,15 @@ _JOINED = {"gate_up_proj": lambda x: x + 0.1, "down_proj": _APART["down_proj"]}
 def fuse_mlps(model: Any, backend: Any) -> None:
     """Families differ under the same names, so an MLP is replaced only if it is seen to compute the same."""
     for module in model.modules():
+        children = {name for name, _ in module.named_children()}
         for stand_ins in _APART, _JOINED:
-            if stand_ins.keys() <= module._modules.keys() and (
-                activation := _activation_of(module, stand_ins)
-            ):
+            if stand_ins.keys() <= children and (activation := _activation_of(module, stand_ins)):
                 module.forward = partial(_gated, module, backend, activation)
 
 
 def _gated(module: Any, backend: Any, activation: Activation, *by_place: Tensor, **by_name: Tensor) -> Tensor:
     (hidden,) = *by_place, *by_name.values()
-    if "gate_up_proj" in module._modules:
+    if hasattr(module, "gate_up_proj"):
         return module.down_proj(backend.glu(module.gate_up_proj(hidden), activation))
     return module.down_proj(
         backend.glu_of_parts(module.gate_proj(hidden), module.up_proj(hidden), activation)
@@ -40,7 +39,7 @@ def _activation_of(module: Any, stand_ins: dict[str, Any]) -> Activation | None:
     if has_other_weights or len(inspect.signature(module.forward).parameters) != 1:
         return None
     twin = copy.copy(module)
-    twin._modules = module._modules | stand_ins
+    vars(twin).update(stand_ins)  # An attribute hides the child of the same name.
     # The large rows show a clamp.
     hidden = torch.linspace(-4, 5, 16, dtype=torch.float64) * torch.logspace(0, 6, 7)[None, :, None]
     try:
