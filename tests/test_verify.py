@@ -7,7 +7,7 @@ import transformers
 from nemo_lite.cli import main
 from nemo_lite.commands.verify import check
 from tests.models import FAMILIES, make_model, write_rows
-from tests.parity import prepare, run_checks
+from tests.parity import GradientRecorder, prepare, run_checks
 from tests.test_plan import model_folder
 
 
@@ -62,6 +62,14 @@ def test_a_mismatch_gives_a_failing_status(monkeypatch, capsys):
     assert main(["verify", "trainer.accelerator=cpu", "data.global_batch_size=2"]) == 1
     printed = capsys.readouterr().out
     assert "5.0e-01  model.norm.weight" in printed and "DOES NOT match" in printed
+
+
+def test_the_step_is_checked_away_from_the_start_where_half_of_an_adapter_has_no_gradient(tmp_path):
+    recorder = GradientRecorder()
+    assert run_checks({"": prepare(tmp_path, "sft", "peft=lora")}, recorder)[""].passed
+    assert {gradient.any().item() for name, gradient in recorder.gradients.items() if "lora_A" in name} == {
+        True
+    }
 
 
 def test_the_reference_pass_is_checked_and_not_read_from_the_cache(capsys):

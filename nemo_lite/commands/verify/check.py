@@ -4,8 +4,7 @@ import datetime
 import math
 import uuid
 import zlib
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -63,17 +62,13 @@ class MovedWeights(InitialWeights):
 
     trained: Container[str] = ()
 
-    @contextmanager
-    def open(self, name: str, device: torch.device | str = "cpu") -> Iterator[Any]:
-        with super().open(name) as stored:
-            if name not in self.trained:
-                yield stored
-                return
-            values = stored[()].float()
-            noise = torch.randn(
-                values.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            )
-            yield values + noise * 0.02 * (values.square().mean().sqrt() if values.any() else 0.5)
+    def sliceable(self, name: str, device: torch.device | str = "cpu") -> Any:
+        stored = super().sliceable(name)
+        if name not in self.trained:
+            return stored
+        values = stored[()].float()
+        noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        return values + noise * 0.02 * (values.square().mean().sqrt() if values.any() else 0.5)
 
 
 @dataclass(frozen=True)
