@@ -39,7 +39,8 @@ def _sum_rows(  # type: ignore[no-untyped-def]
     total, stop = tl.full([BLOCK], 0.0, tl.float32), tl.load(ends + LAST)
     for choice in tl.static_range(COUNT):
         place = tl.load(places + token * COUNT + choice)
-        total += tl.load(rows + place * WIDTH + column, (column < WIDTH) & (place < stop), 0.0).to(tl.float32)
+        width = tl.where(place < stop, WIDTH, 0)  # Triton's interpreter cannot broadcast a scalar as a mask.
+        total += tl.load(rows + place * WIDTH + column, column < width, 0.0).to(tl.float32)
     tl.store(sums + token * WIDTH + column, total, column < WIDTH)
 
 
