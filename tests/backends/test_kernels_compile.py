@@ -1,5 +1,7 @@
 """The interpreter accepts more than the compiler does, and the compiler needs no GPU."""
 
+import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nemo_lite.backends.base import AdamStep, AdamTensors, HeadNorms, PagedKeys, Rows
+from nemo_lite.backends.kernels.ahead import compiling_only
 from nemo_lite.backends.master import Master
 from nemo_lite.backends.torch_divergence import Logits
 from nemo_lite.families.layers import SWIGLU, Activation, Attention, LatentAttention
@@ -118,3 +121,27 @@ def test_every_kernel_fits_the_card_and_compiles_once_for_all_lengths(card, comp
         compiled.clear()
         launch_all(tokens, card)
         assert compiled == first
+
+
+@pytest.mark.parametrize("card", ["hopper"])
+def test_kernels_that_wait_to_compile_hold_no_memory_and_serve_the_real_launch(compiled, monkeypatch):
+    def launch():
+        """The query goes to the kernel as a tensor, and the key and value within descriptors."""
+        heads = [torch.zeros(16, count, 64, dtype=torch.bfloat16) for count in (4, 2, 2)]
+        attention.attend(*heads, SimpleNamespace(lengths=[(16, 16)]), 0.125)
+        return [weakref.ref(each.untyped_storage()) for each in heads]
+
+    may_compile, compile_only = threading.Event(), triton.JITFunction.run
+
+    def compile_later(*args, **kwargs):
+        may_compile.wait(60)
+        compile_only(*args, **kwargs)
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_later)
+    with compiling_only(-1):  # To torch, a negative number means no GPU.
+        held = [each() is not None for each in launch()]
+        may_compile.set()
+    assert held == [False] * 3
+    launch()
+    ahead, real = compiled
+    assert ahead is real

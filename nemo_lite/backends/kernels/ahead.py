@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from triton import JITFunction
 from triton.runtime.autotuner import Autotuner
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _MOST_THREADS = 8
 
@@ -23,11 +25,21 @@ def compiling_only(device: torch.device) -> Iterator[None]:
         with torch.cuda.device(device):
             _ = launch(*arguments, **options | {"warmup": True}).run  # Reading this builds its launcher too.
 
+    def enqueue(*arguments: Any, **options: Any) -> None:
+        """An error is dropped here, as the real launch meets it again."""
+        pool.submit(build, *map(_emptied, arguments), **{name: _emptied(x) for name, x in options.items()})
+
     with ThreadPoolExecutor(threads) as pool:
-        # An error is dropped here, as the real launch meets it again.
-        JITFunction.run = lambda *arguments, **options: pool.submit(build, *arguments, **options)
+        JITFunction.run = enqueue
         Autotuner.run = lambda tuner, *arguments, warmup, **options: tuner.warmup(*arguments, **options)
         try:
             yield
         finally:
             JITFunction.run, Autotuner.run = launch, tune
+
+
+def _emptied(argument: Any) -> Any:
+    """The compiler needs only a tensor's type. The queue would otherwise hold all that the layers make."""
+    if isinstance(argument, TensorDescriptor):
+        return replace(argument, base=_emptied(argument.base))
+    return argument.new_empty(0) if isinstance(argument, torch.Tensor) else argument
