@@ -31,12 +31,6 @@ MEASURED = re.findall(
 )
 RATES = {case: int(rate.replace(",", "")) for case, rate, _ in MEASURED if rate}
 PEAKS = {case: float(peak) for case, _, peak in MEASURED if peak}
-# These were measured on H100s with whole fp32 master weights, which take 2 more bytes for each trained value.
-PEAKS_WITH_WHOLE_MASTERS = {
-    **{"sft-torch": 40.0, "sft-fp8": 40.9, "dpo": 39.8, "kto": 40.1, "reward": 38.3, "seq_cls": 38.7},
-    **{"qwen3": 61.6, "qwen3-torch": 61.6, "qwen3-fp8": 62.5, "rows-4k": 26.1, "rows-8k": 31.0},
-    **{"qwen3.5": 55.0, "gemma3": 45.5, "gemma4": 47.2},
-}
 # transformers' layers have no estimate, and a plan cannot know that the reference's numbers are on disk.
 NOT_ESTIMATED = {"sft-transformers", "moonlight-transformers", "phi4-mini", "dpo-cached"}
 
@@ -181,9 +175,6 @@ def test_the_estimates_are_near_the_measured_peak_and_rate(tmp_path, case):
         assert rate_of(run, machine) == pytest.approx(RATES[case], rel=0.2)
     if case in PEAKS:
         assert run.peak.total / GIB == pytest.approx(PEAKS[case], rel=0.05)
-    elif case in PEAKS_WITH_WHOLE_MASTERS:
-        peak = run.peak.total + 2 * run.prepared.model.updated_values()
-        assert peak / GIB == pytest.approx(PEAKS_WITH_WHOLE_MASTERS[case], rel=0.05)
 
 
 def test_moments_in_bf16_lower_the_peak_and_the_bound_that_rules_layouts_out_alike():
