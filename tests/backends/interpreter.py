@@ -33,7 +33,8 @@ CALLED_BY_KERNELS = [
     (kernels.delta_net, "_tile"),
     (kernels.draw, "_mix"),
     (kernels.experts, "_add_product"),
-    (kernels.experts, "_places"),
+    (kernels.experts, "_read_rows"),
+    (kernels.experts, "load_ragged"),
     (kernels.latent_heads, "_move"),
     *((kernels.rope, name) for name in ("_turn", "read", "write_copies", "sum_copies")),
     *((attention, name) for name in ("_my_tile", "_rows", "_keys_seen", "load_ragged")),
@@ -98,9 +99,8 @@ def interpreted():
     originals = [dict(vars(owner)) for owner in owners]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        patch.setattr(
-            kernels.tiles, "_card", lambda: {"max_shared_mem": 227 * 1024, "multiprocessor_count": 1}
-        )
+        card = {"max_shared_mem": 227 * 1024, "multiprocessor_count": 1, "capability": 90}
+        patch.setattr(kernels.tiles, "_card", lambda: card)
         patch.setattr(kernels.activation, "_MOST_PROGRAMS", 2)
         patch.setattr(
             long_spans, "_forward", partial(_in_float64, aten._scaled_dot_product_flash_attention_for_cpu)

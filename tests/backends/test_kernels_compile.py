@@ -23,7 +23,11 @@ CARDS = {"ampere": (80, 163), "ada": (89, 99), "hopper": (90, 227), "blackwell":
 @pytest.fixture
 def compiled(card, monkeypatch, tmp_path):
     """In place of running, each launch is compiled for the card and noted here."""
-    facts = {"max_shared_mem": CARDS[card][1] * 1024, "multiprocessor_count": 132}
+    facts = {
+        "max_shared_mem": CARDS[card][1] * 1024,
+        "multiprocessor_count": 132,
+        "capability": CARDS[card][0],
+    }
     monkeypatch.setattr(kernels.tiles, "_card", lambda: facts)
     kernels.experts._tiles.cache_clear()
     driver = SimpleNamespace(
@@ -81,7 +85,10 @@ def launch_all(tokens, card):
         both = kernels.experts.grouped_product(
             rows, bf16(2, 1536, 2048).mT, ends, (narrow, bf16(2, 16, 1536))
         )
-    kernels.experts.add_grouped_gradient(torch.zeros(2, 1536, 2048), Rows(both), rows, ends)
+    in_order, odd = Rows(both), Rows(bf16(tokens, 513), rows.tokens)
+    for grads, inputs in ((in_order, rows), (rows, in_order), (in_order, in_order), (in_order, odd)):
+        total = torch.zeros(2, grads.values.shape[1], inputs.values.shape[1])
+        kernels.experts.add_grouped_gradient(total, grads, inputs, ends)
     sum(result.sum() for result in results).backward()
     logits, numbers = bf16(tokens, 128256), torch.zeros(tokens)
     kernels.softmax.log_sum_exp(logits, 128256)

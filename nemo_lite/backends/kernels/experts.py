@@ -10,16 +10,19 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from nemo_lite.backends.base import Rows
 from nemo_lite.backends.kernels.rope import power_of_2
-from nemo_lite.backends.kernels.tiles import fitted, multiprocessors
+from nemo_lite.backends.kernels.tiles import fitted, has_copy_engine, multiprocessors
 
 # The fastest of those tried on an H100. A program makes ROWS by COLUMNS results, and loops in STEPs.
 TILES = {
     "product": {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 4},
     "few rows": {"ROWS": 16, "COLUMNS": 128, "STEP": 128, "num_warps": 4, "num_stages": 3},
     "gradient": {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 4},
+    # Gathered rows are the slower to read, so they get a tile's shorter side.
+    "gradient of gathered inputs": {"ROWS": 256, "COLUMNS": 128, "STEP": 64, "num_warps": 8, "num_stages": 4},
 }
 _FEW_ROWS = 16  # For an average expert. Up to here the product takes as long as reading the weights.
 
@@ -139,8 +142,17 @@ def grouped_product(
 
 
 @triton.jit
-def _places(tokens, row, stop):  # type: ignore[no-untyped-def]
-    return (row if tokens is None else tl.load(tokens + row, row < stop, 0))[:, None].to(tl.int64)
+def _read_rows(  # type: ignore[no-untyped-def]
+    values, tokens, first, stop, left, WIDTH: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr
+):
+    """STEP rows from `first`, and their COUNT columns from `left`. Rows from `stop` on are zeros."""
+    if isinstance(values, tl.tensor_descriptor):
+        return load_ragged(values, 0, stop, [first, left])
+    else:
+        row, column = first + tl.arange(0, STEP), left + tl.arange(0, COUNT)
+        place = row.to(tl.int64) if tokens is None else tl.load(tokens + row, row < stop, 0)
+        is_real = (row < stop)[:, None] & (column < WIDTH)[None, :]
+        return tl.load(values + column[None, :] + place[:, None] * WIDTH, is_real, 0.0)
 
 
 @triton.jit
@@ -153,29 +165,42 @@ def _add_grouped_gradient(  # type: ignore[no-untyped-def]
     start, stop = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     if start == stop:
         return
-    outputs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    inputs = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    top, left = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
     result = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    row = start + tl.arange(0, STEP)
-    grad_places, places = _places(grad_tokens, row, stop), _places(tokens, row, stop)
-    for _ in range(start, stop, STEP):
-        is_row = (row < stop)[:, None]
-        grad = tl.load(
-            grads + outputs[None, :] + grad_places * OUTPUTS, is_row & (outputs < OUTPUTS)[None, :], 0.0
-        )
-        value = tl.load(values + inputs[None, :] + places * INPUTS, is_row & (inputs < INPUTS)[None, :], 0.0)
+    for first in range(start, stop, STEP):
+        grad = _read_rows(grads, grad_tokens, first, stop, top, OUTPUTS, ROWS, STEP)
+        value = _read_rows(values, tokens, first, stop, left, INPUTS, COLUMNS, STEP)
         result = tl.dot(tl.trans(grad), value, result)
-        # The places are read a step ahead, or each step's rows would have to wait for them.
-        row += STEP
-        grad_places, places = _places(grad_tokens, row, stop), _places(tokens, row, stop)
+    outputs, inputs = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     total += (expert.to(tl.int64) * OUTPUTS + outputs[:, None]) * INPUTS + inputs[None, :]
     # Only this program adds here. The atomic form just lets it go on without waiting for the old values.
     tl.atomic_add(total, result, (outputs < OUTPUTS)[:, None] & (inputs < INPUTS)[None, :], sem="relaxed")
 
 
+def _is_aligned(values: Tensor) -> bool:
+    """Only rows that start at multiples of 16 bytes are sure to be fetched in the background."""
+    return values.shape[1] % 8 == 0 and values.data_ptr() % 16 == 0
+
+
+def _readable(rows: Rows, step: int, columns: int) -> tuple[Any, Tensor | None]:
+    """Wide rows that lie in order go as a descriptor, so that the GPU's copy engine fetches them."""
+    values, tokens = rows
+    if tokens is None and columns >= 128 and _is_aligned(values) and has_copy_engine():
+        return create_ragged_descriptor(values, [step, columns]), None
+    return values, tokens
+
+
 def add_grouped_gradient(total: Tensor, grads: Rows, rows: Rows, ends: Tensor) -> None:
     experts, outputs, inputs = total.shape
-    tiles = _tiles("gradient", ROWS=outputs, COLUMNS=inputs)
+    kind = "gradient" if rows.tokens is None else "gradient of gathered inputs"
+    tiles = _tiles(kind, ROWS=outputs, COLUMNS=inputs)
+    if any(side.tokens is not None and _is_aligned(side.values) for side in (grads, rows)):
+        # Triton spends half of the stages on reading the rows' places ahead of the rows.
+        tiles = tiles | {"num_stages": 2 * tiles["num_stages"] - 1}
     grid = triton.cdiv(inputs, tiles["COLUMNS"]), triton.cdiv(outputs, tiles["ROWS"]), experts
     if rows.count:
-        _add_grouped_gradient[grid](total, *grads, *rows, ends, outputs, inputs, **tiles)
+        sides = (
+            *_readable(grads, tiles["STEP"], tiles["ROWS"]),
+            *_readable(rows, tiles["STEP"], tiles["COLUMNS"]),
+        )
+        _add_grouped_gradient[grid](total, *sides, ends, outputs, inputs, **tiles)

@@ -10,11 +10,17 @@ import triton
 def _card() -> dict[str, int]:
     """All of a run's GPUs are taken to be alike."""
     driver = triton.runtime.driver.active
-    return driver.utils.get_device_properties(driver.get_current_device())
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return properties | {"capability": driver.get_current_target().arch}
 
 
 def multiprocessors() -> int:
     return _card()["multiprocessor_count"]
+
+
+def has_copy_engine() -> bool:
+    """Whether the card has the Tensor Memory Accelerator, which came with Hopper."""
+    return _card()["capability"] >= 90
 
 
 def fitted(tiles: dict[str, Any], fixed_bytes: int, bytes_per_step: int) -> dict[str, Any]:
