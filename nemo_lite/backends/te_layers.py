@@ -29,8 +29,7 @@ def _add_weight_gradient(total: Tensor, logit_grads: Tensor, hidden: Tensor) -> 
 
 def _to_fp8(kind: Any, limit: float, values: Tensor, largest: Tensor) -> Tensor:
     """Current scaling, without the pass over `values` that would find their largest magnitude again."""
-    scale = (limit / largest.clamp(min=1e-30)).view(1)
-    return te.Float8Quantizer(scale, largest.view(1), kind)(values)
+    return te.Float8Quantizer(limit / largest, largest, kind)(values)
 
 
 def _fp8_glu(both: Tensor, kind: Activation) -> Tensor:

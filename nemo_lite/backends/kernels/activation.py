@@ -15,8 +15,8 @@ _MOST_PROGRAMS = 2**14  # For the experts, most of whose rows may be unused. Eac
 
 @triton.jit
 def _glu(  # type: ignore[no-untyped-def]
-    gates, ups, result, grad_gates, grad_ups, maxima, weights, weight_grads, places, ends, LAST: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr,
+    gates, ups, result, grad_gates, grad_ups, largest, weights, weight_grads, places, ends,
+    LAST: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr,
     UP_OFFSET: tl.constexpr, LIMIT: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     """Without `ups`, the rows of `gates` hold both. In the backward pass `result` holds its own gradient."""
@@ -68,8 +68,8 @@ def _glu(  # type: ignore[no-untyped-def]
                 tl.store(grad_gates + row + column, grad_gate, inside)
                 tl.store((grad_gates if ups is None else grad_ups) + row + apart + column, grad_up, inside)
             written = tl.maximum(tl.abs(grad_gate), tl.abs(grad_up))
-        if maxima is not None:
-            tl.store(maxima + number, tl.max(tl.abs(written)))
+        if largest is not None:
+            tl.atomic_max(largest, tl.max(tl.abs(written)), sem="relaxed")
 
 
 def _launch(
@@ -83,17 +83,18 @@ def _launch(
     """`inputs` and `grads` are pairs, and `weighting` is the kernel's four tensors from `weights` on."""
     width, ends = result.shape[-1], weighting[-1]
     count = result.numel() // width * triton.cdiv(width, _BLOCK)
-    maxima = result.new_empty(count, dtype=torch.float32) if quantize else None
+    # It starts above zero, as a scale is divided by it.
+    largest = result.new_full((1,), 1e-30, dtype=torch.float32) if quantize else None
     programs, last = (count, None) if ends is None else (min(count, _MOST_PROGRAMS), len(ends) - 1)
     if programs:
         block = min(triton.next_power_of_2(width), _BLOCK)
         formula = kind.slope, kind.cubic, kind.up_offset, kind.limit, kind.is_interleaved
         _glu[(programs,)](
-            *inputs, result, *grads, maxima, *weighting, last, width, block, *formula,
+            *inputs, result, *grads, largest, *weighting, last, width, block, *formula,
             num_warps=max(block // 256, 1),
         )  # fmt: skip
     written = result if grads[0] is None else grads[0]
-    return written if maxima is None else quantize(written, maxima.max())
+    return written if largest is None else quantize(written, largest)
 
 
 class _Glu(torch.autograd.Function):
