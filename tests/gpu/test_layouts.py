@@ -110,6 +110,8 @@ GROUPS = {
             ("sft", "model.recompute=selective", {}),
             ("sft", "precision=fp8", TIED),
             ("dpo", "precision=fp8 model.recompute=full", {}),
+            ("sft", "precision=fp8 model.recompute=selective", QWEN2),
+            ("sft", f"precision=fp8 {OPTIONS['frozen']}", QWEN2),
             ("sft", DELAYED, {}),
             ("seq_cls", BLOCKWISE, {}),
             ("sft", "peft=lora precision=fp8", {}),
