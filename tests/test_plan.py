@@ -170,11 +170,8 @@ def test_a_hub_model_with_a_head_is_planned_without_its_weights(shown, tmp_path,
 @pytest.mark.parametrize("case", sorted(CASES.keys() - NOT_ESTIMATED))
 def test_the_estimates_are_near_the_measured_peak_and_rate(tmp_path, case):
     run, machine = planned(*CASES[case].write(tmp_path))
-    assert case in RATES or case in PEAKS
-    if case in RATES:
-        assert rate_of(run, machine) == pytest.approx(RATES[case], rel=0.2)
-    if case in PEAKS:
-        assert run.peak.total / GIB == pytest.approx(PEAKS[case], rel=0.05)
+    assert rate_of(run, machine) == pytest.approx(RATES[case], rel=0.2)
+    assert run.peak.total / GIB == pytest.approx(PEAKS[case], rel=0.05)
 
 
 def test_moments_in_bf16_lower_the_peak_and_the_bound_that_rules_layouts_out_alike():
