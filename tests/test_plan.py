@@ -27,10 +27,10 @@ from tests.settings import settings_for
 DOC = Path(__file__).parents[1] / "docs" / "performance.md"
 # The manual's tables are the record of what was measured. A case's peak follows its MFU.
 MEASURED = re.findall(
-    r"^\| `([\w.-]+)` [^|]*\|(?: [^|]+ \|)? ([\d,]*) ?\| (?:\d+% )?\| ([\d.]*) ?\|", DOC.read_text(), re.M
+    r"^\| `([\w.-]+)` [^|]*\|(?: [^|]+ \|)? ([\d,]+) \| (?:\d+% )?\| ([\d.]+) \|", DOC.read_text(), re.M
 )
-RATES = {case: int(rate.replace(",", "")) for case, rate, _ in MEASURED if rate}
-PEAKS = {case: float(peak) for case, _, peak in MEASURED if peak}
+RATES = {case: int(rate.replace(",", "")) for case, rate, _ in MEASURED}
+PEAKS = {case: float(peak) for case, _, peak in MEASURED}
 # transformers' layers have no estimate, and a plan cannot know that the reference's numbers are on disk.
 NOT_ESTIMATED = {"sft-transformers", "moonlight-transformers", "phi4-mini", "dpo-cached"}
 

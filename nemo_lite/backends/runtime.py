@@ -96,13 +96,16 @@ class Runtime:
         """A CPU's state is on the host in any case."""
         return optim.offload and self.device_type == "cuda"
 
+    def has_whole_linears(self, layout: Layout) -> bool:
+        """`WholeLinear` takes no weight that ranks share, and in FP8 it has only current scaling."""
+        return layout.tp * layout.gtp == 1 and self.scaling in (None, "current")
+
     def fuses_norms(self, settings: Settings, model: Architecture, layout: Layout) -> bool:
         """Whether Transformer Engine's norm and linear run as one layer, in place of `residual_norm`."""
         # An adapter must read the normed input, and a layer in NF4 is not Transformer Engine's.
         if self.backend != "te" or settings.peft.is_lora or settings.model.quantize:
             return False
-        has_whole_linears = layout.tp * layout.gtp == 1 and self.scaling in (None, "current")
-        if self.precision == "fp8" and not has_whole_linears:
+        if self.precision == "fp8" and not self.has_whole_linears(layout):
             # The fused layer writes FP8 directly, which saves a cast. Its backward pass fails under GTP.
             return layout.gtp == 1
         if settings.model.recompute == "selective":
@@ -110,7 +113,7 @@ class Runtime:
             return True
         tokens = settings.data.micro_batch_tokens or self.saturating_tokens(model, layout)
         # One call is quicker for the host than two, but a layer that is not split is quicker still.
-        return not has_whole_linears and waits_for_the_host(tokens, model, layout)
+        return not self.has_whole_linears(layout) and waits_for_the_host(tokens, model, layout)
 
     def saturating_tokens(self, model: Architecture, layout: Layout) -> int:
         """The size from which a larger micro-batch gains nothing on a GPU. It shrinks as the layers grow."""

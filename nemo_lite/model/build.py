@@ -20,6 +20,7 @@ from nemo_lite.families.trained import TrainedModel
 from nemo_lite.model.chunks import layers_by_chunk
 from nemo_lite.model.factory import LayerFactory
 from nemo_lite.model.layers import DecoderLayer
+from nemo_lite.model.linear import WholeLinear
 from nemo_lite.model.lora import add_adapters
 from nemo_lite.model.readout import ScoreHead
 from nemo_lite.parallel.groups import ProcessGroups
@@ -47,8 +48,9 @@ def build_gpt(
         config.recompute_granularity, config.recompute_method = "full", "block"
         config.recompute_num_layers = recomputed
     fuses_norms = runtime.fuses_norms(settings, model, layout)
+    is_selective, quantizes = recompute == "selective", settings.model.quantize is not None
     factory = LayerFactory(
-        backend, config, groups, fuses_norms, recompute == "selective", settings.model.quantize is not None
+        backend, config, groups, fuses_norms, is_selective, quantizes, _whole_linear(runtime, layout)
     )
     layers = [
         ModuleSpec(
@@ -98,6 +100,16 @@ def build_gpt(
         gtp.tag_gtp_params_with_names(gpt)
         gtp.classify_gtp_chains(gpt)
     return gpt
+
+
+def _whole_linear(runtime: Runtime, layout: Layout) -> type[WholeLinear] | None:
+    if not runtime.has_whole_linears(layout):
+        return None
+    if runtime.scaling is None:
+        return WholeLinear
+    from nemo_lite.model.fp8_linear import Fp8Linear  # It imports Transformer Engine.
+
+    return Fp8Linear
 
 
 def _hold_pad_row(pad: int, part: int, _module: Any, _args: Any, inputs: Any, embedded: Tensor) -> Tensor:

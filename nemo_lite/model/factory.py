@@ -49,6 +49,7 @@ class LayerFactory:
     fuses_norms: bool  # Whether a branch's first linear layer holds the norm before it.
     is_selective: bool  # Whether the insides of attention and the MLP are recomputed.
     quantizes: bool
+    whole_linear: type[WholeLinear] | None  # It takes the place of the back end's linear layers.
 
     @property
     def groups(self) -> Any:
@@ -105,17 +106,9 @@ class LayerFactory:
             inputs, outputs, splits_outputs, bias, self.groups, self.config.sequence_parallel
         )
 
-    def _whole_kind(self) -> type[WholeLinear] | None:
-        if not self.config.fp8:
-            return WholeLinear
-        from nemo_lite.model.fp8_linear import Fp8Linear  # It imports Transformer Engine.
-
-        return Fp8Linear if self.config.fp8_recipe == "tensorwise" else None
-
     def _linear(self, kind: Any, inputs: int, outputs: int, **options: Any) -> Any:
-        is_whole = self.ranks.layout.tp * self.ranks.layout.gtp == 1
-        if is_whole and kind is not self.backend.norm_and_column_linear and (whole := self._whole_kind()):
-            return whole(
+        if self.whole_linear is not None and kind is not self.backend.norm_and_column_linear:
+            return self.whole_linear(
                 self.parameter(outputs, inputs), self.parameter(outputs) if options["bias"] else None
             )
         options |= {"config": self.config, "init_method": self.config.init_method, "skip_bias_add": False}

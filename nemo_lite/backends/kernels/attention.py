@@ -28,7 +28,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from nemo_lite.backends import long_spans
 from nemo_lite.backends.base import AttentionKernel
-from nemo_lite.backends.kernels.tiles import fitted
+from nemo_lite.backends.kernels.tiles import fitted, has_copy_engine
 from nemo_lite.backends.torch_attention import gather_keys
 from nemo_lite.batching.micro_batch import AttentionSpans, send
 from nemo_lite.families.layers import Attention
@@ -351,6 +351,6 @@ class ShortTritonAttention(TritonAttention):
 def own_kernels(layer: Attention, has_cudnn: bool) -> list[type[AttentionKernel]]:
     """Our kernel, where it is the fastest. Before Hopper, torch's FlashAttention-2 already suits the card."""
     is_tuned = layer.head_dim in TILES and layer.value_dim == triton.next_power_of_2(layer.head_dim + 1) // 2
-    if not is_tuned or torch.cuda.get_device_capability() < (9, 0):
+    if not is_tuned or not has_copy_engine():
         return []
     return [ShortTritonAttention if has_cudnn else TritonAttention]
